@@ -1,0 +1,49 @@
+"""The command group, and the one place where errors become messages and exit codes."""
+
+import importlib
+from typing import Any
+
+import click
+
+from histovote.errors import HistovoteError, UsageError
+
+# Each command, and the module of this package that defines it under the same name.
+COMMANDS = {
+    "serve": "serve",
+    "predict": "predict",
+    "explain": "explain",
+    "slide": "slide",
+    "tiles": "tiles",
+    "train": "train",
+    "recipes": "train",
+    "evaluate": "evaluate",
+    "compare": "compare",
+    "calibrate": "calibrate",
+    "models": "models",
+    "data": "data",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"histovote.cli.{COMMANDS[cmd_name]}"), cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except HistovoteError as error:
+            failure = click.ClickException(error.message)
+            failure.exit_code = 2 if isinstance(error, UsageError) else 1
+            raise failure from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="histovote")
+def main() -> None:
+    """Classify H&E histopathology tiles with ensembles of CNNs. For research, not diagnosis."""

@@ -1,0 +1,1 @@
+"""One loaded ensemble: its card, its ONNX sessions, fusion and trust."""

@@ -1,0 +1,1 @@
+"""Folders of immutable versions and movable aliases."""
