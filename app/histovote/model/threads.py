@@ -1,0 +1,90 @@
+"""One thread budget, and one pool that decoding and every member share."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+from histovote.errors import UsageError
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+
+
+@cache
+def cpu_budget() -> int:
+    """How many threads may compute at once: HISTOVOTE_THREADS, else what affinity and a container's quota allow."""
+    if text := os.environ.get("HISTOVOTE_THREADS", "").strip():
+        if not text.isdecimal() or int(text) < 1:
+            raise UsageError("bad_threads", f"HISTOVOTE_THREADS must be a whole number above 0, not {text!r}")
+        return int(text)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *(math.ceil(quota) for quota in cgroup_quotas())])
+
+
+def cgroup_quotas(root: Path = Path("/")) -> Iterator[float]:
+    """The CPU quotas, in cores, of this process's control group and of each one above it (versions 1 and 2)."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+        # A container may see its own group at the mount's top, under a path that is the host's.
+        group = Path(path.lstrip("/"))
+        for folder in (mount / part for part in (group, *group.parents)):
+            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            numbers = " ".join(_read(folder / name) for name in names).split()
+            if len(numbers) == 2 and numbers[0].isdecimal():
+                yield int(numbers[0]) / int(numbers[1])
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+@cache
+def pool() -> ThreadPoolExecutor:
+    """The shared pool. A task on it may call `spread`, but must not wait for another task's future."""
+    return ThreadPoolExecutor(cpu_budget(), thread_name_prefix="histovote")
+
+
+def spread(function: Callable[[Item], Answer], items: Iterable[Item]) -> list[Answer]:
+    """Apply `function` to every item, in parallel, and keep the order. The first error stops the rest.
+
+    The caller works too, and waits only for work that has started. So calls may nest, and a busy pool delays no one.
+    """
+    waiting = deque(enumerate(items))
+    answers: dict[int, Answer] = {}
+
+    def work() -> None:
+        try:
+            while True:
+                try:
+                    index, item = waiting.popleft()
+                except IndexError:
+                    return
+                answers[index] = function(item)
+        finally:
+            waiting.clear()
+
+    helpers = [pool().submit(work) for _ in range(min(cpu_budget(), len(waiting)) - 1)]
+    try:
+        work()
+    finally:
+        errors = [helper.exception() for helper in helpers if not helper.cancel()]
+    for error in errors:
+        if error is not None:
+            raise error
+    return [answers[index] for index in range(len(answers))]
+
+
+if hasattr(os, "register_at_fork"):
+    # A forked child inherits the pool but none of its threads.
+    os.register_at_fork(after_in_child=pool.cache_clear)
