@@ -1,0 +1,42 @@
+"""Finding the images in a folder."""
+
+import os
+from pathlib import Path
+
+from histovote.errors import InputError
+
+IMAGE_SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".btf", ".tf8", ".bmp", ".webp"}
+    | {".jp2", ".j2k", ".j2c", ".jpx", ".jpf"}
+)
+"""What a folder search picks up. A file's format is told by its content, never by its suffix."""
+
+_SYSTEM_FOLDERS = frozenset({"__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information"})
+
+
+def is_junk(name: str) -> bool:
+    """Whether a file or folder is hidden, or is one that an operating system or a file server leaves behind."""
+    return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
+
+
+def find_images(folder: Path) -> list[Path]:
+    """Every image under a folder, sorted. Links are followed, except those that lead back up the tree."""
+    return sorted(_search(folder, frozenset()))
+
+
+def _search(folder: Path, above: frozenset[Path]) -> list[Path]:
+    real = folder.resolve()
+    if real in above:
+        return []
+    try:
+        with os.scandir(folder) as listing:
+            entries = [(folder / entry.name, entry.is_dir()) for entry in listing if not is_junk(entry.name)]
+    except OSError as error:
+        raise InputError("unreadable", f"The folder {folder} can't be read: {error.strerror}.") from error
+    found = []
+    for path, is_folder in entries:
+        if is_folder:
+            found += _search(path, above | {real})
+        elif path.suffix.lower() in IMAGE_SUFFIXES:
+            found.append(path)
+    return found

@@ -1,0 +1,68 @@
+"""Fitting a target to tiles, and bringing tiles to it. Each tile is judged on its own pixels alone."""
+
+import numpy as np
+
+from histovote.arrays import Floats, Pixels
+from histovote.errors import InputError
+from histovote.imaging.stain import macenko, reinhard, vahadane
+from histovote.imaging.stain.density import mix, percentile, stained_sample, to_density
+from histovote.imaging.stain.target import StainMethod, StainTarget
+
+MIN_ANGLE = np.radians(6)
+"""Stains closer than this are one stain and its noise."""
+
+MIN_STRENGTH = 0.05
+FIT_TILES = 256
+
+_SEPARATORS = {"macenko": (macenko.find_stains, macenko.unmix), "vahadane": (vahadane.find_stains, vahadane.unmix)}
+
+
+def fit_target(method: StainMethod, tiles: Pixels) -> StainTarget:
+    """The median colours of `tiles [N,H,W,3]`, or of an even sample of them. One tile makes a reference image."""
+    chosen = np.linspace(0, len(tiles) - 1, min(len(tiles), FIT_TILES)).astype(np.intp)
+    measured = [found for tile in tiles[chosen] if (found := _measure(method, tile))]
+    if not measured:
+        raise InputError("no_stain", f"No tile shows enough stained tissue to fit {method} stain normalisation to.")
+    first, second = (np.median(np.array(values, float), axis=0) for values in zip(*measured, strict=True))
+    if method == "reinhard":
+        return StainTarget(method=method, mean=first.round(6).tolist(), std=second.round(6).tolist())
+    stains = first / np.linalg.norm(first, axis=1, keepdims=True)
+    return StainTarget(method=method, stains=stains.round(6).tolist(), strengths=second.round(6).tolist())
+
+
+def normalise(tiles: Pixels, target: StainTarget) -> Pixels:
+    """`tiles [N,H,W,3]` in the target's colours. Blank, tiny and one-stain tiles pass through unchanged."""
+    normalised = np.empty(tiles.shape, np.uint8)
+    for tile, out in zip(tiles, normalised, strict=True):
+        out[:] = _normalise_tile(tile, target)
+    return normalised
+
+
+def _normalise_tile(tile: Pixels, target: StainTarget) -> Pixels:
+    if target.method == "reinhard":
+        return reinhard.transfer(tile, np.array(target.mean), np.array(target.std))
+    if (separated := _separate(target.method, tile)) is None:
+        return tile
+    _, strengths, amounts = separated
+    stains = np.array(target.stains) * (np.array(target.strengths) / strengths)[:, None]
+    return mix(stains.astype(np.float32), amounts).reshape(tile.shape)
+
+
+def _measure(method: StainMethod, tile: Pixels) -> tuple[Floats, Floats] | None:
+    if method == "reinhard":
+        return reinhard.measure(tile)
+    separated = _separate(method, tile)
+    return separated and separated[:2]
+
+
+def _separate(method: StainMethod, tile: Pixels) -> tuple[Floats, Floats, Floats] | None:
+    """A tile's two stains, their strengths and each pixel's amounts, or None if it doesn't show two stains."""
+    find_stains, unmix = _SEPARATORS[method]
+    if (sample := stained_sample(tile)) is None:
+        return None
+    stains = find_stains(sample)
+    if stains[0] @ stains[1] > np.cos(MIN_ANGLE):
+        return None
+    amounts = unmix(to_density(tile), stains)
+    strengths = percentile(amounts, 99)
+    return None if strengths.min() < MIN_STRENGTH else (stains, strengths, amounts)
