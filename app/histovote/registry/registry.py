@@ -1,0 +1,192 @@
+"""The user's registry and the bundled one, seen as one."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import platformdirs
+
+from histovote.errors import NotFoundError, UsageError
+from histovote.model.card import Card
+from histovote.names import DeviceChoice
+from histovote.registry import disk
+from histovote.registry.contents import copy_files
+from histovote.registry.index import read_index, write_index
+from histovote.registry.refs import DEFAULT_ALIAS, check_alias, check_name, is_name, is_number, parse_ref
+from histovote.registry.version import Version
+
+if TYPE_CHECKING:
+    from histovote.model.model import Model
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the repository's models/ folder inside the package. A checkout has it at its top.
+BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parents[1] / "models"
+
+
+class Registry:
+    """Reading takes no lock, writes nothing and remembers nothing, so it always sees the folder as it is now."""
+
+    def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
+        chosen = root or os.environ.get("HISTOVOTE_REGISTRY") or _default_root()
+        self.root = Path(chosen).expanduser().absolute()
+
+    def names(self) -> list[str]:
+        """Every model that has a version, the bundled ones included."""
+        return sorted({*_names(self.root), *_names(BUNDLED)})
+
+    def versions(self, name: str) -> list[Version]:
+        """The versions of a model, oldest first."""
+        folder = self._model_folder(name)
+        return [Version(name, number, folder / str(number)) for number in _numbers(folder)]
+
+    def aliases(self, name: str) -> dict[str, int]:
+        return read_index(self._model_folder(name)).aliases
+
+    def is_bundled(self, name: str) -> bool:
+        return self._model_folder(name).parent == BUNDLED
+
+    def resolve(self, ref: str) -> Version:
+        """Find `name`, `name@3` or `name@alias`."""
+        name, selector = parse_ref(ref)
+        versions = {version.number: version for version in self.versions(name)}
+        if isinstance(selector, int):
+            number = selector
+        elif selector in (aliases := self.aliases(name)):
+            number = aliases[selector]
+        else:
+            raise NotFoundError(
+                "model_not_found",
+                f"{name} has no alias {selector!r}. Aliases: {_listed(aliases)}. Versions: {_listed(versions)}.",
+            )
+        if number not in versions:
+            raise NotFoundError("model_not_found", f"{name} has no version {number}. Versions: {_listed(versions)}.")
+        return versions[number]
+
+    def load(self, ref: str, device: DeviceChoice = "auto") -> "Model":
+        return self.resolve(ref).open(device)
+
+    def check_publishable(self, name: str) -> None:
+        """Fail now, before hours of training, if `publish` would refuse this name or this folder."""
+        check_name(name)
+        own = _names(self.root)
+        if name not in own:
+            if name.lower() in map(str.lower, _names(BUNDLED)):
+                raise UsageError("bundled_name", f"{name} is a bundled model, which is read-only. Use another --name.")
+            # macOS and Windows would put both in one folder.
+            for other in own:
+                if other.lower() == name.lower():
+                    raise UsageError("bad_name", f"{name} differs only in case from the model {other}.")
+        with disk.staging(self.root):
+            read_index(self.root / name)
+
+    def publish(self, folder: Path, card: Card) -> Version:
+        """Add the files of `folder` as the next version of `card.name`."""
+        from histovote.model.integrity import seal
+
+        def fill(draft: Path, number: int) -> None:
+            copy_files(folder, draft)
+            sealed = seal(draft, card.model_copy(update={"version": number}))
+            (draft / "card.json").write_bytes(sealed.model_dump_json(indent=2).encode() + b"\n")
+
+        return self.add(card.name, fill)
+
+    def add(self, name: str, fill: Callable[[Path, int], None], *, wanted: int | None = None) -> Version:
+        """Have `fill(folder, number)` write a version out of sight, check it, and show it by one rename.
+
+        It gets the number `wanted` if that was never used here, and otherwise the next.
+        """
+        self.check_publishable(name)
+        model_folder = self.root / name
+        with disk.staging(self.root) as draft:
+            used = {*read_index(model_folder).issued, *_numbers(model_folder)}
+            number = wanted if wanted and wanted not in used else max(used, default=0) + 1
+            fill(draft, number)
+            Version(name, number, draft).open("cpu").close()
+            with disk.index_lock(self.root):
+                # The index goes first: a kill can then cost a number, but never leave a first version unaliased.
+                index = read_index(model_folder)
+                index.issued = sorted({*used, number})
+                if not _numbers(model_folder):
+                    index.aliases = {DEFAULT_ALIAS: number}
+                model_folder.mkdir(exist_ok=True)
+                write_index(model_folder, index)
+                disk.move_durably(draft, model_folder / str(number))
+        return Version(name, number, model_folder / str(number))
+
+    def set_alias(self, name: str, alias: str, number: int, *, check: bool = True) -> None:
+        """Point an alias at a version that passes its checks, since a service could not restart on any other."""
+        check_alias(alias)
+        model_folder = self._own_folder(name)
+        if check:
+            self.load(f"{name}@{number}", "cpu").close()
+        with disk.index_lock(self.root):
+            self.resolve(f"{name}@{number}")  # It may have been removed meanwhile.
+            index = read_index(model_folder)
+            index.aliases[alias] = number
+            write_index(model_folder, index)
+
+    def remove_alias(self, name: str, alias: str) -> None:
+        model_folder = self._own_folder(name)
+        if alias == DEFAULT_ALIAS:
+            raise UsageError("alias_required", f"Every model keeps the alias {DEFAULT_ALIAS!r}. Move it instead.")
+        with disk.index_lock(self.root):
+            index = read_index(model_folder)
+            if index.aliases.pop(alias, None) is None:
+                raise NotFoundError("model_not_found", f"{name} has no alias {alias!r}.")
+            write_index(model_folder, index)
+
+    def remove(self, ref: str) -> Version:
+        """Delete a version that no alias points to. Its number stays taken."""
+        model_folder = self._own_folder(parse_ref(ref)[0])
+        with disk.staging(self.root) as trash, disk.index_lock(self.root):
+            version = self.resolve(ref)
+            index = read_index(model_folder)
+            if held := [alias for alias, number in index.aliases.items() if number == version.number]:
+                raise UsageError("version_in_use", f"{version} has the alias {_listed(held)}. Move that first.")
+            index.issued = sorted({*index.issued, version.number})
+            write_index(model_folder, index)
+            version.folder.rename(trash / version.folder.name)
+        return version
+
+    def _model_folder(self, name: str) -> Path:
+        # The user's model wins, so it stays within reach if a later release bundles one of the same name.
+        if is_name(name):
+            for root in (self.root, BUNDLED):
+                if _numbers(root / name):
+                    return root / name
+        raise NotFoundError("model_not_found", f"There is no model {name[:70]!r}. Models: {_listed(self.names())}.")
+
+    def _own_folder(self, name: str) -> Path:
+        if self.is_bundled(name):
+            raise UsageError(
+                "bundled_name",
+                f"{name} is a bundled model, which is read-only. For a copy of your own, use "
+                f"`histovote models pack {name}`, then `histovote models import` with --name.",
+            )
+        return self.root / name
+
+
+def _default_root() -> Path:
+    return platformdirs.user_data_path("histovote", appauthor=False) / "registry"
+
+
+def _subfolders(folder: Path) -> list[str]:
+    with disk.reading(f"the registry's folder {folder.name!r}"):
+        try:
+            with os.scandir(folder) as entries:
+                return [entry.name for entry in entries if entry.is_dir()]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+
+def _names(root: Path) -> list[str]:
+    return [name for name in _subfolders(root) if is_name(name) and _numbers(root / name)]
+
+
+def _numbers(model_folder: Path) -> list[int]:
+    return sorted(int(name) for name in _subfolders(model_folder) if is_number(name))
+
+
+def _listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items)) or "none"
