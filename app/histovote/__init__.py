@@ -1,6 +1,33 @@
-"""Classify H&E histopathology tiles with ensembles of CNNs."""
+"""Classify H&E histopathology tiles with ensembles of CNNs.
+
+import histovote
+model = histovote.load("kather-crc")
+results = model.predict(["a.tif", pil_image, uint8_array])
+"""
 
 import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from histovote.errors import HistovoteError
+from histovote.names import DEFAULT_MODEL, DeviceChoice
+
+if TYPE_CHECKING:
+    from histovote.model.model import Model
+
+__all__ = ["HistovoteError", "load"]
 
 # ONNX Runtime reads this once, when it is first imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def load(
+    ref: str = DEFAULT_MODEL, registry: str | os.PathLike[str] | None = None, device: DeviceChoice = "auto"
+) -> "Model":
+    """Load and check `name`, `name@3` or `name@alias`.
+
+    `registry` defaults to HISTOVOTE_REGISTRY, else the user's data folder. The bundled models are always found.
+    """
+    from histovote.registry import Registry
+
+    return Registry(None if registry is None else Path(registry)).load(ref, device)

@@ -1,0 +1,150 @@
+"""The card, `card.json`: all that is needed to run and judge a version.
+
+Every later release must open format 1. So a field may be added only with a new format number, and none may
+change its meaning. `metrics`, `recipe` and `data` are free-form, and nothing that runs a model reads them.
+"""
+
+import hashlib
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AwareDatetime, Field, StringConstraints, ValidationError, model_validator
+
+from histovote.errors import ModelError
+from histovote.imaging.stain import StainTarget
+from histovote.model.paths import InnerPath
+from histovote.model.trust import Trust
+from histovote.names import FusionRule, Precision
+from histovote.records import Record
+
+CARD_FILE = "card.json"
+FORMAT = 1
+
+Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+Name = Annotated[str, StringConstraints(min_length=1)]
+
+
+class Gate(Record):
+    """How a graph of lower precision compared with float32 on held-out tiles."""
+
+    agreement: float
+    """The share of labels that stayed the same."""
+    accuracy_change: float
+    tiles: int
+
+
+class Graph(Record):
+    """One member at one precision."""
+
+    file: InnerPath
+    expected: list[list[float]] = Field(default_factory=list)
+    """Its probabilities on the self-test tiles. Sealing fills them in."""
+    gate: Gate | None = None
+
+
+class Member(Record):
+    """One trained classifier."""
+
+    name: Name
+    graphs: dict[Precision, Graph]
+    """Always float32; a lower precision only where it passed the gate."""
+    description: str = ""
+
+    @model_validator(mode="after")
+    def _has_float32(self) -> Self:
+        if "float32" not in self.graphs:
+            raise ValueError(f"member {self.name!r} has no float32 graph")
+        return self
+
+
+class Card(Record):
+    """One version of a model."""
+
+    format: Literal[1] = 1
+    name: Name
+    version: int = Field(default=0, ge=0)
+    """0 until it is published."""
+    created: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
+    classes: list[Name] = Field(min_length=2)
+    """In the order of every graph's probabilities."""
+    tile_size: int = Field(ge=8, le=4096)
+    mpp: float | None = Field(default=None, gt=0)
+    """A tile's micrometres per pixel. Without one, whole images are resized to a tile."""
+    stain: StainTarget | None = None
+    """What tiles are normalised to before the members see them."""
+    members: list[Member] = Field(min_length=1)
+    """The cheapest first: the cascade starts with it."""
+    fusion: FusionRule = "product"
+    """The rule that is used unless a request names another."""
+    trust: Trust | None = None
+    files: dict[InnerPath, Sha256] = Field(default_factory=dict)
+    """The SHA-256 of every file but the card. Sealing fills them in."""
+    metrics: dict[str, Any] = Field(default_factory=dict)
+    recipe: dict[str, Any] = Field(default_factory=dict)
+    data: dict[str, Any] = Field(default_factory=dict)
+    """The training data's fingerprint, counts and credit."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        for kind, names in (("class", self.classes), ("member", [member.name for member in self.members])):
+            if len(set(names)) < len(names):
+                raise ValueError(f"each {kind} needs a name of its own, but they are {names}")
+        return self
+
+    @property
+    def run_files(self) -> list[str]:
+        """The files that the card names in order to run."""
+        graphs = [graph.file for member in self.members for graph in member.graphs.values()]
+        return graphs + (self.trust.files if self.trust else [])
+
+
+def card_bytes(card: Card) -> bytes:
+    """What `card.json` holds for this card."""
+    return (card.model_dump_json(indent=1) + "\n").encode()
+
+
+def write_card(folder: Path, card: Card) -> None:
+    (folder / CARD_FILE).write_bytes(card_bytes(card))
+
+
+def read_card(folder: Path) -> Card:
+    """The card of the version in `folder`."""
+    return read_card_and_digest(folder)[0]
+
+
+def read_card_and_digest(folder: Path) -> tuple[Card, str]:
+    """A version's card and its digest, both from one read."""
+    path = folder / CARD_FILE
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ModelError("bad_card", f"Can't read {path}: {error.strerror}.") from error
+    return parse_card(data, str(path)), digest_of(data)
+
+
+def digest_of(data: bytes) -> str:
+    """A version's identity, from its card's bytes. The card holds every other file's hash."""
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+def parse_card(data: bytes, where: str = CARD_FILE) -> Card:
+    """A card from its bytes. `where` names them in messages."""
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ModelError("bad_card", f"{where} is not valid JSON: {error}.") from error
+    found = fields.get("format") if isinstance(fields, dict) else None
+    if not isinstance(found, int):
+        raise ModelError("bad_card", f"{where} is not a histovote card: it has no format number.")
+    if found > FORMAT:
+        raise ModelError(
+            "card_too_new",
+            f"{where} has card format {found}, and this histovote reads up to format {FORMAT}. Upgrade histovote.",
+        )
+    try:
+        return Card.model_validate(fields)
+    except ValidationError as error:
+        faults = [f"{'.'.join(map(str, fault['loc'])) or 'card'}: {fault['msg']}" for fault in error.errors()[:3]]
+        raise ModelError("bad_card", f"{where} is not a valid card: {'; '.join(faults)}.") from error

@@ -1,0 +1,146 @@
+"""A loaded version, and the one path from an image to its result: prepare, score, judge, describe."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from histovote.arrays import Pixels
+from histovote.imaging.decode import Source, read_image
+from histovote.imaging.resample import check_mpp
+from histovote.imaging.stain import normalise
+from histovote.imaging.windows import Windows, cut_windows
+from histovote.model.card import Card, card_bytes, digest_of, read_card_and_digest
+from histovote.model.describe import Prepared, describe
+from histovote.model.engine import Engine
+from histovote.model.fusion import check_rule
+from histovote.model.integrity import check_files, self_test
+from histovote.model.judgement import Judgement, judge
+from histovote.model.results import Identity, Result
+from histovote.model.scores import Scores
+from histovote.model.streaming import prepare_ahead, tile_batches
+from histovote.names import Device, DeviceChoice, FusionRule
+
+
+class Model:
+    """An ensemble, ready to classify. Any thread may call it."""
+
+    def __init__(self, folder: Path, card: Card, device: DeviceChoice = "auto", digest: str | None = None) -> None:
+        """Load without any check, as for a draft in training. `open` is for published versions."""
+        self.folder = folder
+        self.card = card
+        self.digest = digest or digest_of(card_bytes(card))
+        self.identity = Identity(name=card.name, version=card.version, digest=self.digest)
+        self.engine = Engine(folder, card, device)
+
+    @classmethod
+    def open(cls, folder: Path, device: DeviceChoice = "auto") -> Self:
+        """Load the version in `folder`, if its files match their hashes and its members pass the self-test."""
+        card, digest = read_card_and_digest(folder)
+        check_files(folder, card)
+        model = cls(folder, card, device, digest)
+        self_test(model.engine, card)
+        return model
+
+    @property
+    def device(self) -> Device:
+        return self.engine.device
+
+    @property
+    def classes(self) -> list[str]:
+        return self.card.classes
+
+    def close(self) -> None:
+        """Free the members' memory."""
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Model {self.card.name}@{self.card.version} on {self.device}: {', '.join(self.classes)}>"
+
+    def predict(
+        self,
+        sources: Source | Iterable[Source],
+        *,
+        fusion: FusionRule | None = None,
+        mpp: float | None = None,
+        cascade: bool = False,
+        grid: bool = False,
+    ) -> list[Result]:
+        """A result for each image, in order: always a list, for one image too.
+
+        An image is a path, encoded bytes, a Pillow image or an RGB array; an `[N,H,W,3]` array is N images. One that
+        can't be used gets a result with an `error`. `mpp` overrides the files' own scale, `cascade` lets the
+        cheapest member answer alone when it is sure, and `grid` adds each window's answer.
+        """
+        return list(self.stream(sources, fusion=fusion, mpp=mpp, cascade=cascade, grid=grid))
+
+    def stream(
+        self,
+        sources: Source | Iterable[Source],
+        *,
+        fusion: FusionRule | None = None,
+        mpp: float | None = None,
+        cascade: bool = False,
+        grid: bool = False,
+    ) -> Iterator[Result]:
+        """As `predict`, but results come as they are ready, and memory does not grow with the number of images."""
+        rule = self.rule(fusion)
+        if mpp is not None:
+            check_mpp(mpp)
+        batches = prepare_ahead(sources, partial(self.prepare, mpp=mpp))
+        return (result for batch in batches for result in self._answer(batch, rule, cascade, grid))
+
+    def _answer(self, batch: Sequence[Prepared | Result], rule: FusionRule, cascade: bool, grid: bool) -> list[Result]:
+        results = [item for item in batch if isinstance(item, Result)]
+        if images := [item for item in batch if isinstance(item, Prepared)]:
+            batches = tile_batches([image.windows for image in images])
+            scores = Scores.join([self.score(tiles, cascade) for tiles in batches])
+            results += self.describe_all(images, scores, fusion=rule, grid=grid)
+        return sorted(results, key=lambda result: result.index)
+
+    def rule(self, fusion: str | None) -> FusionRule:
+        """The fusion rule that was asked for, or else the card's."""
+        return self.card.fusion if fusion is None else check_rule(fusion)
+
+    def prepare(self, source: Source, mpp: float | None = None) -> Windows:
+        """Decode an image and lay the model's windows over it. Raises InputError."""
+        return cut_windows(read_image(source), self.card.tile_size, self.card.mpp, mpp)
+
+    def score(self, tiles: Pixels, cascade: bool = False) -> Scores:
+        """Run the members on tiles of the model's size. A tile's scores don't depend on the others."""
+        stained = normalise(tiles, self.card.stain) if self.card.stain else tiles
+        outputs = self.engine.run(stained, outputs=("probabilities",))
+        members = np.stack([output["probabilities"] for output in outputs], axis=1)
+        nothing = np.zeros(len(tiles), np.bool_)
+        return Scores(members, nothing.astype(np.uint8), nothing, nothing)
+
+    def judge(self, scores: Scores, fusion: FusionRule | None = None) -> Judgement:
+        """Each tile's calibrated probabilities, conformal set and verdict."""
+        return judge(scores, self.rule(fusion), self.card.trust)
+
+    def describe(
+        self,
+        windows: Windows,
+        scores: Scores,
+        *,
+        index: int,
+        source: str | None,
+        fusion: FusionRule | None = None,
+        grid: bool = False,
+    ) -> Result:
+        """One image's result, from its windows' scores."""
+        return self.describe_all([Prepared(index, source, windows)], scores, fusion=fusion, grid=grid)[0]
+
+    def describe_all(
+        self, images: Sequence[Prepared], scores: Scores, *, fusion: FusionRule | None = None, grid: bool = False
+    ) -> list[Result]:
+        """Many images' results, far faster than one by one. `scores` holds their windows, image after image."""
+        return describe(self.card, images, scores, self.rule(fusion), grid)
