@@ -1,6 +1,7 @@
 """Finding the images in a folder."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from histovote.errors import InputError
@@ -19,12 +20,12 @@ def is_junk(name: str) -> bool:
     return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
 
 
-def find_images(folder: Path) -> list[Path]:
+def find_images(folder: Path, suffixes: Collection[str] = IMAGE_SUFFIXES) -> list[Path]:
     """Every image under a folder, sorted. Links are followed, except those that lead back up the tree."""
-    return sorted(_search(folder, frozenset()))
+    return sorted(_search(folder, suffixes, frozenset()))
 
 
-def _search(folder: Path, above: frozenset[Path]) -> list[Path]:
+def _search(folder: Path, suffixes: Collection[str], above: frozenset[Path]) -> list[Path]:
     real = folder.resolve()
     if real in above:
         return []
@@ -36,7 +37,7 @@ def _search(folder: Path, above: frozenset[Path]) -> list[Path]:
     found = []
     for path, is_folder in entries:
         if is_folder:
-            found += _search(path, above | {real})
-        elif path.suffix.lower() in IMAGE_SUFFIXES:
+            found += _search(path, suffixes, above | {real})
+        elif path.suffix.lower() in suffixes:
             found.append(path)
     return found

@@ -1,5 +1,6 @@
-"""A decoded image, and the limits on its size."""
+"""An image before and after decoding, and the limits on its size."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from histovote.arrays import Pixels
@@ -17,15 +18,40 @@ class Picture:
     mpp: float | None = None
 
 
-def check_size(height: int, width: int) -> None:
+@dataclass(frozen=True)
+class Header:
+    """What is known of an image before any pixel is decoded, and the way to decode them."""
+
+    height: int
+    width: int
+    load: Callable[[], Pixels]
+    mpp: float | None = None
+    orientation: int = 1
+
+
+def check_size(height: int, width: int, max_pixels: int) -> None:
     """Refuse an image that is too large to decode or too small to show tissue."""
-    if height * width > MAX_PIXELS:
+    if height * width > max_pixels:
         raise InputError(
             "too_large",
-            f"The image is too large: {width:,} x {height:,} pixels, and the limit is {MAX_PIXELS // 10**6} "
-            "megapixels. Crop it, or use `histovote slide` for a whole slide.",
+            f"The image is too large: {width:,} x {height:,} pixels, and the limit is {max_pixels / 10**6:g} "
+            "megapixels. Crop it, or if it is a whole slide, use `histovote slide`.",
         )
     if min(height, width) < MIN_SIDE:
         raise InputError(
             "too_small", f"The image is too small: {width} x {height} pixels, and each side needs {MIN_SIDE} or more."
+        )
+
+
+def max_bytes(max_pixels: int) -> int:
+    """The limit on a file that is read whole, and on samples as stored: float32 RGB of the largest size."""
+    return 12 * max(max_pixels, MAX_PIXELS)
+
+
+def check_bytes(count: int, max_pixels: int) -> None:
+    """Refuse an image that would take too much memory, though its pixels are few enough."""
+    if count > (limit := max_bytes(max_pixels)):
+        raise InputError(
+            "too_large",
+            f"The image is too large: it takes over {limit // 10**6} MB. Crop it, or save it as 8-bit RGB.",
         )

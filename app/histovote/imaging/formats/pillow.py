@@ -1,0 +1,65 @@
+"""Pillow images: those that a caller passes, and those that hold a file's header."""
+
+import struct
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from histovote.arrays import Pixels
+from histovote.imaging import refusals
+from histovote.imaging.formats.tiff_metadata import read_metadata
+from histovote.imaging.picture import Header, check_size
+from histovote.imaging.resolution import density_mpp
+from histovote.imaging.samples import Alpha, to_rgb
+
+_Tag = ExifTags.Base
+_ALPHA: dict[str, Alpha] = {"RGB": "none", "RGBX": "none", "CMYK": "none", "RGBA": "straight", "RGBa": "premultiplied"}
+
+
+def read_header(image: Image.Image, max_pixels: int) -> Header:
+    """An image keeps its file's scale only as it was opened: Pillow copies the dpi unchanged to a resized image."""
+    check_size(image.height, image.width, max_pixels)
+    check_colour(image)
+    mpp = find_mpp(image) if image.format else None
+    return Header(image.height, image.width, lambda: to_pixels(image), mpp, find_orientation(image))
+
+
+def check_colour(image: Image.Image) -> None:
+    if image.mode not in ("P", "PA"):
+        refusals.check_channels(len(image.getbands()))
+
+
+def to_pixels(image: Image.Image) -> Pixels:
+    profile = image.info.get("icc_profile")
+    if image.mode not in _ALPHA or "transparency" in image.info:
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    # One band at a time, since Pillow holds two further copies while it makes an array.
+    samples = np.empty((image.height, image.width, len(image.getbands())), np.uint8)
+    step = max(1, 2**20 // image.width)
+    for top in range(0, image.height, step):
+        samples[top : top + step] = image.crop((0, top, image.width, min(top + step, image.height)))
+    return to_rgb(samples, cmyk=image.mode == "CMYK", alpha=_ALPHA[image.mode], profile=profile)
+
+
+def find_mpp(image: Image.Image) -> float | None:
+    if (tags := getattr(image, "tag_v2", None)) is not None:
+        if sorted(image.size) != sorted((tags[_Tag.ImageWidth], tags[_Tag.ImageLength])):
+            return None
+        across, down = (float(tags.get(tag, 0)) for tag in (_Tag.XResolution, _Tag.YResolution))
+        # Pillow reads text tags as Latin-1, and OME-XML is UTF-8.
+        description = tags.get(_Tag.ImageDescription, "").encode("latin-1").decode(errors="replace")
+        return read_metadata(description, image.height, image.width, (across, down), tags.get(_Tag.ResolutionUnit)).mpp
+    across, down = image.info.get("dpi", (0, 0))
+    return density_mpp(float(across), float(down))
+
+
+def find_orientation(image: Image.Image) -> int:
+    """From the Exif block alone: `getexif` would decode a PNG to look behind its pixels. Pillow turns TIFFs itself."""
+    if not (block := image.info.get("exif")):
+        return 1
+    exif = Image.Exif()
+    try:
+        exif.load(block)
+        return int(exif.get(_Tag.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError, struct.error):
+        return 1

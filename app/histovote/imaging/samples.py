@@ -1,0 +1,104 @@
+"""From samples as they are stored, of any depth, with ink or alpha, to 8-bit RGB."""
+
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from histovote.arrays import Pixels
+from histovote.errors import InputError
+from histovote.imaging import refusals
+from histovote.imaging.profiles import find_transform
+
+Samples = NDArray[Any]
+Alpha = Literal["straight", "premultiplied", "none"]
+
+_DEPTHS = (8, 10, 12, 14, 16)
+_OVERSHOOT = 1.25
+"""Resampling and white balance push floats somewhat past their range."""
+
+_BAND = 2**18
+"""Pixels converted at a time, which keeps the temporary arrays small."""
+
+
+def to_rgb(
+    samples: Samples,
+    *,
+    cmyk: bool = False,
+    alpha: Alpha = "straight",
+    bits: int | None = None,
+    profile: bytes | None = None,
+) -> Pixels:
+    """Convert `[H,W,C]`. A sample after the colours is `alpha`, and shows white. `bits` is a known depth."""
+    colours = 4 if cmyk else 3
+    if not cmyk:
+        refusals.check_channels(samples.shape[2] if samples.ndim == 3 else 1)
+    transform = find_transform(profile, "CMYK" if cmyk else "RGB") if profile else None
+    if samples.dtype == np.uint8 and samples.shape[2] == 3 and not transform and bits in (None, 8):
+        return np.ascontiguousarray(samples)
+
+    colour = samples[..., :colours]
+    opacity = samples[..., colours] if samples.shape[2] > colours and alpha != "none" else None
+    colour_white = _full_scale(colour, bits)
+    opaque = 0.0 if opacity is None else _full_scale(opacity, bits)
+    pixels = np.empty((*samples.shape[:2], 3), np.uint8)
+    step = max(1, _BAND // samples.shape[1])
+    for top in range(0, len(samples), step):
+        rows = slice(top, top + step)
+        band = _to_bytes(samples[rows], colour_white)
+        if cmyk or transform:
+            image = Image.frombytes("CMYK" if cmyk else "RGB", band.shape[1::-1], band[..., :colours].tobytes())
+            band = np.asarray(transform.apply(image) if transform else image.convert("RGB"))
+        # NumPy copies whole channels several times faster than runs of three bytes.
+        for channel in range(3):
+            pixels[rows, :, channel] = band[..., channel]
+        if opacity is not None:
+            _lay_on_white(pixels[rows], _to_bytes(opacity[rows], opaque), alpha)
+    return pixels
+
+
+def _full_scale(samples: Samples, bits: int | None) -> float:
+    """The value that means white: the top of the narrowest usual range that holds every sample.
+
+    Cameras put 10 to 14 bits in 16 and rarely say so. Brightfield images always have bright pixels, so the top shows.
+    """
+    if samples.dtype.kind not in "uif" or samples.dtype == np.int8:
+        raise InputError("bad_pixels", f"The image's pixels are of type {samples.dtype}. Convert them to 8-bit RGB.")
+    if bits or samples.dtype == np.uint8:
+        return float(2 ** (bits or 8) - 1)
+    low, high = float(samples.min()), float(samples.max())
+    if not np.isfinite(low + high):
+        raise InputError("bad_pixels", "The image has pixels that are NaN or infinite.")
+    if samples.dtype.kind == "f":
+        for white in (1, *(2**depth - 1 for depth in _DEPTHS)):
+            if (white == 1 or white / 8 < high) and high <= white * _OVERSHOOT and low >= white * (1 - _OVERSHOOT):
+                return float(white)
+    elif low >= 0:
+        widest = np.iinfo(samples.dtype).max
+        for white in (*(2**depth - 1 for depth in _DEPTHS), widest):
+            if high <= white and (white == 255 or white / 8 < high):
+                return float(min(white, widest))
+    raise InputError(
+        "bad_pixels",
+        f"The image's pixels run from {low:.4g} to {high:.4g}, which is no usual range. Give them from 0 to 1 or "
+        "from 0 to 255, and not standardised: the model does its own scaling.",
+    )
+
+
+def _to_bytes(samples: Samples, white: float) -> NDArray[np.uint8]:
+    if samples.dtype.kind == "f" or white < 255:
+        return np.rint(np.clip(samples * np.float32(255 / white), 0, 255)).astype(np.uint8)
+    # Dropping the low bits undoes both ways of widening a byte: by 256 and by 257.
+    shift = int(white).bit_length() - 8
+    return (samples >> shift if shift else samples).astype(np.uint8, copy=False)
+
+
+def _lay_on_white(pixels: Pixels, opacity: NDArray[np.uint8], alpha: Alpha) -> None:
+    if opacity.min() == 255:
+        return
+    cover = opacity[..., None].astype(np.uint16)
+    if alpha == "premultiplied":
+        pixels[:] = np.minimum(pixels + (255 - cover), 255)
+    else:
+        pixels[:] = 255 - ((255 - pixels) * cover + 127) // 255
