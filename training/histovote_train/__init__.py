@@ -1,0 +1,6 @@
+"""Trains members with Keras, exports them to ONNX and publishes the ensemble. Needs the `train` extra."""
+
+import os
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

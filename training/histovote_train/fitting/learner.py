@@ -1,0 +1,52 @@
+"""Wraps a network with what only training needs: augmentation, a teacher, the loss and the optimizer."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from histovote_train.augment import augment
+from histovote_train.fitting.optimizer import make_optimizer
+from histovote_train.networks.blocks import Tensor
+from histovote_train.settings import MemberSettings
+
+_TEACHER_SHARE = 0.7
+
+
+class Learner(keras.Model):  # type: ignore[misc]
+    """Takes inputs with their labels, and gives logits with the targets that they should match."""
+
+    def __init__(
+        self, network: keras.Model, settings: MemberSettings, steps: int, seed: int, teacher: keras.Model | None
+    ) -> None:
+        super().__init__()
+        self.network, self.teacher = network, teacher
+        self.changes, self.smoothing = settings.augment, settings.label_smoothing
+        self.seeds = keras.random.SeedGenerator(seed)
+        self.built = True
+        if teacher is not None:
+            teacher.trainable = False
+        self.compile(
+            make_optimizer(settings, steps), metrics=[keras.metrics.SparseCategoricalAccuracy(name="accuracy")]
+        )
+        self.optimizer.build(self.trainable_variables)
+
+    def call(self, batch: tuple[Tensor, Tensor], training: bool = False) -> tuple[Tensor, Tensor]:
+        classes = self.network.output_shape[-1]
+        inputs, targets = ops.cast(batch[0], "float32"), ops.one_hot(batch[1], classes, dtype="float32")
+        if training:
+            inputs, targets = augment(inputs, targets, self.changes, self.seeds)
+            targets = targets * (1 - self.smoothing) + self.smoothing / classes
+        if training and self.teacher is not None:
+            taught = ops.softmax(ops.cast(self.teacher(inputs, training=False), "float32"))
+            targets = targets + _TEACHER_SHARE * (ops.stop_gradient(taught) - targets)
+        return ops.cast(self.network(inputs, training=training), "float32"), targets
+
+    def compute_loss(
+        self, x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None, training: bool = True
+    ) -> Tensor:
+        logits, targets = y_pred
+        return ops.mean(-ops.sum(targets * ops.log_softmax(logits), axis=-1))
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        return super().compute_metrics(x, y, y_pred[0], sample_weight)

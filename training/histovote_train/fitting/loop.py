@@ -1,0 +1,112 @@
+"""Fits a network, saving each epoch, so that a killed run carries on where it stopped."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from histovote.arrays import Floats
+from histovote.errors import ModelError
+from histovote.evaluation.store import RowFile, Rows
+from histovote_train.fitting import checkpoint
+from histovote_train.fitting.checkpoint import History
+from histovote_train.fitting.examples import Batches, Examples
+from histovote_train.fitting.learner import Learner
+from histovote_train.fitting.optimizer import plateau_rate
+from histovote_train.fitting.precision import mixed_precision
+from histovote_train.fitting.progress import Progress, say, track
+from histovote_train.settings import Augment, MemberSettings
+
+_FORWARD_BATCH = 32
+
+
+def fit(
+    network: keras.Model,
+    settings: MemberSettings,
+    train: Examples,
+    validation: Examples,
+    folder: Path,
+    *,
+    name: str,
+    seed: int,
+    teacher: keras.Model | None = None,
+    after_epoch: Callable[[History], None] | None = None,
+) -> History:
+    """Leaves the fitted weights in `network`. What `folder` already holds of this fit is not done again."""
+    finished, latest = folder / "finished.safetensors", folder / "latest.safetensors"
+    if finished.exists():
+        say(f"{name}: already fitted")
+        return checkpoint.restore(finished, network.weights)
+
+    learning = network
+    if teacher is None and (parts := _split_off_frozen(network, settings)):
+        frozen, learning = parts
+        train = replace(train, inputs=_features(frozen, train.inputs, folder / "train.npy", name))
+        validation = replace(validation, inputs=_features(frozen, validation.inputs, folder / "validation.npy", name))
+
+    batches = Batches(train, settings, seed)
+    learner = Learner(learning, settings, len(batches), seed, teacher)
+    state = [*learning.variables, learner.seeds.state, *learner.optimizer.variables]
+    history = checkpoint.restore(latest, state) if latest.exists() else []
+    if history:
+        say(f"{name}: resuming after epoch {len(history)}")
+    batches.start_epoch(len(history))
+
+    def end_epoch(epoch: int, logs: dict[str, Any]) -> None:
+        if not math.isfinite(logs["loss"]):
+            raise ModelError("diverged", f"{name}'s loss is no longer a number. Try a lower rate: --set rate=X.")
+        history.append({"epoch": epoch + 1} | {key: float(value) for key, value in logs.items()})
+        if after_epoch:
+            after_epoch(history)
+        checkpoint.save(latest, state, history)
+        batches.start_epoch(epoch + 1)
+
+    callbacks = [
+        Progress(name, len(batches), settings.epochs, len(history)),
+        keras.callbacks.LambdaCallback(on_epoch_end=end_epoch),
+    ]
+    if settings.schedule == "plateau":
+        callbacks.append(keras.callbacks.LearningRateScheduler(lambda *_: plateau_rate(settings.rate, history)))
+    with mixed_precision(learning, *([teacher] if teacher else [])):
+        learner.fit(
+            batches,
+            validation_data=Batches(validation, settings, None),
+            initial_epoch=len(history),
+            epochs=settings.epochs,
+            callbacks=callbacks,
+            shuffle=False,
+            verbose=0,
+        )
+    checkpoint.save(finished, network.weights, history)
+    for path in (latest, folder / "train.npy", folder / "validation.npy"):
+        path.unlink(missing_ok=True)
+    return history
+
+
+def forward(network: keras.Model, inputs: Rows, name: str) -> Iterator[Floats]:
+    """The network's outputs, a batch at a time."""
+    size = min(len(inputs), _FORWARD_BATCH)
+    for start in track(range(0, len(inputs), size), name):
+        batch = inputs[start : start + size].astype(np.float32)
+        # A short last batch would be compiled anew.
+        yield network.predict_on_batch(np.resize(batch, (size, *batch.shape[1:])))[: len(batch)]
+
+
+def _split_off_frozen(network: keras.Model, settings: MemberSettings) -> tuple[keras.Model, keras.Model] | None:
+    """The network up to `features` and from there on, if the first part would give the same answers each epoch."""
+    if settings.augment != Augment() or "features" not in (layer.name for layer in network.layers):
+        return None
+    features = network.get_layer("features").output
+    frozen = keras.Model(network.input, features)
+    return None if frozen.trainable_weights else (frozen, keras.Model(features, network.output))
+
+
+def _features(frozen: keras.Model, tiles: Rows, path: Path, name: str) -> RowFile:
+    if path.exists():
+        return RowFile(path)
+    say(f"{name}: computing the frozen features of {len(tiles):,} tiles")
+    return RowFile.write(path, forward(frozen, tiles, name))

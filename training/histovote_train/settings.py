@@ -1,0 +1,89 @@
+"""What a recipe can say. Imports no Keras, so that recipes are listed and checked at once."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from histovote.names import FusionRule
+from histovote.records import Record
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Colour = Literal["rgb", "standardised", "grey"]
+
+
+class Augment(Record):
+    """Random changes to training tiles. Each number is the share of tiles that get the change."""
+
+    flips: bool = False
+    """Flips and right-angle rotations."""
+    warp: Share = 0
+    """Any rotation, a shift and a zoom."""
+    stain: Share = 0
+    """Another lab's colours: each stain's amount and hue, density, contrast and white point."""
+    restain: Share = 0
+    """The tile's own two stains, redrawn in other hues and at a standard strength."""
+    focus: Share = 0
+    """Blur or sharpening, and sensor noise."""
+    jpeg: Share = 0
+    mixup: Share = 0
+    cutmix: Share = 0
+
+
+class MemberSettings(Record):
+    """How one member is built and fitted."""
+
+    backbone: str | None = None
+    weights: str = "imagenet"
+    """`imagenet`, `random`, or the path of a safetensors file."""
+    stages: PositiveInt | None = None
+    """How many of the backbone's stages to keep."""
+    freeze: NonNegativeInt | Literal["all"] = 0
+    """How many of its first stages stay as they are."""
+    input_size: PositiveInt | None = None
+    colour: Colour = "rgb"
+    hidden: tuple[PositiveInt, ...] = ()
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0
+
+    epochs: PositiveInt = 10
+    batch_size: PositiveInt = 32
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    rate: PositiveFloat = 1e-3
+    schedule: Literal["constant", "cosine", "plateau", "steps"] = "constant"
+    weight_decay: NonNegativeFloat = 0
+    label_smoothing: Share = 0
+    average: Annotated[float, Field(ge=0, lt=1)] = 0
+    """The momentum of a moving average of the weights, which replaces them at the end."""
+    balance: Literal["none", "classes", "groups"] = "none"
+    teacher: str | None = None
+    """The member whose answers this one learns, beside the labels. A teacher is not published."""
+    augment: Augment = Augment()
+
+
+class SplitSettings(Record):
+    validation: Annotated[float, Field(gt=0, lt=1)] = 0.125
+    test: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    by_group: bool = True
+    leak_guard: bool = True
+
+
+class Recipe(Record):
+    """How to train a model."""
+
+    summary: str = ""
+    paper: str | None = None
+    method: str = "ensemble"
+    fusion: FusionRule = "product"
+    seed: NonNegativeInt = 0
+    tile_size: Annotated[int, Field(ge=16, le=1024)] | None = None
+    mpp: PositiveFloat | None = None
+    """The scale of the labelled images, where neither they nor their table give one."""
+    stain: Literal["none", "reinhard", "macenko", "vahadane"] = "none"
+    coverage: Annotated[float, Field(gt=0, lt=1)] = 0.99
+    credit: str | None = None
+    """Who made the data, and its licence, for the card."""
+    split: SplitSettings = SplitSettings()
+    members: Annotated[
+        dict[Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]*$")], MemberSettings], Field(min_length=1)
+    ]
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Settings of the method, which checks them."""
