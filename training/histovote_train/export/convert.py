@@ -1,0 +1,71 @@
+"""From a Keras network to a clean float32 graph with the inputs and outputs that every member has."""
+
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import onnx
+import onnxruntime
+import tensorflow as tf
+import tf2onnx
+
+from histovote.errors import ModelError
+from histovote.model.cpu import session_options
+from histovote_train.export.class_maps import class_maps, dense_head
+from histovote_train.export.draft import OPSET, Draft
+from histovote_train.export.tidy import tidy
+
+
+def trace(network: keras.Model) -> Any:
+    """The network as a `tf.function` from uint8 tiles to the outputs, by name."""
+    head = dense_head(network)
+    taps = [network.outputs[0], network.get_layer("features").output]
+    if head:
+        taps += [network.get_layer("feature_map").output, *(layer.output for layer in head)]
+    tapped = keras.Model(network.inputs[0], taps)
+
+    def outputs(tiles: Any) -> dict[str, Any]:
+        logits, features, *rest = tapped(tf.cast(tiles, tf.float32), training=False)
+        named = {"probabilities": tf.nn.softmax(logits), "features": features}
+        return named | ({"class_maps": class_maps(head, rest[0], rest[1:])} if head else {})
+
+    signature = [tf.TensorSpec((None, *network.inputs[0].shape[1:]), tf.uint8, name="tiles")]
+    return tf.function(outputs, input_signature=signature, autograph=False)
+
+
+def convert(traced: Any, name: str) -> Draft:
+    """The graph of `trace`'s function. `name` is the member's, for messages."""
+    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
+    model, _ = tf2onnx.convert.from_function(traced, traced.input_signature, opset=OPSET)
+    model = _replace_erfc(Draft.read(model)).model()
+    # tf2onnx keeps an operator that it can't convert, and only logs it.
+    if unknown := sorted({node.op_type for node in model.graph.node if not onnx.defs.has(node.op_type)}):
+        raise ModelError("export_failed", f"Member {name} uses operations that ONNX lacks: {', '.join(unknown)}")
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "N"
+    return tidy(Draft.read(_simplify(model)))
+
+
+def _replace_erfc(source: Draft) -> Draft:
+    """Exact GELU uses erfc, and ONNX has only erf."""
+    draft = source.without_nodes()
+    for node in source.nodes:
+        if node.op_type == "Erfc":
+            draft.add("Sub", [np.float32(1), draft.add("Erf", node.input, f"{node.output[0]}.erf")], node.output[0])
+        else:
+            draft.nodes.append(node)
+    return draft
+
+
+def _simplify(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Fold constants, batch norms and pads, and cancel transposes. At this level the result suits any device."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "simple.onnx")
+        options = session_options()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(path)
+        onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return onnx.load(path)
