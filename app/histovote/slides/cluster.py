@@ -1,0 +1,68 @@
+"""Spreading slides over a Dask cluster. Workers read slides and write results themselves, on a shared file system."""
+
+import threading
+from collections.abc import Generator, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from histovote.errors import HistovoteError, InputError, ModelError, UsageError
+from histovote.model.model import Model
+from histovote.model.results import Identity
+from histovote.names import DeviceChoice
+from histovote.registry import Registry
+from histovote.slides.scan import Job, scan
+from histovote.slides.summary import Summary
+
+_loading = threading.Lock()
+
+
+def scan_on_cluster(
+    jobs: Sequence[Job], address: str, registry: Path, device: DeviceChoice
+) -> Generator[tuple[Job, Summary | InputError], None, None]:
+    """Yield each job as it ends. Dask gives a lost worker's slides to the others."""
+    try:
+        import distributed
+    except ImportError as error:
+        raise UsageError("no_dask", "--scheduler needs Dask: pip install 'histovote[cluster]'") from error
+    try:
+        client = distributed.Client(address, set_as_default=False)
+    except ValueError as error:
+        raise UsageError("bad_scheduler", f"{address!r} is no scheduler's address, such as tcp://HOST:8786.") from error
+    except (OSError, RuntimeError, TypeError) as error:
+        raise HistovoteError("no_scheduler", f"Can't reach a Dask scheduler at {address}: {error}") from error
+    with client:
+        # Large files go first, so that no long slide is left to run alone at the end.
+        futures = {
+            client.submit(scan_in_worker, job, registry, device, pure=False, priority=job.origin.bytes): job
+            for job in jobs
+        }
+        for future in distributed.as_completed(futures, loop=client.loop):
+            try:
+                yield futures[future], future.result()
+            except distributed.KilledWorker:
+                message = "Every worker that tried this slide died. They may need more memory, or more time."
+                yield futures[future], InputError("killed_workers", message)
+            except distributed.client.FutureCancelledError as error:
+                raise HistovoteError(
+                    "no_scheduler", f"The Dask scheduler at {address} has gone. A rerun keeps the finished slides."
+                ) from error
+
+
+def scan_in_worker(job: Job, registry: Path, device: DeviceChoice) -> Summary | InputError:
+    with _loading:
+        model = _load(registry, job.model, device)
+    # Otherwise a worker with no shared file system would write results where nobody will look.
+    if not job.out.is_dir():
+        raise HistovoteError("not_shared", f"A worker can't see {job.out}. It must be on a shared file system.")
+    try:
+        return scan(model, job)
+    except InputError as error:
+        return error
+
+
+@lru_cache(maxsize=1)
+def _load(registry: Path, wanted: Identity, device: DeviceChoice) -> Model:
+    model = Registry(registry).load(f"{wanted.name}@{wanted.version}", device)
+    if model.digest != wanted.digest:
+        raise ModelError("other_model", f"A worker has a different {wanted.name}@{wanted.version}: {model.digest}.")
+    return model

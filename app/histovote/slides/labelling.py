@@ -1,0 +1,61 @@
+"""From classified annotations to the boxes of training tiles."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import shapely
+
+from histovote.arrays import Indices
+from histovote.slides.annotations import Annotation
+from histovote.slides.tissue import Tissue
+
+_NESTED = 0.95
+_MIN_TISSUE = 0.25
+
+
+def label_boxes(
+    annotations: Sequence[Annotation], tissue: Tissue, field: tuple[int, int], min_cover: float
+) -> dict[str, Indices]:
+    """Each class's tiles. QuPath marks with a star the classes, such as Region*, that are no kind of tissue."""
+    drawn = [each for each in annotations if each.ignored or (each.label and not each.label.endswith("*"))]
+    tree = shapely.STRtree([each.area for each in drawn])
+    areas = defaultdict(list)
+    for each in drawn:
+        if each.label and not each.ignored:
+            rivals = [drawn[near].area for near in tree.query(each.area, "intersects") if _yields(each, drawn[near])]
+            areas[each.label].append(each.area.difference(shapely.union_all(rivals)))
+    slide = shapely.box(0, 0, *tissue.size)
+    found = {}
+    for label, pieces in areas.items():
+        parts = shapely.get_parts(shapely.union_all(pieces).intersection(slide))
+        filled = [_fill(part, field, tissue.size, min_cover) for part in parts if part.area]
+        boxes = np.concatenate([np.empty((0, 4), np.intp), *filled])
+        stained = tissue.share(boxes) >= _MIN_TISSUE
+        # A loose outline takes in glass. But a class that is nearly all glass, such as "empty", is meant to be.
+        found[label] = np.unique(boxes[stained] if stained.sum() > 0.1 * len(boxes) else boxes, axis=0)
+    return found
+
+
+def _yields(one: Annotation, other: Annotation) -> bool:
+    """Whether `one` gives up what it shares with `other`. The inner of two wins, and a plain overlap is neither's."""
+    if one.label == other.label:
+        return False
+    inside = one.area.intersection(other.area).area >= _NESTED * one.area.area
+    return other.ignored or not (inside and one.area.area < _NESTED * other.area.area)
+
+
+def _fill(part: shapely.Geometry, field: tuple[int, int], size: tuple[int, int], min_cover: float) -> Indices:
+    """Tiles on a grid that is centred on the shape, so that a shape of just one tile's size gives one."""
+    starts = []
+    for low, high, side, length in zip(part.bounds[:2], part.bounds[2:], field, size, strict=True):
+        count = min(int((high - low) / side + 1 - min_cover + 1e-9), length // side)
+        first = min(max(round((low + high - count * side) / 2), 0), length - count * side)
+        starts.append(first + side * np.arange(count))
+    corners = np.stack(np.meshgrid(*starts), -1).reshape(-1, 2)
+    squares = shapely.box(*corners.T, *(corners + field).T)
+    shapely.prepare(part)
+    kept = shapely.covers(part, squares)
+    edge = ~kept & shapely.intersects(part, squares)
+    kept[edge] = shapely.area(shapely.intersection(squares[edge], part)) >= min_cover * field[0] * field[1]
+    return np.hstack([corners[kept], np.tile(field, (kept.sum(), 1))])
