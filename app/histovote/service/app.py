@@ -1,0 +1,48 @@
+"""The FastAPI application."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from histovote.errors import HistovoteError
+from histovote.service.gateway import Gateway, handle_error
+from histovote.service.routes import docs, models, predict, probes
+from histovote.service.service import Service
+from histovote.service.settings import Settings
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        schema = super().openapi()
+        if self.state.service.settings.api_key is not None:
+            docs.add_security(schema)
+        return schema
+
+
+def create_app(settings: Settings) -> FastAPI:
+    """The app, with its default model loaded and warm. `app.state.service` is its `Service`."""
+    service = Service(settings)
+    app = _App(
+        title="histovote",
+        version=version("histovote"),
+        description="Classifies H&E histopathology tiles with an ensemble of CNNs. For research, not diagnosis.",
+        lifespan=lambda _: service.running(),
+        docs_url=None,
+        redoc_url=None,
+        # A redirect would be built from the Host header, and most clients drop an upload when they follow one.
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+        # FastAPI would otherwise report requests to any OpenTelemetry exporter that the environment sets up.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.service = service
+    app.add_middleware(Gateway, api_key=settings.api_key, metrics=service.metrics)
+    for kind in (HistovoteError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, handle_error)
+    for group in (predict, models, probes, docs):
+        app.include_router(group.router)
+    docs.mount_assets(app)
+    return app

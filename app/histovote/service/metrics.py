@@ -1,0 +1,72 @@
+"""What the service counts, for Prometheus. No label takes its value from a client."""
+
+import collections
+from collections.abc import Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+
+from histovote.model.card import Card
+from histovote.model.results import Result
+from histovote.names import VERDICTS
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_TILES = (1, 2, 4, 8, 16, 32, 64)
+_VERSION = ["model", "version"]
+
+
+class Metrics:
+    """One service's metrics. Any thread may use them."""
+
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+
+        def counter(name: str, text: str, labels: Sequence[str]) -> Counter:
+            return Counter(name, text, labels, "histovote", registry=self.registry)
+
+        def gauge(name: str, text: str, labels: Sequence[str] = ()) -> Gauge:
+            return Gauge(name, text, labels, "histovote", registry=self.registry)
+
+        def histogram(name: str, text: str, labels: Sequence[str], buckets: Sequence[float] = _SECONDS) -> Histogram:
+            return Histogram(name, text, labels, "histovote", registry=self.registry, buckets=buckets)
+
+        self._requests = counter("requests", "Requests answered.", ["route", "status"])
+        self._request_seconds = histogram("request_seconds", "From a request's headers to its answer.", ["route"])
+        self.queue_seconds = histogram("queue_seconds", "How long requests waited for their first batch.", [])
+        self._compute_seconds = histogram("compute_seconds", "How long the members took on a batch.", _VERSION)
+        self._batch_size = histogram("batch_size", "Tiles in a batch.", _VERSION, _TILES)
+        self._verdicts = counter("verdicts", "Images classified, by verdict.", [*_VERSION, "verdict"])
+        self._classes = counter("classes", "Images given a label, by class.", [*_VERSION, "class"])
+        self._image_errors = counter("image_errors", "Images that could not be used.", ["code"])
+        self.loads = counter("model_loads", "Attempts to load a version.", ["outcome"])
+        self.loaded = gauge("model_bytes", "The estimated memory of each loaded version.", _VERSION)
+        self.stale = gauge("stale_refs", "Refs that still serve an old version, as the new one was refused.")
+        self.queue_tiles = gauge("queue_tiles", "Tiles charged to the queue.")
+        self.queue_bytes = gauge("queue_bytes", "Bytes of uploads held.")
+        self.ready = gauge("ready", "1 while the service is ready.")
+
+    def introduce(self, card: Card) -> None:
+        """Start a version's counters at 0: a rate can't see the first count of a series that begins at 1."""
+        for verdict in VERDICTS:
+            self._verdicts.labels(card.name, card.version, verdict)
+        for name in card.classes:
+            self._classes.labels(card.name, card.version, name)
+
+    def count_request(self, route: str, status: int, seconds: float) -> None:
+        self._requests.labels(route, status).inc()
+        self._request_seconds.labels(route).observe(seconds)
+
+    def count_batch(self, card: Card, tiles: int, seconds: float) -> None:
+        self._batch_size.labels(card.name, card.version).observe(tiles)
+        self._compute_seconds.labels(card.name, card.version).observe(seconds)
+
+    def count_results(self, card: Card, results: Sequence[Result]) -> None:
+        kinds = collections.Counter((each.verdict, each.label, each.error and each.error.code) for each in results)
+        for (verdict, label, code), count in kinds.items():
+            if code:
+                self._image_errors.labels(code).inc(count)
+            if verdict:
+                self._verdicts.labels(card.name, card.version, verdict).inc(count)
+            if label:
+                self._classes.labels(card.name, card.version, label).inc(count)

@@ -1,0 +1,1 @@
+"""The service's routes, one module for each group. Each has a `router`, which `app` includes."""

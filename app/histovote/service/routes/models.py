@@ -1,0 +1,119 @@
+"""Reading the registry: its models, a version's card and its report."""
+
+import asyncio
+import hashlib
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import HTMLResponse
+from pydantic import Field
+
+from histovote.errors import HistovoteError, ModelError, NotFoundError
+from histovote.model.card import Card, read_card_and_digest
+from histovote.records import Record
+from histovote.registry import Registry, Version
+from histovote.service.refusals import documented, json_response
+from histovote.service.routes.predict import Ref
+from histovote.service.service import Service, service_of
+
+router = APIRouter(prefix="/api/v1/models", tags=["Models"])
+
+REPORT = "report/report.html"
+# An imported version's report is foreign HTML. In a sandbox it has an origin of its own, so no way to the API or its
+# key, and it can't run a script, send a form, redirect or fetch anything.
+_SANDBOX = {
+    "Content-Security-Policy": "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:; "
+    "font-src data:; base-uri 'none'; form-action 'none'",
+    "Referrer-Policy": "no-referrer",
+    "X-DNS-Prefetch-Control": "off",
+}
+
+
+class Entry(Record):
+    """One model of the registry."""
+
+    name: str = Field(examples=["kather-crc"])
+    versions: list[int] = Field(default_factory=list, examples=[[1, 2]])
+    aliases: dict[str, int] = Field(default_factory=dict, examples=[{"default": 1}])
+    bundled: bool = False
+    error: str | None = Field(default=None, examples=[None])
+    """Why its folder can't be read."""
+
+
+class Served(Record):
+    """A ref that has a version loaded."""
+
+    ref: str = Field(examples=["kather-crc"])
+    name: str = Field(examples=["kather-crc"])
+    version: int = Field(examples=[1])
+    stale: str | None = Field(examples=[None])
+    """Why this is not the version that the registry now gives for the ref."""
+
+
+class Listing(Record):
+    default: str = Field(examples=["kather-crc"])
+    """The ref behind `/api/v1/predict`."""
+    models: list[Entry]
+    serving: list[Served]
+
+
+class CardAndDigest(Card):
+    digest: str
+    """The hash of the card, as every answer of this version gives it."""
+
+
+@router.get("", response_model=Listing, responses=documented(401, 503))
+async def list_models(request: Request) -> Response:
+    """The registry's models, and the versions that are loaded."""
+    service = service_of(request)
+    entries = await asyncio.to_thread(lambda: [_entry(service.registry, name) for name in service.registry.names()])
+    serving = [
+        Served(ref=ref, name=version.name, version=version.number, stale=service.residents.stale.get(ref))
+        for ref, version in service.residents.serving().items()
+    ]
+    return json_response(Listing(default=service.residents.default_ref, models=entries, serving=serving))
+
+
+@router.get("/{ref}", response_model=CardAndDigest, responses=documented(401, 404, 422, 503))
+async def read_card(request: Request, ref: Ref) -> Response:
+    """The card of the version that answers for this ref. Asking does not load it."""
+    version = await answering(service_of(request), ref)
+    card, digest = await asyncio.to_thread(read_card_and_digest, version.folder)
+    return json_response(CardAndDigest(**dict(card), digest=digest))
+
+
+@router.get(
+    "/{ref}/report",
+    response_class=Response,
+    responses={200: {"description": "The report.", "content": {"text/html": {}}}, **documented(401, 404, 422, 503)},
+)
+async def read_report(request: Request, ref: Ref) -> Response:
+    """The evaluation report that was published with the version."""
+    version = await answering(service_of(request), ref)
+    return HTMLResponse(await asyncio.to_thread(_report, version), headers=_SANDBOX)
+
+
+async def answering(service: Service, ref: str) -> Version:
+    """The version that is loaded for a ref, or else the one that a request would load."""
+    return service.residents.serving().get(ref) or await asyncio.to_thread(service.registry.resolve, ref)
+
+
+def _entry(registry: Registry, name: str) -> Entry:
+    try:
+        versions = [version.number for version in registry.versions(name)]
+        return Entry(name=name, versions=versions, aliases=registry.aliases(name), bundled=registry.is_bundled(name))
+    except HistovoteError as error:
+        return Entry(name=name, error=error.message)
+
+
+def _report(version: Version) -> bytes:
+    expected = version.card().files.get(REPORT)
+    if expected is None:
+        raise NotFoundError("no_report", f"{version} was published without a report. `histovote evaluate` makes one.")
+    try:
+        html = (version.folder / REPORT).read_bytes()
+    except OSError as error:
+        raise ModelError("missing_file", f"The report of {version} can't be read: {error.strerror}.") from error
+    # This also keeps a link in the version's folder from exposing some other file.
+    if hashlib.sha256(html).hexdigest() != expected:
+        raise ModelError("corrupt_file", f"The report of {version} does not match its hash in the card.")
+    return html

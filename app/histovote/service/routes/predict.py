@@ -1,0 +1,50 @@
+"""Classifying uploaded images."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path, Query, Request, Response
+
+from histovote.model.results import Prediction
+from histovote.service.examples import PREDICTION
+from histovote.service.jobs import Options
+from histovote.service.refusals import ErrorBody, documented, json_response
+from histovote.service.service import service_of
+from histovote.service.uploads import UPLOADS_OPENAPI, read_uploads
+
+router = APIRouter(prefix="/api/v1", tags=["Classify"])
+
+Ref = Annotated[str, Path(description="`name`, `name@3` or `name@alias`.")]
+
+_OPERATION: dict[str, Any] = {
+    "description": "Send one or many images in the multipart field `files`, or one image as the body. "
+    "Results keep the order of the files, and a file that can't be used gets an `error` in its own result.",
+    "openapi_extra": UPLOADS_OPENAPI,
+    "response_model": Prediction,
+    "responses": {
+        200: {
+            "description": "At least one file was classified.",
+            "content": {"application/json": {"example": PREDICTION}},
+        },
+        **documented(400, 401, 404, 408, 413, 415, 500, 503),
+        422: {
+            "model": Prediction | ErrorBody,
+            "description": "Every file failed, an option is wrong, or no file came.",
+        },
+    },
+}
+
+
+@router.post("/predict", summary="Classify images with the default model", **_OPERATION)
+async def predict(request: Request, options: Annotated[Options, Query()]) -> Response:
+    return await predict_with(request, service_of(request).residents.default_ref, options)
+
+
+@router.post("/models/{ref}/predict", summary="Classify images with a named model", **_OPERATION)
+async def predict_with(request: Request, ref: Ref, options: Annotated[Options, Query()]) -> Response:
+    service = service_of(request)
+    with service.admit(request) as ticket:
+        uploads = await read_uploads(request, ticket, service.settings)
+        async with service.working(request, ticket, ref, len(uploads)) as model:
+            results = await service.classify(model, uploads, options, ticket)
+    prediction = Prediction(model=model.identity, fusion=model.rule(options.fusion), results=results)
+    return json_response(prediction, 200 if any(result.status == "ok" for result in results) else 422)

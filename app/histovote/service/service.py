@@ -1,0 +1,134 @@
+"""The parts that routes share, and the way from a request's images to their results."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager
+
+from starlette.requests import Request
+
+from histovote.arrays import Pixels
+from histovote.errors import InputError
+from histovote.model.integrity import self_test
+from histovote.model.model import Model
+from histovote.model.results import Result, failed
+from histovote.registry import Registry
+from histovote.service.admission import Admission, Ticket
+from histovote.service.batcher import Batcher
+from histovote.service.gateway import note
+from histovote.service.jobs import Job, Options
+from histovote.service.loading import Loader
+from histovote.service.logs import log
+from histovote.service.metrics import Metrics
+from histovote.service.regions import Regions
+from histovote.service.residents import Residents
+from histovote.service.settings import MB, Settings
+from histovote.service.uploads import declared_length, while_connected
+
+_GPU_CHECK_SECONDS = 10
+_HUNG_SECONDS = 60
+
+Named = tuple[str | None, bytes | Pixels]
+"""An image, encoded or not, after its name."""
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        """Load the default model, or raise why it can't be."""
+        self.settings = settings
+        self.registry = Registry(settings.registry)
+        self.metrics = Metrics()
+        self.admission = Admission(settings.queue_mb * MB, settings.queue_tiles)
+        loader = Loader(self.registry, settings.device, self.metrics)
+        self.residents = Residents(loader, settings.ref, settings.model_memory_mb * MB, self.metrics)
+        self.batcher = Batcher(self.residents.default.device, self.metrics)
+        self.regions = Regions()
+        self.stopping = False
+        self._fault: str | None = None
+        self.metrics.queue_tiles.set_function(lambda: self.admission.tiles.used)
+        self.metrics.queue_bytes.set_function(lambda: self.admission.bytes.used)
+        self.metrics.ready.set_function(lambda: self.unready is None)
+
+    @property
+    def unready(self) -> str | None:
+        """Why no more requests should be sent here. A full queue is no reason: it empties by itself."""
+        return "The service is shutting down." if self.stopping else self._fault
+
+    def admit(self, request: Request) -> AbstractContextManager[Ticket]:
+        """Refuse a request before its body is read, or hold its place for the block."""
+        return self.admission.admit(declared_length(request, self.settings))
+
+    @asynccontextmanager
+    async def working(self, request: Request, ticket: Ticket, ref: str, images: int) -> AsyncIterator[Model]:
+        """Charge for the images of a body that has been read, and lend the model until the client leaves."""
+        ticket.add_tiles(images)
+        # In this order, a client that leaves can't interrupt a load.
+        async with self.residents.use(ref) as model, while_connected(request):
+            note(request.scope, model=f"{model.card.name}@{model.card.version}", images=images)
+            yield model
+
+    async def classify(self, model: Model, images: Sequence[Named], options: Options, ticket: Ticket) -> list[Result]:
+        """A result for each image, in order."""
+        job = Job(model, ((index, *image) for index, image in enumerate(images)), options, ticket)
+        results = sorted(await self.batcher.run(job), key=lambda result: result.index)
+        for index, ((name, data), result) in enumerate(zip(images, results, strict=True)):
+            if result.error and result.error.code == "too_large" and isinstance(data, bytes):
+                results[index] = await self._classify_region(model, index, name, data, options, ticket)
+        self.metrics.count_results(model.card, results)
+        return results
+
+    async def _classify_region(
+        self, model: Model, index: int, name: str | None, data: bytes, options: Options, ticket: Ticket
+    ) -> Result:
+        try:
+            async with self.regions.decode(data, ticket) as picture:
+                return (await self.batcher.run(Job(model, [(index, name, picture)], options, ticket)))[0]
+        except InputError as error:
+            return failed(index, name, error)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Follow the registry and watch the device."""
+        seconds = self.settings.poll_interval
+        tasks = [asyncio.create_task(self.residents.follow(seconds)), asyncio.create_task(self._watch_device())]
+        try:
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _watch_device(self) -> None:
+        """Test the default model after any fault, while it fails, and now and then on a GPU, which can go when idle."""
+        faults, checked = 0, time.monotonic()
+        while True:
+            await asyncio.sleep(0.25)
+            due = self.residents.default.device == "cuda" and time.monotonic() - checked > _GPU_CHECK_SECONDS
+            if due or self._fault or faults != self.batcher.faults:
+                faults = self.batcher.faults
+                await self._check_device()
+                checked = time.monotonic()
+
+    async def _check_device(self) -> None:
+        async with self.residents.use(self.residents.default_ref) as model:
+            test = asyncio.get_running_loop().run_in_executor(None, self_test, model.engine, model.card)
+            if not (await asyncio.wait([test], timeout=_HUNG_SECONDS))[0]:
+                self._report(f"The {model.device} device does not answer.")
+            try:
+                await test
+            except Exception as error:
+                self._report(f"The model fails its self-test on the {model.device} device.", cause=str(error)[:500])
+            else:
+                self._report(None)
+
+    def _report(self, fault: str | None, **detail: str) -> None:
+        if fault and fault != self._fault:
+            log("device_lost", logging.ERROR, message=fault, **detail)
+        elif self._fault and not fault:
+            log("device_recovered")
+        self._fault = fault
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service

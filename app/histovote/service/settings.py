@@ -1,0 +1,30 @@
+"""The service's options and their defaults. This imports nothing heavy, so the CLI can show them in its help."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from histovote.names import DEFAULT_MODEL, DeviceChoice
+
+MB = 2**20
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is an option of `histovote serve`, whose help says what it means."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    ref: str = DEFAULT_MODEL
+    registry: Path | None = None
+    device: DeviceChoice = "auto"
+    api_key: str | None = field(default=None, repr=False)
+    root_path: str = ""
+    max_body_mb: int = 256
+    max_files: int = 1000
+    upload_timeout: float = 120
+    queue_tiles: int = 4096
+    queue_mb: int = 320
+    model_memory_mb: int = 1024
+    poll_interval: float = 0.5
+    shutdown_delay: int = 0
+    log_level: str = "info"
