@@ -22,7 +22,7 @@ from PIL import Image
 
 from histovote.arrays import Pixels
 from histovote.evaluation.labelled import Labelled, read_labelled
-from histovote.evaluation.splits import Split, split_tiles
+from histovote.evaluation.splits import Split
 from histovote.evaluation.store import store_tiles
 from histovote.imaging.stain import fit_target, normalise
 from histovote_train.dataset import Dataset, sample, start_run, store_dataset
@@ -31,6 +31,7 @@ from histovote_train.fitting.loop import forward
 from histovote_train.methods import ensemble
 from histovote_train.recipe import load_recipe
 from histovote_train.settings import Recipe
+from histovote_train.splitting import make_splits
 
 SLIDE = r"CRC-Prim-HE-(\d\d)"
 HELD_OUT_SLIDES = ("02", "03", "09")
@@ -56,7 +57,7 @@ def _through_jpeg(tile: Pixels) -> Pixels:
 def prepare(folder: Path, recipe: Recipe, work: Path) -> tuple[Dataset, Split, dict[str, Examples]]:
     dataset = store_dataset(read_labelled(folder / "kather2016", SLIDE), recipe, work)
     data, tiles = dataset.data, dataset.tiles
-    whole = split_tiles(data, tiles, **recipe.split.model_dump(), seed=recipe.seed)
+    whole = make_splits(dataset, recipe)[0]
     away = np.flatnonzero(np.isin(data.groups or (), HELD_OUT_SLIDES))
     split = Split(np.setdiff1d(whole.train, away), np.setdiff1d(whole.validation, away), np.setdiff1d(away, whole.test))
 

@@ -62,7 +62,8 @@ class MemberSettings(Record):
 class SplitSettings(Record):
     validation: Annotated[float, Field(gt=0, lt=1)] = 0.125
     test: Annotated[float, Field(gt=0, lt=1)] = 0.1
-    by_group: bool = True
+    by_group: bool | Literal["test"] = True
+    """`test` holds groups out for the test part only, which leaves more of a few slides to train on."""
     leak_guard: bool = True
 
 

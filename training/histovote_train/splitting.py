@@ -1,0 +1,31 @@
+"""The splits that a recipe asks for."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from histovote.evaluation.splits import Split, fold_tiles, split_tiles
+from histovote_train.dataset import Dataset
+from histovote_train.settings import Recipe
+
+
+def make_splits(dataset: Dataset, recipe: Recipe, folds: int | None = None) -> list[Split]:
+    """One split, or one for each fold."""
+    data, tiles, wanted = dataset.data, dataset.tiles, recipe.split
+    shared: dict[str, Any] = {"seed": recipe.seed, "leak_guard": wanted.leak_guard}
+    test_only = wanted.by_group == "test"
+    first = shared | {"by_group": bool(wanted.by_group), "validation": 0 if test_only else wanted.validation}
+    if folds:
+        splits = fold_tiles(data, tiles, folds=folds, **first)
+    else:
+        splits = [split_tiles(data, tiles, test=wanted.test, **first)]
+
+    def with_validation(split: Split) -> Split:
+        rest = np.union1d(split.train, split.validation)
+        others = replace(data.subset(rest), parts=None)
+        inner = split_tiles(others, tiles.view(rest), validation=wanted.validation, test=0, by_group=False, **shared)
+        note = "Groups are held out for the test part only: validation tiles share groups with training tiles."
+        return Split(rest[inner.train], rest[inner.validation], split.test, (*split.notes, note))
+
+    return [with_validation(split) for split in splits] if test_only else splits
