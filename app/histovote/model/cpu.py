@@ -31,10 +31,7 @@ class CpuGraph:
     """One ONNX file, or its bytes, loaded on the CPU."""
 
     def __init__(self, graph: Path | bytes) -> None:
-        options = session_options()
-        # Without VNNI, x86 sums uint8 x int8 products in 16 bits, which overflow. There, this makes the weights uint8.
-        options.add_session_config_entry("session.x64quantprecision", "1")
-        self.session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=False)
+        self.session = onnxruntime.InferenceSession(graph, session_options(), ["CPUExecutionProvider"])
         self.outputs: list[str] = [output.name for output in self.session.get_outputs()]
 
     def run(self, tiles: Pixels) -> Outputs:

@@ -15,6 +15,7 @@ import tf2onnx
 from histovote.errors import ModelError
 from histovote.model.cpu import session_options
 from histovote_train.export.class_maps import class_maps, dense_head
+from histovote_train.export.colour import widen_colour_maths
 from histovote_train.export.draft import OPSET, Draft
 from histovote_train.export.tidy import tidy
 
@@ -46,7 +47,7 @@ def convert(traced: Any, name: str) -> Draft:
         raise ModelError("export_failed", f"Member {name} uses operations that ONNX lacks: {', '.join(unknown)}")
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "N"
-    return tidy(Draft.read(_simplify(model)))
+    return widen_colour_maths(tidy(Draft.read(_simplify(model))))
 
 
 def _replace_erfc(source: Draft) -> Draft:

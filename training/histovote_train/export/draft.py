@@ -19,6 +19,8 @@ RUNTIME_DOMAIN = "com.microsoft"
 """ONNX Runtime's own operators: ONNX has an integer convolution, but no integer sum, mean or concatenation."""
 
 Array = NDArray[Any]
+Shape = tuple[int, ...]
+"""0 stands for a length that isn't known."""
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
@@ -51,6 +53,13 @@ class Draft:
             for name in node.input:
                 readers[name].append(node)
         return readers
+
+    def shapes(self) -> dict[str, Shape]:
+        """The shape of each tensor whose rank can be inferred."""
+        graph = onnx.shape_inference.infer_shapes(self.model(), data_prop=True).graph
+        values = (*graph.input, *graph.value_info, *graph.output)
+        shapes = {value.name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim) for value in values}
+        return shapes | {name: value.shape for name, value in self.constants.items()}
 
     def add(self, operator: str, inputs: Sequence[str | Array | np.generic], output: str, /, **settings: Any) -> str:
         """Append a node and return its output's name. An input that is not a name becomes a constant."""

@@ -127,7 +127,7 @@ def _add_convolution(draft: Draft, node: onnx.NodeProto, x: _Integers, y: _Integ
     weights = weights * for_each_weight(x.gains) / y.gains[:, None, None, None]
     bias = bias / y.gains
     # The second bound keeps the bias of a channel with next to no weights inside 32 bits.
-    scales = np.maximum(np.abs(weights).max(axis=(1, 2, 3)) / 127, np.abs(bias) / x.scale / 2**30)
+    scales = np.maximum(_peaks(weights) / 127, np.abs(bias) / x.scale / 2**30)
     scales = np.maximum(scales, _SMALLEST_SCALE).astype(np.float32)
     rounded = np.rint(weights / scales[:, None, None, None])
     error = rounded * scales[:, None, None, None] - weights
@@ -135,6 +135,17 @@ def _add_convolution(draft: Draft, node: onnx.NodeProto, x: _Integers, y: _Integ
     whole_bias = np.rint(bias / scales / x.scale).astype(np.int32)
     inputs = [*x.inputs, rounded.astype(np.int8), scales, np.int8(0), y.scale, y.zero, whole_bias]
     draft.add("QLinearConv", inputs, y.name, **settings)
+
+
+def _peaks(weights: Array) -> Array:
+    """For each filter, the largest weight, or sum of two neighbours, in the order in which the runtime reads them.
+
+    Without VNNI, x86 adds two neighbouring products in 16 bits, which saturate. A pair of weights whose sum is at
+    most 128 can't reach that limit, so every CPU gives the same answer at full speed, for a fraction of a bit.
+    """
+    filters = weights.transpose(0, 2, 3, 1).reshape(len(weights), -1)
+    peaks: Array = np.abs(np.hstack([filters, filters[:, 1:] + filters[:, :-1]])).max(axis=1)
+    return peaks
 
 
 def _as_convolution(node: onnx.NodeProto, constants: dict[str, Array]) -> tuple[Array, Array, dict[str, int]]:
