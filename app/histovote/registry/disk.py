@@ -1,9 +1,10 @@
 """Changes to a registry's folder that survive other writers, a kill and a full disk."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from histovote.errors import ModelError
@@ -36,16 +37,28 @@ def index_lock(root: Path) -> Iterator[None]:
 
 @contextmanager
 def staging(root: Path) -> Iterator[Path]:
-    """Lend the registry's one scratch folder, empty, to one writer at a time."""
-    folder = root / ".staging"
+    """Lend one writer at a time a free, hidden path in the registry, and delete what is put there."""
+    place = root / ".staging"
     with _lock(root, ".staging.lock"):
-        if folder.exists():  # A killed writer left it.
-            shutil.rmtree(folder)
-        folder.mkdir()
+        _delete(place)  # A killed writer may have left it.
         try:
-            yield folder
+            yield place
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):
+                _delete(place)
+
+
+def discard(folder: Path, trash: Path) -> None:
+    """Delete a folder so that it is never seen half gone. This needs no free space."""
+    folder.rename(trash)
+    _delete(trash)
+
+
+def _delete(path: Path) -> None:
+    if path.is_symlink():
+        path.unlink()
+    elif path.exists():
+        shutil.rmtree(path)
 
 
 @contextmanager
@@ -61,17 +74,21 @@ def _lock(root: Path, name: str) -> Iterator[None]:
 def move_durably(source: Path, target: Path) -> None:
     """Rename a file or a folder once its contents are on the disk, so that a power cut can't leave it hollow."""
     for path in [*source.rglob("*"), source]:
-        _flush(path)
+        flush(path)
     source.replace(target)
-    _flush(target.parent)
+    flush(target.parent)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's names, are on the disk."""
     windows = os.name == "nt"
     if windows and path.is_dir():  # Windows can't open a folder, and flushes only what is open for writing.
         return
     descriptor = os.open(path, os.O_RDWR if windows else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network shares can't flush a folder.
+            raise
     finally:
         os.close(descriptor)

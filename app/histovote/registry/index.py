@@ -31,7 +31,9 @@ def read_index(model_folder: Path) -> Index:
 
 
 def write_index(model_folder: Path, index: Index) -> None:
-    """Replace the index in one step. The caller holds the index lock."""
+    """Replace the index in one step, if it has changed. The caller holds the index lock."""
+    if index == read_index(model_folder):  # Removing a version must work on a full disk.
+        return
     draft = model_folder / f".{INDEX_FILE}.new"
     draft.unlink(missing_ok=True)
     draft.write_bytes(index.model_dump_json(indent=2).encode() + b"\n")

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import platformdirs
 
-from histovote.errors import NotFoundError, UsageError
+from histovote.errors import ModelError, NotFoundError, UsageError
 from histovote.model.card import Card
 from histovote.names import DeviceChoice
 from histovote.registry import disk
-from histovote.registry.contents import copy_files
+from histovote.registry.contents import copy_files, plain_files
 from histovote.registry.index import read_index, write_index
 from histovote.registry.refs import DEFAULT_ALIAS, check_alias, check_name, is_name, is_number, parse_ref
 from histovote.registry.version import Version
@@ -77,17 +77,19 @@ class Registry:
             for other in own:
                 if other.lower() == name.lower():
                     raise UsageError("bad_name", f"{name} differs only in case from the model {other}.")
-        with disk.staging(self.root):
+        with disk.staging(self.root) as trial:
+            trial.mkdir()
             read_index(self.root / name)
 
     def publish(self, folder: Path, card: Card) -> Version:
         """Add the files of `folder` as the next version of `card.name`."""
         from histovote.model.integrity import seal
+        from histovote.registry.graphs import check_graphs
 
         def fill(draft: Path, number: int) -> None:
             copy_files(folder, draft)
-            sealed = seal(draft, card.model_copy(update={"version": number}))
-            (draft / "card.json").write_bytes(sealed.model_dump_json(indent=2).encode() + b"\n")
+            check_graphs(draft, card, set(plain_files(draft)))  # Sealing runs the graphs.
+            seal(draft, card.model_copy(update={"version": number}))
 
         return self.add(card.name, fill)
 
@@ -101,8 +103,11 @@ class Registry:
         with disk.staging(self.root) as draft:
             used = {*read_index(model_folder).issued, *_numbers(model_folder)}
             number = wanted if wanted and wanted not in used else max(used, default=0) + 1
+            if not is_number(str(number)):
+                raise ModelError("bad_version", f"{name} can't have a version numbered {number}: nine digits at most.")
+            draft.mkdir()
             fill(draft, number)
-            Version(name, number, draft).open("cpu").close()
+            Version(name, number, draft).verify()
             with disk.index_lock(self.root):
                 # The index goes first: a kill can then cost a number, but never leave a first version unaliased.
                 index = read_index(model_folder)
@@ -110,6 +115,7 @@ class Registry:
                 if not _numbers(model_folder):
                     index.aliases = {DEFAULT_ALIAS: number}
                 model_folder.mkdir(exist_ok=True)
+                disk.flush(self.root)
                 write_index(model_folder, index)
                 disk.move_durably(draft, model_folder / str(number))
         return Version(name, number, model_folder / str(number))
@@ -119,7 +125,7 @@ class Registry:
         check_alias(alias)
         model_folder = self._own_folder(name)
         if check:
-            self.load(f"{name}@{number}", "cpu").close()
+            self.resolve(f"{name}@{number}").verify()
         with disk.index_lock(self.root):
             self.resolve(f"{name}@{number}")  # It may have been removed meanwhile.
             index = read_index(model_folder)
@@ -146,8 +152,23 @@ class Registry:
                 raise UsageError("version_in_use", f"{version} has the alias {_listed(held)}. Move that first.")
             index.issued = sorted({*index.issued, version.number})
             write_index(model_folder, index)
-            version.folder.rename(trash / version.folder.name)
+            disk.discard(version.folder, trash)
         return version
+
+    def remove_model(self, name: str) -> None:
+        """Delete every version and alias of a model. Its numbers stay taken."""
+        model_folder = self._own_folder(name)
+        with disk.staging(self.root) as trash, disk.index_lock(self.root):
+            index = read_index(model_folder)
+            numbers = _numbers(model_folder)
+            index.issued = sorted({*index.issued, *numbers})
+            # The default goes last, so that a kill on the way leaves a model that still has one.
+            for number in sorted(numbers, key=lambda number: number == index.aliases.get(DEFAULT_ALIAS)):
+                index.aliases = {key: n for key, n in index.aliases.items() if n != number or key == DEFAULT_ALIAS}
+                write_index(model_folder, index)
+                disk.discard(model_folder / str(number), trash)
+            index.aliases = {}
+            write_index(model_folder, index)
 
     def _model_folder(self, name: str) -> Path:
         # The user's model wins, so it stays within reach if a later release bundles one of the same name.
@@ -181,7 +202,14 @@ def _subfolders(folder: Path) -> list[str]:
 
 
 def _names(root: Path) -> list[str]:
-    return [name for name in _subfolders(root) if is_name(name) and _numbers(root / name)]
+    return [name for name in _subfolders(root) if is_name(name) and _may_hold_versions(root / name)]
+
+
+def _may_hold_versions(model_folder: Path) -> bool:
+    try:
+        return bool(_numbers(model_folder))
+    except ModelError:  # One unreadable model must not hide the rest. Asking for its versions gives the cause.
+        return True
 
 
 def _numbers(model_folder: Path) -> list[int]:

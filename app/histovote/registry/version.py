@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from histovote.errors import ModelError
-from histovote.model.card import Card, read_card
+from histovote.model.card import Card, read_card, read_card_and_digest
 from histovote.names import DeviceChoice
+from histovote.registry.contents import check_path, plain_files
+from histovote.registry.disk import reading
 
 if TYPE_CHECKING:
     from histovote.model.model import Model
@@ -32,9 +34,28 @@ class Version:
             )
         return card
 
+    def digest(self) -> str:
+        return read_card_and_digest(self.folder)[1]
+
     def open(self, device: DeviceChoice = "auto") -> "Model":
-        """Check the version and load it."""
+        """Load the version, if it holds no link, its files match their hashes and it passes the self-test."""
         from histovote.model.model import Model  # Listing and aliases need no runtime.
 
+        self.files()
         self.card()
         return Model.open(self.folder, device)
+
+    def verify(self, device: DeviceChoice = "cpu") -> None:
+        """All that `open` checks, after a slower look at which files the graphs would read."""
+        from histovote.registry.graphs import check_graphs  # onnx is slow to import, and serving does without it.
+
+        files, card = self.files(), self.card()
+        for name in card.files:
+            check_path(name)
+        with reading(str(self)):
+            check_graphs(self.folder, card, set(files) & set(card.files))
+        self.open(device).close()
+
+    def files(self) -> list[str]:
+        with reading(str(self)):
+            return list(plain_files(self.folder))

@@ -1,0 +1,1 @@
+"""ONNX classifiers made elsewhere, wrapped to the contract that every member keeps."""

@@ -1,0 +1,78 @@
+"""What a registry holds, for people to read."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from histovote.errors import HistovoteError
+from histovote.records import Record
+from histovote.registry.registry import Registry
+from histovote.registry.version import Version
+
+
+class Listed(Record):
+    """One version, or a model whose versions can't be listed."""
+
+    name: str
+    version: int | None = None
+    aliases: tuple[str, ...] = ()
+    bundled: bool = False
+    created: datetime | None = None
+    classes: tuple[str, ...] = ()
+    problem: str | None = None
+
+
+def list_versions(registry: Registry) -> list[Listed]:
+    """Every version. One that can't be read is listed with its problem, and hides no other."""
+    rows = []
+    for name in registry.names():
+        try:
+            aliases, bundled = registry.aliases(name), registry.is_bundled(name)
+            rows += [_listed(version, aliases, bundled) for version in registry.versions(name)]
+        except HistovoteError as error:
+            rows.append(Listed(name=name, problem=error.message))
+    return rows
+
+
+def _listed(version: Version, aliases: dict[str, int], bundled: bool) -> Listed:
+    row = Listed(name=version.name, version=version.number, aliases=_aliases_of(version, aliases), bundled=bundled)
+    try:
+        card = version.card()
+    except HistovoteError as error:
+        return row.model_copy(update={"problem": error.message})
+    return row.model_copy(update={"created": card.created, "classes": tuple(card.classes)})
+
+
+def _aliases_of(version: Version, aliases: dict[str, int]) -> tuple[str, ...]:
+    return tuple(sorted(alias for alias, number in aliases.items() if number == version.number))
+
+
+def describe_version(registry: Registry, version: Version) -> list[tuple[str, str]]:
+    """The main facts of a card, each with its heading."""
+    card = version.card()
+    trust = card.trust
+    scale = f"at {card.mpp:g} mpp" if card.mpp else "with no mpp: whole images are resized"
+    members = [f"{member.name} ({', '.join(member.graphs)})" for member in card.members]
+    return [
+        ("version", str(version)),
+        ("aliases", ", ".join(_aliases_of(version, registry.aliases(version.name))) or "none"),
+        ("digest", version.digest()),
+        ("created", f"{card.created.astimezone():%Y-%m-%d %H:%M %Z}"),
+        ("classes", ", ".join(card.classes)),
+        ("tile", f"{card.tile_size} px, {scale}"),
+        ("stain", card.stain.method if card.stain else "not normalised"),
+        ("members", ", ".join(members)),
+        ("fusion", card.fusion),
+        ("trust", f"fitted on {trust.tiles:,} tiles for {trust.coverage:.1%} coverage" if trust else "not calibrated"),
+        *_scalars(card.metrics, "metrics"),
+        *_scalars(card.data, "data"),
+        ("folder", str(version.folder)),
+        *(("report", str(version.folder / name)) for name in card.files if name.endswith("report.html")),
+    ]
+
+
+def _scalars(fields: dict[str, Any], heading: str) -> Iterator[tuple[str, str]]:
+    """These parts of a card are free-form, so only their top-level numbers and words are shown."""
+    for key, value in fields.items():
+        if isinstance(value, int | float | str):
+            yield f"{heading}.{key}", f"{value:.4g}" if isinstance(value, float) else str(value)
