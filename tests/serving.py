@@ -24,6 +24,24 @@ def encode(pixels, kind="PNG", **options):
     return file.getvalue()
 
 
+def form(files):
+    """httpx's `files=` for these contents, named `0.png`, `1.png` and so on."""
+    return [("files", (f"{number}.png", data)) for number, data in enumerate(files)]
+
+
+def assert_same(found, expected):
+    """Results from JSON equal the library's `Result`s, but for their names and the last digits."""
+
+    def close(value):
+        if isinstance(value, dict):
+            return {key: close(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [close(each) for each in value]
+        return pytest.approx(value, abs=1e-4) if isinstance(value, float) else value
+
+    assert [{**result, "source": None} for result in found] == [close(result.model_dump()) for result in expected]
+
+
 def wait_for(condition, seconds=30):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + seconds

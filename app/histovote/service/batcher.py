@@ -166,7 +166,8 @@ class Batcher:
             return None
         if item.windows is None:
             try:
-                item.windows = item.job.model.prepare(read_image(item.source, TILE_PIXELS), item.job.options.mpp)
+                source = read_image(item.source, TILE_PIXELS) if isinstance(item.source, bytes) else item.source
+                item.windows = item.job.model.prepare(source, item.job.options.mpp)
             except InputError as error:
                 item.job.results.append(failed(item.index, item.name, error))
                 return None

@@ -164,8 +164,8 @@ def _check_part(part: multipart.MultipartSegment, earlier: int, settings: Settin
             422, "unknown_field", f"The only form field is `{FIELD}`. Options go in the query, as in ?mpp=0.25."
         )
     if earlier == settings.max_files:
-        raise too_many_files(settings)
+        raise too_many_files(settings.max_files)
 
 
-def too_many_files(settings: Settings) -> Refusal:
-    return Refusal(413, "too_many_files", f"A request may hold {settings.max_files:,} images (--max-files).")
+def too_many_files(limit: int) -> Refusal:
+    return Refusal(413, "too_many_files", f"A request may hold {limit:,} images (--max-files).")

@@ -6,6 +6,7 @@ from fastapi import APIRouter, FastAPI, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.staticfiles import StaticFiles
 
+from histovote.records import Record
 from histovote.service.gateway import KEY_HEADER, STATIC, is_public
 
 router = APIRouter(include_in_schema=False)
@@ -20,6 +21,12 @@ _SCHEMES = {
 
 def mount_assets(app: FastAPI) -> None:
     app.mount(_ASSETS, StaticFiles(packages=[("fastapi_offline", "static")]))
+
+
+def add_record(schema: dict[str, Any], record: type[Record]) -> None:
+    """Describe a body that a route reads for itself, which FastAPI therefore doesn't know of."""
+    described = record.model_json_schema(ref_template="#/components/schemas/{model}")
+    schema["components"]["schemas"] |= {**described.pop("$defs"), record.__name__: described}
 
 
 def add_security(schema: dict[str, Any]) -> None:
