@@ -40,7 +40,7 @@ class CpuGraph:
 
 
 def run_graphs(graphs: Sequence[CpuGraph], tiles: Pixels, outputs: Sequence[str]) -> list[Outputs]:
-    """Those of `outputs` that each graph has. List the slowest graph first, so that the threads finish together."""
+    """Those of `outputs` that each graph has. The last graph starts first: if it is the slowest, threads end together."""
     # No tiles still have outputs of a known width.
     batch = np.ascontiguousarray(tiles) if len(tiles) else np.zeros((1, *tiles.shape[1:]), np.uint8)
     size = max(1, min(CHUNK_PIXELS // (batch.shape[1] * batch.shape[2]), len(batch) // cpu_budget()))
@@ -52,7 +52,7 @@ def run_graphs(graphs: Sequence[CpuGraph], tiles: Pixels, outputs: Sequence[str]
         answer: list[Floats] = graphs[index].session.run(names[index], {"tiles": batch[start : start + size]})
         return answer
 
-    tasks = [(index, start) for index in range(len(graphs)) if names[index] for start in starts]
+    tasks = [(index, start) for index in reversed(range(len(graphs))) if names[index] for start in starts]
     chunks = dict(zip(tasks, spread(run_chunk, tasks), strict=True))
     return [
         {
@@ -61,3 +61,21 @@ def run_graphs(graphs: Sequence[CpuGraph], tiles: Pixels, outputs: Sequence[str]
         }
         for index in range(len(graphs))
     ]
+
+
+class CpuMembers:
+    """A model's members on the CPU, the cheapest first."""
+
+    def __init__(self, paths: Sequence[Path], tile_size: int) -> None:
+        self._graphs = [CpuGraph(path) for path in paths]
+        self._tile_size = tile_size
+
+    def run(self, tiles: Pixels, members: Sequence[int], outputs: Sequence[str]) -> list[Outputs]:
+        return run_graphs([self._graphs[index] for index in members], tiles, outputs)
+
+    def warm(self) -> None:
+        blank = np.zeros((cpu_budget(), self._tile_size, self._tile_size, 3), np.uint8)
+        run_graphs(self._graphs, blank, ["probabilities"])
+
+    def close(self) -> None:
+        self._graphs = []
