@@ -49,19 +49,19 @@ class Registry:
     def resolve(self, ref: str) -> Version:
         """Find `name`, `name@3` or `name@alias`."""
         name, selector = parse_ref(ref)
-        versions = {version.number: version for version in self.versions(name)}
-        if isinstance(selector, int):
-            number = selector
-        elif selector in (aliases := self.aliases(name)):
-            number = aliases[selector]
-        else:
+        folder = self._model_folder(name)
+        # Aliases first: one that moves to a version published this instant must not seem to point nowhere.
+        aliases = {} if isinstance(selector, int) else read_index(folder).aliases
+        number = selector if isinstance(selector, int) else aliases.get(selector)
+        numbers = _numbers(folder)
+        if number is None:
             raise NotFoundError(
                 "model_not_found",
-                f"{name} has no alias {selector!r}. Aliases: {_listed(aliases)}. Versions: {_listed(versions)}.",
+                f"{name} has no alias {selector!r}. Aliases: {_listed(aliases)}. Versions: {_listed(numbers)}.",
             )
-        if number not in versions:
-            raise NotFoundError("model_not_found", f"{name} has no version {number}. Versions: {_listed(versions)}.")
-        return versions[number]
+        if number not in numbers:
+            raise NotFoundError("model_not_found", f"{name} has no version {number}. Versions: {_listed(numbers)}.")
+        return Version(name, number, folder / str(number))
 
     def load(self, ref: str, device: DeviceChoice = "auto") -> "Model":
         return self.resolve(ref).open(device)
