@@ -37,7 +37,7 @@ def to_pixels(image: Image.Image) -> Pixels:
     samples = np.empty((image.height, image.width, len(image.getbands())), np.uint8)
     step = max(1, 2**20 // image.width)
     for top in range(0, image.height, step):
-        samples[top : top + step] = image.crop((0, top, image.width, min(top + step, image.height)))
+        samples[top : top + step] = np.asarray(image.crop((0, top, image.width, min(top + step, image.height))))
     return to_rgb(samples, cmyk=image.mode == "CMYK", alpha=_ALPHA[image.mode], profile=profile)
 
 

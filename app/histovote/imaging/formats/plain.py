@@ -4,7 +4,9 @@ Pillow reads the headers. imagecodecs decodes most pixels: it keeps all 16 bits,
 releases the GIL.
 """
 
+import math
 import os
+import struct
 from typing import BinaryIO
 
 import imagecodecs
@@ -19,6 +21,8 @@ from histovote.imaging.samples import to_rgb
 
 MAX_SCANS = 100
 """Of a progressive JPEG. Encoders write about ten, and each costs a pass over the whole image."""
+
+MAX_TILES = 8192
 
 # Image.open would try other formats too, and would warn or raise about size before the size can be reported.
 PARSERS: dict[str, type[ImageFile.ImageFile]] = {
@@ -36,6 +40,8 @@ def read_header(file: BinaryIO, kind: str, size: int, max_pixels: int) -> Header
     """Read the header of a file of `size` bytes, in one of the `PARSERS` formats."""
     if kind == "WebP":
         check_size(*_webp_size(file), max_pixels)
+    if kind == "JPEG 2000":
+        _check_codestream(file, max_pixels)
     check_bytes(size, max_pixels)
     image = PARSERS[kind](file)
     pixels_at = file.tell()
@@ -72,6 +78,18 @@ def _check_scans(data: bytes, start: int) -> None:
         raise refusals.truncated("JPEG")
     if data.count(b"\xff\xda", start, end) > MAX_SCANS:
         raise InputError("too_large", f"The JPEG file has over {MAX_SCANS} progressive scans. Export it again.")
+
+
+def _check_codestream(file: BinaryIO, max_pixels: int) -> None:
+    """Pillow can't open a file of many channels to count them, and OpenJPEG spends kilobytes on every tile."""
+    start = file.read(2**20)
+    file.seek(0)
+    if (place := start.find(b"\xff\x4f\xff\x51")) >= 0:
+        right, bottom, left, top, tile_width, tile_height, channels = struct.unpack_from(">6I8xH", start, place + 8)
+        check_size(bottom - top, right - left, max_pixels)
+        refusals.check_channels(channels if channels > 1 or b"pclr" not in start[:place] else 3)
+        if math.ceil((right - left) / tile_width) * math.ceil((bottom - top) / tile_height) > MAX_TILES:
+            raise InputError("too_large", f"The JPEG 2000 file has over {MAX_TILES:,} tiles. Export it again.")
 
 
 def _webp_size(file: BinaryIO) -> tuple[int, int]:

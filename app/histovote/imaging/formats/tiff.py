@@ -17,6 +17,8 @@ from histovote.imaging.samples import to_rgb
 MAX_PAGES = 64
 """More than any pyramid has, with its thumbnail, label and masks."""
 
+_DESCRIPTION = 270
+
 DARK_FIELD = 32
 """Separate channels whose brightest averages less than this, of 255, show fluorescence rather than brightfield."""
 
@@ -28,6 +30,8 @@ def read_header(file: BinaryIO, size: int, max_pixels: int) -> Header:
     page = pages[0]
     height, width = page.imagelength, page.imagewidth
     check_size(height, width, max_pixels)
+    if _lost_description(tiff) or (tiff_pages.is_grey(page) and _lost_pages(tiff)):
+        raise refusals.truncated("TIFF")
     metadata = _metadata(tiff, page)
     separate = _has_separate_channels(pages, metadata)
     order = rgb_order(_channels(tiff, metadata)) if separate else None
@@ -58,6 +62,28 @@ def _full_size_pages(tiff: tifffile.TiffFile) -> list[TiffPage]:
     images = [page for page in pages if not (page.is_reduced or page.is_mask)] or [max(pages, key=_area)]
     largest = max(map(_area, images))
     return sorted((page for page in images if 2 * _area(page) > largest), key=_area, reverse=True)
+
+
+def _lost_description(tiff: tifffile.TiffFile) -> bool:
+    """OME-XML is written last. When it is cut off tifffile drops the tag, and the scale would go unnoticed with it."""
+    page, layout = tiff.pages.first, tiff.tiff
+    if _DESCRIPTION in page.tags:
+        return False
+    start = page.offset + layout.tagnosize
+    places = range(start, start + _number(tiff, page.offset, layout.tagnosize) * layout.tagsize, layout.tagsize)
+    return any(_number(tiff, place, 2) == _DESCRIPTION for place in places)
+
+
+def _lost_pages(tiff: tifffile.TiffFile) -> bool:
+    """Whether the first page points on to one beyond the file's end, so that one channel would pass for grey."""
+    page, layout = tiff.pages.first, tiff.tiff
+    end = page.offset + layout.tagnosize + _number(tiff, page.offset, layout.tagnosize) * layout.tagsize
+    return _number(tiff, end, layout.offsetsize) >= tiff.filehandle.size
+
+
+def _number(tiff: tifffile.TiffFile, place: int, length: int) -> int:
+    tiff.filehandle.seek(place)
+    return int.from_bytes(tiff.filehandle.read(length), "little" if tiff.byteorder == "<" else "big")
 
 
 def _area(page: TiffPage) -> int:

@@ -99,4 +99,5 @@ def _read_imagej(description: str, resolution: tuple[float, float]) -> Metadata:
     elif min(resolution) > 0:
         mpp = stated_mpp(unit / resolution[0], unit / resolution[1])
     channels = max(1, min(int(fields.get("channels", 1)), 2**16))
-    return Metadata(mpp, (Channel(),) * channels, int(fields.get("images", 1)) // channels)
+    images = int(fields.get("images", 1))
+    return Metadata(mpp, (Channel(),) * channels, images // 3 if channels == 3 else images)

@@ -5,11 +5,13 @@ from typing import BinaryIO
 
 import imagecodecs
 import numpy as np
+from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffPage
 
 from histovote.arrays import Pixels
 from histovote.errors import InputError
 from histovote.imaging import refusals
+from histovote.imaging.formats import pillow
 from histovote.imaging.formats.plain import PARSERS
 from histovote.imaging.picture import MAX_PIXELS, check_bytes
 from histovote.imaging.profiles import is_transposed, upright
@@ -88,12 +90,15 @@ def read_samples(page: TiffPage) -> Samples:
 def read_colour(page: TiffPage, file: BinaryIO) -> Pixels:
     if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
         palette = to_rgb(page.colormap.T[None], profile=page.iccprofile)[0]
-        return palette[read_samples(page)[..., 0].astype(np.uint16, copy=False)]
-    if page.compression == COMPRESSION.OJPEG or (
-        page.photometric in (PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB) and page.compression in _BYTE_CODECS
-    ):
+        pixels: Pixels = palette[read_samples(page)[..., 0].astype(np.uint16, copy=False)]
+        return pixels
+    raw_ycbcr = page.photometric == PHOTOMETRIC.YCBCR and page.compression in _BYTE_CODECS
+    if raw_ycbcr or page.compression == COMPRESSION.OJPEG:
         return _read_with_libtiff(page, file)
     samples = read_samples(page)
+    if page.photometric == PHOTOMETRIC.CIELAB:
+        high_bytes = (samples[..., :3] >> page.bitspersample - 8).astype(np.uint8)
+        return pillow.to_pixels(Image.frombytes("LAB", samples.shape[1::-1], high_bytes.tobytes()))
     return to_rgb(samples, cmyk=is_cmyk(page), alpha=alpha(page), bits=packed_bits(page), profile=page.iccprofile)
 
 
@@ -115,7 +120,7 @@ def _check_embedded_sizes(page: TiffPage) -> None:
     """These codecs allocate what each strip's own header says, whatever the page's size."""
     parser = PARSERS[_IMAGE_CODECS[COMPRESSION(page.compression)]]
     for data, _ in page.parent.filehandle.read_segments(page.dataoffsets, page.databytecounts, buffersize=2**22):
-        if data:
+        if isinstance(data, bytes):
             width, height = parser(io.BytesIO(data)).size
             if height * width > _most_pixels(page):
                 raise ValueError("a strip or tile is far larger than the image")

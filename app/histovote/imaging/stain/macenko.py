@@ -3,7 +3,7 @@
 import numpy as np
 
 from histovote.arrays import Floats
-from histovote.imaging.stain.density import percentile
+from histovote.imaging.stain.density import moments, percentile
 
 EXTREME = 1.0
 """The percentile of angles that counts as a pure stain."""
@@ -11,9 +11,8 @@ EXTREME = 1.0
 
 def find_stains(density: Floats) -> Floats:
     """`[2,3]`: the extreme directions of `density [3,n]` within its main plane, haematoxylin first."""
-    mean = density.mean(axis=1)
-    centred = density - mean[:, None]
-    plane = np.linalg.eigh(np.vecdot(centred[:, None], centred))[1][:, 1:].T
+    mean, spread = moments(density)
+    plane = np.linalg.eigh(spread)[1][:, 1:].T
     # Angles are measured from the mean colour, so that they never wrap round.
     x, y = plane @ mean
     middle = np.arctan2(y, x)

@@ -8,11 +8,16 @@ from histovote.imaging.stain import macenko, reinhard, vahadane
 from histovote.imaging.stain.density import mix, percentile, stained_sample, to_density
 from histovote.imaging.stain.target import StainMethod, StainTarget
 
-MIN_ANGLE = np.radians(6)
-"""Stains closer than this are one stain and its noise."""
+MIN_ANGLE = np.radians(2)
+"""Stains closer than this can't be unmixed."""
 
 MIN_STRENGTH = 0.05
 FIT_TILES = 256
+SAMPLE = 4096
+"""The stained pixels from which a tile's stains are found."""
+
+SMALL_SAMPLE = 512
+"""Enough to tell whether there are two."""
 
 _SEPARATORS = {"macenko": (macenko.find_stains, macenko.unmix), "vahadane": (vahadane.find_stains, vahadane.unmix)}
 
@@ -40,6 +45,8 @@ def normalise(tiles: Pixels, target: StainTarget) -> Pixels:
 
 def _normalise_tile(tile: Pixels, target: StainTarget) -> Pixels:
     if target.method == "reinhard":
+        if stained_sample(tile, SMALL_SAMPLE) is None:
+            return tile
         return reinhard.transfer(tile, np.array(target.mean), np.array(target.std))
     if (separated := _separate(target.method, tile)) is None:
         return tile
@@ -50,7 +57,7 @@ def _normalise_tile(tile: Pixels, target: StainTarget) -> Pixels:
 
 def _measure(method: StainMethod, tile: Pixels) -> tuple[Floats, Floats] | None:
     if method == "reinhard":
-        return reinhard.measure(tile)
+        return None if stained_sample(tile, SMALL_SAMPLE) is None else reinhard.measure(tile)
     separated = _separate(method, tile)
     return separated and separated[:2]
 
@@ -58,7 +65,7 @@ def _measure(method: StainMethod, tile: Pixels) -> tuple[Floats, Floats] | None:
 def _separate(method: StainMethod, tile: Pixels) -> tuple[Floats, Floats, Floats] | None:
     """A tile's two stains, their strengths and each pixel's amounts, or None if it doesn't show two stains."""
     find_stains, unmix = _SEPARATORS[method]
-    if (sample := stained_sample(tile)) is None:
+    if (sample := stained_sample(tile, SAMPLE)) is None:
         return None
     stains = find_stains(sample)
     if stains[0] @ stains[1] > np.cos(MIN_ANGLE):
