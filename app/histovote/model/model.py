@@ -5,12 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
 from histovote.arrays import Pixels
 from histovote.imaging.decode import Source, read_image
 from histovote.imaging.resample import check_mpp
-from histovote.imaging.stain import normalise
 from histovote.imaging.windows import Windows, cut_windows
 from histovote.model.card import Card, card_bytes, digest_of, read_card_and_digest
 from histovote.model.describe import Prepared, describe
@@ -20,6 +17,7 @@ from histovote.model.integrity import check_files, self_test
 from histovote.model.judgement import Judgement, judge
 from histovote.model.results import Identity, Result
 from histovote.model.scores import Scores
+from histovote.model.scoring import Scorer
 from histovote.model.streaming import prepare_ahead, tile_batches
 from histovote.names import Device, DeviceChoice, FusionRule
 
@@ -34,6 +32,7 @@ class Model:
         self.digest = digest or digest_of(card_bytes(card))
         self.identity = Identity(name=card.name, version=card.version, digest=self.digest)
         self.engine = Engine(folder, card, device)
+        self._scorer = Scorer(self.engine, folder, card)
 
     @classmethod
     def open(cls, folder: Path, device: DeviceChoice = "auto") -> Self:
@@ -116,11 +115,7 @@ class Model:
 
     def score(self, tiles: Pixels, cascade: bool = False) -> Scores:
         """Run the members on tiles of the model's size. A tile's scores don't depend on the others."""
-        stained = normalise(tiles, self.card.stain) if self.card.stain else tiles
-        outputs = self.engine.run(stained, outputs=("probabilities",))
-        members = np.stack([output["probabilities"] for output in outputs], axis=1)
-        nothing = np.zeros(len(tiles), np.bool_)
-        return Scores(members, nothing.astype(np.uint8), nothing, nothing)
+        return self._scorer.score(tiles, cascade)
 
     def judge(self, scores: Scores, fusion: FusionRule | None = None) -> Judgement:
         """Each tile's calibrated probabilities, conformal set and verdict."""

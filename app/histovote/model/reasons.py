@@ -2,7 +2,7 @@
 
 REASONS = {
     "": "",
-    "colourless": "It has marks but next to no colour, like a greyscale image or a document.",
+    "colourless": "It has no colour: it may be a greyscale image or a document.",
     "stain": "Its colours are not those of H&E: it may be another stain, or a photograph.",
     "blank": "It is blank, and the model has no class for empty glass.",
     "blur": "It is too blurred to classify.",

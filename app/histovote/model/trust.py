@@ -1,8 +1,11 @@
 """What calibration fitted, as the card keeps it."""
 
-from pydantic import Field
+from typing import Self
 
-from histovote.names import FusionRule
+from pydantic import Field, model_validator
+
+from histovote.model.paths import InnerPath
+from histovote.names import FUSION_RULES, FusionRule
 from histovote.records import Record
 
 
@@ -26,14 +29,47 @@ class Cascade(Record):
     """How many of the calibration tiles stopped at it."""
 
 
+class Probes(Record):
+    """Linear probes on the members' features, which tell tissue (about 0) from other textures (about 1)."""
+
+    file: InnerPath
+    """A NumPy archive. Under each probed member's number it holds `[F+1,K]`: K probes' weights, then their biases."""
+    limit: float
+    """A tile is rejected when the members' mean score passes this on any probe."""
+    first_limit: float | None = None
+    """The first member may answer alone only below this, on its own probes. None if it has no features."""
+
+
+class Rejection(Record):
+    """Limits on a tile's looks and features. A limit is None where the calibration tiles themselves broke it."""
+
+    min_marks: float | None = None
+    """Glass with fewer marks is rejected. None for a model that has a class for glass."""
+    min_colour: float | None = None
+    min_stain: float | None = None
+    max_brown: float | None = None
+    min_detail: float | None = None
+    max_grain: float | None = None
+    probes: Probes | None = None
+    """None where no member has features, or there were too few tiles."""
+
+
 class Trust(Record):
     """Calibration, conformal sets, rejection and the cascade, fitted on tiles that no member trained on."""
 
     tiles: int
+    """How many tiles that was."""
     coverage: float = Field(gt=0, lt=1)
     rules: dict[FusionRule, Calibration]
+    rejection: Rejection | None = None
     cascade: Cascade | None = None
+
+    @model_validator(mode="after")
+    def _has_every_rule(self) -> Self:
+        if missing := [rule for rule in FUSION_RULES if rule not in self.rules]:
+            raise ValueError(f"the rule {missing[0]} is not calibrated")
+        return self
 
     @property
     def files(self) -> list[str]:
-        return []
+        return [self.rejection.probes.file] if self.rejection and self.rejection.probes else []

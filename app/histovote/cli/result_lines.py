@@ -1,0 +1,95 @@
+"""Results as text: a table for people, CSV for spreadsheets and JSON lines for programs."""
+
+import csv
+import io
+from collections.abc import Callable, Iterable, Sequence
+
+from histovote.model.results import Grid, Result
+from histovote.spreadsheet import cell
+
+Style = tuple[str | None, Callable[[Result], str]]
+"""A header, and the function that gives one result's lines."""
+
+
+def jsonl_lines(classes: Sequence[str], grid: bool) -> Style:
+    return None, Result.model_dump_json
+
+
+def table_lines(classes: Sequence[str], grid: bool) -> Style:
+    """The file comes last, so the columns line up whatever its length."""
+    width = max(len(_printable(name)) for name in [*classes, "label"])
+
+    def line(verdict: str, label: str, probability: str, rest: str) -> str:
+        return f"{verdict:<9}  {_printable(label):<{width}}  {probability:>5}  {_printable(rest)}"
+
+    def lines(result: Result) -> str:
+        probability = f"{result.probabilities[result.label]:.3f}" if result.label and result.probabilities else "-"
+        note = _note(result)
+        text = line(
+            result.verdict or "error", result.label or "-", probability, f"{result.source}{note and '  '}{note}"
+        )
+        return "\n".join([text, *(_class_map(result.grid, width) if result.grid else [])])
+
+    return line("verdict", "label", "p", "file"), lines
+
+
+def _note(result: Result) -> str:
+    if result.error:
+        return f"({result.error.code}: {result.error.message})"
+    if result.reason:
+        return f"({result.reason})"
+    if result.composition:
+        shares = sorted(result.composition.items(), key=lambda item: -item[1])
+        rejected = f"; {result.rejected_share:.0%} rejected" if result.rejected_share else ""
+        return f"({', '.join(f'{name} {share:.0%}' for name, share in shares if share)}{rejected})"
+    if result.plausible is None:
+        return "(no conformal set: calibrate the model on more tiles)"
+    return f"(or {', '.join(result.plausible[1:])})" if result.plausible[1:] else ""
+
+
+def _class_map(grid: Grid, width: int) -> list[str]:
+    names = [f"{_printable(window.label or '-'):<{width}}" for window in grid.windows]
+    return ["    " + " ".join(names[start : start + grid.cols]).rstrip() for start in range(0, len(names), grid.cols)]
+
+
+def _printable(text: str) -> str:
+    """A name may hold line breaks, or a terminal's escape codes."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def csv_lines(classes: Sequence[str], grid: bool) -> Style:
+    """One row an image. With `grid`, its windows' rows follow it, and only they have a position."""
+    columns = [
+        *("source", "status", "verdict", "label", "plausible"),
+        *(f"prob_{name}" for name in classes),
+        *(f"share_{name}" for name in classes),
+        *("rejected_share", "mpp", "mpp_source", "windows", "reason", "error_code", "error_message"),
+        *(("x", "y", "width", "height") if grid else ()),
+    ]
+
+    def row(fields: dict[str, object]) -> str:
+        return _csv_row(fields.get(column) for column in columns)
+
+    def lines(result: Result) -> str:
+        fields = vars(result) | _prefixed("prob", result.probabilities) | _prefixed("share", result.composition)
+        fields["plausible"] = ";".join(result.plausible or ())
+        if result.scale:
+            fields |= {"mpp": result.scale.mpp, "mpp_source": result.scale.source, "windows": result.scale.windows}
+        if result.error:
+            fields |= {"error_code": result.error.code, "error_message": result.error.message}
+        origin = {"source": result.source, "status": result.status}
+        windows = result.grid.windows if result.grid else []
+        parts = (origin | vars(window) | _prefixed("prob", window.probabilities) for window in windows)
+        return "\n".join(map(row, (fields, *parts)))
+
+    return _csv_row(columns), lines
+
+
+def _prefixed(prefix: str, values: dict[str, float] | None) -> dict[str, object]:
+    return {f"{prefix}_{name}": value for name, value in (values or {}).items()}
+
+
+def _csv_row(values: Iterable[object]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerow(cell(value) if isinstance(value, str) else value for value in values)
+    return text.getvalue().removesuffix("\r\n")

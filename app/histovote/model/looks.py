@@ -1,0 +1,112 @@
+"""A few numbers that say how a tile looks, whatever the members make of it: marked or blank, its stain, its focus.
+
+They come from a sparse grid of lines, so they cost microseconds. Cards hold limits on them, so their definitions
+are part of card format 1.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from histovote.arrays import Flags, Floats, Pixels
+
+LINES = 10
+"""How many rows are read, and as many columns."""
+
+MARK = 0.08
+"""The optical density by which a mark differs from the tile's median: about 20 grey levels on glass."""
+
+BLANK_MARKS = 0.03
+"""A tile with fewer marks than this share is flat. Dust on glass stays below it."""
+
+# The offset keeps the darkest pixels, which are mostly noise, from outweighing the rest.
+_DENSITY = -np.log((np.arange(256, dtype=np.float32) + 8) / 263)
+# From the densities of red, green and blue to: their mean, green's excess over the others, and blue's over red.
+_AXES = np.array([[1 / 3, 1 / 3, 1 / 3], [-0.5, 1, -0.5], [-1, 0, 1]], np.float32)
+_GLASS_DENSITY = 0.2
+# Red cells are the warmest colour in H&E. Beyond them lie pure reds and oranges.
+_BLOOD_WARMTH = 0.85
+# The yellowest that glass is taken to be, under a microscope's lamp.
+_LAMP_WARMTH = 0.2
+# The curvature that rounding leaves in a picture with no detail at all.
+_ROUNDING = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Looks:
+    """One value a tile."""
+
+    marks: Floats
+    """The share of pixels that stand out."""
+    blank: Flags
+    """Flat, light and faintly tinted at most: glass."""
+    colour: Floats
+    """The mean difference between a pixel's channels, in grey levels."""
+    stain: Floats
+    """How much more green than red and blue the marks absorb. About 0.5 for H&E, and 0 for most other things."""
+    brown: Floats
+    """The share of pixels that are brown, as immunohistochemistry's DAB is."""
+    detail: Floats
+    """Curvature over a short distance, as a share of that over a longer one. Blur takes it towards 0."""
+    grain: Floats
+    """Change across 1 pixel as a share of that across 4. It is 1 for white noise."""
+
+
+def measure(tiles: Pixels) -> Looks:
+    count, side = tiles.shape[:2]
+    step = max(1, side // LINES)
+    picked = slice(step // 2, None, step)
+    # [N, channel, line, along]
+    lines = np.concatenate([tiles[:, picked].transpose(0, 3, 1, 2), tiles[:, :, picked].transpose(0, 3, 2, 1)], axis=2)
+    points = lines[..., 1 :: max(1, side // 48)]
+    points = points.reshape(count, 3, points.shape[2] * points.shape[3])
+    densities = _AXES @ _DENSITY.take(points)
+    marks = _marks(densities[:, 0])
+    levels = points.astype(np.float32)
+    colour = np.abs(levels[:, 1:] - levels[:, :2]).mean((1, 2))
+    tint = levels.mean(2)
+    # Glass is seldom darker than 200, and when it is, it is never an exact grey.
+    glassy = (tint.mean(1) >= np.where(colour < 0.5, 205, 140)) & (np.ptp(tint, axis=1) <= 45)
+    detail, grain = _focus(lines[:, 1].astype(np.float32))
+    return Looks(marks, glassy & (marks < BLANK_MARKS), colour, _stain(densities), _brown(densities), detail, grain)
+
+
+def _marks(density: Floats) -> Floats:
+    half = density.shape[1] // 2
+    marks: Floats = (np.abs(density - np.partition(density, half)[:, half, None]) > MARK).mean(1, dtype=np.float32)
+    return marks
+
+
+def _stain(densities: Floats) -> Floats:
+    """Both dyes absorb green most, and the colour of a tile's contrast shows that under any white balance."""
+    means = densities.mean(2)
+    centred = densities - means[..., None]
+    moments = (centred @ centred[:, 0, :, None])[..., 0] / densities.shape[2]
+    # A tile that is full of one dye has little contrast, and there the mean colour speaks.
+    moments += 0.1 * np.maximum(means[:, :1] - _GLASS_DENSITY, 0) * means
+    green, warmth = (moments[:, 1:] / (moments[:, :1] + 1e-6)).T
+    stain: Floats = green - np.maximum(warmth - _BLOOD_WARMTH, 0)
+    return stain
+
+
+def _brown(densities: Floats) -> Floats:
+    density, green, warmth = densities[:, 0], densities[:, 1], densities[:, 2]
+    lamp = np.clip(warmth[np.arange(len(density)), density.argmin(1)], 0, _LAMP_WARMTH)[:, None]
+    brown: Floats = ((green < 0.12 * density) & (warmth - lamp > 0.12 + 0.2 * density)).mean(1, dtype=np.float32)
+    return brown
+
+
+def _focus(lines: Floats) -> tuple[Floats, Floats]:
+    def energy(values: Floats) -> Floats:
+        total: Floats = np.einsum("nij,nij->n", values, values) / (values.shape[1] * values.shape[2]) + 1e-3
+        return total
+
+    def change(values: Floats, lag: int) -> Floats:
+        return values[..., lag:] - values[..., :-lag]
+
+    fine, middle, coarse = (
+        energy(change(change(lines, lag), lag)) for lag in np.minimum((2, 8, 24), lines.shape[2] // 3).tolist()
+    )
+    # JPEG's blocks put fine detail back into a very blurred picture, so a coarser scale is asked too.
+    detail = np.minimum((fine - _ROUNDING) / middle, 0.2 * middle / coarse)
+    return detail, energy(change(lines, 1)) / energy(change(lines, 4))

@@ -1,0 +1,99 @@
+"""Running the members on tiles, all of them or as a cascade, and screening the tiles as they pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from histovote.arrays import Flags, Floats, Pixels
+from histovote.errors import InputError
+from histovote.imaging.stain import normalise
+from histovote.model.card import Card
+from histovote.model.engine import Engine
+from histovote.model.fusion import floored_log, softmax
+from histovote.model.looks import Looks, measure
+from histovote.model.rejection import doubt, probe, read_probes, reject
+from histovote.model.scores import Scores
+from histovote.model.trust import Cascade, Rejection
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """What some members made of some tiles."""
+
+    probabilities: Floats
+    """`[N,M,C]`"""
+    features: dict[int, Floats]
+    """By each member's place in the card, for those that have probes."""
+
+
+class Scorer:
+    """Turns tiles into `Scores`, as a card says."""
+
+    def __init__(self, engine: Engine, folder: Path, card: Card) -> None:
+        self._engine = engine
+        self._card = card
+        self._cascade = card.trust and card.trust.cascade
+        self._rejection = (card.trust and card.trust.rejection) or Rejection()
+        self._probes = read_probes(folder / self._rejection.probes.file) if self._rejection.probes else {}
+
+    def score(self, tiles: Pixels, cascade: bool) -> Scores:
+        tiles, looks = self._prepare(tiles)
+        if cascade and self._cascade:
+            return self._score_in_turn(tiles, looks, self._cascade)
+        return self._score_together(self._read(tiles, range(len(self._card.members))), looks)
+
+    def survey(self, tiles: Pixels) -> tuple[Scores, Flags]:
+        """Every member's scores, and which tiles the first finds familiar: what a cascade is fitted on."""
+        tiles, looks = self._prepare(tiles)
+        reading = self._read(tiles, range(len(self._card.members)))
+        return self._score_together(reading, looks), self._is_familiar(reading, looks)
+
+    def _prepare(self, tiles: Pixels) -> tuple[Pixels, Looks]:
+        side = self._card.tile_size
+        if tiles.dtype != np.uint8 or tiles.shape[1:] != (side, side, 3):
+            raise InputError("bad_pixels", f"Tiles must be uint8 [N,{side},{side},3], not {tiles.dtype} {tiles.shape}.")
+        # Looks come from the tiles as they were, since normalising paints anything in H&E's colours.
+        return normalise(tiles, self._card.stain) if self._card.stain else tiles, measure(tiles)
+
+    def _score_together(self, reading: Reading, looks: Looks) -> Scores:
+        strangeness = probe(self._probes, reading.features) if self._probes else None
+        rejections = reject(looks, strangeness, self._rejection)
+        return Scores(reading.probabilities, rejections, looks.blank, np.zeros_like(looks.blank))
+
+    def _score_in_turn(self, tiles: Pixels, looks: Looks, cascade: Cascade) -> Scores:
+        first = self._read(tiles, [0])
+        members = np.zeros((len(tiles), len(self._card.members), len(self._card.classes)), np.float32)
+        members[:, :1] = first.probabilities
+        sure = sureness(members[:, 0], cascade.temperature) >= cascade.sure
+        strangeness = np.full(len(tiles), -np.inf, np.float32)
+        if len(rest := np.flatnonzero(~(sure & self._is_familiar(first, looks)))):
+            others = self._read(tiles[rest], range(1, len(self._card.members)))
+            members[rest, 1:] = others.probabilities
+            if self._probes:
+                features = {member: values[rest] for member, values in first.features.items()} | others.features
+                strangeness[rest] = probe(self._probes, features)
+        return Scores(members, reject(looks, strangeness, self._rejection), looks.blank, np.ones(len(tiles), np.bool_))
+
+    def _is_familiar(self, reading: Reading, looks: Looks) -> Flags:
+        familiar: Flags = reject(looks, None, self._rejection) == 0
+        if self._rejection.probes and (limit := self._rejection.probes.first_limit) is not None:
+            strangeness = probe(self._probes, {0: reading.features[0]}) + doubt(looks, self._rejection)
+            familiar &= looks.blank | (strangeness <= limit)
+        return familiar
+
+    def _read(self, tiles: Pixels, members: Sequence[int]) -> Reading:
+        outputs = self._engine.run(tiles, members, ("probabilities", "features")[: 2 if self._probes else 1])
+        features = {
+            member: output["features"]
+            for member, output in zip(members, outputs, strict=True)
+            if member in self._probes
+        }
+        return Reading(np.stack([output["probabilities"] for output in outputs], axis=1), features)
+
+
+def sureness(probabilities: Floats, temperature: float) -> Floats:
+    """`[N]`: one member's calibrated probability of its likeliest class."""
+    highest: Floats = softmax(floored_log(probabilities) / np.float32(temperature)).max(1)
+    return highest
