@@ -15,7 +15,7 @@ from histovote.imaging.formats.tiff import find_mpp
 from histovote.imaging.resample import MAX_MPP, MIN_MPP
 from histovote.imaging.windows import MAX_ENLARGEMENT
 from histovote.slides.slide import Slide
-from histovote.slides.sources import OpenSlideSource, PictureSource, Source
+from histovote.slides.sources import OpenSlideSource, PictureSource, Source, open_with_openslide
 from histovote.slides.tiff_source import TiffSource, streams
 from histovote.slides.troubles import corrupt, reading
 
@@ -52,7 +52,7 @@ def find_slides(places: Place | Iterable[Place]) -> list[Path]:
 def _dicom_series(path: Path) -> str | None:
     """A DICOM slide is several files, and each of them opens all of it."""
     if path.suffix.lower() == ".dcm":
-        with suppress(openslide.OpenSlideError), openslide.OpenSlide(path) as slide:
+        with suppress(openslide.OpenSlideError), open_with_openslide(path) as slide:
             return slide.properties.get("dicom.SeriesInstanceUID")
     return None
 
@@ -88,7 +88,7 @@ def _open_source(path: Path) -> tuple[Source, Mpp]:
         is_tiff = file.read(4) in _TIFF_STARTS
     vendor = openslide.OpenSlide.detect_format(path)
     if vendor not in (None, "generic-tiff"):
-        scanned = OpenSlideSource(openslide.OpenSlide(path))
+        scanned = OpenSlideSource(open_with_openslide(path))
         return scanned, scanned.mpp
     if vendor is None and path.suffix.lower() in SCANNER_SUFFIXES:
         beside = " (it needs the folder of the same name beside it)" if path.suffix.lower() == ".mrxs" else ""
@@ -108,7 +108,7 @@ def _open_tiff(path: Path, *, tiled: bool) -> tuple[Source, Mpp] | None:
             source = TiffSource(tiff)
             stack.pop_all()
         elif tiled and page.samplesperpixel >= 3 and page.imagewidth * page.imagelength > MAX_PIXELS:
-            source = OpenSlideSource(openslide.OpenSlide(path))
+            source = OpenSlideSource(open_with_openslide(path))
         else:
             return None
         return source, (mpp, mpp) if mpp else None

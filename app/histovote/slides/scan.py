@@ -83,9 +83,13 @@ def _classify(
     return Labels(grid.own_boxes, labels, uncertain)
 
 
+def batch_size(tile_size: int) -> int:
+    return max(BATCH_BYTES // (3 * tile_size**2), 8 * cpu_budget())
+
+
 def read_ahead(slide: Slide, boxes: Indices, tile_size: int, tile_mpp: float) -> Generator[Pixels, None, None]:
     """Batches of tiles. The next is read while the caller works on this one."""
-    size = max(BATCH_BYTES // (3 * tile_size**2), 8 * cpu_budget())
+    size = batch_size(tile_size)
 
     def read(start: int) -> Pixels:
         corners = boxes[start : start + size, :2].tolist()

@@ -1,6 +1,7 @@
 """An open slide. Its coordinates are QuPath's: level-0 pixels, counted from the corner of the scanned area."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,7 +59,7 @@ class Slide:
         top = (self.origin[1] + y + full[1] / 2) / downsample - height / 2
         return resize(self._read(level, round(left), round(top), width, height), tile_size, tile_size)
 
-    def view(self, box: Box, downsample: float) -> Pixels:
+    def view(self, box: Box, downsample: float, shrink: Callable[[Pixels, int, int], Pixels] = resize) -> Pixels:
         """A box of any size, reduced. It is read in blocks, so a slide with no pyramid needs no more memory."""
         x, y, width, height = box
         cols, rows = max(1, round(width / downsample)), max(1, round(height / downsample))
@@ -74,7 +75,7 @@ class Slide:
             part = view[row : row + tall, col : col + wide]
             right, bottom = lefts[col + part.shape[1]], tops[row + len(part)]
             block = self._read(level, lefts[col], tops[row], right - lefts[col], bottom - tops[row])
-            part[:] = resize(block, len(part), part.shape[1])
+            part[:] = shrink(block, len(part), part.shape[1])
 
         spread(fill, [(row, col) for row in range(0, rows, tall) for col in range(0, cols, wide)])
         return view

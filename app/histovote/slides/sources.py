@@ -1,6 +1,9 @@
 """Where a slide's pixels come from: OpenSlide, a TIFF read piece by piece, or a plain image decoded whole."""
 
+import subprocess
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -33,6 +36,15 @@ class Source(Protocol):
         """A box that lies inside a level, in that level's pixels. Threads may share a source."""
 
     def close(self) -> None: ...
+
+
+def open_with_openslide(path: Path) -> openslide.OpenSlide:
+    """OpenSlide crashes on some damaged headers, which would end a cohort's run. So a child process tries first."""
+    trial = "import os, sys, openslide_bin; openslide_bin.libopenslide1.openslide_open(os.fsencode(sys.argv[1]))"
+    child = subprocess.run([sys.executable, "-P", "-c", trial, path], capture_output=True, check=False)
+    if child.returncode not in (0, 1):
+        raise openslide.OpenSlideError("opening it crashes OpenSlide")
+    return openslide.OpenSlide(path)
 
 
 class OpenSlideSource:

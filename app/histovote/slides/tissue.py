@@ -8,6 +8,8 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
 from scipy import ndimage
 
 from histovote.arrays import Flags, Floats, Indices, Pixels
@@ -55,8 +57,13 @@ class Tissue:
 def find_tissue(slide: Slide) -> Tissue:
     width, height = slide.size
     downsample = max(1.0, OVERVIEW_MPP / slide.mean_mpp, math.sqrt(width * height / MAX_OVERVIEW_PIXELS))
-    overview = slide.view((0, 0, width, height), downsample)
+    overview = slide.view((0, 0, width, height), downsample, _average)
     return Tissue(overview, tissue_mask(overview, downsample * slide.mean_mpp), slide.size)
+
+
+def _average(pixels: Pixels, height: int, width: int) -> Pixels:
+    """Any smoother filter would spread stain onto the glass beside it."""
+    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BOX))
 
 
 def tissue_mask(overview: Pixels, mpp: float) -> Flags:
@@ -64,23 +71,23 @@ def tissue_mask(overview: Pixels, mpp: float) -> Flags:
     green = np.ascontiguousarray(overview[..., 1])
     darkness = ndimage.black_tophat(green, _odd(MEMBRANE_UM / mpp))
     pinkness = (overview[..., 0].astype(np.int16) + overview[..., 2]) // 2 - green
-    stained = (darkness >= DARKER) | (pinkness >= _tint(green, pinkness) + PINKER)
+    # Scanners fill what they skip with white or black.
+    scanned = (green > 0) & (green < 255)
+    stained = (darkness >= DARKER) | (scanned & (pinkness >= _tint(green, pinkness) + PINKER))
     stained &= ~_small_parts(stained, SPECK_UM2 / mpp**2, diagonal=True)
-    closed = _close(stained, _odd(FAT_CELL_UM / mpp))
-    return closed | _small_parts(~closed, HOLE_UM2 / mpp**2, diagonal=False)
+    # A margin of glass keeps tissue from growing out to the edge, and glass at the edge from being a hole.
+    gap = _odd(FAT_CELL_UM / mpp)
+    margin = max(gap, math.ceil(math.sqrt(HOLE_UM2) / mpp / 2))
+    closed = ndimage.grey_closing(np.pad(stained, margin), gap)
+    filled: Flags = closed | _small_parts(~closed, HOLE_UM2 / mpp**2, diagonal=False)
+    return filled[margin:-margin, margin:-margin]
 
 
-def _tint(green: Pixels, pinkness: np.ndarray) -> float:
-    """How pink the glass is. Pure white is left out, since scanners fill what they skip with it."""
+def _tint(green: Pixels, pinkness: NDArray[np.int16]) -> float:
+    """How pink the glass is."""
     green, pinkness = green[::4, ::4], pinkness[::4, ::4]
     glass = pinkness[(green > 180) & (green < 255) & (pinkness <= MAX_TINT)]
-    return max(0.0, float(np.median(glass))) if glass.size else 0.0
-
-
-def _close(mask: Flags, size: int) -> Flags:
-    # Beyond the edge lies glass. Otherwise tissue near an edge would grow out to it.
-    closed: Flags = ndimage.grey_closing(np.pad(mask, size), size)[size:-size, size:-size]
-    return closed
+    return max(-MAX_TINT, float(np.median(glass))) if glass.size else 0.0
 
 
 def _small_parts(mask: Flags, pixels: float, *, diagonal: bool) -> Flags:

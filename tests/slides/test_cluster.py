@@ -1,0 +1,85 @@
+import os
+import socket
+import time
+
+import psutil
+import pytest
+
+from histovote.errors import HistovoteError
+from histovote.slides import scan_slides
+from tests.slides.makers import contents, mosaic, write_svs
+
+distributed = pytest.importorskip("distributed")
+dask = pytest.importorskip("dask")
+
+
+@pytest.fixture(scope="module")
+def client():
+    addresses = {
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
+    }
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **addresses) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture
+def slides(tmp_path):
+    for seed in range(6):
+        write_svs(tmp_path / f"in/{seed % 2}/slide{seed // 2}.svs", mosaic(seed=seed)[0])
+    (tmp_path / "in/broken.svs").write_text("no slide")
+    return tmp_path / "in"
+
+
+def test_two_workers_give_the_same_files_as_one_process(tmp_path, slides, registry, client):
+    def loads():
+        from histovote.slides.cluster import _load
+
+        return _load.cache_info().misses
+
+    named, before = {"model": "toy", "registry": registry.root}, client.run(loads)
+    here = scan_slides(slides, tmp_path / "here", **named)
+    there = scan_slides(slides, tmp_path / "there", scheduler=client.scheduler.address, **named)
+    assert contents(tmp_path / "there") == contents(tmp_path / "here")
+    assert [each.summary for each in there] == [each.summary for each in here]
+    assert there[-1].error.code == "corrupt_slide"
+    assert [count - before[worker] for worker, count in client.run(loads).items()] == [1, 1]
+
+
+def test_so_they_do_when_one_is_killed_midway(tmp_path, slides, registry, client):
+    def die_while_publishing(witness):
+        """The worst moment: one of a slide's files is in place, and the others are drafts."""
+        from histovote.slides import folder
+
+        def move_and_die(source, target):
+            source.replace(target)
+            witness.write_text(str(os.getpid()))
+            psutil.Process().kill()
+            time.sleep(60)
+
+        folder.move_durably = move_and_die
+
+    client.run(die_while_publishing, tmp_path / "killed", workers=[min(client.nthreads())])
+    named = {"model": "toy", "registry": registry.root}
+    scan_slides(slides, tmp_path / "there", scheduler=client.scheduler.address, **named)
+    scan_slides(slides, tmp_path / "here", **named)
+    assert int((tmp_path / "killed").read_text()) not in client.run(os.getpid).values()
+    assert contents(tmp_path / "there") == contents(tmp_path / "here")
+
+
+def test_a_model_that_workers_cannot_load_ends_the_run(tmp_path, slides, registry, client):
+    (registry.resolve("toy").folder / "small.onnx").write_bytes(b"damaged")
+    with pytest.raises(HistovoteError, match=r"small\.onnx"):
+        scan_slides(slides, tmp_path / "out", model="toy", registry=registry.root, scheduler=client.scheduler.address)
+
+
+def test_an_absent_scheduler_is_named(tmp_path, slides, model):
+    with socket.socket() as unused, dask.config.set({"distributed.comm.timeouts.connect": "200ms"}):
+        unused.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(HistovoteError, match=f"Can't reach a Dask scheduler at {address}"):
+            scan_slides(slides, tmp_path / "out", model=model, scheduler=address)

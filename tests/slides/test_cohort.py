@@ -1,0 +1,157 @@
+import os
+import shutil
+
+import pytest
+from click.testing import CliRunner
+
+from histovote.cli.main import main
+from histovote.errors import HistovoteError
+from histovote.slides import folder, scan_slides
+from histovote.slides.naming import file_name
+from tests.slides.makers import contents, feature, labels_of, mosaic, read_csv, ring, write_geojson, write_svs
+from tests.synthetic import write_version
+
+
+@pytest.fixture
+def slide(tmp_path):
+    return write_svs(tmp_path / "in/a.svs", mosaic()[0])
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def run(out, model):
+    return lambda *slides, **settings: [each.status for each in scan_slides(slides, out, **{"model": model} | settings)]
+
+
+def test_the_command_carries_on_past_bad_slides(slide, out, registry):
+    (slide.parent / "broken.svs").write_bytes(slide.read_bytes()[:100])
+    write_svs(slide.parent / "unscaled.svs", mosaic()[0], mpp=None)
+    write_svs(slide.parent / "z.svs", mosaic()[0])
+    options = ["--out", str(out), "--model", "toy", "--registry", str(registry.root)]
+    result = CliRunner().invoke(main, ["slide", str(slide.parent), "missing.svs", *options])
+    assert result.exit_code == 1
+    assert "a: 12 tiles" in result.stdout
+    assert "2 scanned, 0 skipped, 3 failed" in result.stdout
+    rows = {row["slide"]: row for row in read_csv(out / "cohort.csv")}
+    assert [name for name, row in rows.items() if row["status"] == "ok"] == ["a", "z"]
+    for name, cause in {"broken": "corrupt", "unscaled": "--mpp", "missing": "No such file"}.items():
+        assert cause in rows[name]["error"]
+        assert rows[name]["error"] in result.stderr
+    assert float(rows["a"]["area_mm2"]) == pytest.approx(12 * 0.032**2)
+    assert len(list(out.iterdir())) == 2 * 4 + 1
+
+    again = CliRunner().invoke(main, ["slide", str(slide), *options])
+    assert (again.exit_code, again.stdout.splitlines()[0]) == (0, "a: finished earlier")
+    assert CliRunner().invoke(main, ["slide", str(slide), *options, "--mpp", "250"]).exit_code == 2
+
+
+def test_a_rerun_skips_and_changes_nothing(slide, out, run):
+    assert run(slide) == ["scanned"]
+    before = contents(out)
+    assert run(slide) == run(slide, fusion="product") == ["skipped"]
+    assert run(slide, force=True) == ["scanned"]
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize("settings", [{"fusion": "mean"}, {"cascade": True}, {"mpp": 0.25}, {"min_tissue": 0.5}])
+def test_other_settings_scan_again(slide, run, settings):
+    assert run(slide) + run(slide, **settings) + run(slide, **settings) == ["scanned", "scanned", "skipped"]
+
+
+def test_another_model_region_or_slide_scans_again(tmp_path, slide, out, run, registry):
+    named = {"model": "toy", "registry": registry.root}
+    assert run(slide, **named) == ["scanned"]
+    registry.publish(tmp_path / "draft", write_version(tmp_path / "draft"))
+    assert run(slide, **named) == ["skipped"]
+    registry.set_alias("toy", "default", 2)
+    assert run(slide, **named) == ["scanned"]
+    for width in (200, 400):
+        write_geojson(tmp_path / "regions/a.geojson", feature(ring(0, 0, width, 400)))
+        assert run(slide, region=tmp_path / "regions") == ["scanned"]
+    pixels, truth = mosaic(seed=1)
+    write_svs(slide, pixels)
+    assert run(slide, region=tmp_path / "regions") == ["scanned"]
+    assert labels_of(out, "a") == truth
+
+
+@pytest.mark.parametrize("kind", [folder.CSV, folder.GEOJSON, folder.MAP, folder.SUMMARY])
+@pytest.mark.parametrize("damage", [os.unlink, lambda file: os.truncate(file, 200)])
+def test_a_damaged_result_is_made_again(slide, out, run, kind, damage):
+    run(slide)
+    before = contents(out)
+    damage(out / f"a{kind}")
+    assert run(slide) == ["scanned"]
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize("moves", range(4))
+def test_a_run_that_stops_while_replacing_files_leaves_no_summary(slide, out, run, monkeypatch, moves):
+    run(slide)
+    before, move, left = contents(out), folder.move_durably, iter(range(moves))
+
+    def until_full(source, target):
+        if next(left, None) is None:
+            raise OSError(28, "No space left on device")
+        move(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(HistovoteError, match="No space left"):
+        patch.setattr(folder, "move_durably", until_full)
+        run(slide, fusion="mean")
+    assert read_csv(out / "cohort.csv") == []
+    assert run(slide) == ["scanned"]
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize("other", ["elsewhere/a.svs", "in/a.tif", "elsewhere/A.svs"])
+@pytest.mark.parametrize("together", [True, False])
+def test_slides_of_one_name_keep_their_own_results(tmp_path, slide, out, run, other, together):
+    twin = write_svs(tmp_path / other, mosaic(seed=1)[0])
+    assert (run(slide, twin) if together else run(slide) + run(twin)) == ["scanned"] * 2
+    assert run(twin) + run(twin, slide) == ["skipped"] * 3
+    names = {row["path"]: row["slide"] for row in read_csv(out / "cohort.csv")}
+    assert len({name.casefold() for name in names.values()}) == 2
+    assert labels_of(out, names[str(slide)]) == mosaic()[1]
+    assert labels_of(out, names[str(twin)]) == mosaic(seed=1)[1]
+
+
+def test_a_name_that_a_concurrent_run_took_is_not_overwritten(tmp_path, slide, out, run, model):
+    first, twin = (write_svs(tmp_path / name, mosaic(seed=1)[0]) for name in ("first.svs", "other/a.svs"))
+    results = scan_slides([first, slide], out, model=model, report=lambda _: run(twin))
+    assert results[1].error.code == "name_taken"
+    assert labels_of(out, "a") == mosaic(seed=1)[1]
+
+
+def test_a_moved_cohort_is_neither_scanned_nor_counted_twice(tmp_path, slide, out, run):
+    run(slide)
+    shutil.move(slide.parent, tmp_path / "moved")
+    assert run(tmp_path / "moved") == ["skipped"]
+    assert [row["path"] for row in read_csv(out / "cohort.csv")] == [str(tmp_path / "moved/a.svs")]
+
+
+def test_results_beside_the_slides_replace_no_input(slide, model):
+    region = write_geojson(slide.with_suffix(".geojson"), feature(ring(0, 0, 400, 400)))
+    before = region.read_bytes()
+    for status in ("scanned", "skipped"):
+        (result,) = scan_slides(slide.parent, slide.parent, model=model, region=slide.parent)
+        assert result.status == status
+    assert region.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["=1+1", "cohort", "a [1], b", "Größe 腫瘍", "x" * 240])
+def test_any_slide_name_works(tmp_path, out, run, name):
+    slide = write_svs(tmp_path / f"{name}.svs", mosaic()[0])
+    assert run(slide) + run(slide) == ["scanned", "skipped"]
+    (row,) = read_csv(out / "cohort.csv")
+    assert not row["slide"].startswith("=")
+    assert labels_of(out, row["slide"]) == mosaic()[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "name"), [("../up", "_._up"), ("a: b", "a_ b"), ("NUL", "_NUL"), ("", "_"), ("a\udcff", "a_udcff")]
+)
+def test_file_names_are_safe(text, name):
+    assert file_name(text) == name

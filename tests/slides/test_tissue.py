@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageDraw
+
+from histovote.slides.grid import lay_grid
+from histovote.slides.tissue import Tissue, tissue_mask
+from tests.slides.makers import reduce
+
+GLASSES = [(243, 243, 243), (255, 255, 255), (240, 230, 238), (200, 200, 210), (245, 244, 228)]
+
+
+def glass(colour):
+    """2.4 mm of dusty, unevenly lit glass at 2 mpp."""
+    rng = np.random.default_rng(0)
+    light = np.linspace(1, 0.95, 1200)[:, None, None] * colour + rng.normal(0, 1.5, (1200, 1200, 3))
+    for y, x in rng.integers(0, 1200, (150, 2)):
+        light[y : y + 3, x : x + 3] = 120
+    return light
+
+
+def mask_of(light):
+    return tissue_mask(reduce(light.clip(0, 255).astype(np.uint8), 4), 8.0)
+
+
+@pytest.mark.parametrize("colour", GLASSES)
+def test_dusty_glass_is_no_tissue(colour):
+    assert mask_of(glass(colour)).mean() < 0.002
+
+
+@pytest.mark.parametrize("colour", GLASSES)
+@pytest.mark.parametrize("cell_um", [60, 160])
+def test_fat_is_kept_whole(colour, cell_um):
+    membranes, side = Image.new("1", (1200, 1200)), cell_um // 2
+    for y, x in np.ndindex(480 // side, 480 // side):
+        left, top = 300 + x * side + y % 2 * side // 2, 300 + y * side
+        ImageDraw.Draw(membranes).rectangle((left, top, left + side, top + side), outline=1)
+    light = glass(colour)
+    light[np.asarray(membranes)] *= (0.88, 0.78, 0.87)
+    mask = mask_of(light)
+    assert mask[77:193, 87:193].all()
+    assert mask[:60].mean() < 0.01
+
+
+@pytest.mark.parametrize("colour", GLASSES)
+def test_pale_even_tissue_is_kept(colour):
+    light = glass(colour)
+    light[400:800, 400:800] *= (0.99, 0.945, 0.985)
+    assert mask_of(light)[102:198, 102:198].all()
+
+
+@pytest.mark.parametrize("fill", [0, 255])
+def test_what_a_scanner_skipped_does_not_make_glass_look_like_tissue(fill):
+    light = glass((240, 230, 238))
+    light[:800] = fill
+    assert mask_of(light).mean() < 0.01
+
+
+@given(st.tuples(st.integers(16, 900), st.integers(16, 900)), st.tuples(st.integers(20, 200), st.integers(20, 200)))
+def test_tiles_lie_inside_the_slide_and_count_no_area_twice(size, field):
+    mask = np.ones((size[1] // 16, size[0] // 16), bool)
+    grid = lay_grid(Tissue(np.zeros((*mask.shape, 3), np.uint8), mask, size), field, 0.25, None)
+    assert (grid.boxes[:, 2:] == field).all()
+    assert (grid.boxes[:, :2] >= 0).all()
+    assert (grid.boxes[:, :2] + field <= size).all()
+    covered = np.zeros(size, int)
+    for x, y, width, height in grid.own_boxes:
+        covered[x : x + width, y : y + height] += 1
+    assert covered.max() <= 1
+    if size[0] >= field[0] and size[1] >= field[1]:
+        assert covered[: size[0] - field[0] // 2, : size[1] - field[1] // 2].all()
