@@ -1,0 +1,81 @@
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from histovote.service.admission import Admission
+from histovote.service.refusals import Refusal
+from tests.serving import encode, form, wait_for
+from tests.synthetic import make_tile
+
+URL = "/api/v1/predict"
+TILE = encode(make_tile())
+
+
+@given(st.lists(st.tuples(st.integers(0, 1000), st.integers(1, 5000)), max_size=60))
+def test_budgets_are_never_passed_and_all_comes_back(requests):
+    admission = Admission(max_bytes=1000, max_tiles=160)
+    with ExitStack() as stack:
+        for size, tiles in requests:
+            with suppress(Refusal):
+                ticket = stack.enter_context(admission.admit(size))
+                ticket.add_bytes(size)
+                ticket.add_tiles(tiles)
+            assert admission.bytes.used <= 1000
+            assert admission.tiles.used <= 160
+    assert admission.bytes.used == admission.tiles.used == 0
+
+
+@pytest.mark.parametrize(("size", "tiles"), [(100, 1), (1, 10**6)])
+def test_large_requests_leave_room_for_a_small_one(size, tiles):
+    admission = Admission(max_bytes=1000, max_tiles=160)
+    with ExitStack() as stack:
+
+        def enter(size, tiles):
+            ticket = stack.enter_context(admission.admit(size))
+            ticket.add_bytes(size)
+            ticket.add_tiles(tiles)
+
+        with pytest.raises(Refusal):
+            for _ in range(20):
+                enter(size, tiles)
+        enter(5, 1)
+
+
+def test_an_idle_service_takes_a_request_larger_than_its_queue(start):
+    client = start(queue_tiles=2, queue_mb=1)
+    assert client.post(URL, files=form([encode(make_tile(size=256), "BMP")] * 8)).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("limit", "held"),
+    [({"queue_tiles": 2}, TILE), ({"queue_mb": 1}, encode(make_tile(size=640), "BMP"))],
+    ids=["work", "bytes"],
+)
+def test_a_full_queue_answers_503_and_probes_still_answer(start, gate, limit, held):
+    client = start(**limit)
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(client.post, URL, content=held)
+        wait_for(lambda: gate.batches)
+        refused = client.post(URL, content=TILE)
+        probes = [client.get(path).status_code for path in ("/health/live", "/health/ready", "/metrics")]
+        gate.opened.set()
+    assert (refused.status_code, refused.json()["error"]["code"]) == (503, "overloaded")
+    assert refused.headers["retry-after"] == "1"
+    assert probes == [200, 200, 200]
+    assert first.result().status_code == client.post(URL, content=TILE).status_code == 200
+
+
+@pytest.mark.parametrize("side", [640, 1100])
+def test_small_files_of_many_windows_are_charged_as_their_windows(start, gate, side):
+    client = start(queue_tiles=16 * 10)
+    image = encode(make_tile(size=side), "JPEG", quality=5)
+    with ExitStack() as stack:
+        for _ in range(15):
+            stack.enter_context(client.app.state.service.admission.admit(0)).add_tiles(10)
+        gate.opened.set()
+        assert client.post(URL, content=image).status_code == 503
+        assert not gate.batches or side == 640
+        assert client.post(URL, content=TILE).status_code == 200
