@@ -4,11 +4,13 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import lru_cache
 
 # A letter must follow, so that `3`, `3+4`, `3-4` and `0.5` stay whole.
 _PREFIXED = re.compile(r"(\d+)[\s_.-]+([^\W\d_].*)", re.DOTALL)
 
 
+@lru_cache(maxsize=4096)
 def class_name(spelling: str) -> str:
     """`01_TUMOR` is `tumor`."""
     return _parse(spelling)[1]

@@ -11,7 +11,9 @@ import numpy as np
 from histovote.arrays import Indices
 from histovote.errors import InputError, UsageError
 from histovote.evaluation.classes import class_name, name_classes, tidy
-from histovote.evaluation.listing import Part, Row, list_csv, list_folders
+from histovote.evaluation.listing import list_tiles
+from histovote.evaluation.table import Part, Row
+from histovote.imaging.resample import check_mpp
 
 _T = TypeVar("_T")
 
@@ -47,6 +49,19 @@ class Labelled:
             mpp=pick(self.mpp),
         )
 
+    def part(self, name: str) -> "Labelled":
+        """The tiles of one ready-made part."""
+        chosen = [index for index, part in enumerate(self.parts or ()) if part == name]
+        if not chosen:
+            raise UsageError("no_part", f"The data has no ready-made {name} part.")
+        note = f"Only the data's {name} part is used: {len(chosen):,} of {len(self):,} tiles."
+        return replace(self.subset(chosen), notes=(*self.notes, note))
+
+    def at_scale(self, mpp: float) -> "Labelled":
+        """With every image taken to have this mpp."""
+        note = f"Every image is taken to have {check_mpp(mpp):g} mpp."
+        return replace(self, mpp=(mpp,) * len(self), notes=(*self.notes, note))
+
     def match(self, classes: Sequence[str], mapping: Mapping[str, str] | None = None) -> "Labelled":
         """Relabel by name to a model's classes. `mapping` renames the data's classes first."""
         renamed = {
@@ -75,9 +90,11 @@ def read_labelled(path: Path | str, group_by: str | None = None) -> Labelled:
     if not path.exists():
         raise InputError("not_found", f"There is no folder or CSV at {path}.")
     root = path if path.is_dir() else path.parent
-    rows, notes = list_folders(path) if path.is_dir() else list_csv(path)
+    rows, notes = list_tiles(path)
     if group_by is not None:
         groups = _find_groups([_relative(row.path, root) for row in rows], group_by)
+        if any(row.group for row in rows):
+            notes.append("--group-by gives the groups, in place of the CSV's.")
         rows = [replace(row, group=group) for row, group in zip(rows, groups, strict=True)]
     classes, names, naming = name_classes((row.label, row.part) for row in rows)
     places = {name: place for place, name in enumerate(classes)}
@@ -113,7 +130,7 @@ def _all_or_none(values: list[_T | None], rows: list[Row], column: str) -> tuple
         raise InputError(
             "bad_csv",
             f"{len(values) - len(given):,} of {len(values):,} tiles have no {column}, such as "
-            f"{rows[values.index(None)].path}. Give every tile one, or none.",
+            f"{rows[values.index(None)].path}. Give every tile one in the CSV, or none.",
         )
     return given or None
 

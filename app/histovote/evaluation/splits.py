@@ -8,8 +8,8 @@ import numpy as np
 
 from histovote.arrays import Indices
 from histovote.errors import InputError, UsageError
-from histovote.evaluation.copies import find_copies, join
-from histovote.evaluation.dealing import Unit, deal
+from histovote.evaluation.copies import find_copies, join, numbered
+from histovote.evaluation.dealing import Unit, deal, gather
 from histovote.evaluation.labelled import Labelled
 from histovote.evaluation.store import Rows
 
@@ -41,7 +41,8 @@ def split_tiles(
     ready: dict[str, list[Unit]] = {"train": units}
     if data.parts:
         ready = _follow_parts(data, data.parts, units, notes)
-        validation, test = (0 if "validation" in ready else validation), (0 if "test" in ready else test)
+        validation = 0 if "validation" in ready else validation
+        test = 0 if "test" in ready else test
     shares = (1 - validation - test, validation, test)
     dealt = deal(ready.get("train", []), shares, str(seed), first_has_all=True)
     held_out = ready.get("validation", dealt[1]), ready.get("test", dealt[2])
@@ -108,16 +109,15 @@ def _find_units(data: Labelled, tiles: Rows, by_group: bool, leak_guard: bool) -
             if len(copied)
             else "The leak guard found no copies among the tiles."
         )
+        if torn := sum(len(set(data.labels[each].tolist())) > 1 for each in gather(owners) if len(each) > 1):
+            notes.append(f"Sets of copies whose tiles have different labels: {torn:,}.")
     else:
         notes.append("The leak guard was off: copies of a tile may be on both sides of the split.")
     if data.groups and by_group:
-        owners = join(owners, np.unique(data.groups, return_inverse=True)[1])
+        owners = join(owners, numbered(data.groups))
     elif data.groups:
         notes.append("The split ignores the groups: a group's tiles may be on both sides of it.")
-    members: dict[int, list[int]] = defaultdict(list)
-    for index, owner in enumerate(owners.tolist()):
-        members[owner].append(index)
-    return [_unit(data, indices) for indices in members.values()], notes
+    return [_unit(data, indices) for indices in gather(owners)], notes
 
 
 def _unit(data: Labelled, indices: list[int]) -> Unit:
@@ -156,8 +156,8 @@ def _finish(
             raise InputError(
                 "cannot_split",
                 f"{fold}Too few separate tiles or groups ({sum(map(len, parts))}) to keep every class in training and "
-                f"still have a {name} part. Give each class three groups or more (three different tiles, where there "
-                "are no groups).",
+                f"still have a {name} part. Give each class three groups or more (without groups, three tiles that "
+                "are not copies of each other).",
             )
         if units and (lacking := _lacking(data, units)):
             gaps.append(f"{fold}The {name} part has no tiles of {lacking}.")

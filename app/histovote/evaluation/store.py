@@ -5,8 +5,7 @@ import hashlib
 import io
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +18,7 @@ from histovote.errors import InputError
 from histovote.evaluation.labelled import Labelled
 from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile
-from histovote.model.threads import cpu_budget
+from histovote.model.threads import spread
 
 _T = TypeVar("_T")
 _BATCH_BYTES = 16 << 20
@@ -117,15 +116,19 @@ def read_each(data: Labelled, read: Callable[[Path, float | None], _T], step: in
             return InputError(error.code, f"{data.paths[index]}: {error.message}")
 
     problems: list[str] = []
-    with ThreadPoolExecutor(cpu_budget()) as pool:
-        for start in range(0, len(data), step):
-            batch = list(pool.map(attempt, range(start, min(start + step, len(data)))))
-            problems += [item.message for item in batch if isinstance(item, InputError)]
-            if not problems:
-                yield [item for item in batch if not isinstance(item, InputError)]
+    for start in range(0, len(data), step):
+        batch = spread(attempt, range(start, min(start + step, len(data))))
+        problems += [item.message for item in batch if isinstance(item, InputError)]
+        if not problems:
+            yield [item for item in batch if not isinstance(item, InputError)]
     if problems:
-        heading = f"{len(problems):,} of {len(data):,} tiles can't be used. Repair or remove them:"
-        raise InputError("unreadable_tiles", "\n  ".join([heading, *problems]))
+        raise unusable(problems, len(data))
+
+
+def unusable(problems: Sequence[str], total: int) -> InputError:
+    """One error that lists every tile that can't be used."""
+    heading = f"{len(problems):,} of {total:,} tiles can't be used. Repair or remove them:"
+    return InputError("unreadable_tiles", "\n  ".join([heading, *problems]))
 
 
 def store_tiles(data: Labelled, path: Path, tile_size: int, mpp: float | None) -> RowFile:

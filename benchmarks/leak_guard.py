@@ -1,0 +1,76 @@
+"""How well and how fast the leak guard finds copies.
+
+python -m benchmarks.leak_guard DATA          # DATA's groups must be the original images, as in LC25000
+python -m benchmarks.leak_guard DATA --grow 100000
+"""
+
+import resource
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import click
+import numpy as np
+
+from histovote.arrays import Indices, Pixels
+from histovote.evaluation.copies import find_copies
+from histovote.evaluation.labelled import Labelled, read_labelled
+from histovote.evaluation.splits import split_tiles
+from histovote.evaluation.store import RowFile, store_tiles
+
+
+@click.command()
+@click.argument("path", type=click.Path(exists=True, path_type=Path))
+@click.option("--tile-size", default=150)
+@click.option("--grow", type=int, help="Time this many tiles, pieced together from DATA's; a tenth are copies.")
+def main(path: Path, tile_size: int, grow: int | None) -> None:
+    data = read_labelled(path)
+    with tempfile.TemporaryDirectory() as folder:
+        tiles = store_tiles(data, Path(folder) / "tiles.npy", tile_size, None)
+        truth = np.unique(data.groups, return_inverse=True)[1] if data.groups else None
+        if grow:
+            truth = np.arange(grow) - (np.arange(grow) % 10 == 9)
+            tiles = RowFile.write(Path(folder) / "grown.npy", _collages(tiles, truth))
+        start, cpu = time.perf_counter(), time.process_time()
+        found = find_copies(tiles)
+        print(
+            f"{len(tiles):,} tiles, {len(set(found)):,} sets, the largest of {np.bincount(found).max()}: "
+            f"{time.perf_counter() - start:.1f} s ({time.process_time() - cpu:.1f} s of CPU), "
+            f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024} MB at most"
+        )
+        if truth is not None:
+            both = _pairs(found * (truth.max() + 1) + truth)
+            print(f"Pairs of copies found: {both:,} of {_pairs(truth):,}. Other pairs joined: {_pairs(found) - both:,}")
+            if not grow:
+                for guard in (False, True):
+                    print(f"Test tiles with a copy in training, guard={guard}: {_leak(data, tiles, truth, guard):.1%}")
+
+
+def _pairs(sets: Indices) -> int:
+    sizes = np.unique(sets, return_counts=True)[1]
+    return int((sizes * (sizes - 1) // 2).sum())
+
+
+def _leak(data: Labelled, tiles: RowFile, truth: Indices, guard: bool) -> float:
+    ungrouped = replace(data, groups=None)
+    splits = [split_tiles(ungrouped, tiles, validation=0.1, test=0.2, seed=seed, leak_guard=guard) for seed in range(5)]
+    return float(np.mean([np.isin(truth[split.test], truth[split.train]).mean() for split in splits]))
+
+
+def _collages(tiles: RowFile, truth: Indices) -> Iterator[Pixels]:
+    """Each is three bands from random places in random tiles. A copy is turned, and has noise added."""
+    size = tiles.shape[1]
+    for number, original in enumerate(truth):
+        random = np.random.default_rng(original)
+        sources = tiles[random.integers(len(tiles), size=3)]
+        bands = [np.roll(tile, random.integers(size, size=2), (0, 1)) for tile in sources]
+        collage = np.concatenate([band[: size // 3 + 1] for band in bands])[:size]
+        if number != original:
+            collage = np.clip(np.rot90(collage) + random.normal(0, 5, collage.shape), 0, 255).astype(np.uint8)
+        yield collage[None]
+
+
+if __name__ == "__main__":
+    main()
