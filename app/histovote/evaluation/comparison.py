@@ -1,0 +1,167 @@
+"""Paired tests of whether one predictor is more accurate than another on the same tiles."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from histovote.arrays import Flags, Indices
+from histovote.errors import InputError, UsageError
+from histovote.evaluation.answers import Answers
+from histovote.evaluation.copies import join
+from histovote.evaluation.intervals import Numbers
+from histovote.evaluation.outcomes import MODEL
+from histovote.records import Record
+
+Pairing = Literal["runs", "groups", "tiles"]
+
+_WILCOXON_NEEDS = 6
+"""With fewer differences, no two-sided p can be under 0.05."""
+
+
+class Entrant(NamedTuple):
+    name: str
+    answers: Answers
+    predictor: str = MODEL
+    """`model`, `colour`, or the name of a rule or a member."""
+
+    def right(self) -> Flags:
+        known = self.answers.predictors
+        for key in (self.predictor, f"member:{self.predictor}", f"rule:{self.predictor}"):
+            if key in known:
+                return np.asarray(self.answers.right[known.index(key)])
+        names = ", ".join(key.split(":", 1)[-1] for key in known)
+        raise UsageError("unknown_member", f"{self.name}: there is no {self.predictor!r}. Choose from {names}.")
+
+
+class Comparison(Record):
+    """`second` against `first`. A positive difference favours `second`."""
+
+    first: str
+    second: str
+    first_accuracy: float
+    second_accuracy: float
+    pairing: Pairing
+    pairs: int
+    wins: int
+    losses: int
+    difference: float
+    """The mean over pairs, each weighing the same."""
+    interval: tuple[float, float] | None
+    t: float | None
+    t_p: float | None
+    uncorrected_t_p: float | None
+    """For runs: the textbook test, which takes them to be independent."""
+    wilcoxon_p: float
+    notes: list[str]
+
+
+def compare_all(entrants: Sequence[Entrant], pairing: Pairing | None = None) -> list[Comparison]:
+    """Each later entrant against the first. With several, the p-values are adjusted by Holm's method."""
+    found = [_compare(entrants[0], other, pairing) for other in entrants[1:]]
+    if len(found) == 1:
+        return found
+    note = f"The p-values are adjusted for {len(found)} comparisons (Holm). The intervals are not."
+    adjusted = {key: _holm([getattr(each, key) for each in found]) for key in ("t_p", "uncorrected_t_p", "wilcoxon_p")}
+    return [
+        each.model_copy(update={key: values[n] for key, values in adjusted.items()} | {"notes": [*each.notes, note]})
+        for n, each in enumerate(found)
+    ]
+
+
+def _compare(first: Entrant, second: Entrant, pairing: Pairing | None) -> Comparison:
+    if first.answers.tested != second.answers.tested:
+        raise InputError(
+            "not_paired",
+            f"{first.name} and {second.name} were not tested on the same tiles with the same labels, so no paired test "
+            "applies. Train both with the same data, seed and split, or test both on new tiles with --data.",
+        )
+    pairing, units = _pair(first.answers, second.answers, pairing)
+    ours, theirs, sizes = first.right(), second.right(), np.bincount(units)
+    if len(sizes) < 2:
+        raise InputError("too_few", f"A paired test needs two {pairing} or more, and there is one. Try --by tiles.")
+    gains = np.bincount(units, theirs.astype(np.float64) - ours) / sizes
+    # Runs share training tiles, so their results vary less than new studies' would (Nadeau and Bengio, 2003).
+    overlap = sizes.mean() / first.answers.trained if pairing == "runs" and first.answers.trained else 0.0
+    t, p, interval = _t_test(gains, overlap)
+    return Comparison(
+        first=first.name,
+        second=second.name,
+        first_accuracy=ours.mean(),
+        second_accuracy=theirs.mean(),
+        pairing=pairing,
+        pairs=len(gains),
+        wins=int((gains > 0).sum()),
+        losses=int((gains < 0).sum()),
+        difference=gains.mean(),
+        interval=interval,
+        t=t,
+        t_p=p,
+        uncorrected_t_p=_t_test(gains, 0)[1] if overlap else None,
+        wilcoxon_p=_wilcoxon(gains),
+        notes=_notes(first, second, pairing, gains),
+    )
+
+
+def _pair(first: Answers, second: Answers, wanted: Pairing | None) -> tuple[Pairing, Indices]:
+    """By default the coarsest unit that both share: a test on tiles of one slide counts that slide many times."""
+    possible: dict[Pairing, Indices] = {}
+    if first.runs.any() and np.array_equal(first.runs, second.runs):
+        possible["runs"] = first.runs
+    tiles = join(first.tiles, second.tiles)
+    if groups := [each.groups for each in (first, second) if each.groups is not None]:
+        possible["groups"] = reduce(join, groups, tiles)
+    possible["tiles"] = tiles
+    pairing = wanted or next(iter(possible))
+    if pairing not in possible:
+        raise UsageError("bad_pairing", f"These can't be paired by {pairing}, only by {' or '.join(possible)}.")
+    return pairing, possible[pairing]
+
+
+def _t_test(gains: Numbers, overlap: float) -> tuple[float | None, float | None, tuple[float, float] | None]:
+    if np.ptp(gains) < 1e-12:
+        return None, None, None
+    error = math.sqrt(gains.var(ddof=1) * (1 / len(gains) + overlap))
+    t, spread = gains.mean() / error, stats.t(len(gains) - 1)
+    reach = spread.ppf(0.975) * error
+    return t, 2 * spread.sf(abs(t)), (max(-1, gains.mean() - reach), min(1, gains.mean() + reach))
+
+
+def _wilcoxon(gains: Numbers) -> float:
+    moved = gains[gains != 0].round(12)
+    if not len(moved):
+        return 1.0
+    # With all ranks tied it is the sign test (for tiles, McNemar's), which is exact at any size.
+    if len(set(np.abs(moved))) == 1:
+        return float(stats.binomtest(int((moved > 0).sum()), len(moved)).pvalue)
+    return float(stats.wilcoxon(moved).pvalue)
+
+
+def _holm(values: Sequence[float | None]) -> list[float | None]:
+    adjusted, floor = list(values), 0.0
+    for rank, (value, place) in enumerate(sorted((p, place) for place, p in enumerate(values) if p is not None)):
+        adjusted[place] = floor = min(1.0, max(floor, value * (len(values) - rank)))
+    return adjusted
+
+
+def _notes(first: Entrant, second: Entrant, pairing: Pairing, gains: Numbers) -> list[str]:
+    notes = {
+        "runs": [
+            "Runs share training tiles. The t test allows for that (Nadeau and Bengio); Wilcoxon's can't, so its p is "
+            "too small."
+        ],
+        "groups": ["This compares these trained models, not their recipes: for that, train with --folds or --repeats."],
+        "tiles": ["Tiles of one slide or patient are not independent, so both p-values are likely too small."],
+    }[pairing]
+    if pairing == "runs" and first.answers.groups is None and second.answers.groups is None:
+        notes.append("No groups were given, so the runs were split per tile.")
+    if 0 < (moved := np.count_nonzero(gains)) < _WILCOXON_NEEDS:
+        notes.append(f"Wilcoxon's test can't reach 0.05 with under {_WILCOXON_NEEDS} pairs that differ: here, {moved}.")
+    return notes + [
+        f"{each.name} was trained or tuned on {each.answers.seen:,} of these tiles, which favours it."
+        for each in (first, second)
+        if each.answers.seen
+    ]

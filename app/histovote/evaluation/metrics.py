@@ -1,0 +1,143 @@
+"""One predictor's figures, each with its interval. Per-class figures set one class against the rest."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from histovote.arrays import Flags, Floats, Indices
+from histovote.evaluation.intervals import Bootstrap, Estimate, Numbers, ratio
+from histovote.model.fusion import floored_log
+from histovote.records import Record
+
+RATES = ("sensitivity", "specificity", "ppv", "npv", "f1", "jaccard", "auc")
+BINS = 15
+_ROC_POINTS = 40
+
+
+class Bin(Record):
+    """The tiles whose likeliest class had about this probability."""
+
+    confidence: float
+    accuracy: float
+    tiles: int
+
+
+class Detail(Record):
+    per_class: dict[str, dict[str, Estimate]]
+    confusion: list[list[int]]
+    """A row for each true class, a column for each predicted one."""
+    normalised_confusion: list[list[float]]
+    """Each row as shares of its class."""
+    roc: dict[str, list[tuple[float, float]]]
+    """Each class's (false positive rate, sensitivity), thinned for drawing. The AUC uses every point."""
+    reliability: list[Bin]
+
+
+class Metrics(Record):
+    accuracy: Estimate
+    balanced_accuracy: Estimate
+    macro: dict[str, Estimate]
+    """`RATES`, averaged over the classes that the data has. A class that was never predicted has a PPV of 0 here."""
+    ece: Estimate
+    """Expected calibration error of the likeliest class, in `BINS` bins of equal width."""
+    brier: Estimate
+    log_loss: Estimate
+    detail: Detail | None
+
+
+def measure(
+    classes: Sequence[str], truth: Indices, probabilities: Floats, labels: Indices, bootstrap: Bootstrap
+) -> Metrics:
+    size, ones, right = len(classes), np.ones(len(truth)), labels == truth
+    actual = bootstrap.sums(ones, truth, size)
+    fractions = _fractions(bootstrap.sums(right, truth, size), actual, bootstrap.sums(ones, labels, size))
+    rates = {name: ratio(top, bottom) for name, (top, bottom) in fractions.items()}
+    rates["auc"] = np.column_stack([_auc(probabilities[:, each], truth == each, bootstrap) for each in range(size)])
+    trials = {name: bottom[0] for name, (_, bottom) in fractions.items()} | {"auc": np.zeros(size)}
+
+    macro = {}
+    for name, draws in rates.items():
+        counted = (actual > 0) if name == "ppv" else (actual > 0) & ~np.isnan(draws)
+        means = ratio(np.where(counted, np.nan_to_num(draws), 0).sum(axis=1), counted.sum(axis=1))
+        macro[name] = bootstrap.estimate(means, trials[name][counted[0]].sum())
+
+    def mean(values: Floats) -> Estimate:
+        return bootstrap.estimate(bootstrap.sums(values)[:, 0] / actual.sum(axis=1))
+
+    rows = np.arange(len(truth))
+    ece, reliability = _calibration(probabilities[rows, labels], right, bootstrap)
+    confusion = np.bincount(truth * size + labels, minlength=size * size).reshape(size, size)
+    return Metrics(
+        accuracy=bootstrap.share(right),
+        balanced_accuracy=macro["sensitivity"],
+        macro=macro,
+        ece=ece,
+        brier=mean(((probabilities - np.eye(size, dtype=np.float32)[truth]) ** 2).sum(axis=1)),
+        log_loss=mean(-floored_log(probabilities[rows, truth])),
+        detail=Detail(
+            per_class={
+                name: {rate: bootstrap.estimate(rates[rate][:, each], trials[rate][each]) for rate in RATES}
+                for each, name in enumerate(classes)
+            },
+            confusion=confusion.tolist(),
+            normalised_confusion=(confusion / np.maximum(confusion.sum(axis=1, keepdims=True), 1)).round(4).tolist(),
+            roc={
+                name: _roc(probabilities[:, each], truth == each)
+                for each, name in enumerate(classes)
+                if 0 < actual[0, each] < len(truth)
+            },
+            reliability=reliability,
+        ),
+    )
+
+
+def _fractions(hits: Numbers, actual: Numbers, predicted: Numbers) -> dict[str, tuple[Numbers, Numbers]]:
+    total = actual.sum(axis=1, keepdims=True)
+    either = actual + predicted - hits
+    return {
+        "sensitivity": (hits, actual),
+        "specificity": (total - either, total - actual),
+        "ppv": (hits, predicted),
+        "npv": (total - either, total - predicted),
+        "f1": (2 * hits, actual + predicted),
+        "jaccard": (hits, either),
+    }
+
+
+def _auc(scores: Floats, positive: Flags, bootstrap: Bootstrap) -> Numbers:
+    """Exact for the data. Resamples reweigh each tile's share of won pairs (DeLong's placements), to first order."""
+    wins = np.empty(len(scores))
+    wins[positive] = _share_below(scores[positive], scores[~positive])
+    wins[~positive] = 1 - _share_below(scores[~positive], scores[positive])
+    sides = positive.astype(np.intp)
+    means = ratio(bootstrap.sums(wins, sides, 2), bootstrap.sums(np.ones(len(scores)), sides, 2))
+    return np.asarray(np.clip(means.sum(axis=1) - means[0, 0], 0, 1))
+
+
+def _share_below(scores: Floats, others: Floats) -> Numbers:
+    others = np.sort(others)
+    return np.asarray(
+        (others.searchsorted(scores, "left") + others.searchsorted(scores, "right")) / 2 / max(1, len(others))
+    )
+
+
+def _roc(scores: Floats, positive: Flags) -> list[tuple[float, float]]:
+    cuts = np.append(np.inf, np.unique(scores)[::-1])
+    false, true = (1 - np.sort(scores[side]).searchsorted(cuts) / side.sum() for side in (~positive, positive))
+    # The roots put most of the points near the corner, where a good curve bends.
+    along = np.sqrt(false) - np.sqrt(1 - true)
+    kept = np.unique(along.searchsorted(np.linspace(-1, 1, _ROC_POINTS)))
+    return list(zip(false[kept].round(4).tolist(), true[kept].round(4).tolist(), strict=True))
+
+
+def _calibration(confidence: Floats, right: Flags, bootstrap: Bootstrap) -> tuple[Estimate, list[Bin]]:
+    bins = np.clip(np.ceil(confidence * BINS).astype(np.intp) - 1, 0, BINS - 1)
+    tiles, claimed, hits = (bootstrap.sums(values, bins, BINS) for values in (np.ones(len(bins)), confidence, right))
+    errors = np.abs(claimed - hits).sum(axis=1) / tiles.sum(axis=1)
+    # Resampling noise can only add to a sum of absolute gaps, so the resamples are moved back on to the figure.
+    errors[1:] -= errors[1:].mean() - errors[0]
+    return bootstrap.estimate(errors), [
+        Bin(confidence=round(claim / count, 4), accuracy=round(hit / count, 4), tiles=round(count))
+        for count, claim, hit in zip(tiles[0], claimed[0], hits[0], strict=True)
+        if count
+    ]

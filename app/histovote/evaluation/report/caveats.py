@@ -1,0 +1,66 @@
+"""The reasons to doubt a report's figures, in plain words. They stand above the figures, wherever those are shown."""
+
+import numpy as np
+
+from histovote.evaluation.metrics import Metrics
+from histovote.evaluation.outcomes import MODEL, Outcomes
+
+_FEW_UNITS = 10
+_FEW_TILES = 100
+_COLOUR_MARGIN = 0.03
+
+
+def list_caveats(outcomes: Outcomes, model: Metrics, colour: Metrics | None, units: int) -> list[str]:
+    caveats = [_seen(outcomes), _independence(outcomes), _size(outcomes, units), _colour(model, colour)]
+    if absent := [name for label, name in enumerate(outcomes.classes) if label not in outcomes.truth]:
+        caveats.append(f"No tile of {', '.join(absent)} was tested. Averages over classes leave them out.")
+    if outcomes.unreadable:
+        caveats.append(f"Tiles that could not be used, and are in no figure: {len(outcomes.unreadable):,}.")
+    return [caveat for caveat in caveats if caveat]
+
+
+def _seen(outcomes: Outcomes) -> str | None:
+    unseen = ~outcomes.seen
+    if unseen.all():
+        return None
+    if not unseen.any():
+        return "The model was trained or tuned on all of these tiles. The figures say nothing about new data."
+    accuracy = (outcomes.of(MODEL)[1] == outcomes.truth)[unseen].mean()
+    return (
+        f"The model was trained or tuned on {outcomes.seen.sum():,} of these {len(outcomes):,} tiles, so the figures "
+        f"are too high. On the other {unseen.sum():,}, its accuracy is {accuracy:.1%}."
+    )
+
+
+def _independence(outcomes: Outcomes) -> str | None:
+    if outcomes.grouped:
+        return None
+    if not outcomes.groups:
+        return (
+            "No groups were given, so these figures are per tile and likely high: tiles of one slide or patient may "
+            "be in both training and test. The intervals are likely too narrow as well. Give groups with --group-by, "
+            "or in a CSV."
+        )
+    if outcomes.trained.any():
+        return "The split ignored the groups, so these figures are per tile and likely high."
+    return "These figures hold for new slides or patients only if none of these groups gave the model training tiles."
+
+
+def _size(outcomes: Outcomes, units: int) -> str | None:
+    if units == 1:
+        return "All the tiles are from one group or one image, so there are no intervals."
+    if outcomes.groups and units < _FEW_UNITS:
+        return f"Only {units} independent groups were tested, so even the intervals are rough."
+    tiles = len(np.unique(outcomes.ids))
+    return (
+        f"Only {tiles} different tiles were tested: read the intervals, not the figures."
+        if tiles < _FEW_TILES
+        else None
+    )
+
+
+def _colour(model: Metrics, colour: Metrics | None) -> str | None:
+    ours, theirs = model.accuracy.value or 0, (colour.accuracy.value or 0) if colour else 0
+    if not colour or theirs < ours - _COLOUR_MARGIN:
+        return None
+    return f"Colour alone scores {theirs:.1%}, so the model's {ours:.1%} is no evidence that it reads morphology."

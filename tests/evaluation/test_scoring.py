@@ -1,0 +1,95 @@
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from histovote.errors import InputError
+from histovote.evaluation.colour import colour_features, crossed_baseline
+from histovote.evaluation.labelled import read_labelled
+from histovote.evaluation.outcomes import Outcomes
+from histovote.evaluation.scoring import score_labelled
+from histovote.evaluation.seen import write_seen
+from histovote.evaluation.splits import fold_tiles
+from histovote.evaluation.store import store_tiles
+from histovote.model.model import Model
+from tests.evaluation.made import make_outcomes
+from tests.synthetic import MPP, TILE_SIZE, make_mosaic, make_tile, make_tiles, write_dataset
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_dataset(tmp_path / "tiles", per_class=6, groups=6)
+
+
+@pytest.mark.parametrize("fusion", [None, "majority"])
+def test_outcomes_are_what_is_served(model, folder, fusion):
+    Image.fromarray(make_mosaic([["tumor", "stroma"], ["tumor", "lympho"]])).save(folder / "01_TUMOR/mixed.png")
+    Image.fromarray(np.full((64, 64, 3), (0, 200, 0), np.uint8)).save(folder / "01_TUMOR/green.png")
+    data = read_labelled(folder)
+    outcomes, results = score_labelled(model, data, fusion=fusion), model.predict(data.paths, fusion=fusion)
+    assert outcomes.verdicts.tolist() == [result.verdict for result in results]
+    assert {"mixed", "rejected"} <= set(outcomes.verdicts)
+    served = [list(result.probabilities.values()) for result in results]
+    np.testing.assert_allclose(outcomes.of("model")[0], served, atol=1e-5)
+    small = [result.members["small"].label for result in results]
+    assert [model.classes[label] for label in outcomes.of("member:small")[1]] == small
+
+
+def test_a_tile_is_read_at_its_own_scale(model, tmp_path):
+    (tmp_path / "lympho").mkdir()
+    Image.fromarray(make_tile("lympho")).resize((256, 256)).save(tmp_path / "lympho/big.png")
+    outcomes = score_labelled(model, read_labelled(tmp_path).at_scale(MPP / 4))
+    assert outcomes.of("model")[1].tolist() == outcomes.truth.tolist() == [model.classes.index("lympho")]
+
+
+def test_unreadable_tiles_are_refused_or_counted(model, folder):
+    (folder / "02_STROMA/broken.png").write_text("no")
+    with pytest.raises(InputError, match=r"broken\.png"):
+        score_labelled(model, read_labelled(folder))
+    outcomes = score_labelled(model, read_labelled(folder), skip_unreadable=True)
+    assert (len(outcomes), len(outcomes.unreadable)) == (24, 1)
+    assert (outcomes.of("model")[1] == outcomes.truth).mean() > 0.9
+
+
+def test_seen_tiles_and_copies_are_known(model, folder, tmp_path):
+    data = read_labelled(folder)
+    version = shutil.copytree(model.folder, tmp_path / "version")
+    write_seen(version, store_tiles(data.subset([0, 1]), tmp_path / "tiles.npy", TILE_SIZE, MPP))
+    Image.open(data.paths[0]).rotate(90).save(folder / "01_TUMOR/turned.png")
+    with Model(version, model.card, "cpu") as trained:
+        outcomes = score_labelled(trained, read_labelled(folder))
+    assert np.flatnonzero(outcomes.seen).tolist() == [0, 1, 6]
+    assert outcomes.units()[0] == outcomes.units()[6] != outcomes.units()[1]
+
+
+def test_folds_pool_and_survive_saving(model, folder, tmp_path):
+    data = read_labelled(folder, r"slide(\d)")
+    tiles = store_tiles(data, tmp_path / "tiles.npy", TILE_SIZE, MPP)
+    parts = []
+    for fold, split in enumerate(fold_tiles(data, tiles, folds=3, validation=0.2, seed=0)):
+        training = tiles.view(split.train), data.labels[split.train]
+        score_labelled(model, data.subset(split.test), training=training, fold=fold).save(tmp_path / "fold.npz")
+        parts.append(Outcomes.load(tmp_path / "fold.npz"))
+    pooled = Outcomes.pool(parts)
+    assert sorted(pooled.paths) == sorted(map(str, data.paths))
+    assert (pooled.grouped, pooled.units().max(), np.bincount(pooled.folds).tolist()) == (True, 5, [8, 8, 8])
+    assert (pooled.of("colour")[1] == pooled.truth).mean() > 0.8
+
+
+def test_pooling_keeps_the_members_that_all_runs_have():
+    first, second = make_outcomes(members=2), make_outcomes(members=1, seed=1)
+    pooled = Outcomes.pool([first, second])
+    assert pooled.predictors == second.predictors
+    assert pooled.of("colour")[1].tolist() == [*first.of("colour")[1], *second.of("colour")[1]]
+    with pytest.raises(InputError, match="same classes"):
+        Outcomes.pool([first, replace(second, classes=("a", "b", "c"))])
+
+
+def test_the_colour_baseline_is_blind_to_shape():
+    tiles, _ = make_tiles(40, ("tumor",), 32)
+    shuffled = np.random.default_rng(0).permutation(tiles.reshape(40, -1, 3), axis=1).reshape(tiles.shape)
+    np.testing.assert_allclose(colour_features(shuffled), colour_features(tiles), rtol=1e-5)
+    features, labels = colour_features(np.concatenate([tiles, shuffled])), np.repeat([0, 1], 40)
+    assert (crossed_baseline(features, labels, np.arange(80) % 40, 2).argmax(axis=1) == labels).mean() < 0.6
