@@ -108,8 +108,8 @@ def main() -> None:
     reference, *tiles = (read_image(path).pixels for path in paths[:: len(paths) // (options.tiles + 1)])
     large = [resize(tile, 512, 512) for tile in tiles[::6]]
     awkward = awkward_tiles(reference)
-    print("| Method | Implementation | ms, 150 px | ms, 512 px | Difference, median / worst tile | Passed through |")
-    print("| --- | --- | --- | --- | --- | --- |")
+    rows = ["| Method | Implementation | ms, 150 px | ms, 512 px | Difference, median / worst tile | Passed through |"]
+    rows.append("| --- " * 6 + "|")
     for method in METHODS:
         ours: list[Pixels] = []
         for name, normaliser in implementations(method, reference):
@@ -118,7 +118,9 @@ def main() -> None:
             gaps = np.abs(np.array(results, int) - ours).mean(axis=(1, 2, 3))
             gap = "" if results is ours else f"{np.median(gaps):.1f} / {gaps.max():.1f}"
             passed = f"{count_unharmed(normaliser, awkward)} of {len(awkward)}"
-            print(f"| {method} | {name} | {small_ms:.2f} | {run(normaliser, large)[1]:.1f} | {gap} | {passed} |")
+            large_ms = run(normaliser, large)[1]
+            rows.append(f"| {method} | {name} | {small_ms:.2f} | {large_ms:.1f} | {gap} | {passed} |")
+    print(*rows, sep="\n")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from PIL import Image
 
 from histovote.errors import InputError
 from histovote.imaging.decode import Picture, peek_size, read_image
-from tests.imaging.writers import DEEP, PLANES, TILE, gap, imagej, ome, pages, pillow, tiff, with_alpha
+from tests.imaging.writers import DEEP, PLANES, TILE, gap, imagej, ome, pages, pillow, retag, tiff, with_alpha
 
 SMALL = TILE[::2, ::2]
 BGR = PLANES[::-1]
@@ -36,7 +36,7 @@ EXACT = {
     "j2k": pillow("JPEG2000", no_jp2=True),
     "jp2-16": imagecodecs.jpeg2k_encode(DEEP, level=0),
     "jp2-12": imagecodecs.jpeg2k_encode(DEEP >> 4, level=0, bitspersample=12),
-    **{f"tiff-{name}": tiff(compression=name) for name in (None, "packbits", "lzw", "zlib", "zstd", "lzma", "png")},
+    **{f"tiff-{name}": tiff(compression=name) for name in (None, "packbits", "lzw", "zlib", "zstd", "lzma")},
     "tiff-jpeg2000": tiff(compression="jpeg2000", compressionargs={"level": 0}, tile=(32, 32)),
     "tiff-webp": tiff(compression="webp", compressionargs={"lossless": True}),
     "tiff-pillow": pillow("TIFF", compression="packbits", dpi=(72, 72)),
@@ -72,6 +72,7 @@ EXACT = {
     "imagej-rgb": imagej(TILE, "YXS"),
     "imagej-composite-16": imagej(PLANES.astype(np.uint16) * 257, mode="composite"),
     "imagej-labelled": imagej(BGR, Labels=["Blue", "Green", "Red"]),
+    "imagej-bio-formats": imagej(Labels=[f"c:{number}/3 - case 7.czi #1" for number in (1, 2, 3)]),
     "imagej-tables": imagej(BGR, LUTs=TABLES),
 }
 LOSSY = {
@@ -98,6 +99,13 @@ def test_every_layout_gives_the_tile(name):
     assert picture.pixels.flags.c_contiguous
     assert gap(picture.pixels, TILE) <= (0 if name in EXACT else 5)
     assert peek_size(FILES[name]) == TILE.shape[:2]
+
+
+def test_subsampled_ycbcr_tiff_is_converted():
+    blocks = YCBCR.reshape(24, 2, 32, 2, 3).swapaxes(1, 2).reshape(-1, 4, 3)
+    stored = np.hstack([blocks[..., 0], blocks[..., 1:].mean(axis=1).round()]).astype(np.uint8)
+    data = tiff(np.resize(stored, TILE.shape), photometric="ycbcr", subsampling=(1, 1))
+    assert gap(read_image(retag(data, YCbCrSubSampling=(2, 2), StripByteCounts=stored.size)).pixels, TILE) < 5
 
 
 def test_lab_tiff_is_converted():

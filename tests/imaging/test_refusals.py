@@ -1,5 +1,7 @@
+import gc
 import io
 import struct
+import sys
 import tracemalloc
 
 import imagecodecs
@@ -123,6 +125,17 @@ def test_a_truncated_file_is_never_filled_in(name, share):
     error = refusal(WHOLE[name][: max(20, int(len(WHOLE[name]) * share))])
     assert "truncated" in error.message
     assert error.code == "truncated" or share == 0.01
+
+
+@pytest.mark.parametrize("name", [*KINDS, "WEBP"])
+def test_damaged_files_do_not_wear_out_the_interpreter(name):
+    """Before Python 3.12, a decoder that drops a reference to None on each failure aborts the process in the end."""
+    data = WHOLE[name][: len(WHOLE[name]) // 2]
+    gc.collect()
+    before = sys.getrefcount(None)
+    for _ in range(200):
+        refusal(data)
+    assert sys.getrefcount(None) > before - 100
 
 
 def test_a_truncated_pillow_image_is_an_input_error():

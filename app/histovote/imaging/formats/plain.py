@@ -1,15 +1,16 @@
 """PNG, JPEG, WebP, BMP and JPEG 2000.
 
-Pillow reads the headers. imagecodecs decodes most pixels: it keeps all 16 bits, writes straight into an array and
-releases the GIL.
+Pillow reads the headers. imagecodecs decodes most pixels: it writes straight into an array and releases the GIL.
 """
 
+import io
 import math
 import os
 import struct
 from typing import BinaryIO
 
 import imagecodecs
+import numpy as np
 from PIL import BmpImagePlugin, ImageFile, Jpeg2KImagePlugin, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from histovote.arrays import Pixels
@@ -17,7 +18,7 @@ from histovote.errors import InputError
 from histovote.imaging import refusals
 from histovote.imaging.formats import pillow
 from histovote.imaging.picture import Header, check_bytes, check_size
-from histovote.imaging.samples import to_rgb
+from histovote.imaging.samples import Samples, to_rgb
 
 MAX_SCANS = 100
 """Of a progressive JPEG. Encoders write about ten, and each costs a pass over the whole image."""
@@ -32,7 +33,8 @@ PARSERS: dict[str, type[ImageFile.ImageFile]] = {
     "BMP": BmpImagePlugin.BmpImageFile,
     "JPEG 2000": Jpeg2KImagePlugin.Jpeg2KImageFile,
 }
-_CODECS = {"PNG": "png_decode", "JPEG": "jpeg8_decode", "WebP": "webp_decode", "JPEG 2000": "jpeg2k_decode"}
+# Not png_decode: each damaged file drops a reference to None there, until Python 3.11 aborts.
+_CODECS = {"PNG": "spng_decode", "JPEG": "jpeg8_decode", "WebP": "webp_decode", "JPEG 2000": "jpeg2k_decode"}
 _END_OF_IMAGE = b"\xff\xd9"
 
 
@@ -55,8 +57,10 @@ def read_header(file: BinaryIO, kind: str, size: int, max_pixels: int) -> Header
         data = file.read()
         if kind == "JPEG":
             _check_scans(data, pixels_at)
-        if kind == "BMP" or image.mode == "CMYK":
+        if kind == "BMP" or image.mode == "CMYK" or "transparency" in image.info:
             return pillow.to_pixels(image)
+        if kind == "PNG" and image.tile[0].args == "RGB;16B":
+            return to_rgb(_read_deep_png(data), profile=image.info.get("icc_profile"))
         return to_rgb(getattr(imagecodecs, _CODECS[kind])(data), profile=image.info.get("icc_profile"))
 
     return Header(image.height, image.width, load, pillow.find_mpp(image), pillow.find_orientation(image))
@@ -69,6 +73,17 @@ def ends_early(file: BinaryIO, kind: str, size: int) -> bool:
         return size < int.from_bytes(file.read(4), "little") + (8 if kind == "WebP" else 0)
     file.seek(-min(size, 16), os.SEEK_END)
     return (b"IEND" if kind == "PNG" else _END_OF_IMAGE) not in file.read()
+
+
+def _read_deep_png(data: bytes) -> Samples:
+    """spng_decode lacks 16-bit RGB, and Pillow keeps one byte of two. The low one counts at 14 bits or fewer."""
+    high = np.asarray(PARSERS["PNG"](io.BytesIO(data)))
+    if high.max() >= 2**6:
+        return high
+    swapped = PARSERS["PNG"](io.BytesIO(data))
+    swapped.tile = [swapped.tile[0]._replace(args="RGB;16L")]
+    samples: Samples = high.astype(np.uint16) << 8 | np.asarray(swapped)
+    return samples
 
 
 def _check_scans(data: bytes, start: int) -> None:

@@ -26,11 +26,13 @@ DARK_FIELD = 32
 def read_header(file: BinaryIO, size: int, max_pixels: int) -> Header:
     """Read pages, never `series`: that would open any other file that the OME-XML names."""
     tiff = tifffile.TiffFile(file, name="image.tif", is_lsm=False, is_ndpi=False, is_scanimage=False)
+    if not tiff.pages or _lost_description(tiff):
+        raise refusals.truncated("TIFF")
     pages = _full_size_pages(tiff)
     page = pages[0]
     height, width = page.imagelength, page.imagewidth
     check_size(height, width, max_pixels)
-    if _lost_description(tiff) or (tiff_pages.is_grey(page) and _lost_pages(tiff)):
+    if tiff_pages.is_grey(page) and _lost_pages(tiff):
         raise refusals.truncated("TIFF")
     metadata = _metadata(tiff, page)
     separate = _has_separate_channels(pages, metadata)
@@ -53,8 +55,6 @@ def find_mpp(tiff: tifffile.TiffFile) -> float | None:
 def _full_size_pages(tiff: tifffile.TiffFile) -> list[TiffPage]:
     """The largest page, then any that are no mere thumbnail, pyramid level, label or mask."""
     pages = [page.aspage() for page in itertools.islice(tiff.pages, MAX_PAGES + 1)]
-    if not pages:
-        raise refusals.truncated("TIFF")
     if pages[0].is_svs:
         return pages[:1]
     if pages[0].is_reduced and pages[0].subifds:

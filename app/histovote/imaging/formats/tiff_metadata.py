@@ -12,7 +12,10 @@ _RESOLUTION_UNITS = {2: INCH, 3: 1e4, 4: 1e3, 5: 1.0}
 
 _NAMED_COLOURS = {"red": 0, "r": 0, "green": 1, "g": 1, "blue": 2, "b": 2}
 _PURE_COLOURS = {0xFF0000: 0, 0x00FF00: 1, 0x0000FF: 2}
-_NO_DYE = re.compile(r"(c|ch|channel)?[\W\d_]*|.*(bright|\bbf\b|rgb|h&e).*")
+_DYE = re.compile(
+    r"(?<![a-z])(dapi|hoechst|fitc|tritc|e?[gryc]fp|mcherry|texas|alexa|af ?\d{3}|cy ?\d|opal|atto|dylight|residual)"
+    r"(?![a-z])|fluor"
+)
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,7 @@ def resolution_mpp(resolution: tuple[float, float], unit: int | None) -> float |
 def rgb_order(channels: tuple[Channel, ...]) -> list[int]:
     """Which of three channels are red, green and blue: by name, else by display colour, else as they come."""
     names = [channel.name.strip().lower() for channel in channels]
-    dyes = any(name not in _NAMED_COLOURS and not _NO_DYE.fullmatch(name) for name in names)
-    if dyes or any(channel.fluorescent for channel in channels):
+    if any(map(_DYE.search, names)) or any(channel.fluorescent for channel in channels):
         listed = ", ".join(repr(channel.name[:40]) for channel in channels)
         raise refusals.multi_channel(f"channels other than red, green and blue ({listed})")
     by_name = [_NAMED_COLOURS.get(name) for name in names]
