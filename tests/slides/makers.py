@@ -35,14 +35,19 @@ def reduce(pixels, times):
     return np.asarray(Image.fromarray(pixels).reduce(times))
 
 
-def write_svs(path, pixels, mpp=0.5, levels=(), compression="zlib"):
+def write_svs(path, pixels, mpp=0.5, levels=(), compression="zlib", **more):
     """An Aperio slide, lossless by default. `levels` are the downsamples beyond level 0."""
     path.parent.mkdir(parents=True, exist_ok=True)
     description = "Aperio Image Library\nsynthetic" + (f"|MPP = {mpp}" if mpp is not None else "")
     with tifffile.TiffWriter(path) as tiff:
         for times in (1, *levels):
             tiff.write(
-                reduce(pixels, times), tile=(128, 128), compression=compression, description=description, metadata=None
+                reduce(pixels, times),
+                tile=(128, 128),
+                compression=compression,
+                description=description,
+                metadata=None,
+                **more,
             )
     return path
 

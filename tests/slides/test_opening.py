@@ -1,4 +1,5 @@
 import numpy as np
+import openslide
 import pytest
 import tifffile
 from hypothesis import given
@@ -6,10 +7,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from histovote.errors import InputError
+from histovote.imaging.resample import resize
 from histovote.slides import opening
 from histovote.slides.opening import find_slides, open_slide
 from histovote.slides.tiff_source import TiffSource
-from tests.slides.makers import enlarge, mosaic, write_ome, write_scn, write_svs, write_tiff
+from tests.slides.makers import enlarge, mosaic, reduce, write_ome, write_scn, write_svs, write_tiff
 
 PIXELS = np.ascontiguousarray(mosaic(margin=1)[0][:-7, :-13])
 
@@ -64,6 +66,27 @@ def test_the_coarsest_level_with_enough_detail_is_read(tmp_path, write, tile_mpp
         assert slide.level_for(tile_mpp) == level
 
 
+@pytest.mark.parametrize("colours", [{}, {"compressionargs": {"outcolorspace": "rgb"}}])
+def test_jpeg_tiles_give_the_levels_that_a_pyramid_lacks(tmp_path, colours):
+    pixels = resize(PIXELS[:300, :360], 1200, 1440)
+    path = write_svs(tmp_path / "a.svs", pixels, 0.25, levels=(8,), compression="jpeg", **colours)
+    check_against_openslide(path, [1, 2, 4, 8, 16, 32, 64])
+
+
+def test_a_real_aperio_slide_reads_as_in_openslide(real_data):
+    check_against_openslide(real_data / "slides/cmu-1-small-region.svs", [1, 2, 4, 8])
+
+
+def check_against_openslide(path, downsamples):
+    with open_slide(path, None, 0.5) as slide, openslide.OpenSlide(path) as reference:
+        assert [level.downsample for level in slide.source.levels] == downsamples
+        expected = np.asarray(reference.read_region((200, 400), 0, (1000, 800)).convert("RGB"))
+        assert np.array_equal(slide.source.read(0, (200, 400, 1000, 800)), expected)
+        for level, times in ((1, 2), (2, 4)):
+            reduced = slide.source.read(level, tuple(side // times for side in (200, 400, 1000, 800)))
+            assert np.abs(reduced.astype(int) - reduce(expected, times)).mean() < 1
+
+
 def test_a_view_has_no_seams_between_blocks(tmp_path):
     pixels = mosaic(2, 20, margin=1)[0]
     with open_slide(write_tiff(tmp_path / "a.tif", enlarge(pixels, 4), mpp=0.125), None, 0.5) as slide:
@@ -107,6 +130,14 @@ def test_a_missing_or_absurd_scale_points_to_the_option(tmp_path, name, write, c
 
 def zero_the_middle(data):
     return data[: len(data) // 3] + bytes(len(data) // 3) + data[2 * (len(data) // 3) :]
+
+
+@pytest.mark.parametrize("downsample", [1, 2])
+def test_damaged_jpeg_tiles_are_an_error(tmp_path, downsample):
+    path = write_svs(tmp_path / "a.svs", PIXELS, compression="jpeg")
+    path.write_bytes(zero_the_middle(path.read_bytes()))
+    with pytest.raises(InputError, match="corrupt"), open_slide(path, None, 0.5) as slide:
+        slide.view((0, 0, *slide.size), downsample)
 
 
 @pytest.mark.parametrize("name", ["a.svs", "pyramid.tif", "strips.tif", "Größe 1.PNG"])

@@ -54,7 +54,6 @@ def tiles(
     """
     from histovote.registry import Registry
     from histovote.slides import cut_tiles
-    from histovote.slides.training_set import LABELS
 
     if tile_size is None or tile_mpp is None:
         card = Registry(registry).resolve(ref).card()
@@ -63,9 +62,8 @@ def tiles(
             raise UsageError("no_model_mpp", f"{card.name} has no scale to lend. Give --tile-mpp.")
     results = cut_tiles(slides, annotations, out, tile_size=tile_size, tile_mpp=tile_mpp, report=_report, **settings)
     if total := sum(sum(result.counts.values()) for result in results):
-        labels = click.format_filename(out / LABELS)
         click.echo(
-            f"{total:,} tiles of {tile_size} px at {tile_mpp:g} mpp. To train on the set, give {labels} as DATA."
+            f"{total:,} tiles of {tile_size} px at {tile_mpp:g} mpp. The set is in {click.format_filename(out)}."
         )
     if any(result.error for result in results):
         raise SystemExit(1)

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from histovote.arrays import Flags, Indices
 from histovote.imaging.resample import resize
-from histovote.slides.colours import REJECTED, Colour, class_colours
+from histovote.slides.colours import OPACITY, REJECTED, Colour, class_colours
+from histovote.slides.legend import draw_legend, draw_locator, draw_scale, stripes
+from histovote.slides.lettering import FAINT, RULE, write
 from histovote.slides.slide import Slide
 from histovote.slides.sources import Box
 from histovote.slides.summary import Findings
@@ -16,11 +18,6 @@ from histovote.slides.tissue import Tissue
 _PANEL = 1200
 _GAP = 24
 _HEAD = 96
-_LEGEND = 460
-_LINE = 36
-_LOCATOR = 240
-_OPACITY = 0.62
-_INK, _FAINT, _RULE = (25, 25, 25), (105, 105, 105), (190, 190, 190)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,19 +33,22 @@ def draw_map(slide: Slide, tissue: Tissue, tiles: Labels, findings: Findings, ti
     plain = _panel(slide, tissue, frame)
     colours = class_colours(len(findings.classes))
     painted = _paint(plain, frame, tiles, colours)
-    legend = _legend(findings, colours, _locator(tissue, frame) if frame[2:] != slide.size else None)
+    legend = draw_legend(findings, colours)
+    locator = draw_locator(tissue, frame) if frame[2:] != slide.size else Image.new("RGB", (0, 0))
 
     # The panels lie side by side, or one above the other for a wide slide.
     step = (plain.width + _GAP, 0) if plain.width < 1.3 * plain.height else (0, plain.height + _GAP)
-    right, bottom = _GAP + step[0] + plain.width, _HEAD + max(step[1] + plain.height, legend.height)
-    page = Image.new("RGB", (right + _LEGEND + 2 * _GAP, bottom + _GAP), "white")
-    draw = ImageDraw.Draw(page)
-    draw.text((_GAP, 16), _fit(title, 30, page.width - 2 * _GAP), _INK, _font(30))
-    draw.text((_GAP, 56), f"{model}. For research, not diagnosis.", _FAINT, _font(20))
-    _draw_scale(plain, frame[2] * slide.mpp[0] / plain.width)
+    right, bottom = _GAP + step[0] + plain.width, _HEAD + step[1] + plain.height
+    height = max(bottom + 2 * _GAP + 8, _HEAD + legend.height + locator.height + _GAP)
+    page = Image.new("RGB", (right + legend.width + 2 * _GAP, height), "white")
     for number, panel in enumerate((plain, painted)):
-        page.paste(ImageOps.expand(panel, 1, _RULE), (_GAP + number * step[0] - 1, _HEAD + number * step[1] - 1))
+        page.paste(ImageOps.expand(panel, 1, RULE), (_GAP + number * step[0] - 1, _HEAD + number * step[1] - 1))
     page.paste(legend, (right + _GAP, _HEAD))
+    page.paste(locator, (right + _GAP, _HEAD + legend.height))
+    draw = ImageDraw.Draw(page)
+    write(draw, (_GAP, 44), title, 30, width=page.width - 2 * _GAP)
+    write(draw, (_GAP, 76), f"{model}. For research, not diagnosis.", ink=FAINT)
+    draw_scale(draw, (_GAP, bottom + 14), frame[2] * slide.mpp[0] / plain.width)
     return page
 
 
@@ -86,80 +86,5 @@ def _paint(plain: Image.Image, frame: Box, tiles: Labels, colours: list[Colour])
         index[top:bottom, left:right], unsure[top:bottom, left:right] = code, doubt
     grey = plain.convert("L").point(lambda level: 90 + level * 165 // 255).convert("RGB")
     paint = Image.fromarray(np.array([(0, 0, 0), *colours, REJECTED], np.uint8)[index])
-    opacity = np.where(unsure & _stripes(index.shape), 0, index > 0) * round(255 * _OPACITY)
+    opacity = np.where(unsure & stripes(*index.shape), 0, index > 0) * round(255 * OPACITY)
     return Image.composite(paint, grey, Image.fromarray(opacity.astype(np.uint8)))
-
-
-def _stripes(shape: tuple[int, ...]) -> Flags:
-    stripes: Flags = np.add.outer(np.arange(shape[0], dtype=np.int16), np.arange(shape[1], dtype=np.int16)) % 8 < 3
-    return stripes
-
-
-def _legend(findings: Findings, colours: list[Colour], locator: Image.Image | None) -> Image.Image:
-    height = (len(colours) + 5) * _LINE + (locator.height + _GAP if locator else 0)
-    legend = Image.new("RGB", (_LEGEND, height), "white")
-    draw = ImageDraw.Draw(legend)
-
-    def row(line: float, name: str, area: str, share: str, swatch: Colour | None = None, ink: Colour = _INK) -> None:
-        y = round(line * _LINE)
-        if swatch:
-            legend.paste(
-                Image.blend(Image.new("RGB", (26, 26), (205,) * 3), Image.new("RGB", (26, 26), swatch), _OPACITY),
-                (0, y),
-            )
-        draw.text((38 if swatch else 0, y + 20), _fit(name, 21, 225), ink, _font(21), "ls")
-        draw.text((_LEGEND - 90, y + 20), area, ink, _font(21), "rs")
-        draw.text((_LEGEND - 2, y + 20), share, ink, _font(21), "rs")
-
-    def share_row(line: float, name: str, share: float, swatch: Colour | None) -> None:
-        row(line, name, f"{share * findings.area_mm2:,.{digits}f}", f"{share:.1%}", swatch, _INK if share else _FAINT)
-
-    digits = 3 if findings.area_mm2 < 10 else 1
-    row(0, "Class", "Area, sq mm", "Share", ink=_FAINT)
-    for line, (colour, (name, found)) in enumerate(zip(colours, findings.classes.items(), strict=True), 1):
-        share_row(line, name, found.share, colour)
-    line = len(colours) + 1
-    share_row(line, "rejected", findings.rejected_share, REJECTED)
-    draw.line((0, (line + 1) * _LINE + 2, _LEGEND, (line + 1) * _LINE + 2), _RULE)
-    row(
-        line + 1.3,
-        f"{findings.tiles:,} tiles" if findings.tiles else "No tissue",
-        f"{findings.area_mm2:,.{digits}f}",
-        "",
-    )
-    share_row(line + 2.3, "of which uncertain", findings.uncertain_share, _FAINT)
-    legend.paste("white", (0, round((line + 2.3) * _LINE)), Image.fromarray(_stripes((26, 26))))
-    if locator:
-        legend.paste(locator, (0, height - locator.height))
-    return legend
-
-
-def _locator(tissue: Tissue, frame: Box) -> Image.Image:
-    """The whole slide, with the part that is shown marked on it."""
-    scale = _LOCATOR / max(tissue.size)
-    width, height = (max(1, round(side * scale)) for side in tissue.size)
-    locator = Image.fromarray(resize(tissue.overview, height, width)).copy()
-    x, y, wide, tall = (side * scale for side in frame)
-    ImageDraw.Draw(locator).rectangle((x, y, x + wide, y + tall), outline=_INK, width=2)
-    return ImageOps.expand(locator, 1, _RULE)
-
-
-def _draw_scale(panel: Image.Image, mpp: float) -> None:
-    """A bar of a round length, up to a quarter of the panel's width."""
-    lengths = [first * 10.0**power for power in range(-3, 6) for first in (1, 2, 5)]
-    length = max((each for each in lengths if each / mpp <= panel.width / 4), default=lengths[0])
-    draw, bottom, text = ImageDraw.Draw(panel), panel.height - 18, f"{length / 1000:g} mm"
-    draw.rectangle((10, bottom - 40, 26 + max(length / mpp, _font(20).getlength(text)), bottom + 8), "white")
-    draw.rectangle((18, bottom - 5, 18 + length / mpp, bottom), _INK)
-    draw.text((18, bottom - 14), text, _INK, _font(20), "ls")
-
-
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    return ImageFont.load_default(size)
-
-
-def _fit(text: str, size: int, width: int) -> str:
-    text, font = " ".join(text.split()), _font(size)
-    while font.getlength(text) > width:
-        text = text[:-4] + "..."
-    return text

@@ -1,5 +1,6 @@
 """Spreading slides over a Dask cluster. Workers read slides and write results themselves, on a shared file system."""
 
+import logging
 import threading
 from collections.abc import Generator, Sequence
 from functools import lru_cache
@@ -13,6 +14,7 @@ from histovote.registry import Registry
 from histovote.slides.scan import Job, scan
 from histovote.slides.summary import Summary
 
+_log = logging.getLogger(__name__)
 _loading = threading.Lock()
 
 
@@ -25,23 +27,27 @@ def scan_on_cluster(
     except ImportError as error:
         raise UsageError("no_dask", "--scheduler needs Dask: pip install 'histovote[cluster]'") from error
     try:
-        client = distributed.Client(address, set_as_default=False)
+        client = distributed.Client(address, set_as_default=False)  # type: ignore[no-untyped-call]
     except ValueError as error:
         raise UsageError("bad_scheduler", f"{address!r} is no scheduler's address, such as tcp://HOST:8786.") from error
     except (OSError, RuntimeError, TypeError) as error:
         raise HistovoteError("no_scheduler", f"Can't reach a Dask scheduler at {address}: {error}") from error
     with client:
+        if not client.nthreads():  # type: ignore[no-untyped-call]
+            _log.warning("The scheduler has no workers yet. Waiting for them.")
         # Large files go first, so that no long slide is left to run alone at the end.
         futures = {
             client.submit(scan_in_worker, job, registry, device, pure=False, priority=job.origin.bytes): job
             for job in jobs
         }
-        for future in distributed.as_completed(futures, loop=client.loop):
+        for future in distributed.as_completed(futures, loop=client.loop):  # type: ignore[no-untyped-call]
             try:
                 yield futures[future], future.result()
             except distributed.KilledWorker:
                 message = "Every worker that tried this slide died. They may need more memory, or more time."
                 yield futures[future], InputError("killed_workers", message)
+            except ImportError as error:
+                raise HistovoteError("bad_worker", f"Every worker needs this release of histovote: {error}.") from error
             except distributed.client.FutureCancelledError as error:
                 raise HistovoteError(
                     "no_scheduler", f"The Dask scheduler at {address} has gone. A rerun keeps the finished slides."

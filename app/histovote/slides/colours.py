@@ -5,6 +5,7 @@ import colorsys
 Colour = tuple[int, int, int]
 
 REJECTED: Colour = (70, 70, 70)
+OPACITY = 0.62
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and then some that differ from those.
 _PALETTE: list[Colour] = [

@@ -16,7 +16,7 @@ from histovote.imaging.resample import MAX_MPP, MIN_MPP
 from histovote.imaging.windows import MAX_ENLARGEMENT
 from histovote.slides.slide import Slide
 from histovote.slides.sources import OpenSlideSource, PictureSource, Source, open_with_openslide
-from histovote.slides.tiff_source import TiffSource, streams
+from histovote.slides.tiff_source import TiffSource, is_jpeg, pyramid, streams
 from histovote.slides.troubles import corrupt, reading
 
 SCANNER_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".dcm", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi"})
@@ -87,27 +87,30 @@ def _open_source(path: Path) -> tuple[Source, Mpp]:
     with path.open("rb") as file:
         is_tiff = file.read(4) in _TIFF_STARTS
     vendor = openslide.OpenSlide.detect_format(path)
-    if vendor not in (None, "generic-tiff"):
-        scanned = OpenSlideSource(open_with_openslide(path))
-        return scanned, scanned.mpp
     if vendor is None and path.suffix.lower() in SCANNER_SUFFIXES:
         beside = " (it needs the folder of the same name beside it)" if path.suffix.lower() == ".mrxs" else ""
         raise corrupt(f"OpenSlide doesn't recognise this {path.suffix} file{beside}")
-    if is_tiff and (opened := _open_tiff(path, tiled=vendor is not None)):
+    if is_tiff and vendor in (None, "generic-tiff", "aperio") and (opened := _open_tiff(path, vendor)):
         return opened
-    return _open_plain(path)
+    if vendor in (None, "generic-tiff"):
+        return _open_plain(path)
+    scanned = OpenSlideSource(open_with_openslide(path))
+    return scanned, scanned.mpp
 
 
-def _open_tiff(path: Path, *, tiled: bool) -> tuple[Source, Mpp] | None:
-    """None leaves the file to the decoder, which takes more kinds of pixel and explains those that it refuses."""
+def _open_tiff(path: Path, vendor: str | None) -> tuple[Source, Mpp] | None:
+    """None leaves an Aperio slide to OpenSlide, and any other file to the decoder, which explains what it refuses."""
     with ExitStack() as stack:
         tiff = stack.enter_context(tifffile.TiffFile(path))
         mpp, page = find_mpp(tiff), tiff.pages.first
+        # Aperio's JPEG 2000 and its missing tiles have meanings of their own.
+        if vendor == "aperio" and not all(is_jpeg(each) and all(each.databytecounts) for each in pyramid(tiff)):
+            return None
         source: Source
         if streams(tiff):
             source = TiffSource(tiff)
             stack.pop_all()
-        elif tiled and page.samplesperpixel >= 3 and page.imagewidth * page.imagelength > MAX_PIXELS:
+        elif vendor and page.samplesperpixel >= 3 and page.imagewidth * page.imagelength > MAX_PIXELS:
             source = OpenSlideSource(open_with_openslide(path))
         else:
             return None

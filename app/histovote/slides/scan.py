@@ -53,14 +53,16 @@ def scan(model: Model, job: Job, progress: Progress | None = None) -> Summary:
         findings = measure(classes, tiles.labels, tiles.uncertain, tiles.boxes, slide.mpp)
         caption = f"{job.model.name}@{job.model.version}, {settings.fusion} rule"
         draw_map(slide, tissue, tiles, findings, name, caption).save(picture, compress_level=1)
-        level = slide.level_for(settings.tile_mpp)
+        level = slide.source.levels[slide.level_for(settings.tile_mpp)]
         summary = Summary(
             **dict(findings),
             slide=job.origin,
             model=job.model,
             settings=settings,
             device=model.device,
-            geometry=Geometry(size=slide.size, origin=slide.origin, mpp=slide.mpp, tile=grid.field, level=level),
+            geometry=Geometry(
+                size=slide.size, origin=slide.origin, mpp=slide.mpp, tile=grid.field, downsample=level.downsample
+            ),
             files={file.name: folder.sha256(file) for file in (table, shapes, picture)},
         )
         folder.publish(draft, job.out, name, summary)

@@ -44,7 +44,8 @@ class Geometry(Record):
     mpp: tuple[float, float]
     tile: tuple[int, int]
     """A tile's width and height in level 0."""
-    level: int
+    downsample: float
+    """That of the pyramid level that tiles were read from."""
 
 
 class ClassArea(Record):

@@ -1,5 +1,9 @@
-"""TIFFs of no scanner's own format, read piece by piece. OpenSlide takes no strips, nor the pyramid of an OME-TIFF."""
+"""TIFFs, read piece by piece.
 
+OpenSlide takes no strips, nor the pyramid of an OME-TIFF, and it is several times slower on JPEG tiles.
+"""
+
+import io
 import itertools
 import math
 import threading
@@ -9,12 +13,16 @@ from functools import lru_cache
 import numpy as np
 import tifffile
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 
 from histovote.arrays import Pixels
 from histovote.imaging.formats.tiff import MAX_PAGES
 from histovote.slides.sources import CACHE_BYTES, Box, Level, on_white
 
 _RAW_ROWS = 16
+_JPEG_START = b"\xff\xd8"
+_JPEG_IS_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
+"""Adobe's marker. Without it, a decoder takes Aperio's RGB tiles for YCbCr."""
 
 
 def streams(tiff: tifffile.TiffFile) -> bool:
@@ -23,22 +31,26 @@ def streams(tiff: tifffile.TiffFile) -> bool:
     return _is_plain(first) and all(other.imagewidth < first.imagewidth or other.is_mask for other in others)
 
 
+def is_jpeg(page: tifffile.TiffPage) -> bool:
+    return page.compression == tifffile.COMPRESSION.JPEG
+
+
 def _pages(pages: Iterable[tifffile.TiffPage | tifffile.TiffFrame]) -> list[tifffile.TiffPage]:
     return [page.aspage() for page in itertools.islice(pages, MAX_PAGES)]
 
 
 def _is_plain(page: tifffile.TiffPage) -> bool:
-    jpeg = page.compression == tifffile.COMPRESSION.JPEG and page.photometric == tifffile.PHOTOMETRIC.YCBCR
+    jpeg = is_jpeg(page) and page.photometric == tifffile.PHOTOMETRIC.YCBCR
     return (
         (page.photometric == tifffile.PHOTOMETRIC.RGB or (jpeg and page.planarconfig == tifffile.PLANARCONFIG.CONTIG))
-        and (page.bitspersample, page.dtype, page.imagedepth) == (8, np.uint8, 1)
+        and (page.bitspersample, page.sampleformat, page.imagedepth) == (8, tifffile.SAMPLEFORMAT.UINT, 1)
         and (page.samplesperpixel, *page.extrasamples) in ((3,), (4, tifffile.EXTRASAMPLE.UNASSALPHA))
         and page.tags.valueof("Orientation", 1) == 1
         and math.prod(_piece_shape(page)) * page.samplesperpixel <= CACHE_BYTES // 8
     )
 
 
-def _pyramid(tiff: tifffile.TiffFile) -> list[tifffile.TiffPage]:
+def pyramid(tiff: tifffile.TiffFile) -> list[tifffile.TiffPage]:
     """The first page and its reduced copies. A label or a photograph of the slide is untiled, or of another shape."""
     first, *others = _pages(tiff.pages)
     levels = _pages(first.pages or ()) + [page for page in others if page.is_tiled]
@@ -48,7 +60,7 @@ def _pyramid(tiff: tifffile.TiffFile) -> list[tifffile.TiffPage]:
         slack = 1 + first.imagelength / first.imagewidth
         return scale < 1 and abs(page.imagelength - first.imagelength * scale) <= slack and _is_plain(page)
 
-    return [first, *filter(is_copy, levels)]
+    return [first, *sorted(filter(is_copy, levels), key=lambda page: -page.imagewidth)]
 
 
 def _downsample(first: tifffile.TiffPage, page: tifffile.TiffPage) -> float:
@@ -64,46 +76,85 @@ def _piece_shape(page: tifffile.TiffPage) -> tuple[int, int]:
     return _RAW_ROWS if page.is_final else page.rowsperstrip, page.imagewidth
 
 
+class _Layer:
+    """A page, or a page of JPEG tiles decoded at a half, a quarter or an eighth, which costs less than decoding it."""
+
+    def __init__(self, page: tifffile.TiffPage, downsample: float, shrink: int = 1) -> None:
+        self.page, self.shrink = page, shrink
+        self.level = Level(page.imagewidth // shrink, page.imagelength // shrink, downsample * shrink)
+        tall, wide = _piece_shape(page)
+        self.tall, self.wide = tall // shrink, wide // shrink
+        self.down, self.across = math.ceil(page.imagelength / tall), math.ceil(page.imagewidth / wide)
+        self.planes, self.samples = page.shaped[0], page.shaped[-1]
+        self.raw = page.is_final and not page.is_tiled
+        # These two read the file when first asked, which threads must not do.
+        self._decode = page.decode
+        is_rgb = page.photometric == tifffile.PHOTOMETRIC.RGB and not page.is_jfif
+        tables = (page.jpegtables or b"")[2:-2]
+        self._jpeg_head = _JPEG_START + (_JPEG_IS_RGB if is_rgb else b"") + tables
+
+    def decode(self, data: bytes, index: int) -> Pixels:
+        if self.shrink == 1:
+            piece: Pixels = np.asarray(self._decode(data, index, jpegtables=self.page.jpegtables)[0])[0]
+            return piece
+        if not data.startswith(_JPEG_START):
+            raise ValueError("a tile is no JPEG")
+        try:
+            image = JpegImageFile(io.BytesIO(self._jpeg_head + data[2:]))
+            image.draft(None, (self.wide, self.tall))
+            if (image.mode, image.size) != ("RGB", (self.wide, self.tall)):
+                raise ValueError("a JPEG tile has the wrong shape")
+            return np.asarray(image)
+        except (SyntaxError, OSError) as error:
+            raise ValueError(f"a JPEG tile is damaged ({error})") from error
+
+
+def _layers(tiff: tifffile.TiffFile) -> list[_Layer]:
+    pages = pyramid(tiff)
+    stored = [_Layer(page, _downsample(pages[0], page)) for page in pages]
+    layers = []
+    for layer, coarser in zip(stored, [*(each.level.downsample for each in stored[1:]), math.inf], strict=True):
+        page, downsample = layer.page, layer.level.downsample
+        layers.append(layer)
+        if is_jpeg(page) and page.is_tiled and layer.samples == 3 and layer.tall % 8 == layer.wide % 8 == 0:
+            most = min(0.9 * coarser / downsample, page.imagewidth, page.imagelength)
+            layers += [_Layer(page, downsample, shrink) for shrink in (2, 4, 8) if shrink < most]
+    return layers
+
+
 class TiffSource:
     def __init__(self, tiff: tifffile.TiffFile) -> None:
         self._tiff = tiff
-        self._pages = _pyramid(tiff)
-        first = self._pages[0]
-        self.levels = [Level(page.imagewidth, page.imagelength, _downsample(first, page)) for page in self._pages]
-        self.bounds: Box = (0, 0, first.imagewidth, first.imagelength)
+        self._layers = _layers(tiff)
+        self.levels = [layer.level for layer in self._layers]
+        self.bounds: Box = (0, 0, self.levels[0].width, self.levels[0].height)
         self._lock = threading.Lock()
-        self._piece = lru_cache(CACHE_BYTES // (math.prod(_piece_shape(first)) * first.shaped[-1]))(self._decode)
+        largest = max(layer.tall * layer.wide * layer.samples for layer in self._layers)
+        self._piece = lru_cache(CACHE_BYTES // largest)(self._read_piece)
 
     def read(self, level: int, box: Box) -> Pixels:
         x, y, width, height = box
-        page = self._pages[level]
-        tall, wide = _piece_shape(page)
-        planes, samples = page.shaped[0], page.shaped[-1]
-        pixels = np.full((height, width, planes, samples), 255, np.uint8)
-        tops, lefts = range(y - y % tall, y + height, tall), range(x - x % wide, x + width, wide)
-        for plane, top, left in itertools.product(range(planes), tops, lefts):
-            piece = self._piece(level, plane, top, left)
-            if piece is not None:
+        layer = self._layers[level]
+        pixels = np.full((height, width, layer.planes, layer.samples), 255, np.uint8)
+        tops = range(y - y % layer.tall, y + height, layer.tall)
+        lefts = range(x - x % layer.wide, x + width, layer.wide)
+        for plane, top, left in itertools.product(range(layer.planes), tops, lefts):
+            if (piece := self._piece(layer, plane, top, left)) is not None:
                 part = piece[max(y - top, 0) : y + height - top, max(x - left, 0) : x + width - left]
                 pixels[max(top - y, 0) :, max(left - x, 0) :, plane][: len(part), : part.shape[1]] = part
         flat = pixels.reshape(height, width, -1)
-        return on_white(Image.fromarray(flat)) if page.extrasamples else flat
+        return on_white(Image.fromarray(flat)) if flat.shape[2] == 4 else flat
 
-    def _decode(self, level: int, plane: int, top: int, left: int) -> Pixels | None:
+    def _read_piece(self, layer: _Layer, plane: int, top: int, left: int) -> Pixels | None:
         """One tile or strip, or None where a sparse file has none."""
-        page = self._pages[level]
-        tall, wide = _piece_shape(page)
-        if page.is_final and not page.is_tiled:
-            rows, row_bytes = min(tall, page.imagelength - top), wide * page.shaped[-1]
+        page = layer.page
+        if layer.raw:
+            rows, row_bytes = min(layer.tall, page.imagelength - top), layer.wide * layer.samples
             data = self._bytes(page.dataoffsets[0] + (plane * page.imagelength + top) * row_bytes, rows * row_bytes)
-            return np.frombuffer(data, np.uint8).reshape(rows, wide, -1)
-        down, across = math.ceil(page.imagelength / tall), math.ceil(page.imagewidth / wide)
-        index = (plane * down + top // tall) * across + left // wide
-        if not page.databytecounts[index]:
-            return None
-        data = self._bytes(page.dataoffsets[index], page.databytecounts[index])
-        piece = page.decode(data, index, jpegtables=page.jpegtables)[0]
-        return None if piece is None else piece[0]
+            return np.frombuffer(data, np.uint8).reshape(rows, layer.wide, -1)
+        index = (plane * layer.down + top // layer.tall) * layer.across + left // layer.wide
+        count = page.databytecounts[index]
+        return layer.decode(self._bytes(page.dataoffsets[index], count), index) if count else None
 
     def _bytes(self, offset: int, count: int) -> bytes:
         with self._lock:

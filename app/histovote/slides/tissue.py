@@ -70,7 +70,7 @@ def tissue_mask(overview: Pixels, mpp: float) -> Flags:
     """Which pixels of a low-power view are tissue."""
     green = np.ascontiguousarray(overview[..., 1])
     darkness = ndimage.black_tophat(green, _odd(MEMBRANE_UM / mpp))
-    pinkness = (overview[..., 0].astype(np.int16) + overview[..., 2]) // 2 - green
+    pinkness: NDArray[np.int16] = np.add(overview[..., 0], overview[..., 2], dtype=np.int16) // 2 - green
     # Scanners fill what they skip with white or black.
     scanned = (green > 0) & (green < 255)
     stained = (darkness >= DARKER) | (scanned & (pinkness >= _tint(green, pinkness) + PINKER))
