@@ -35,13 +35,14 @@ class Answers:
 
 def ask(network: Network, tiles: Pixels, settings: Settings) -> Answers:
     """Run the graph as its makers would, with the preprocessing done outside it."""
-    output, scores = _pick_output(_run(network, tiles), settings)
-    kind = _kind(scores, settings.scores)
-    features = _last_layer_input(network.model.graph, output)
-    values = _run(network, tiles[:1], features).get(features) if features else None
-    if values is None:
+    graph = network.model.graph
+    inner = {value.name: _last_layer_input(graph, value.name) for value in graph.output}
+    found = _run(network, tiles, {name for name in inner.values() if name and name not in inner})
+    output, scores = _pick_output({name: found[name] for name in inner if name in found}, settings)
+    kind, features = _kind(scores, settings.scores), inner[output]
+    if features is None or features not in found:
         return Answers(output, kind, scores.astype(np.float32))
-    return Answers(output, kind, scores.astype(np.float32), features, values.shape[1])
+    return Answers(output, kind, scores.astype(np.float32), features, found[features].shape[1])
 
 
 def start(model: bytes) -> Callable[[dict[str, Any]], dict[str, Any]]:
@@ -67,16 +68,15 @@ def _runtime_errors() -> Iterator[None]:
         raise ModelError("bad_graph", f"ONNX Runtime can't run it: {error}") from error
 
 
-def _run(network: Network, tiles: Pixels, inner: str | None = None) -> dict[str, NDArray[Any]]:
-    """Each output that has a row of floats for each tile, and the tensor `inner` too."""
+def _run(network: Network, tiles: Pixels, inner: set[str]) -> dict[str, NDArray[Any]]:
+    """Each output that has a row of floats for each tile, and the tensors `inner` too."""
     steps = network.preprocessing
     pixels = (tiles[..., :: -1 if steps.bgr else 1] / steps.divisor - steps.mean) / steps.std
     pixels = pixels.transpose(0, 3, 1, 2) if network.channels_first else pixels
     pixels = pixels.astype(onnx.helper.tensor_dtype_to_np_dtype(network.input.type.tensor_type.elem_type))
     outputs = network.model.graph.output
     declared = len(outputs)
-    if inner and all(value.name != inner for value in outputs):
-        outputs.add(name=inner)
+    outputs.extend(onnx.ValueInfoProto(name=name) for name in inner)
     run = start(network.model.SerializeToString())
     del outputs[declared:]
     batch = network.batch or 1
