@@ -1,0 +1,223 @@
+"""Checks the CUDA path against the CPU, and times it beside plain ONNX Runtime and eager PyTorch.
+
+    python -m benchmarks.cuda TILES [--registry DIR] [--model REF]
+
+TILES is labelled data. The PyTorch rows need torch and timm. Each contender has a process of its own, since one CUDA
+error spoils a process. They load side by side, and are then timed one at a time, from host memory to host memory.
+"""
+
+import argparse
+import itertools
+import logging
+import multiprocessing
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.measure import labelled_tiles, median_seconds, processor, table
+from histovote.arrays import Floats, Indices, Pixels
+from histovote.model.card import Card
+from histovote.model.cuda import CudaMembers, Tuning
+from histovote.model.devices import PROVIDER, why_no_gpu, why_no_libraries
+from histovote.model.engine import run_graph, served_files
+from histovote.model.model import Model
+from histovote.names import DEFAULT_MODEL
+from histovote.registry import Registry
+
+BATCHES = {"1": [1], "32": [32], "256": [256], "ragged": [1, 3, 7, 12, 25, 33, 50, 100, 150, 200]}
+SECONDS_A_CASE = 0.3
+SECONDS_TO_LOAD = 58
+SECONDS_IN_ALL = 85
+
+TIMM_NAMES = {"inceptionv3": "inception_v3", "mobilenetv2": "mobilenetv2_100", "mobilenetv4": "mobilenetv4_conv_small"}
+
+Run = Callable[[Pixels], Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    card: Card
+    tiles: Pixels
+    labels: Indices
+    paths: list[Path]
+    exact: list[Floats]
+    """Each member's probabilities in float32 on the CPU."""
+
+    def float32_files(self) -> list[Path]:
+        return [self.folder / member.graphs["float32"].file for member in self.card.members]
+
+
+def compare(job: Job, run: Callable[[Pixels], list[Floats]], sizes: tuple[int, ...]) -> str:
+    """The gate on the real GPU, at each batch size. Every batch differs, so a stale replay would show."""
+    lines = []
+    for size in sizes:
+        parts = [run(job.tiles[start : start + size]) for start in range(0, len(job.tiles), size)]
+        for member, exact, pieces in zip(job.card.members, job.exact, zip(*parts, strict=True), strict=True):
+            found = np.concatenate(pieces)
+            change = np.mean(found.argmax(1) == job.labels) - np.mean(exact.argmax(1) == job.labels)
+            lines.append(
+                f"  batch {size}, {member.name}: {np.mean(found.argmax(1) == exact.argmax(1)):.2%} of labels agree, "
+                f"accuracy {100 * change:+.2f} points, largest gap {np.abs(found - exact).max():.4f}"
+            )
+    return "\n".join(lines)
+
+
+def engine(job: Job, *, float32: bool = False, **changes: Any) -> tuple[Run, str]:
+    tuning, started = replace(Tuning(), **changes), time.perf_counter()
+    files = job.float32_files() if float32 else served_files(job.folder, job.card, "cuda")
+    members = CudaMembers(files, job.card.tile_size, tuning)
+    first = time.perf_counter() - started
+    members.warm()
+    note = f"loaded in {first:.1f} s, warm in {time.perf_counter() - started:.1f} s; CUDA graphs: {members.captured}"
+    run = partial(members.run, members=range(len(files)), outputs=["probabilities", "features"])
+    gate = compare(job, lambda tiles: [each["probabilities"] for each in run(tiles)], tuning.sizes)
+    return run, f"{[file.name for file in files]} {note}\n{gate}"
+
+
+def plain_sessions(job: Job) -> tuple[Run, str]:
+    """The float32 members with ONNX Runtime's defaults."""
+    import onnxruntime
+
+    sessions = [onnxruntime.InferenceSession(file, providers=[PROVIDER]) for file in job.float32_files()]
+    if any(PROVIDER not in session.get_providers() for session in sessions):
+        raise RuntimeError("ONNX Runtime fell back to the CPU")
+
+    def run(tiles: Pixels) -> list[Floats]:
+        return [session.run(["probabilities"], {"tiles": tiles})[0] for session in sessions]
+
+    return run, f"ONNX Runtime {onnxruntime.__version__}\n{compare(job, run, (32,))}"
+
+
+def eager_torch(job: Job, *, half: bool) -> tuple[Run, str]:
+    """The same architectures from timm, with random weights and no head."""
+    import timm
+    import torch
+
+    style = {"dtype": torch.float16, "memory_format": torch.channels_last} if half else {"dtype": torch.float32}
+    networks = []
+    for member in job.card.members:
+        settings = job.card.recipe.get("members", {}).get(member.name, {})
+        backbone = settings.get("backbone") or member.name
+        network = timm.create_model(TIMM_NAMES.get(backbone, backbone), num_classes=0)
+        if stages := settings.get("stages"):
+            network.prune_intermediate_layers([stages])
+        networks.append((network.eval().to("cuda", **style), settings.get("input_size") or job.card.tile_size))
+
+    @torch.inference_mode()  # type: ignore[untyped-decorator]
+    def run(tiles: Pixels) -> list[Floats]:
+        x = torch.from_numpy(tiles).to("cuda").permute(0, 3, 1, 2).to(**style) / 64 - 2
+        resize = torch.nn.functional.interpolate
+        results = [
+            network(x if size == x.shape[-1] else resize(x, size, mode="bilinear")) for network, size in networks
+        ]
+        return [result.float().cpu().numpy() for result in results]
+
+    return run, f"PyTorch {torch.__version__} on {torch.cuda.get_device_name()}"
+
+
+def predict(job: Job, *, files: bool) -> tuple[Run, str]:
+    """The whole path, from files or arrays to results."""
+    model = Model.open(job.folder, "auto")
+    model.engine.warm()
+    with Model.open(job.folder, "cpu") as on_cpu:
+        pairs = list(zip(model.predict(job.paths), on_cpu.predict(job.paths), strict=True))
+    same = np.mean([(ours.label, ours.verdict) == (theirs.label, theirs.verdict) for ours, theirs in pairs])
+    note = f"auto took {model.device}, {model.engine.precisions}; {same:.2%} of labels and verdicts are the CPU's"
+    return lambda tiles: model.predict(job.paths[: len(tiles)] if files else tiles), note
+
+
+CONTENDERS: dict[str, Callable[[Job], tuple[Run, str]]] = {
+    "our engine": engine,
+    "without CUDA graphs": partial(engine, capture=False),
+    "other layout": partial(engine, channels_last=not Tuning.channels_last),
+    "other layout, exhaustive search": partial(engine, channels_last=not Tuning.channels_last, search="EXHAUSTIVE"),
+    "batches of 1, 32 and 256": partial(engine, sizes=(1, 32, 256)),
+    "float32": partial(engine, float32=True),
+    "Model.predict, arrays": partial(predict, files=False),
+    "Model.predict, files": partial(predict, files=True),
+    "PyTorch, float32": partial(eager_torch, half=False),
+    "PyTorch, float16, channels last": partial(eager_torch, half=True),
+    "plain ONNX Runtime": plain_sessions,
+}
+
+
+def contend(name: str, pipe: Connection) -> None:
+    """Takes the job, sends a note once loaded, waits for its turn, then sends tiles/s for each case."""
+    logging.basicConfig(level=logging.INFO, format=f"[{name}] %(message)s")
+    job = pipe.recv()
+    try:
+        if "PyTorch" not in name and (problem := why_no_libraries()):
+            print(f"[{name}] {problem}", flush=True)
+        run, note = CONTENDERS[name](job)
+        batches = [[np.resize(job.tiles, (n, *job.tiles.shape[1:])) for n in sizes] for sizes in BATCHES.values()]
+        for batch in itertools.chain(*batches):
+            run(batch)
+        pipe.send(note)
+        pipe.recv()
+        rates = []
+        for case in batches:
+            run(case[-1])
+            seconds = median_seconds(lambda: [run(batch) for batch in case], SECONDS_A_CASE)  # noqa: B023
+            rates.append(f"{sum(map(len, case)) / seconds:,.0f}")
+        pipe.send(rates)
+    except Exception:
+        pipe.send(f"FAILED\n{traceback.format_exc(limit=-3)[-1500:]}")
+
+
+def receive(pipe: Connection, deadline: float) -> Any:
+    try:
+        return pipe.recv() if pipe.poll(max(0, deadline - time.perf_counter())) else "FAILED: out of time"
+    except (EOFError, OSError):
+        return "FAILED: its process died"
+
+
+def main() -> None:
+    started = time.perf_counter()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("tiles", type=Path)
+    parser.add_argument("--registry", type=Path)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="ROW")
+    options = parser.parse_args()
+    if problem := why_no_gpu():
+        parser.exit(1, f"Nothing to measure: {problem}.\n")
+
+    version = Registry(options.registry).resolve(options.model)
+    card = version.card()
+    tiles, labels, paths = labelled_tiles(options.tiles, card, 1000)
+    job = Job(version.folder, card, tiles, labels, paths * -(-256 // len(paths)), [])
+    job = replace(job, exact=[run_graph(file, tiles)["probabilities"] for file in job.float32_files()])
+    print(f"{version}, {len(tiles)} tiles, {processor()}", flush=True)
+
+    context = multiprocessing.get_context("spawn")
+    pipes = {}
+    for name in options.only:
+        pipes[name], far_end = context.Pipe()
+        context.Process(target=contend, args=(name, far_end), daemon=True).start()
+        far_end.close()
+    for pipe in pipes.values():
+        pipe.send(job)
+    for name, pipe in list(pipes.items()):
+        note = receive(pipe, started + SECONDS_TO_LOAD)
+        print(f"{name}: {note}", flush=True)
+        if note.startswith("FAILED"):
+            del pipes[name]
+
+    print(f"\nTiles/s by batch size\n\n{table(['', *BATCHES], [])}")
+    for name, pipe in pipes.items():
+        pipe.send("go")
+        rates = receive(pipe, min(time.perf_counter() + 15, started + SECONDS_IN_ALL))
+        print(f"| {name} | {rates if isinstance(rates, str) else ' | '.join(rates)} |", flush=True)
+    print(f"\nDone in {time.perf_counter() - started:.0f} s")
+
+
+if __name__ == "__main__":
+    main()
