@@ -1,3 +1,4 @@
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -5,13 +6,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from histovote.imaging.decode import Picture
+from histovote.model.model import Model
 from histovote.service.admission import Admission
 from histovote.service.refusals import Refusal
+from histovote.service.uploads import Upload
 from tests.serving import encode, form, wait_for
 from tests.synthetic import make_tile
 
 URL = "/api/v1/predict"
 TILE = encode(make_tile())
+REGION = encode(make_tile(size=1100), "JPEG")
 
 
 @given(st.lists(st.tuples(st.integers(0, 1000), st.integers(1, 5000)), max_size=60))
@@ -22,7 +27,7 @@ def test_budgets_are_never_passed_and_all_comes_back(requests):
             with suppress(Refusal):
                 ticket = stack.enter_context(admission.admit(size))
                 ticket.add_bytes(size)
-                ticket.add_tiles(tiles)
+                ticket.add_images(tiles)
             assert admission.bytes.used <= 1000
             assert admission.tiles.used <= 160
     assert admission.bytes.used == admission.tiles.used == 0
@@ -36,7 +41,7 @@ def test_large_requests_leave_room_for_a_small_one(size, tiles):
         def enter(size, tiles):
             ticket = stack.enter_context(admission.admit(size))
             ticket.add_bytes(size)
-            ticket.add_tiles(tiles)
+            ticket.add_images(tiles)
 
         with pytest.raises(Refusal):
             for _ in range(20):
@@ -74,8 +79,37 @@ def test_small_files_of_many_windows_are_charged_as_their_windows(start, gate, s
     image = encode(make_tile(size=side), "JPEG", quality=5)
     with ExitStack() as stack:
         for _ in range(15):
-            stack.enter_context(client.app.state.service.admission.admit(0)).add_tiles(10)
+            stack.enter_context(client.app.state.service.admission.admit(0)).add_images(10)
         gate.opened.set()
         assert client.post(URL, content=image).status_code == 503
         assert not gate.batches or side == 640
         assert client.post(URL, content=TILE).status_code == 200
+
+
+@pytest.mark.parametrize(("limit", "scored"), [("MAX_WINDOWS", True), ("MAX_REGION_PIXELS", False)])
+def test_one_request_can_ask_for_only_so_much_work(client, gate, monkeypatch, limit, scored):
+    monkeypatch.setattr(f"histovote.service.admission.{limit}", {"MAX_WINDOWS": 1000}.get(limit, 4_000_000))
+    gate.opened.set()
+    response = client.post(URL, files=form([REGION] * 4))
+    assert (response.status_code, response.json()["error"]["code"]) == (413, "too_much_work")
+    assert bool(gate.batches) == scored
+    assert client.post(URL, files=form([REGION] * 3)).status_code == 200
+
+
+def test_no_upload_outlives_its_request_however_that_ends(client, monkeypatch):
+    def held():
+        return [each for each in gc.get_objects() if type(each) in (Upload, Picture)]
+
+    gc.collect()
+    gc.disable()
+    try:
+        assert client.post(URL, files=form([TILE, b"bad", REGION, REGION[:5000]])).status_code == 200
+        whole = client.build_request("POST", URL, files=form([TILE, TILE]))
+        headers = {"content-type": whole.headers["content-type"]}
+        assert client.post(URL, content=whole.read()[:-50], headers=headers).status_code == 400
+        monkeypatch.setattr(Model, "score", lambda *_: 1 / 0)
+        for file in (TILE, REGION):
+            assert client.post(URL, files=form([file, file])).status_code == 500
+        wait_for(lambda: not held(), 5)
+    finally:
+        gc.enable()

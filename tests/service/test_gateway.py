@@ -98,6 +98,11 @@ def test_metrics_count_requests_batches_verdicts_and_classes(client):
     assert 'class="lympho"' in text
 
 
+@pytest.mark.parametrize("path", ["/health/live", "/health/ready"])
+def test_probes_answer_head(client, path):
+    assert client.head(path).status_code == 200
+
+
 def test_a_lost_device_shows_in_readiness_until_it_is_back(client, monkeypatch):
     def lost(*_, **__):
         raise RuntimeError("CUDA failure 46")

@@ -4,7 +4,6 @@ import base64
 import subprocess
 import sys
 
-import pytest
 import schemathesis
 
 from tests.serving import encode, form

@@ -64,6 +64,12 @@ def test_a_malformed_form_is_a_400(server, body, kind):
     assert "SECRET" not in response.text
 
 
+def test_a_name_that_is_not_utf8_does_not_fail_its_file(server):
+    body = FORM.replace(b"a.png", "Müller.png".encode("cp1252"), 1)
+    results = server.client.post(URL, content=body, headers=MULTIPART).json()["results"]
+    assert [(each["source"], each["label"]) for each in results] == [("M\\xfcller.png", "tumor"), ("a.png", "tumor")]
+
+
 @pytest.mark.parametrize("size", [97, 5000])
 def test_a_form_may_come_in_any_pieces(server, size):
     pieces = (FORM[start : start + size] for start in range(0, len(FORM), size))

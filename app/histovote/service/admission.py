@@ -6,21 +6,22 @@ from contextlib import contextmanager
 
 from histovote.service.refusals import Refusal
 
-SHARES = 16
-"""A request counts as at most one such share of the tiles: jobs take turns, so its size beyond that delays no one."""
+MAX_WINDOWS = 50_000
+MAX_REGION_PIXELS = 1_000_000_000
+"""These two bound one request, which could otherwise ask for hours of work with a few small files."""
 
+_SHARES = 16
 _TILE_PIXELS = 150 * 150
 """For guessing the work in a body from its length, and in an image from its header."""
 
 
 class Budget:
-    """An amount that requests share. Any thread may use it."""
+    """An amount that requests share."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self.share = max(1, limit // SHARES)
+        self.share = max(1, limit // _SHARES)
         self.used = 0
-        self._lock = threading.Lock()
 
     def check(self, amount: int, held: int = 0) -> None:
         """Refuse an amount unless as much again, up to a share, stays free: large requests leave room for small."""
@@ -28,50 +29,23 @@ class Budget:
         if others and others + amount + min(amount, self.share) > self.limit:
             raise Refusal(503, "overloaded", "The service is at its limit. Try again shortly.")
 
-    def exchange(self, held: int, amount: int) -> int:
-        with self._lock:
-            if amount > held:
-                self.check(amount, held)
-            self.used += amount - held
+    def grow(self, held: int, amount: int) -> int:
+        """Raise a request's holding to `amount`, if that is more, and return it."""
+        if amount <= held:
+            return held
+        self.check(amount, held)
+        self.used += amount - held
         return amount
-
-
-class Ticket:
-    """What one request holds. Growing it raises the 503."""
-
-    def __init__(self, admission: "Admission") -> None:
-        self._admission = admission
-        self._bytes = 0
-        self._tiles = 0
-        self._known = 0
-
-    def add_bytes(self, size: int) -> None:
-        self._bytes = self._admission.bytes.exchange(self._bytes, self._bytes + size)
-
-    def add_tiles(self, count: int) -> None:
-        self._known += count
-        self._hold_tiles(self._known)
-
-    def expect_pixels(self, pixels: int) -> None:
-        """Hold a place for an image that has yet to be decoded, so that it is not refused after that work is done."""
-        self._hold_tiles(self._known + pixels // _TILE_PIXELS)
-
-    def _hold_tiles(self, count: int) -> None:
-        budget = self._admission.tiles
-        self._tiles = budget.exchange(self._tiles, max(self._tiles, min(count, budget.share)))
-
-    def release(self) -> None:
-        self._bytes = self._admission.bytes.exchange(self._bytes, 0)
-        self._tiles = self._admission.tiles.exchange(self._tiles, 0)
 
 
 class Admission:
     def __init__(self, max_bytes: int, max_tiles: int) -> None:
         self.bytes = Budget(max_bytes)
         self.tiles = Budget(max_tiles)
+        self.lock = threading.Lock()
 
     @contextmanager
-    def admit(self, length: int) -> Iterator[Ticket]:
+    def admit(self, length: int) -> Iterator["Ticket"]:
         """Refuse now a body that would not fit. Bytes are charged only as they arrive, so a stall holds none."""
         self.bytes.check(max(1, length))
         self.tiles.check(min(1 + length // (3 * _TILE_PIXELS), self.tiles.share))
@@ -80,3 +54,52 @@ class Admission:
             yield ticket
         finally:
             ticket.release()
+
+
+class Ticket:
+    """What one request holds. Any thread may add to it, which raises the refusal if there is no room."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._bytes = 0
+        self._tiles = 0
+        self._images = 0
+        self._windows = 0
+
+    def add_bytes(self, size: int) -> None:
+        with self._admission.lock:
+            self._bytes = self._admission.bytes.grow(self._bytes, self._bytes + size)
+
+    def add_images(self, count: int) -> None:
+        """Charge a tile for each."""
+        self._images += count
+        self._hold_tiles(0)
+
+    def add_windows(self, count: int) -> None:
+        """Charge for an image's windows beyond its first."""
+        with self._admission.lock:
+            self._windows += count
+        if self._windows > MAX_WINDOWS:
+            raise _too_much(f"{MAX_WINDOWS:,} windows")
+        self._hold_tiles(0)
+
+    def expect_pixels(self, pixels: int) -> None:
+        """Hold a place for large images that have yet to be decoded, so that any refusal comes before that work."""
+        if pixels > MAX_REGION_PIXELS:
+            raise _too_much(f"{MAX_REGION_PIXELS // 10**6:,} megapixels")
+        self._hold_tiles(pixels // _TILE_PIXELS)
+
+    def release(self) -> None:
+        with self._admission.lock:
+            self._admission.bytes.used -= self._bytes
+            self._admission.tiles.used -= self._tiles
+
+    def _hold_tiles(self, expected: int) -> None:
+        # Requests take turns, so the size of one beyond its share delays no other.
+        with self._admission.lock:
+            budget = self._admission.tiles
+            self._tiles = budget.grow(self._tiles, min(self._images + self._windows + expected, budget.share))
+
+
+def _too_much(limit: str) -> Refusal:
+    return Refusal(413, "too_much_work", f"The images come to over {limit}. Send fewer in each request.")

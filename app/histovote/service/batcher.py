@@ -31,9 +31,11 @@ from histovote.service.refusals import Refusal
 TILE_PIXELS = 1024 * 1024
 """The largest file that a batch decodes. A larger one comes back `too_large`, for the caller to decode."""
 
-MAX_BATCH: dict[Device, int] = {"cpu": 16, "cuda": 64}
+MAX_BATCH: dict[Device, int] = {"cpu": 16, "cuda": 128}
 _GPU_LANES = 3
 """One batch on the GPU, one being decoded and one being described. More would only make batches smaller."""
+_GRID_BYTES = 2000
+"""About what one window of a grid holds until the answer is sent."""
 
 
 class Batcher:
@@ -41,7 +43,7 @@ class Batcher:
         self.faults = 0
         """How many batches have failed."""
         self._metrics = metrics
-        self._max_batch = MAX_BATCH[device]
+        self._device = device
         self._max_lanes = cpu_budget() if device == "cpu" else min(cpu_budget(), _GPU_LANES)
         self._lock = threading.Lock()
         # Jobs share a batch if they agree on the model and the cascade. A job is listed while it has turns waiting.
@@ -56,17 +58,14 @@ class Batcher:
             self._enqueue(job, len(job.waiting))
         try:
             await job.done.wait()
-            if job.error:
-                raise job.error
         except asyncio.CancelledError:
             with self._lock:
                 self._abandon(job, Refusal(503, "cancelled", "The request was cancelled."))
             # The caller must hold the model, and its place in the queue, until no thread is using them.
             await job.done.wait()
             raise
-        finally:
-            # Its traceback leads back to the job, and the cycle would keep the uploads until a full collection.
-            job.error = None
+        if job.error:
+            raise job.error
         return job.results
 
     def _enqueue(self, job: Job, added: int) -> None:
@@ -115,10 +114,7 @@ class Batcher:
     def _take(self) -> list[Turn]:
         if not self._queues:
             return []
-        # Equal batches, in a whole number of rounds, so that the lanes finish together.
-        total = self._waiting + self._running
-        rounds = math.ceil(total / (self._max_lanes * self._max_batch))
-        size = math.ceil(total / (self._max_lanes * rounds))
+        size = self._batch_size()
         key = next(iter(self._queues))
         queue = self._queues.pop(key)
         turns: list[Turn] = []
@@ -136,6 +132,14 @@ class Batcher:
         self._waiting -= len(turns)
         self._running += len(turns)
         return turns
+
+    def _batch_size(self) -> int:
+        """A GPU takes all that it can. Cores take equal shares, in a whole number of rounds, to finish together."""
+        if self._device == "cuda":
+            return MAX_BATCH["cuda"]
+        total = self._waiting + self._running
+        rounds = math.ceil(total / (self._max_lanes * MAX_BATCH["cpu"]))
+        return math.ceil(total / (self._max_lanes * rounds))
 
     def _compute(self, turns: list[Turn]) -> None:
         first = turns[0][0].job
@@ -180,7 +184,9 @@ class Batcher:
         job = item.job
         with self._lock:
             try:
-                job.ticket.add_tiles(count)
+                job.ticket.add_windows(count)
+                if job.options.grid:
+                    job.ticket.add_bytes(count * _GRID_BYTES)
             except Refusal as refusal:
                 self._abandon(job, refusal)
             if not job.error:

@@ -44,6 +44,10 @@ def note(scope: Scope, **fields: object) -> None:
 async def handle_error(request: Request, error: Exception) -> Response:
     refusal = as_refusal(error)
     note(request.scope, error=refusal.code)
+    # A traceback's frames hold the uploads and often the error, and such a cycle could keep them for hours.
+    link: BaseException | None = error
+    while link:
+        link.__traceback__, link = None, link.__context__
     return respond(route_path(request.scope), refusal, error.headers if isinstance(error, HTTPException) else None)
 
 

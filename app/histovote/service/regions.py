@@ -1,10 +1,11 @@
 """Decoding images that are larger than a tile: a few at a time, and away from the batches."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
+from histovote.errors import InputError
 from histovote.imaging.decode import MAX_PIXELS, Picture, peek_size, read_image
 from histovote.service.admission import Ticket
 
@@ -23,8 +24,18 @@ class Regions:
     @asynccontextmanager
     async def decode(self, data: bytes, ticket: Ticket) -> AsyncIterator[Picture]:
         """Wait for room, and keep it for the block. Raises InputError, or the 503 if the queue is full."""
-        height, width = await asyncio.to_thread(peek_size, data)
-        ticket.expect_pixels(height * width)
-        room, threads = next((room, threads) for pixels, room, threads in self._lanes if height * width <= pixels)
+        size = await asyncio.to_thread(count_pixels, [data])
+        ticket.expect_pixels(size)
+        room, threads = next((room, threads) for pixels, room, threads in self._lanes if size <= pixels)
         async with room:
             yield await asyncio.get_running_loop().run_in_executor(threads, read_image, data)
+
+
+def count_pixels(files: Iterable[bytes]) -> int:
+    """From their headers. A file that its header condemns counts for nothing, since it will never be decoded."""
+    total = 0
+    for data in files:
+        with suppress(InputError):
+            height, width = peek_size(data)
+            total += height * width
+    return total

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 
@@ -21,7 +22,7 @@ from histovote.service.jobs import Job, Options
 from histovote.service.loading import Loader
 from histovote.service.logs import log
 from histovote.service.metrics import Metrics
-from histovote.service.regions import Regions
+from histovote.service.regions import Regions, count_pixels
 from histovote.service.residents import Residents
 from histovote.service.settings import MB, Settings
 from histovote.service.uploads import declared_length, while_connected
@@ -62,7 +63,7 @@ class Service:
     @asynccontextmanager
     async def working(self, request: Request, ticket: Ticket, ref: str, images: int) -> AsyncIterator[Model]:
         """Charge for the images of a body that has been read, and lend the model until the client leaves."""
-        ticket.add_tiles(images)
+        ticket.add_images(images)
         # In this order, a client that leaves can't interrupt a load.
         async with self.residents.use(ref) as model, while_connected(request):
             note(request.scope, model=f"{model.card.name}@{model.card.version}", images=images)
@@ -72,20 +73,42 @@ class Service:
         """A result for each image, in order."""
         job = Job(model, ((index, *image) for index, image in enumerate(images)), options, ticket)
         results = sorted(await self.batcher.run(job), key=lambda result: result.index)
-        for index, ((name, data), result) in enumerate(zip(images, results, strict=True)):
-            if result.error and result.error.code == "too_large" and isinstance(data, bytes):
-                results[index] = await self._classify_region(model, index, name, data, options, ticket)
+        regions = deque(
+            (index, name, data)
+            for index, ((name, data), result) in enumerate(zip(images, results, strict=True))
+            if result.error and result.error.code == "too_large" and isinstance(data, bytes)
+        )
+        if regions:
+            for result in await self._classify_regions(model, regions, options, ticket):
+                results[result.index] = result
         self.metrics.count_results(model.card, results)
         return results
 
-    async def _classify_region(
-        self, model: Model, index: int, name: str | None, data: bytes, options: Options, ticket: Ticket
-    ) -> Result:
+    async def _classify_regions(
+        self, model: Model, regions: deque[tuple[int, str | None, bytes]], options: Options, ticket: Ticket
+    ) -> list[Result]:
+        """Two at a time, so that one is decoded while the other is scored."""
+        ticket.expect_pixels(await asyncio.to_thread(count_pixels, [data for _, _, data in regions]))
+        results: list[Result] = []
+
+        async def classify(index: int, name: str | None, data: bytes) -> list[Result]:
+            try:
+                async with self.regions.decode(data, ticket) as picture:
+                    return await self.batcher.run(Job(model, [(index, name, picture)], options, ticket))
+            except InputError as error:
+                return [failed(index, name, error)]
+
+        async def work() -> None:
+            while regions:
+                results.extend(await classify(*regions.popleft()))
+
         try:
-            async with self.regions.decode(data, ticket) as picture:
-                return (await self.batcher.run(Job(model, [(index, name, picture)], options, ticket)))[0]
-        except InputError as error:
-            return failed(index, name, error)
+            async with asyncio.TaskGroup() as group:
+                group.create_task(work())
+                group.create_task(work())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return results
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -103,14 +103,15 @@ async def _read_form(request: Request, ticket: Ticket, settings: Settings, bound
         for event in parser.parse(chunk):
             if isinstance(event, multipart.MultipartSegment):
                 _check_part(event, len(uploads), settings)
-                name, part = event.filename or "", io.BytesIO()
+                name, part = (event.filename or "").encode("latin-1").decode(errors="backslashreplace"), io.BytesIO()
             elif event is None:
                 uploads.append(Upload(name or None, part.getvalue()))
             else:
                 part.write(event)
 
     try:
-        parser = multipart.PushMultipartParser(boundary)
+        # Latin-1 keeps a name's bytes as they came. As UTF-8, one name in a Windows code page would fail every file.
+        parser = multipart.PushMultipartParser(boundary, header_charset="latin-1")
         await _receive(request, ticket, settings, feed)
     except multipart.MultipartError as error:
         raise Refusal(400, "bad_multipart", f"The multipart body is malformed: {error.args[0]}.") from None
