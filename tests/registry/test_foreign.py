@@ -121,7 +121,7 @@ def test_several_files_make_an_ensemble(empty, tmp_path):
         ({"last": "Softmax"}, {"scores": "logits"}, "not logits"),
         ({"last": "Sigmoid"}, {}, "--scores"),
         ({"last": "Log"}, {}, "NaN"),
-        ({"last": "Unheard"}, {}, "can't run it"),
+        ({"last": "Unheard"}, {}, "Can't run it"),
         ({"twice": True}, {}, "--output"),
         ({"dtype": TensorProto.UINT8}, {}, "scales them itself"),
         ({"shape": ("N", 3, "H", "W")}, {}, "--tile-size"),

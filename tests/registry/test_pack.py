@@ -5,6 +5,7 @@ import shutil
 import stat
 import zipfile
 
+import onnx
 import pytest
 
 from histovote.errors import ModelError, UsageError
@@ -118,6 +119,13 @@ def test_no_weights_lie_outside(empty, packed, draft):
     keep_weights_in(draft[0] / "small.onnx", "../../draft/weights.bin")
     rezip(packed, {"small.onnx": (draft[0] / "small.onnx").read_bytes()}, edit=dict)
     refused(empty, packed, "not a plain path")
+
+
+def test_a_graph_that_the_runtime_refuses(empty, packed, draft):
+    graph = onnx.load(draft[0] / "small.onnx")
+    graph.opset_import[0].version = 999
+    rezip(packed, {"small.onnx": graph.SerializeToString()}, edit=dict)
+    refused(empty, packed, "Can't run toy@2")
 
 
 def test_no_entry_is_a_link(empty, packed):

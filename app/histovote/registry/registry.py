@@ -14,7 +14,7 @@ from histovote.registry import disk
 from histovote.registry.contents import copy_files, plain_files
 from histovote.registry.index import read_index, write_index
 from histovote.registry.refs import DEFAULT_ALIAS, check_alias, check_name, is_name, is_number, parse_ref
-from histovote.registry.version import Version
+from histovote.registry.version import Version, running
 
 if TYPE_CHECKING:
     from histovote.model.model import Model
@@ -89,7 +89,8 @@ class Registry:
         def fill(draft: Path, number: int) -> None:
             copy_files(folder, draft)
             check_graphs(draft, card, set(plain_files(draft)))  # Sealing runs the graphs.
-            seal(draft, card.model_copy(update={"version": number}))
+            with running(card.name):
+                seal(draft, card.model_copy(update={"version": number}))
 
         return self.add(card.name, fill)
 

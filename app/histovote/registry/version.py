@@ -1,10 +1,12 @@
 """One version's place on disk."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from histovote.errors import ModelError
+from histovote.errors import HistovoteError, ModelError
 from histovote.model.card import Card, read_card, read_card_and_digest
 from histovote.names import DeviceChoice
 from histovote.registry.contents import check_path, plain_files
@@ -43,7 +45,8 @@ class Version:
 
         self.files()
         self.card()
-        return Model.open(self.folder, device)
+        with running(str(self)):
+            return Model.open(self.folder, device)
 
     def verify(self, device: DeviceChoice = "cpu") -> None:
         """All that `open` checks, after a slower look at which files the graphs would read."""
@@ -59,3 +62,14 @@ class Version:
     def files(self) -> list[str]:
         with reading(str(self)):
             return list(plain_files(self.folder))
+
+
+@contextmanager
+def running(what: str) -> Iterator[None]:
+    """Report the runtime's refusal of a graph, such as one from a newer release, as a `ModelError`."""
+    try:
+        yield
+    except (HistovoteError, OSError):
+        raise
+    except Exception as error:  # The runtime's errors share no narrower base.
+        raise ModelError("bad_graph", f"Can't run {what}: {error}") from error

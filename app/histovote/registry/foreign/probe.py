@@ -1,21 +1,19 @@
 """Run a foreign network, to learn where its scores and features are and what the scores mean."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from numpy.typing import NDArray
 
 from histovote.arrays import Floats, Pixels
 from histovote.errors import ModelError, UsageError
-from histovote.model.threads import cpu_budget
+from histovote.model.cpu import CpuGraph
 from histovote.registry.foreign.network import Network
 from histovote.registry.foreign.settings import Scores, Settings
+from histovote.registry.version import running
 
 _AFTER_LAST_LAYER = {"Add", "Cast", "Flatten", "Identity", "LogSoftmax", "Reshape", "Sigmoid", "Softmax", "Squeeze"}
 
@@ -45,29 +43,6 @@ def ask(network: Network, tiles: Pixels, settings: Settings) -> Answers:
     return Answers(output, kind, scores.astype(np.float32), features, found[features].shape[1])
 
 
-def start(model: bytes) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    """Load a graph on the CPU, as a function from its inputs to its outputs."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = cpu_budget()
-    with _runtime_errors():
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-
-    def run(inputs: dict[str, Any]) -> dict[str, Any]:
-        with _runtime_errors():
-            return dict(zip((value.name for value in session.get_outputs()), session.run(None, inputs), strict=True))
-
-    return run
-
-
-@contextmanager
-def _runtime_errors() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The runtime's errors share no narrower base.
-        raise ModelError("bad_graph", f"ONNX Runtime can't run it: {error}") from error
-
-
 def _run(network: Network, tiles: Pixels, inner: set[str]) -> dict[str, NDArray[Any]]:
     """Each output that has a row of floats for each tile, and the tensors `inner` too."""
     steps = network.preprocessing
@@ -77,13 +52,16 @@ def _run(network: Network, tiles: Pixels, inner: set[str]) -> dict[str, NDArray[
     outputs = network.model.graph.output
     declared = len(outputs)
     outputs.extend(onnx.ValueInfoProto(name=name) for name in inner)
-    run = start(network.model.SerializeToString())
+    with running("it"):
+        graph = CpuGraph(network.model.SerializeToString())
     del outputs[declared:]
     batch = network.batch or 1
     rows = defaultdict(list)
     for first in range(0, len(tiles), batch):
         feed = {network.input.name: pixels.take(range(first, first + batch), axis=0, mode="wrap")}
-        for name, values in run(feed).items():
+        with running("it"):
+            found = graph.session.run(graph.outputs, feed)
+        for name, values in zip(graph.outputs, found, strict=True):
             if isinstance(values, np.ndarray) and values.dtype.kind == "f" and values.size % batch == 0:
                 rows[name].append(values.reshape(batch, values.size // batch))
     return {name: np.concatenate(found)[: len(tiles)] for name, found in rows.items()}

@@ -11,13 +11,14 @@ from histovote.arrays import Floats, Pixels
 from histovote.errors import HistovoteError, ModelError, UsageError
 from histovote.imaging.resample import check_mpp
 from histovote.model.card import Card, Graph, Member
+from histovote.model.cpu import CpuGraph
 from histovote.model.integrity import hash_file, seal, self_test_tiles
 from histovote.registry.foreign.network import load_network
-from histovote.registry.foreign.probe import Answers, ask, start
+from histovote.registry.foreign.probe import Answers, ask
 from histovote.registry.foreign.settings import Settings
 from histovote.registry.foreign.wrap import wrap
 from histovote.registry.registry import Registry
-from histovote.registry.version import Version
+from histovote.registry.version import Version, running
 
 
 def import_onnx(registry: Registry, paths: Sequence[Path], name: str, settings: Settings) -> Version:
@@ -62,7 +63,8 @@ def _write_member(path: Path, target: Path, settings: Settings) -> dict[str, Any
     for looped in (False, True):
         wrapped = wrap(network, answers, looped=looped).SerializeToString()
         try:
-            _check_parity(wrapped, tiles, answers)
+            with running("it"):
+                _check_parity(wrapped, tiles, answers)
             break
         except ModelError:
             if looped:
@@ -81,12 +83,15 @@ def _write_member(path: Path, target: Path, settings: Settings) -> dict[str, Any
 
 def _check_parity(wrapped: bytes, tiles: Pixels, answers: Answers) -> None:
     """Each tile must get the original's answer, alone or among others."""
-    run = start(wrapped)
-    found, expected = run({"tiles": tiles})["probabilities"], _probabilities(answers)
+    session = CpuGraph(wrapped).session  # The engine would cut these batches up as it saw fit.
+
+    def run(batch: Pixels) -> Floats:
+        return np.asarray(session.run(["probabilities"], {"tiles": batch})[0])
+
+    found, expected = run(tiles), _probabilities(answers)
     same = found.shape == expected.shape and np.allclose(found, expected, rtol=0.05, atol=1e-3)
     if not same or not all(
-        np.allclose(run({"tiles": tiles[chosen]})["probabilities"], found[chosen], rtol=1e-3, atol=1e-5)
-        for chosen in ([3, 0, 2], [1], [2, 2])
+        np.allclose(run(tiles[chosen]), found[chosen], rtol=1e-3, atol=1e-5) for chosen in ([3, 0, 2], [1], [2, 2])
     ):
         raise ModelError(
             "bad_graph",
