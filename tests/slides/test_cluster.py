@@ -5,7 +5,7 @@ import time
 import psutil
 import pytest
 
-from histovote.errors import HistovoteError
+from histovote.errors import HistovoteError, UsageError
 from histovote.slides import scan_slides
 from tests.slides.makers import contents, mosaic, write_svs
 
@@ -15,13 +15,11 @@ dask = pytest.importorskip("dask")
 
 @pytest.fixture(scope="module")
 def client():
-    addresses = {
-        "host": "127.0.0.1",
-        "dashboard_address": None,
-        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
-    }
+    scheduler = {"dashboard_address": "127.0.0.1:0", "allowed_failures": 1}
     with (
-        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **addresses) as cluster,
+        distributed.LocalCluster(
+            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, scheduler_kwargs=scheduler
+        ) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):
         yield client
@@ -69,6 +67,32 @@ def test_so_they_do_when_one_is_killed_midway(tmp_path, slides, registry, client
     scan_slides(slides, tmp_path / "here", **named)
     assert int((tmp_path / "killed").read_text()) not in client.run(os.getpid).values()
     assert contents(tmp_path / "there") == contents(tmp_path / "here")
+
+
+def test_a_slide_that_kills_every_worker_fails_alone(tmp_path, slides, registry, client):
+    class Poison(distributed.WorkerPlugin):
+        def transition(self, key, start, finish, **_):
+            if finish == "executing" and "broken.svs" in str(self.worker.state.tasks[key].run_spec.args):
+                psutil.Process().kill()
+
+        def setup(self, worker):
+            self.worker = worker
+
+    client.register_plugin(Poison(), name="poison")
+    try:
+        results = scan_slides(
+            slides, tmp_path / "out", model="toy", registry=registry.root, scheduler=client.scheduler.address
+        )
+    finally:
+        client.wait_for_workers(2)
+        client.unregister_worker_plugin("poison")
+    assert [each.error and each.error.code for each in results] == [None] * 6 + ["killed_workers"]
+
+
+@pytest.mark.parametrize("address", ["foo://127.0.0.1:1", "127.0.0.1", "tcp://127.0.0.1:port"])
+def test_a_malformed_address_is_wrong_usage(tmp_path, slides, model, address):
+    with pytest.raises(UsageError, match="tcp://HOST:8786"):
+        scan_slides(slides, tmp_path / "out", model=model, scheduler=address)
 
 
 def test_a_model_that_workers_cannot_load_ends_the_run(tmp_path, slides, registry, client):

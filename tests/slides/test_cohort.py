@@ -151,7 +151,7 @@ def test_any_slide_name_works(tmp_path, out, run, name):
 
 
 @pytest.mark.parametrize(
-    ("text", "name"), [("../up", "_._up"), ("a: b", "a_ b"), ("NUL", "_NUL"), ("", "_"), ("a\udcff", "a_udcff")]
+    ("text", "name"), [("../up", "%2E.%2Fup"), ("a: b", "a%3A b"), ("NUL", "_NUL"), ("", "_"), ("a\udcff", "a%5Cudcff")]
 )
 def test_file_names_are_safe(text, name):
     assert file_name(text) == name

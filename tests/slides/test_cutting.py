@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -82,7 +80,7 @@ def test_slides_add_up_and_a_slide_cut_again_replaces_its_own(out, cut):
     cut(feature(ALL, label="Old"))
     cut(feature(ALL, label="Kept"), slide="other/a.svs", group="patient 7", max_per_class=5)
     labels = out / "labels.csv"
-    labels.write_text(labels.read_text().replace("patient 7", "patient 8"), encoding="utf-8-sig")
+    labels.write_text(labels.read_text().replace("patient 7", "patient 8").replace(",", ";"), encoding="utf-8-sig")
     cut(feature(ring(256, 256, 64, 128), label="New"))
     rows = read_csv(labels)
     assert [(row["label"], row["group"]) for row in rows] == [("Kept", "patient 8")] * 5 + [("New", "a")] * 2
@@ -90,14 +88,15 @@ def test_slides_add_up_and_a_slide_cut_again_replaces_its_own(out, cut):
     assert not (out / "Old").exists()
 
 
-@pytest.mark.parametrize("label", ["../../up", "Tumor: Positive", "=1+1", ".hidden", "aux"])
-def test_a_class_name_stays_a_name(out, cut, label):
-    cut(feature(ALL, label=label))
-    row = read_csv(out / "labels.csv")[0]
-    assert row["label"] == label.replace("=", "'=")
-    assert (out / row["path"]).resolve().parents[1] == out.resolve()
-    assert (out / row["path"]).is_file()
-    assert Path(row["path"]).parts[0][0] not in ".="
+def test_class_names_stay_apart_and_inside_the_set(out, cut):
+    labels = ["../../up", "Tumor: Positive", "=1+1", ".hidden", "aux", "+ve", "-ve", "Nécrose"]
+    cut(*(feature(ring(*corner, 64, 64), label=label) for corner, label in zip(TRUTH, labels, strict=False)))
+    for place in (out, out / "labels.csv"):
+        data = read_labelled(place)
+        assert len(data.classes) == len(data) == len(labels)
+        assert {"tumor - positive", "nécrose"} < set(data.classes)
+        assert all(path.is_file() and path.resolve().parents[1] == out.resolve() for path in data.paths)
+    assert not any(value.startswith(tuple("=+-@")) for row in read_csv(out / "labels.csv") for value in row.values())
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,11 @@
 
 import logging
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import CancelledError
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from histovote.errors import HistovoteError, InputError, ModelError, UsageError
 from histovote.model.model import Model
@@ -22,36 +24,58 @@ def scan_on_cluster(
     jobs: Sequence[Job], address: str, registry: Path, device: DeviceChoice
 ) -> Generator[tuple[Job, Summary | InputError], None, None]:
     """Yield each job as it ends. Dask gives a lost worker's slides to the others."""
+    with _connect(address) as client:
+        if not client.nthreads():
+            _log.warning("The scheduler has no workers yet. Waiting for them.")
+        suspects = []
+        for job, outcome in _submit(client, jobs, registry, device):
+            if outcome is None:
+                suspects.append(job)
+            else:
+                yield job, outcome
+        # Dask also blames the slides that were waiting at a worker when it died, so each gets a try alone.
+        for job in suspects:
+            ((_, outcome),) = _submit(client, [job], registry, device)
+            message = "Every worker that tried this slide died. They may need more memory, or more time."
+            yield job, outcome or InputError("killed_workers", message)
+
+
+def _connect(address: str) -> Any:
     try:
         import distributed
     except ImportError as error:
         raise UsageError("no_dask", "--scheduler needs Dask: pip install 'histovote[cluster]'") from error
     try:
-        client = distributed.Client(address, set_as_default=False)  # type: ignore[no-untyped-call]
+        distributed.comm.get_address_host_port(address)
     except ValueError as error:
         raise UsageError("bad_scheduler", f"{address!r} is no scheduler's address, such as tcp://HOST:8786.") from error
+    try:
+        return distributed.Client(address, set_as_default=False)  # type: ignore[no-untyped-call]
     except (OSError, RuntimeError, TypeError) as error:
         raise HistovoteError("no_scheduler", f"Can't reach a Dask scheduler at {address}: {error}") from error
-    with client:
-        if not client.nthreads():  # type: ignore[no-untyped-call]
-            _log.warning("The scheduler has no workers yet. Waiting for them.")
-        # Large files go first, so that no long slide is left to run alone at the end.
-        futures = {
-            client.submit(scan_in_worker, job, registry, device, pure=False, priority=job.origin.bytes): job
-            for job in jobs
-        }
-        for future in distributed.as_completed(futures, loop=client.loop):  # type: ignore[no-untyped-call]
-            try:
-                yield futures[future], future.result()
-            except distributed.KilledWorker:
-                message = "Every worker that tried this slide died. They may need more memory, or more time."
-                yield futures[future], InputError("killed_workers", message)
-            except ImportError as error:
-                raise HistovoteError("bad_worker", f"Every worker needs this release of histovote: {error}.") from error
-            except distributed.client.FutureCancelledError as error:
-                raise HistovoteError(
-                    "no_scheduler", f"The Dask scheduler at {address} has gone. A rerun keeps the finished slides."
-                ) from error
+
+
+def _submit(
+    client: Any, jobs: Sequence[Job], registry: Path, device: DeviceChoice
+) -> Iterator[tuple[Job, Summary | InputError | None]]:
+    """None stands for a job whose workers kept dying."""
+    import distributed
+
+    # Large files go first, so that no long slide is left to run alone at the end.
+    futures = {
+        client.submit(scan_in_worker, job, registry, device, pure=False, priority=job.origin.bytes): job for job in jobs
+    }
+    for future in distributed.as_completed(futures, loop=client.loop):  # type: ignore[no-untyped-call]
+        try:
+            outcome = future.result()
+        except distributed.KilledWorker:
+            outcome = None
+        except ImportError as error:
+            raise HistovoteError("bad_worker", f"Every worker needs this release of histovote: {error}.") from error
+        except CancelledError as error:
+            message = "The Dask scheduler has gone, or cancelled the run. A rerun keeps the finished slides."
+            raise HistovoteError("no_scheduler", message) from error
+        yield futures[future], outcome
 
 
 def scan_in_worker(job: Job, registry: Path, device: DeviceChoice) -> Summary | InputError:

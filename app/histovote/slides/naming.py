@@ -17,9 +17,14 @@ def stem(path: Path) -> str:
 
 def file_name(text: str) -> str:
     """A name that every file system takes, that isn't hidden, and that no spreadsheet reads as a formula."""
-    name = re.sub(r'[\x00-\x1f\x7f\\/:*?"<>|]|^[.=+@\s-]|[.\s]$', "_", printable(text))
+    name = re.sub(r'[\x00-\x1f\x7f\\/:*?"<>|]|^[.=+@\s-]|[.\s]$', _escape, printable(text))
     name = name.encode()[:180].decode(errors="ignore")
     return f"_{name}" if not name or is_windows_device(name) else name
+
+
+def _escape(found: re.Match[str]) -> str:
+    """Not one mark for all, which would make one class of +ve and -ve."""
+    return f"%{ord(found[0]):02X}"
 
 
 def name_slides(paths: Sequence[Path], earlier: Mapping[str, Origin]) -> list[str]:

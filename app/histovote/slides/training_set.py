@@ -1,6 +1,7 @@
 """A training set on disk that slides are added to: class folders, and `labels.csv`."""
 
 import csv
+import io
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -34,8 +35,13 @@ class Tile:
     y: int
 
     @property
+    def folder(self) -> str:
+        """Its label in the set too, so that the folder and the list agree. QuPath's "A: B" is "A - B"."""
+        return file_name(self.label.replace(": ", " - "))
+
+    @property
     def path(self) -> str:
-        return f"{file_name(self.label)}/{self.slide}_x{self.x}_y{self.y}.png"
+        return f"{self.folder}/{self.slide}_x{self.x}_y{self.y}.png"
 
 
 def check(out: Path) -> None:
@@ -70,11 +76,11 @@ def replace_tiles(out: Path, draft: Path, name: str, tiles: Sequence[Tile], grou
         columns, rows = _read_labels(out)
         stale = {row["path"] for row in rows if own.fullmatch(row["path"])}
         with (draft / LABELS).open("w", encoding="utf-8", newline="") as file:
-            table = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
+            table = csv.DictWriter(file, columns, lineterminator="\n")
             table.writeheader()
             table.writerows(row for row in rows if row["path"] not in stale)
             table.writerows(
-                {"path": tile.path, "label": cell(tile.label), "group": cell(group), "mpp": mpp} for tile in tiles
+                {"path": tile.path, "label": tile.folder, "group": cell(group), "mpp": mpp} for tile in tiles
             )
         # In this order, the list never names a file that isn't there.
         for tile in tiles:
@@ -102,13 +108,21 @@ def _read_labels(out: Path) -> tuple[list[str], list[dict[str, str]]]:
     file = out / LABELS
     if not file.exists():
         return COLUMNS, []
-    advice = f"It must be UTF-8 text, with commas, that starts with the header {','.join(COLUMNS)}."
     try:
-        with file.open(encoding="utf-8-sig", newline="") as stream:
-            table = csv.DictReader(stream, restval="")
-            columns, rows = list(table.fieldnames or ()), list(table)
+        text = file.read_text(encoding="utf-8-sig")
+        # A spreadsheet may have saved it with another delimiter.
+        for delimiter in ",;\t":
+            table = csv.DictReader(io.StringIO(text), restval="", delimiter=delimiter, skipinitialspace=True)
+            table.fieldnames = columns = [_heading(name) for name in table.fieldnames or ()]
+            if set(columns) >= set(COLUMNS):
+                rows = list(table)
+                if len(set(columns)) < len(columns) or any(None in row for row in rows):
+                    raise ValueError("each column needs a heading of its own")
+                return columns, rows
+        raise ValueError(f"its first line must be the header {','.join(COLUMNS)}")
     except (OSError, ValueError, csv.Error) as error:
-        raise HistovoteError("not_a_set", f"Can't add to {file}: {error}. {advice}") from error
-    if not set(columns) >= set(COLUMNS):
-        raise HistovoteError("not_a_set", f"Can't add to {file}. {advice}")
-    return columns, rows
+        raise HistovoteError("not_a_set", f"Can't add to {file}: {error}.") from error
+
+
+def _heading(name: str) -> str:
+    return tidy if (tidy := name.strip().lower()) in COLUMNS else name
