@@ -17,8 +17,8 @@ from histovote_train.export.convert import convert, trace
 from histovote_train.export.draft import Draft
 from histovote_train.export.float16 import halve
 from histovote_train.export.gate import measure_gate, passes
-from histovote_train.export.int8 import integer_steps, integer_tensors, quantise
-from histovote_train.export.ranges import measure_ranges
+from histovote_train.export.int8 import Quantiser
+from histovote_train.export.steps import integer_steps
 from histovote_train.export.storage import round_weights, write_graphs
 
 log = logging.getLogger(__name__)
@@ -92,10 +92,9 @@ def _cheaper_graphs(source: Draft, sample: Pixels) -> Iterator[tuple[Precision, 
     """Each precision, its graph, and the graph that shows on a CPU what it answers."""
     if not (steps := integer_steps(source)):
         return
-    ranges = measure_ranges(source, integer_tensors(steps), sample)
     # Square roots weigh a change in a small probability as well as in a large one (Hellinger's distance).
     roots = np.sqrt(_probabilities(source, sample))
-    candidates = (quantise(source, steps, ranges, share) for share in RANGE_SHARES)
+    candidates = map(Quantiser(source, steps, sample).graph, RANGE_SHARES)
     best = min(candidates, key=lambda draft: float(np.square(np.sqrt(_probabilities(draft, sample)) - roots).sum()))
     yield "int8", best, best
     yield "float16", halve(source), halve(source, emulate=True)
