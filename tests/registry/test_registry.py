@@ -163,6 +163,15 @@ def test_a_users_model_outlives_a_later_bundled_namesake(registry, draft, bundle
     assert registry.publish(*draft).number == 2
 
 
+def test_an_unreadable_registry_names_the_cause_and_hides_no_bundled_model(registry, bundled, tmp_path):
+    shutil.copytree(registry.root / "toy", bundled / "toy")
+    (tmp_path / "loop").symlink_to("loop")
+    unreadable = Registry(tmp_path / "loop")
+    assert unreadable.resolve("toy").folder == bundled / "toy/1"
+    with pytest.raises(ModelError, match="Can't read the registry's folder 'lab'"):
+        unreadable.resolve("lab")
+
+
 def test_the_variable_names_the_default_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("HISTOVOTE_REGISTRY", str(tmp_path))
     assert Registry().root == tmp_path

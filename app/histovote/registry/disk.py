@@ -1,6 +1,7 @@
 """Changes to a registry's folder that survive other writers, a kill and a full disk."""
 
 import errno
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -16,7 +17,9 @@ def writing(place: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ModelError("write_failed", f"Can't write to {place}: {error.strerror or error}.") from error
+        # Someone else's file, left by a run as root, is worth naming. A full disk is no one file's fault.
+        where = error.filename if isinstance(error, PermissionError) and error.filename else place
+        raise ModelError("write_failed", f"Can't write to {where}: {error.strerror or error}.") from error
 
 
 @contextmanager
@@ -63,11 +66,17 @@ def _delete(path: Path) -> None:
 
 @contextmanager
 def _lock(root: Path, name: str) -> Iterator[None]:
-    from filelock import FileLock  # Readers take no lock, and start faster without it.
+    from filelock import FileLock, Timeout  # Readers take no lock, and start faster without it.
 
     with writing(root):
         root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / name):
+        lock = FileLock(root / name)
+        try:
+            held = lock.acquire(timeout=3)
+        except Timeout:
+            logging.getLogger(__name__).warning("Waiting for another process that is changing %s.", root)
+            held = lock.acquire()
+        with held:
             yield
 
 

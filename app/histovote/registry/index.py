@@ -22,7 +22,7 @@ def read_index(model_folder: Path) -> Index:
     what = f"the {INDEX_FILE} of {model_folder.name}"
     with reading(what):
         try:
-            return Index.model_validate_json((model_folder / INDEX_FILE).read_bytes())
+            return Index.model_validate_json((model_folder / INDEX_FILE).read_text("utf-8-sig", "replace"))
         except FileNotFoundError:
             return Index()
         except ValidationError as error:

@@ -174,9 +174,14 @@ class Registry:
     def _model_folder(self, name: str) -> Path:
         # The user's model wins, so it stays within reach if a later release bundles one of the same name.
         if is_name(name):
-            for root in (self.root, BUNDLED):
-                if _numbers(root / name):
-                    return root / name
+            try:
+                if _numbers(self.root / name):
+                    return self.root / name
+            except ModelError:  # A service's user may have no way into its default registry, and need none.
+                if not _numbers(BUNDLED / name):
+                    raise
+            if _numbers(BUNDLED / name):
+                return BUNDLED / name
         raise NotFoundError("model_not_found", f"There is no model {name[:70]!r}. Models: {_listed(self.names())}.")
 
     def _own_folder(self, name: str) -> Path:
