@@ -9,9 +9,8 @@ from histovote.arrays import Indices, Pixels
 from histovote.errors import InputError
 from histovote.evaluation.labelled import Labelled
 from histovote.evaluation.splits import Split
-from histovote.evaluation.store import RowFile, fingerprint, in_batches, read_each, store_tiles
+from histovote.evaluation.store import RowFile, Rows, fingerprint, in_batches, read_each, store_tiles
 from histovote.imaging.decode import read_image
-from histovote.imaging.resample import check_mpp
 from histovote.imaging.stain import StainTarget, fit_target, normalise
 from histovote_train.fitting.examples import Examples
 from histovote_train.run import Run, short_hash
@@ -40,8 +39,7 @@ def store_dataset(data: Labelled, recipe: Recipe, folder: Path) -> Dataset:
     if len(data.classes) < 2:
         raise InputError("one_class", f"Training needs two classes or more. The data has only {data.classes[0]!r}.")
     if recipe.mpp:
-        check_mpp(recipe.mpp)
-        data = replace(data, mpp=(recipe.mpp,) * len(data))
+        data = data.at_scale(recipe.mpp)
     sides, scales = np.concatenate(list(read_each(data, _measure))).T
     known = ~np.isnan(scales)
     mpp = None
@@ -82,7 +80,7 @@ def evenly(count: int, most: int) -> Indices:
     return np.linspace(0, count - 1, min(count, most)).round().astype(np.intp)
 
 
-def sample(tiles: RowFile, most: int) -> Pixels:
+def sample(tiles: Rows, most: int) -> Pixels:
     return tiles[evenly(len(tiles), most)]
 
 

@@ -26,7 +26,7 @@ def load_recipe(name_or_file: str | Path, changes: Iterable[str] = ()) -> Recipe
     A member setting at the top of the file holds for every member that doesn't give its own. As a change, it holds
     for every member. `only` keeps some of the members.
     """
-    table = _read(name_or_file)
+    table = _read(recipe_path(name_or_file))
     members = table.get("members")
     if not isinstance(members, dict) or not all(isinstance(own, dict) for own in members.values()):
         raise UsageError("bad_recipe", f"{name_or_file} needs a [members.NAME] table for each member.")
@@ -49,10 +49,14 @@ def bad_settings(error: ValidationError) -> UsageError:
     return UsageError("bad_recipe", f"Recipe setting {'.'.join(map(str, first['loc']))}: {cause}.")
 
 
-def _read(name_or_file: str | Path) -> Table:
+def recipe_path(name_or_file: str | Path) -> Path:
     path = _BUILT_IN / f"{name_or_file}.toml" if name_or_file in recipe_names() else Path(name_or_file)
     if not path.is_file():
         raise UsageError("bad_recipe", f"{name_or_file} is neither a file nor one of: {', '.join(recipe_names())}.")
+    return path
+
+
+def _read(path: Path) -> Table:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:

@@ -22,6 +22,8 @@ class Augment(Record):
     """Another lab's colours: each stain's amount and hue, density, contrast and white point."""
     restain: Share = 0
     """The tile's own two stains, redrawn in other hues and at a standard strength."""
+    thin: Share = 0
+    """A thinner section: paler, with more contrast between nuclei and the rest."""
     focus: Share = 0
     """Blur or sharpening, and sensor noise."""
     jpeg: Share = 0

@@ -82,17 +82,19 @@ def evaluate(
     """
     from histovote.evaluation.report import summary_lines, write_report
     from histovote.evaluation.store import unusable
+    from histovote.model.card import read_card_and_digest
     from histovote.registry import Registry
 
     models = Registry(registry)
     version = models.resolve(ref)
     labelled = read_test_tiles(data, group_by, part, mpp).match(version.card().classes, mapping)
     if out:
-        _check_writable(out)
+        check_writable(out)
         private = private or out.resolve().is_relative_to(models.root.resolve())
     outcomes = score_version(version, labelled, device, fusion, skip_unreadable=True)
 
     notes = [*labelled.notes, *(f"The data's {ours} is counted as {theirs}." for ours, theirs in mapping.items())]
+    notes.insert(0, f"The model is {version}, {read_card_and_digest(version.folder)[1]}.")
     title = str(version) if private else f"{version} on {data.resolve().name}"
     with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
         summary = write_report(out or Path(scratch), outcomes, title=title, notes=notes, private=private or not out)
@@ -139,7 +141,7 @@ def score_version(
         return score_labelled(model, data, fusion=fusion, skip_unreadable=skip_unreadable, progress=bar.update)
 
 
-def _check_writable(folder: Path) -> None:
+def check_writable(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

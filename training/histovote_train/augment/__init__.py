@@ -3,7 +3,7 @@
 import keras
 from keras import ops
 
-from histovote_train.augment.colour import restain, vary_stain
+from histovote_train.augment.colour import restain, thin, vary_stain
 from histovote_train.augment.draws import Draws
 from histovote_train.augment.geometry import flip, warp
 from histovote_train.augment.mixing import cutmix, mixup
@@ -24,6 +24,7 @@ def augment(
         (settings.warp, warp),
         (settings.restain, restain),
         (settings.stain, vary_stain),
+        (settings.thin, thin),
         (settings.focus, vary_focus),
         (settings.jpeg, compress),
     ]:

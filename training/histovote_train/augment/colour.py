@@ -28,6 +28,18 @@ def vary_stain(pixels: Tensor, draws: Draws) -> Tensor:
     return pixels * draws.uniform(0.88, 1.06) * draws.uniform(0.965, 1.035, 3)
 
 
+def thin(pixels: Tensor, draws: Draws) -> Tensor:
+    """Brings a dense tile down to a thin section's density, and stretches what contrast it has in shade and hue."""
+    density = _density(pixels) + 1e-3
+    strength = ops.mean(density, axis=-1, keepdims=True)
+    mean, hue = _average(strength), density / strength
+    mean_hue = _average(density) / mean
+    hue = mean_hue + (hue - mean_hue) * draws.factor(0.8, 2.2)
+    # Fat and glass are pale already, and stretching them would turn noise into tissue.
+    stretched = ops.power(strength / mean, 1 + draws.uniform(0, 1) * ops.clip(2 * mean - 0.4, 0, 1))
+    return ops.exp(-hue * stretched / _average(stretched) * ops.minimum(mean, draws.uniform(0.25, 0.75)))
+
+
 def restain(pixels: Tensor, draws: Draws) -> Tensor:
     """Separates the tile's own two stains and redraws them, as a lab's stain normalisation would."""
     density = _density(pixels / draws.uniform(0.92, 1))

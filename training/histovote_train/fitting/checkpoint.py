@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import keras
+import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
@@ -15,7 +16,7 @@ History = list[dict[str, float]]
 def save(path: Path, variables: Sequence[keras.Variable], history: History) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".part")
-    values = {str(place): variable.numpy().copy(order="C") for place, variable in enumerate(variables)}
+    values = {str(place): np.array(variable.numpy(), order="C") for place, variable in enumerate(variables)}
     save_file(values, draft, {"history": json.dumps(history)})
     draft.replace(path)
 

@@ -28,11 +28,11 @@ class Batches(keras.utils.PyDataset):  # type: ignore[misc]
     """Equal batches, so that a step is compiled once. They follow from the seed and the epoch alone."""
 
     def __init__(self, examples: Examples, settings: MemberSettings, seed: int | None) -> None:
-        """Without a seed, every example comes in order."""
+        """Without a seed, every example comes in order, and a few, evenly spread, come twice to fill the last batch."""
         super().__init__()
         self.examples, self.seed = examples, seed
-        self.steps = math.ceil(len(examples) / settings.batch_size)
-        self.size = math.ceil(len(examples) / self.steps)
+        self.size = min(settings.batch_size, len(examples))
+        self.steps = math.ceil(len(examples) / self.size)
         self.shares = _shares(examples, settings.balance)
         self.start_epoch(0)
 
@@ -50,7 +50,7 @@ class Batches(keras.utils.PyDataset):  # type: ignore[misc]
     def _draw(self, epoch: int) -> Indices:
         count = self.steps * self.size
         if self.seed is None:
-            return np.arange(count) % len(self.examples)
+            return np.arange(count) * len(self.examples) // count
         random = np.random.default_rng([self.seed, epoch])
         # Evenly spaced marks on shuffled shares: each example comes as near to its share as whole numbers allow.
         shuffled = random.permutation(len(self.examples))
