@@ -11,6 +11,7 @@ from histovote.model.model import Model
 from histovote.names import DeviceChoice
 from histovote.registry import Registry, Version
 from histovote.registry.refs import parse_ref
+from histovote.service.allocator import return_freed
 from histovote.service.logs import log
 from histovote.service.metrics import Metrics
 from histovote.service.settings import MB
@@ -75,6 +76,7 @@ class Loader:
             self._metrics.loads.labels("refused").inc()
             log("model_refused", logging.ERROR, model=str(version), error=error.code, message=error.message)
             raise
+        return_freed()
         self._refused.pop(version, None)
         self._metrics.loads.labels("loaded").inc()
         self._metrics.introduce(model.card)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from histovote.errors import HistovoteError, ModelError, NotFoundError
 from histovote.model.model import Model
 from histovote.registry import Version
+from histovote.service.allocator import return_freed
 from histovote.service.loading import Loader, Target
 from histovote.service.logs import log, trace
 from histovote.service.metrics import Metrics
@@ -149,6 +150,7 @@ class Residents:
         if not resident.users and resident not in self._refs.values():
             self._open.remove(resident)
             resident.model.close()
+            return_freed()
             resident.closed.set()
             self._publish_sizes()
             log("model_unloaded", model=str(resident.target.version))

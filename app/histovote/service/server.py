@@ -10,6 +10,7 @@ from types import FrameType
 import uvicorn
 
 from histovote.errors import HistovoteError
+from histovote.service.allocator import fix_thresholds
 from histovote.service.app import create_app
 from histovote.service.connection import Connection
 from histovote.service.logs import json_logs, log
@@ -34,6 +35,7 @@ class _Server(uvicorn.Server):
 def run(settings: Settings) -> None:
     """Serve until SIGTERM or Ctrl+C."""
     with json_logs(settings.log_level), _listen(settings.host, settings.port) as listener:
+        fix_thresholds()
         app = create_app(settings)
         config = uvicorn.Config(
             app,
