@@ -8,7 +8,7 @@ from histovote.model.model import Model
 from histovote.registry import Registry
 from histovote.service.app import create_app
 from histovote.service.settings import Settings
-from tests.serving import page, run_server, serve  # noqa: F401
+from tests.serving import run_server
 from tests.synthetic import write_version
 
 

@@ -161,7 +161,8 @@ def test_bad_envelopes(server, body, length):
     assert tensors.LENGTH_HEADER in response.json()["error"]
 
 
-def test_long_json_is_refused(client):
-    response = client.post(URL, content=bytes(tensors.MAX_JSON_BYTES + 1))
+@pytest.mark.parametrize(("text", "limit"), [(b"0", tensors.MAX_JSON_BYTES), (b"[],", tensors.MAX_JSON_LISTS)])
+def test_long_json_is_refused(client, text, limit):
+    response = client.post(URL, content=text * (limit + 1))
     assert response.status_code == 413
     assert "binary tensors" in response.json()["error"]

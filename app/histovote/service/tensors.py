@@ -23,7 +23,8 @@ from histovote.service.uploads import too_many_files
 
 LENGTH_HEADER = "Inference-Header-Content-Length"
 MAX_JSON_BYTES = 32 * MB
-"""Parsed, numbers take several times their text's memory, and parsing them holds up every other thread."""
+MAX_JSON_LISTS = 750_000
+"""Parsed, JSON takes many times its text's memory, and parsing holds up every other thread. Nesting costs most."""
 
 Datatype = Literal["UINT8", "FP32", "BYTES"]
 Size = Annotated[int, Field(ge=0, strict=True)]
@@ -97,8 +98,13 @@ def json_length(body: bytes, header: str | None) -> int:
 
 def read_request(body: bytes, length: int, max_images: int) -> tuple[InferRequest, Pixels | list[bytes]]:
     """A request without its data, and its tiles or its encoded images."""
+    head = body[:length]
+    if head.count(b"[") + head.count(b"{") > MAX_JSON_LISTS:
+        raise Refusal(
+            413, "body_too_large", f"The JSON nests over {MAX_JSON_LISTS:,} lists. Send flat or binary tensors."
+        )
     try:
-        request = InferRequest.model_validate(from_json(body[:length]))
+        request = InferRequest.model_validate(from_json(head))
     except ValidationError as error:
         raise bad_request(f"Not an inference request: {summarise(error.errors(include_input=False))}.") from None
     except ValueError as error:
