@@ -12,8 +12,9 @@ import numpy as np
 
 from histovote.arrays import Flags, Floats, Indices
 from histovote.errors import InputError, UsageError
-from histovote.evaluation.screening import fit_rejection
+from histovote.evaluation.screening import MIN_TILES, fit_rejection
 from histovote.evaluation.store import Rows, in_batches
+from histovote.model.card import Card
 from histovote.model.fusion import evidence, floored_log, fused_labels, softmax
 from histovote.model.judgement import calibrated
 from histovote.model.model import Model
@@ -74,6 +75,27 @@ def fit_trust(model: Model, tiles: Rows, labels: Indices, folder: Path, coverage
         for rule, fitted in rules.items()
     }
     return trust.model_copy(update={"rules": rules})
+
+
+def shortfalls(trust: Trust, card: Card, labels: Indices) -> list[str]:
+    """What the user should know of a calibration that had too little to go on."""
+    notes = []
+    if trust.tiles < (needed := tiles_needed(trust.coverage)):
+        notes.append(
+            f"{trust.coverage * 100:g}% coverage needs {needed:,} calibration tiles, and there were {trust.tiles:,}. "
+            "So `plausible` is null and no answer is `confident`. Run `histovote calibrate` with more tiles, or with "
+            "a lower --coverage."
+        )
+    if lacking := [name for label, name in enumerate(card.classes) if label not in labels]:
+        notes.append(f"The calibration tiles have no {', '.join(lacking)}: coverage says nothing of such tiles.")
+    if trust.rejection and trust.rejection.min_stain is None:
+        notes.append("The calibration tiles are not all coloured like H&E, so no tile is rejected for its stain.")
+    if trust.rejection and not trust.rejection.probes:
+        notes.append(
+            f"Rejection goes by colour and focus alone. To use texture it needs {MIN_TILES} calibration tiles with "
+            "tissue, and a member with a `features` output."
+        )
+    return notes
 
 
 def fit_temperature(logits: Floats, labels: Indices) -> float:

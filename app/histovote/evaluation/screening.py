@@ -26,6 +26,8 @@ MAX_TILES = 500
 MIN_LIMIT = 0.5
 """Halfway from tissue to the strangers. Other labs' tissue needs this room, however tight the calibration tiles are."""
 
+_MIN_MADE = 160
+_TISSUE = -1
 _FOLDS = 4
 _RIDGE = 0.3
 
@@ -71,14 +73,16 @@ def _fit_probes(
     # Rare classes get as much say as common ones.
     weights = 1 / np.bincount(labels)[labels[marked]]
     chosen = rng.choice(marked, min(len(marked), MAX_TILES), replace=False, p=weights / weights.sum())
-    # Each row's real tile, and its kind: -1 for tissue, else a stranger's number.
-    sources = np.tile(np.arange(len(chosen)), 3)
-    kinds = np.concatenate([np.full(2 * len(chosen), -1), np.arange(len(chosen)) % len(STRANGERS)])
+    # Every chosen tile as it is, then as other labs might show it, then strangers made from it.
+    count = len(chosen)
+    made = np.arange(max(count, _MIN_MADE))
+    sources = np.concatenate([np.arange(count), made % count, made % count])
+    kinds = np.concatenate([np.full(count + len(made), _TISSUE), made % len(STRANGERS)])
 
     def examples() -> Iterator[Pixels]:
         for row, (source, kind) in enumerate(zip(sources, kinds, strict=True)):
             tile = tiles[chosen[source : source + 1]][0]
-            yield STRANGERS[kind](tile, rng) if kind >= 0 else as_another_lab(tile, rng) if row % 4 else tile
+            yield tile if row < count else (as_another_lab if kind == _TISSUE else STRANGERS[kind])(tile, rng)
 
     features = _features(model, examples())
     # The limits come from scores of tiles that the scoring probes were not fitted on.
@@ -89,7 +93,9 @@ def _fit_probes(
         together[held] = probe(fitted, {member: values[held] for member, values in features.items()})
         if 0 in features:
             first[held] = probe(fitted, {0: features[0][held]})
-    limit = max(MIN_LIMIT, float(np.quantile(together[kinds < 0], 0.998, method="higher")))
+    typical, highest = np.quantile(together[kinds == _TISSUE], [0.5, 0.998], method="higher").tolist()
+    # The fewer the tiles, the further the next may lie beyond them.
+    limit = max(MIN_LIMIT, highest + (highest - typical) * 15 / count)
     arrays = {str(member): _ridge(values, kinds) for member, values in features.items()}
     np.savez(folder / PROBES_FILE, allow_pickle=False, **arrays)
     first_limit = _first_limit(first, together > limit, limit) if 0 in features else None
@@ -116,7 +122,7 @@ def _features(model: Model, tiles: Iterator[Pixels]) -> dict[int, Floats]:
 
 def _ridge(features: Floats, kinds: Indices) -> Floats:
     """`[F+1,K]`: for each kind of stranger, a line that scores tissue 0 and that kind 1, on average."""
-    tissue = features[kinds < 0].astype(np.float64)
+    tissue = features[kinds == _TISSUE].astype(np.float64)
     centre = tissue.mean(0)
     spread = np.sqrt(features.var(0) + 0.1 * features.var(0).mean() + 1e-12)
     means = np.stack([features[kinds == kind].mean(0) for kind in range(len(STRANGERS))])

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from histovote.arrays import Floats, Pixels
@@ -18,7 +19,7 @@ from histovote.imaging.resample import resize
 def as_another_lab(tile: Pixels, rng: Generator) -> Pixels:
     """The same tissue, as another lab might have stained and scanned it."""
     side = len(tile)
-    tile = np.rot90(tile, rng.integers(4))
+    tile = np.rot90(tile, int(rng.integers(4)))
     if rng.random() < 0.5:
         kept = round(side * rng.uniform(0.6, 1))
         tile = resize(np.ascontiguousarray(tile[:kept, :kept]), side, side)
@@ -113,7 +114,7 @@ def _clouds(side: int, slope: float, rng: Generator) -> Floats:
     return clouds
 
 
-def _image(pixels: Floats) -> Image.Image:
+def _image(pixels: ArrayLike) -> Image.Image:
     return Image.fromarray(np.clip(pixels, 0, 255).astype(np.uint8))
 
 

@@ -24,8 +24,8 @@ _DENSITY = -np.log((np.arange(256, dtype=np.float32) + 8) / 263)
 # From the densities of red, green and blue to: their mean, green's excess over the others, and blue's over red.
 _AXES = np.array([[1 / 3, 1 / 3, 1 / 3], [-0.5, 1, -0.5], [-1, 0, 1]], np.float32)
 _GLASS_DENSITY = 0.2
-# Red cells are the warmest colour in H&E. Beyond them lie pure reds and oranges.
-_BLOOD_WARMTH = 0.85
+# Red cells and nuclei are H&E's warmest and coolest colours. Beyond them lie pure reds and blues.
+_WARMEST, _COOLEST = 0.85, -0.7
 # The yellowest that glass is taken to be, under a microscope's lamp.
 _LAMP_WARMTH = 0.2
 # The curvature that rounding leaves in a picture with no detail at all.
@@ -85,7 +85,7 @@ def _stain(densities: Floats) -> Floats:
     # A tile that is full of one dye has little contrast, and there the mean colour speaks.
     moments += 0.1 * np.maximum(means[:, :1] - _GLASS_DENSITY, 0) * means
     green, warmth = (moments[:, 1:] / (moments[:, :1] + 1e-6)).T
-    stain: Floats = green - np.maximum(warmth - _BLOOD_WARMTH, 0)
+    stain: Floats = green - np.maximum(warmth - _WARMEST, 0) - 0.6 * np.maximum(_COOLEST - warmth, 0)
     return stain
 
 

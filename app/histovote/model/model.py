@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from histovote.arrays import Pixels
 from histovote.imaging.decode import Source, read_image
 from histovote.imaging.resample import check_mpp
@@ -40,7 +42,12 @@ class Model:
         card, digest = read_card_and_digest(folder)
         check_files(folder, card)
         model = cls(folder, card, device, digest)
-        self_test(model.engine, card)
+        try:
+            self_test(model.engine, card)
+            model._scorer.check_probes(np.zeros((1, card.tile_size, card.tile_size, 3), np.uint8))
+        except BaseException:
+            model.close()
+            raise
         return model
 
     @property

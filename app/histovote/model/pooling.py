@@ -59,7 +59,7 @@ def pool_windows(
     probabilities, labels, rejections = tiles.probabilities[starts], tiles.labels[starts], scores.rejections[starts]
     means, mean_labels = raw[starts], raw_labels[starts]
     regions: list[Region | None] = [None] * len(images)
-    for image in np.flatnonzero(counts > 1):
+    for image in np.flatnonzero(counts > 1).tolist():
         rows = np.arange(starts[image], starts[image] + counts[image])
         rejected = scores.rejections[rows] > 0
         if _is_foreign(rejected, scores.blank[rows]):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Flags, Floats, Pixels
-from histovote.errors import InputError
+from histovote.errors import InputError, ModelError
 from histovote.imaging.stain import normalise
 from histovote.model.card import Card
 from histovote.model.engine import Engine
@@ -49,6 +49,17 @@ class Scorer:
         tiles, looks = self._prepare(tiles)
         reading = self._read(tiles, range(len(self._card.members)))
         return self._score_together(reading, looks), self._is_familiar(reading, looks)
+
+    def check_probes(self, tiles: Pixels) -> None:
+        """Raise ModelError unless the probes fit the members' features."""
+        if not (probes := self._rejection.probes):
+            return
+        outputs = self._engine.run(tiles)
+        kinds = max((weights.shape[-1:] for weights in self._probes.values()), default=())
+        wanted = {n: (out["features"].shape[1] + 1, *kinds) for n, out in enumerate(outputs) if "features" in out}
+        found = {member: weights.shape for member, weights in self._probes.items()}
+        if not found or found != wanted or (probes.first_limit is not None and 0 not in found):
+            raise ModelError("self_test_failed", f"The probes in {probes.file} don't fit the members' features.")
 
     def _prepare(self, tiles: Pixels) -> tuple[Pixels, Looks]:
         side = self._card.tile_size

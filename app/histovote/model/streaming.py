@@ -1,9 +1,11 @@
 """Feeding a model from any number of images, in bounded memory, with decoding done ahead of it."""
 
+import io
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import Future
+from functools import cache, partial
 from itertools import islice
 
 import numpy as np
@@ -12,6 +14,7 @@ from PIL import Image
 from histovote.arrays import Pixels
 from histovote.errors import InputError
 from histovote.imaging.decode import Source
+from histovote.imaging.picture import Picture
 from histovote.imaging.windows import Windows
 from histovote.model.describe import Prepared
 from histovote.model.results import Result, failed
@@ -23,25 +26,25 @@ BATCH_BYTES = 16 * 2**20
 
 MAX_AHEAD = 4
 
-_Numbered = list[tuple[int, Source]]
 _Batch = list[Prepared | Result]
+_Chunk = list[Callable[[], Prepared | Result]]
 
 
 def prepare_ahead(sources: Source | Iterable[Source], prepare: Callable[[Source], Windows]) -> Iterator[_Batch]:
     """Batches of prepared images, in order, with a failed result for each that can't be used."""
-    numbered = enumerate(_each(sources))
-    ahead: deque[tuple[_Numbered, Future[_Batch]]] = deque()
+    chunks = _chunks(_each(sources), prepare)
+    ahead: deque[tuple[_Chunk, Future[_Batch]]] = deque()
     try:
         while True:
-            while len(ahead) < min(cpu_budget(), MAX_AHEAD) and (chunk := list(islice(numbered, BATCH_IMAGES))):
-                ahead.append((chunk, pool().submit(_prepare_some, chunk, prepare)))
+            for chunk in islice(chunks, min(cpu_budget(), MAX_AHEAD) - len(ahead)):
+                ahead.append((chunk, pool().submit(_prepare_some, chunk)))
             if not ahead:
                 return
             chunk, future = ahead.popleft()
             # Work that the pool has not started is done here, so a busy pool delays no one.
-            batch = _prepare_some(chunk, prepare) if future.cancel() else future.result()
+            batch = _prepare_some(chunk) if future.cancel() else future.result()
             if rest := chunk[len(batch) :]:
-                ahead.appendleft((rest, pool().submit(_prepare_some, rest, prepare)))
+                ahead.appendleft((rest, pool().submit(_prepare_some, rest)))
             yield batch
     finally:
         for _, future in ahead:
@@ -51,23 +54,53 @@ def prepare_ahead(sources: Source | Iterable[Source], prepare: Callable[[Source]
 def _each(sources: Source | Iterable[Source]) -> Iterable[Source]:
     if isinstance(sources, np.ndarray):
         return sources if sources.ndim == 4 else [sources]
-    return [sources] if isinstance(sources, bytes | str | os.PathLike | Image.Image) else sources
+    if isinstance(sources, bytes | bytearray | memoryview | str | os.PathLike | Image.Image | Picture):
+        return [sources]
+    if isinstance(sources, io.IOBase):
+        raise TypeError("An open file is not an image. Give its path, or its bytes.")
+    return sources
 
 
-def _prepare_some(chunk: _Numbered, prepare: Callable[[Source], Windows]) -> _Batch:
+def _chunks(sources: Iterable[Source], prepare: Callable[[Source], Windows]) -> Iterator[_Chunk]:
+    """The work of preparing each image, in lists that hold only so many images and so many bytes."""
+    chunk: _Chunk = []
+    held = 0
+    for number, source in enumerate(sources):
+        # A generator may refill its array, or close its Pillow image, as soon as the next is asked for.
+        if isinstance(source, np.ndarray) and isinstance(sources, Iterator):
+            source = source.copy()
+        work = cache(partial(_prepare_one, number, source, prepare))
+        if isinstance(source, Image.Image | np.ndarray | Picture):
+            held += _size(work())
+        elif isinstance(source, Sized) and not isinstance(source, str):
+            held += len(source)
+        chunk.append(work)
+        if len(chunk) == BATCH_IMAGES or held >= BATCH_BYTES:
+            yield chunk
+            chunk, held = [], 0
+    if chunk:
+        yield chunk
+
+
+def _prepare_some(chunk: _Chunk) -> _Batch:
     batch: _Batch = []
     held = 0
-    for number, source in chunk:
-        try:
-            windows = prepare(source)
-        except InputError as error:
-            batch.append(failed(number, _name(source), error))
-            continue
-        batch.append(Prepared(number, _name(source), windows))
-        held += windows.pixels.nbytes
-        if held >= BATCH_BYTES:
+    for work in chunk:
+        batch.append(work())
+        if (held := held + _size(batch[-1])) >= BATCH_BYTES:
             break
     return batch
+
+
+def _prepare_one(number: int, source: Source, prepare: Callable[[Source], Windows]) -> Prepared | Result:
+    try:
+        return Prepared(number, _name(source), prepare(source))
+    except InputError as error:
+        return failed(number, _name(source), error)
+
+
+def _size(item: Prepared | Result) -> int:
+    return item.windows.pixels.nbytes if isinstance(item, Prepared) else 0
 
 
 def _name(source: Source) -> str | None:

@@ -1,0 +1,89 @@
+import csv
+import io
+import json
+import sys
+
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+from histovote.cli.main import main
+from histovote.spreadsheet import cell
+from tests.synthetic import CLASSES, make_mosaic, make_tile, write_dataset
+
+
+@pytest.fixture
+def predict(registry, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.fromarray(make_tile("tumor")).save("a.png")
+    Image.fromarray(make_mosaic([["tumor", "stroma"]])).save("mosaic.tif")
+    (tmp_path / "notes.txt").write_text("not an image")
+    start = ["predict", "--registry", str(registry.root), "--model", "toy"]
+    return lambda *arguments: CliRunner().invoke(main, [*start, *arguments], catch_exceptions=False)
+
+
+def test_jsonl_gives_the_models_results_in_order(predict, model):
+    done = predict("mosaic.tif", "notes.txt", "a.png", "--format", "jsonl", "--fusion", "mean", "--grid")
+    expected = model.predict(["mosaic.tif", "notes.txt", "a.png"], fusion="mean", grid=True)
+    assert [json.loads(line) for line in done.stdout.splitlines()] == [result.model_dump() for result in expected]
+    assert done.exit_code == 1
+    assert "toy@1 on " in done.stderr
+
+
+def test_folders_are_searched_and_junk_is_skipped(predict, tmp_path):
+    write_dataset(tmp_path / "tiles", 2)
+    (tmp_path / "tiles" / ".DS_Store").write_text("junk")
+    done = predict("tiles", "--format", "csv")
+    rows = list(csv.DictReader(io.StringIO(done.stdout)))
+    assert done.exit_code == 0
+    assert [row["label"] for row in rows] == [name for name in CLASSES for _ in range(2)]
+    assert all(float(row[f"prob_{row['label']}"]) > 0.9 for row in rows)
+
+
+def test_csv_has_shares_errors_and_windows(predict):
+    rows = list(csv.DictReader(io.StringIO(predict("mosaic.tif", "gone.png", "--format", "csv", "--grid").stdout)))
+    assert [(row["verdict"], row["label"], row["share_tumor"], row["x"], row["error_code"]) for row in rows] == [
+        ("mixed", "", "0.5", "", ""),
+        ("confident", "tumor", "", "0", ""),
+        ("confident", "stroma", "", "64", ""),
+        ("", "", "", "", "file_not_found"),
+    ]
+
+
+def test_the_table_explains_each_row(predict):
+    lines = [" ".join(line.split()) for line in predict("a.png", "mosaic.tif", "notes.txt").stdout.splitlines()]
+    assert lines[0] == "verdict label p file"
+    assert lines[1].startswith("confident tumor 0.9")
+    assert lines[2] == "mixed - - mosaic.tif (tumor 50%, stroma 50%)"
+    assert lines[3].startswith("error - - notes.txt (not_an_image: ")
+    assert predict("mosaic.tif", "--grid").stdout.splitlines()[-1].split() == ["tumor", "stroma"]
+
+
+def test_the_cascade_shows_who_ran(predict):
+    assert list(json.loads(predict("a.png", "--cascade", "--format", "jsonl").stdout)["members"]) == ["small"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows allows no such name")
+def test_file_names_stay_text(predict, tmp_path):
+    name = '=1+1,"\n\x1b[2J.png'
+    (tmp_path / "a.png").rename(name)
+    assert next(csv.DictReader(io.StringIO(predict(name, "--format", "csv").stdout)))["source"] == f"'{name}"
+    assert predict(name).stdout.splitlines()[1].endswith('=1+1,"\\n\\x1b[2J.png')
+
+
+@pytest.mark.parametrize("text", ["=A1", "+1", "-1", "@SUM(A1)", "\t1", "\r1", "  =A1"])
+def test_a_formula_is_defused(text):
+    assert (cell(text), cell(f"a{text}")) == (f"'{text}", f"a{text}")
+
+
+def test_a_folder_with_no_images_fails_without_costing_the_rest(predict, tmp_path):
+    (tmp_path / "nothing").mkdir()
+    for done, rows in ((predict("nothing"), 0), (predict("nothing", "a.png"), 2)):
+        assert (done.exit_code, len(done.stdout.splitlines())) == (1, rows)
+        assert "no images under nothing" in done.stderr
+
+
+@pytest.mark.parametrize("arguments", [[], ["a.png", "--mpp", "0"], ["a.png", "--fusion", "median"]])
+def test_wrong_usage_exits_with_2_and_prints_no_rows(predict, arguments):
+    done = predict(*arguments)
+    assert (done.exit_code, done.stdout) == (2, "")

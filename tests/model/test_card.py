@@ -1,0 +1,111 @@
+import json
+
+import pytest
+
+from histovote.errors import ModelError
+from histovote.model.card import card_bytes, parse_card, read_card
+
+# Every field of format 1. It must open for ever, so never edit it: add a new one for a new format.
+FORMAT_1 = {
+    "format": 1,
+    "name": "crc",
+    "version": 3,
+    "created": "2027-01-02T09:00:00Z",
+    "classes": ["tumor", "stroma"],
+    "tile_size": 150,
+    "mpp": 0.495,
+    "stain": None,
+    "members": [
+        {
+            "name": "a",
+            "graphs": {
+                "float32": {"file": "a.onnx", "expected": [[0.25, 0.75]], "gate": None},
+                "int8": {
+                    "file": "fast/a.onnx",
+                    "expected": [[0.25, 0.75]],
+                    "gate": {"agreement": 0.995, "accuracy_change": -0.001, "tiles": 500},
+                },
+            },
+            "description": "the only member",
+        }
+    ],
+    "fusion": "mean",
+    "trust": {
+        "tiles": 500,
+        "coverage": 0.99,
+        "rules": {
+            rule: {"temperature": 1.5, "threshold": 0.1, "cascade_threshold": 0.05}
+            for rule in ("product", "mean", "majority")
+        },
+        "rejection": {
+            "min_marks": 0.01,
+            "min_colour": 1.0,
+            "min_stain": 0.15,
+            "max_brown": 0.04,
+            "min_detail": 0.02,
+            "max_grain": 0.85,
+            "probes": {"file": "trust.npz", "limit": 0.5, "first_limit": 0.3},
+        },
+        "cascade": {"temperature": 0.8, "sure": 0.9, "share": 0.88},
+    },
+    "files": dict.fromkeys(["a.onnx", "fast/a.onnx", "trust.npz"], "0" * 64),
+    "metrics": {"anything": [1, {"at": "all"}]},
+    "recipe": {"epochs": 3},
+    "data": {"credit": "Universität"},
+}
+
+
+def parse(**changes):
+    return parse_card(json.dumps(FORMAT_1 | changes).encode())
+
+
+def test_format_1_opens_and_is_written_back_unchanged():
+    assert json.loads(card_bytes(parse())) == FORMAT_1
+
+
+def test_a_later_format_asks_for_an_upgrade_whatever_else_it_holds():
+    with pytest.raises(ModelError, match=r"format 2.*Upgrade") as caught:
+        parse_card(b'{"format": 2, "ensemble": []}')
+    assert caught.value.code == "card_too_new"
+
+
+@pytest.mark.parametrize(
+    "path", ["../a", "a/../../b", "/etc/a", "C:/a", "C:a", "..\\a", "a//b", "./a", "", "a/", ".. /a", "a\0", "a:stream"]
+)
+@pytest.mark.parametrize("place", ["a.onnx", "trust.npz"])
+def test_no_path_can_leave_the_folder(path, place):
+    for text in (f'"file": "{place}"', f'"{place}":'):
+        changed = json.dumps(FORMAT_1).replace(text, text.replace(f'"{place}"', json.dumps(path)))
+        with pytest.raises(ModelError, match="inside the version's folder"):
+            parse_card(changed.encode())
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"classes": ["a", "a"]}, "each class needs a name of its own"),
+        ({"classes": ["a"]}, "classes"),
+        ({"members": FORMAT_1["members"] * 2}, "each member needs a name of its own"),
+        ({"members": [{"name": "a", "graphs": {"int8": {"file": "a"}}}]}, "no float32 graph"),
+        ({"fusion": "median"}, "fusion"),
+        ({"mpp": 0}, "mpp"),
+        ({"colour": "blue"}, "colour"),
+        ({"trust": FORMAT_1["trust"] | {"rules": {}}}, "product is not calibrated"),
+        ({"format": None}, "no format number"),
+    ],
+)
+def test_a_faulty_card_is_refused_with_the_cause(changes, cause):
+    with pytest.raises(ModelError, match=cause):
+        parse(**changes)
+
+
+@pytest.mark.parametrize("data", [b"", b'{"format": 1, "na', b"[]", b"\xff\xfe\xfd", b"[" * 100_000], ids=range(5))
+def test_what_is_no_card_is_refused(data):
+    with pytest.raises(ModelError) as caught:
+        parse_card(data)
+    assert caught.value.code == "bad_card"
+
+
+def test_a_missing_card_is_named(tmp_path):
+    with pytest.raises(ModelError, match=r"card\.json"):
+        read_card(tmp_path)
