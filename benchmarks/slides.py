@@ -8,6 +8,7 @@ The slides are Aperio files made of Kather 2016 tiles. Memory is measured in fre
 import argparse
 import csv
 import io
+import itertools
 import multiprocessing
 import resource
 import statistics
@@ -19,15 +20,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import openslide
 import psutil
 import tifffile
 from PIL import Image
 
 import histovote
+from benchmarks.measure import processor
 from histovote.arrays import Pixels
 from histovote.imaging.decode import read_image
 from histovote.imaging.files import find_images
 from histovote.imaging.resample import resize
+from histovote.imaging.windows import field_side
 from histovote.model.model import Model
 from histovote.names import DEFAULT_MODEL
 from histovote.slides import scan_slides
@@ -165,22 +169,27 @@ def scan_rows(model: Model, path: Path) -> dict[tuple[int, int], dict[str, str]]
 
 
 def mosaic(work: Path, options: argparse.Namespace) -> None:
-    """At 0.25 mpp each tile is enlarged to the model's field of view, so it is resampled twice."""
+    """Each row of the slide's CSV against `predict` on the same box of level 0, as OpenSlide reads it."""
     model, tiles = histovote.load(options.model, options.registry, "cpu"), sample(options.kather, "0[1-7]*", 400)
-    for mpp, side in ((0.5, KATHER_SIDE), (0.25, round(KATHER_SIDE * KATHER_MPP / 0.25))):
-        placed = np.stack([resize(tile, side, side) for tile in tiles])
-        rows = scan_rows(model, write_small(work / f"mosaic {mpp}.svs", join(placed, 20), mpp, "zlib"))
-        found = [rows.get((number % 20 * side, number // 20 * side)) for number in range(len(tiles))]
-        print(f"mosaic at {mpp} mpp: {sum(map(bool, found))} of {len(tiles)} tiles found in place, of {len(rows)} rows")
-        for kind, own in (("as placed", model.predict(placed, mpp=mpp)), ("as published", model.predict(tiles))):
-            pairs = [(row, result) for row, result in zip(found, own, strict=True) if row]
-            same = sum(row["label"] == (result.label or "") for row, result in pairs)
-            gap = max(
-                abs(float(row[f"prob_{name}"]) - share)
-                for row, result in pairs
-                for name, share in (result.probabilities or {}).items()
-            )
-            print(f"  against each tile {kind}: {same} labels the same, probabilities within {gap:.6f}")
+    for mpp, compression in itertools.product((0.5, 0.25), ("zlib", "jpeg")):
+        side = field_side(KATHER_SIDE, KATHER_MPP, mpp)
+        pixels = join(np.stack([resize(tile, side, side) for tile in tiles]), 20)
+        path = write_small(work / f"mosaic at {mpp} mpp, {compression}.svs", pixels, mpp, compression)
+        rows = scan_rows(model, path)
+        corners = [corner for corner in itertools.product(range(0, 20 * side, side), repeat=2) if corner in rows]
+        with openslide.OpenSlide(path) as slide:
+            own = model.predict((slide.read_region(corner, 0, (side, side)) for corner in corners), mpp=mpp)
+        pairs = [(rows[corner], result) for corner, result in zip(corners, own, strict=True)]
+        same = sum(row["label"] == (result.label or "") for row, result in pairs)
+        gaps = [
+            max(abs(float(row[f"prob_{name}"]) - share) for name, share in result.probabilities.items())
+            for row, result in pairs
+            if result.probabilities
+        ]
+        print(
+            f"{path.stem}: {len(corners)} of {len(tiles)} tiles in place, in {len(rows)} rows; {same} labels the same; "
+            f"probabilities differ by {np.median(gaps):.6f} (median), {max(gaps):.6f} (most)"
+        )
 
 
 def fat(work: Path, options: argparse.Namespace) -> None:
@@ -204,6 +213,7 @@ def main() -> None:
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    print(processor())
     with tempfile.TemporaryDirectory() as work:
         for name in [options.only] if options.only else parts:
             parts[name](Path(work), options)

@@ -57,7 +57,7 @@ def test_a_rerun_skips_and_changes_nothing(slide, out, run):
     assert contents(out) == before
 
 
-@pytest.mark.parametrize("settings", [{"fusion": "mean"}, {"cascade": True}, {"mpp": 0.25}, {"min_tissue": 0.5}])
+@pytest.mark.parametrize("settings", [{"fusion": "mean"}, {"cascade": True}, {"mpp": 0.25}, {"min_tissue": 0.75}])
 def test_other_settings_scan_again(slide, run, settings):
     assert run(slide) + run(slide, **settings) + run(slide, **settings) == ["scanned", "scanned", "skipped"]
 

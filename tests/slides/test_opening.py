@@ -8,6 +8,7 @@ from PIL import Image
 
 from histovote.errors import InputError
 from histovote.imaging.resample import resize
+from histovote.imaging.windows import field_side
 from histovote.slides import opening
 from histovote.slides.opening import find_slides, open_slide
 from histovote.slides.tiff_source import TiffSource
@@ -85,6 +86,16 @@ def check_against_openslide(path, downsamples):
         for level, times in ((1, 2), (2, 4)):
             reduced = slide.source.read(level, tuple(side // times for side in (200, 400, 1000, 800)))
             assert np.abs(reduced.astype(int) - reduce(expected, times)).mean() < 1
+
+
+@pytest.mark.parametrize("mpp", [0.244, 0.25, 0.253, 0.23, 0.124])
+@pytest.mark.parametrize("corner", [300, 301])
+def test_a_tile_from_a_coarser_level_shows_nothing_outside_its_box(tmp_path, mpp, corner):
+    side, pixels = field_side(150, 0.495, mpp), np.zeros((1024, 1024, 3), np.uint8)
+    pixels[corner : corner + side, corner : corner + side] = 200
+    with open_slide(write_tiff(tmp_path / "a.tif", pixels, mpp, levels=(2,), tile=(256, 256)), None, 0.495) as slide:
+        assert slide.level_for(0.495) == 1
+        assert np.array_equal(slide.tile(corner, corner, 150, 0.495), np.full((150, 150, 3), 200))
 
 
 def test_a_view_has_no_seams_between_blocks(tmp_path):

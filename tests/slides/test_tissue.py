@@ -57,6 +57,15 @@ def test_what_a_scanner_skipped_does_not_make_glass_look_like_tissue(fill):
     assert mask_of(light).mean() < 0.01
 
 
+@pytest.mark.parametrize(
+    ("green", "columns", "kept"), [(120, 4, False), (120, 5, True), (220, 2, False), (220, 3, True)]
+)
+def test_a_tile_needs_half_as_much_pale_tissue_as_dense(green, columns, kept):
+    mask = np.tile(np.arange(10) < columns, (10, 1))
+    tissue = Tissue(np.full((10, 10, 3), green, np.uint8), mask, (160, 160))
+    assert len(lay_grid(tissue, (160, 160), 0.5, None)) == kept
+
+
 @given(st.tuples(st.integers(16, 900), st.integers(16, 900)), st.tuples(st.integers(20, 200), st.integers(20, 200)))
 def test_tiles_lie_inside_the_slide_and_count_no_area_twice(size, field):
     mask = np.ones((size[1] // 16, size[0] // 16), bool)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 @click.option(
     "--min-tissue",
     type=click.FloatRange(0, 1),
-    default=0.25,
+    default=0.5,
     metavar="SHARE",
     help="How much of a tile must be tissue. 0 scans glass too.",
 )

@@ -6,8 +6,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from histovote.arrays import Flags, Indices
+from histovote.colours import OPACITY, REJECTED, Colour, class_colours
 from histovote.imaging.resample import resize
-from histovote.slides.colours import OPACITY, REJECTED, Colour, class_colours
 from histovote.slides.legend import draw_legend, draw_locator, draw_scale, stripes
 from histovote.slides.lettering import FAINT, RULE, write
 from histovote.slides.slide import Slide
@@ -86,5 +86,5 @@ def _paint(plain: Image.Image, frame: Box, tiles: Labels, colours: list[Colour])
         index[top:bottom, left:right], unsure[top:bottom, left:right] = code, doubt
     grey = plain.convert("L").point(lambda level: 90 + level * 165 // 255).convert("RGB")
     paint = Image.fromarray(np.array([(0, 0, 0), *colours, REJECTED], np.uint8)[index])
-    opacity = np.where(unsure & stripes(*index.shape), 0, index > 0) * round(255 * OPACITY)
+    opacity = np.where(unsure & stripes(*index.shape), 0.3, index > 0) * (255 * OPACITY)
     return Image.composite(paint, grey, Image.fromarray(opacity.astype(np.uint8)))

@@ -24,6 +24,7 @@ from histovote.slides.opening import Place, find_slides
 from histovote.slides.scan import Job, scan
 from histovote.slides.summary import Origin, Settings, Summary
 from histovote.slides.table import write_table
+from histovote.slides.tissue import MIN_TISSUE
 from histovote.slides.troubles import reading, writing
 
 
@@ -47,7 +48,7 @@ def scan_slides(
     mpp: float | None = None,
     tile_mpp: float | None = None,
     region: Place | None = None,
-    min_tissue: float = 0.25,
+    min_tissue: float = MIN_TISSUE,
     fusion: FusionRule | None = None,
     cascade: bool = False,
     scheduler: str | None = None,

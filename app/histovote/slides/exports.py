@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from histovote.arrays import Floats, Indices
+from histovote.colours import REJECTED, class_colours
 from histovote.names import Verdict
-from histovote.slides.colours import REJECTED, class_colours
 from histovote.spreadsheet import cell
 
 

@@ -31,7 +31,7 @@ def lay_grid(tissue: Tissue, field: tuple[int, int], min_tissue: float, region: 
     lefts, tops = np.meshgrid(*(_starts(length, side) for length, side in zip(tissue.size, field, strict=True)))
     boxes = np.empty((lefts.size, 4), np.intp)
     boxes[:, 0], boxes[:, 1], boxes[:, 2:] = lefts.ravel(), tops.ravel(), field
-    boxes = boxes[tissue.share(boxes) >= min_tissue]
+    boxes = boxes[tissue.fills(boxes, min_tissue)]
     if region is not None:
         check_on_slide(region, tissue.size)
         shapely.prepare(region)

@@ -8,10 +8,9 @@ import shapely
 
 from histovote.arrays import Indices
 from histovote.slides.annotations import Annotation
-from histovote.slides.tissue import Tissue
+from histovote.slides.tissue import MIN_TISSUE, Tissue
 
 _NESTED = 0.95
-_MIN_TISSUE = 0.25
 
 
 def label_boxes(
@@ -31,7 +30,7 @@ def label_boxes(
         parts = shapely.get_parts(shapely.union_all(pieces).intersection(slide))
         filled = [_fill(part, field, tissue.size, min_cover) for part in parts if part.area]
         boxes = np.concatenate([np.empty((0, 4), np.intp), *filled])
-        stained = tissue.share(boxes) >= _MIN_TISSUE
+        stained = tissue.fills(boxes, MIN_TISSUE)
         # A loose outline takes in glass. But a class that is nearly all glass, such as "empty", is meant to be.
         found[label] = np.unique(boxes[stained] if stained.sum() > 0.1 * len(boxes) else boxes, axis=0)
     return found
@@ -41,8 +40,10 @@ def _yields(one: Annotation, other: Annotation) -> bool:
     """Whether `one` gives up what it shares with `other`. The inner of two wins, and a plain overlap is neither's."""
     if one.label == other.label:
         return False
-    inside = one.area.intersection(other.area).area >= _NESTED * one.area.area
-    return other.ignored or not (inside and one.area.area < _NESTED * other.area.area)
+    if other.ignored or one.area.area >= _NESTED * other.area.area:
+        return True
+    shapely.prepare(other.area)
+    return not (other.area.covers(one.area) or one.area.intersection(other.area).area >= _NESTED * one.area.area)
 
 
 def _fill(part: shapely.Geometry, field: tuple[int, int], size: tuple[int, int], min_cover: float) -> Indices:
@@ -57,5 +58,9 @@ def _fill(part: shapely.Geometry, field: tuple[int, int], size: tuple[int, int],
     shapely.prepare(part)
     kept = shapely.covers(part, squares)
     edge = ~kept & shapely.intersects(part, squares)
-    kept[edge] = shapely.area(shapely.intersection(squares[edge], part)) >= min_cover * field[0] * field[1]
+    # An outline can have many thousands of points, and one row of tiles meets few of them.
+    for top in np.unique(corners[edge, 1]):
+        row = edge & (corners[:, 1] == top)
+        strip = part.intersection(shapely.box(0, top, size[0], top + field[1]))
+        kept[row] = shapely.area(shapely.intersection(squares[row], strip)) >= min_cover * field[0] * field[1]
     return np.hstack([corners[kept], np.tile(field, (kept.sum(), 1))])

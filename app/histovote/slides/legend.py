@@ -4,8 +4,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from histovote.arrays import Flags
+from histovote.colours import OPACITY, REJECTED, Colour
 from histovote.imaging.resample import resize
-from histovote.slides.colours import OPACITY, REJECTED, Colour
 from histovote.slides.lettering import FAINT, INK, RULE, write
 from histovote.slides.sources import Box
 from histovote.slides.summary import Findings
@@ -19,7 +19,7 @@ _LOCATOR = 240
 
 def stripes(height: int, width: int) -> Flags:
     """The gaps in an uncertain tile's colour."""
-    gaps: Flags = np.add.outer(np.arange(height, dtype=np.int16), np.arange(width, dtype=np.int16)) % 8 < 3
+    gaps: Flags = np.add.outer(np.arange(height, dtype=np.int16), np.arange(width, dtype=np.int16)) % 12 < 4
     return gaps
 
 

@@ -6,7 +6,7 @@ from functools import cache
 
 from PIL import ImageDraw, ImageFont
 
-from histovote.slides.colours import Colour
+from histovote.colours import Colour
 
 INK, FAINT, RULE = (25, 25, 25), (105, 105, 105), (190, 190, 190)
 

@@ -22,8 +22,8 @@ from histovote.slides.slide import Slide
 from histovote.slides.summary import Geometry, Origin, Settings, Summary, measure
 from histovote.slides.tissue import find_tissue
 
-BATCH_BYTES = 16 * 2**20
-"""Long enough that cores seldom idle at a batch's end, and short enough for progress to show."""
+BATCH_BYTES = 24 * 2**20
+"""Enough to fill a GPU and keep cores from idling, and little enough for progress to show."""
 
 Progress = Callable[[int, int], None]
 """Told how many tiles are done, and how many there are."""

@@ -54,10 +54,15 @@ class Slide:
         """The tile with this corner, at the scale that a model wants."""
         level = self.level_for(tile_mpp)
         downsample = self.source.levels[level].downsample
-        full, (width, height) = self.field(tile_size, tile_mpp), self.field(tile_size, tile_mpp, level)
-        left = (self.origin[0] + x + full[0] / 2) / downsample - width / 2
-        top = (self.origin[1] + y + full[1] / 2) / downsample - height / 2
-        return resize(self._read(level, round(left), round(top), width, height), tile_size, tile_size)
+        full, wanted = self.field(tile_size, tile_mpp), self.field(tile_size, tile_mpp, level)
+        left, width = _within(self.origin[0] + x, full[0], downsample, wanted[0])
+        top, height = _within(self.origin[1] + y, full[1], downsample, wanted[1])
+        pixels = self._read(level, left, top, width, height)
+        # A level near the model's scale is not resampled, and may leave a tile a pixel or two short.
+        spare = (wanted[1] - pixels.shape[0], wanted[0] - pixels.shape[1], 0)
+        if any(spare):
+            pixels = np.pad(pixels, [(count // 2, count - count // 2) for count in spare], "symmetric")
+        return resize(pixels, tile_size, tile_size)
 
     def view(self, box: Box, downsample: float, shrink: Callable[[Pixels, int, int], Pixels] = resize) -> Pixels:
         """A box of any size, reduced. It is read in blocks, so a slide with no pyramid needs no more memory."""
@@ -87,3 +92,10 @@ class Slide:
         box = (max(0, min(x, extent.width - width)), max(0, min(y, extent.height - height)), width, height)
         with reading():
             return self.source.read(level, box)
+
+
+def _within(start: int, length: int, downsample: float, most: int) -> tuple[int, int]:
+    """The start and length of a level's pixels inside a span of level 0. A sliver from outside can sway a model."""
+    first, end = math.ceil(start / downsample - 0.25), math.floor((start + length) / downsample + 0.25)
+    count = min(end - first, most)
+    return first + (end - first - count) // 2, count

@@ -45,6 +45,7 @@ def _is_plain(page: tifffile.TiffPage) -> bool:
         (page.photometric == tifffile.PHOTOMETRIC.RGB or (jpeg and page.planarconfig == tifffile.PLANARCONFIG.CONTIG))
         and (page.bitspersample, page.sampleformat, page.imagedepth) == (8, tifffile.SAMPLEFORMAT.UINT, 1)
         and (page.samplesperpixel, *page.extrasamples) in ((3,), (4, tifffile.EXTRASAMPLE.UNASSALPHA))
+        and page.compression != tifffile.COMPRESSION.PNG  # Its codec is unsafe on damaged data.
         and page.tags.valueof("Orientation", 1) == 1
         and math.prod(_piece_shape(page)) * page.samplesperpixel <= CACHE_BYTES // 8
     )

@@ -20,11 +20,17 @@ OVERVIEW_MPP = 8.0
 MAX_OVERVIEW_PIXELS = 24_000_000
 """Enough for a whole 25 x 60 mm slide."""
 
+MIN_TISSUE = 0.5
+"""With less, a tile at the edge of a section is mostly glass, and models take it for fat."""
+
 PINKER = 6
 """Both stains absorb green most. Tissue has this many levels less of it than red and blue, beyond the glass's tint."""
 MAX_TINT = 10
 DARKER = 8
 """A membrane is this many levels darker than what lies round it."""
+
+DENSE = 190
+"""Tissue with less green than this is no fat."""
 
 MEMBRANE_UM = 56
 SPECK_UM2 = 500
@@ -39,13 +45,17 @@ class Tissue:
     size: tuple[int, int]
     """The slide's width and height, which both arrays span."""
 
-    def share(self, boxes: Indices) -> Floats:
-        """How much of each `[x, y, width, height]` is tissue."""
-        sums = np.zeros(np.add(self.mask.shape, 1), np.int32)
-        sums[1:, 1:] = self.mask
+    def fills(self, boxes: Indices, least: float) -> Flags:
+        """Which `[x, y, width, height]` hold this share of tissue. Fat's outline is vague, so it needs only half."""
+        tissue, dense = self._share(self.mask, boxes), self._share(self.mask & (self.overview[..., 1] < DENSE), boxes)
+        return tissue >= np.where(dense <= tissue / 4, least / 2, least)
+
+    def _share(self, mask: Flags, boxes: Indices) -> Floats:
+        sums = np.zeros(np.add(mask.shape, 1), np.int32)
+        sums[1:, 1:] = mask
         for axis in (0, 1):
             np.cumsum(sums, axis, out=sums)
-        extent = np.array(self.mask.shape[::-1])
+        extent = np.array(mask.shape[::-1])
         scale = extent / self.size
         start = np.clip(np.rint(boxes[:, :2] * scale).astype(np.intp), 0, extent - 1)
         end = np.clip(np.rint((boxes[:, :2] + boxes[:, 2:]) * scale).astype(np.intp), start + 1, extent)
