@@ -78,8 +78,7 @@ def run_trial(
 ) -> str:
     started = time.monotonic()
     run, _ = start_run(dataset, recipe, split, work)
-    teacher = recipe.members[name].teacher
-    network = ensemble.fit_member(run, name, ensemble.fit_member(run, teacher) if teacher else None)
+    network = ensemble.fit_member(run, name)
     saved: dict[str, Any] = {}
     line = f"{name:24}"
     for check, examples in checks.items():

@@ -5,14 +5,19 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
+from pydantic import TypeAdapter, ValidationError
 
+from histovote.records import Record
 from histovote_train.fitting.checkpoint import History
 from histovote_train.fitting.examples import Examples
 from histovote_train.fitting.loop import fit
+from histovote_train.recipe import bad_settings
 from histovote_train.settings import MemberSettings, Recipe
+
+_Options = TypeVar("_Options", bound=Record)
 
 
 @dataclass(eq=False)
@@ -27,11 +32,19 @@ class Run:
     history: dict[str, History] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """Sentences for the report and the card, such as what the method chose."""
+    baselines: dict[str, keras.Model] = field(default_factory=dict)
+    """Networks that the method is compared with. They are tested beside its members, but not published."""
+
+    def options(self, record: type[_Options]) -> _Options:
+        """The recipe's `[options]`, checked by the method's own record."""
+        try:
+            return TypeAdapter(dict[str, record]).validate_python({"options": self.recipe.options})["options"]  # type: ignore[valid-type]
+        except ValidationError as error:
+            raise bad_settings(error) from error
 
     def folder_for(self, name: str, settings: MemberSettings) -> Path:
         """Where a fit keeps its work. Other settings get another folder, so nothing stale is resumed."""
-        teacher = self.recipe.members.get(settings.teacher or "")
-        plan = [self.recipe.method, self.recipe.options, _stated(settings), teacher and _stated(teacher)]
+        plan = [self.recipe.method, self.recipe.options, _stated(settings)]
         return self.folder / f"{name}-{short_hash(plan)}"
 
     def fit(
@@ -42,8 +55,8 @@ class Run:
         *,
         train: Examples | None = None,
         validation: Examples | None = None,
-        teacher: keras.Model | None = None,
         after_epoch: Callable[[keras.Model, History], None] | None = None,
+        features: Path | None = None,
     ) -> keras.Model:
         """Builds a network from a seed of its own and fits it, on the run's tiles unless others are given."""
         seed = int(short_hash([self.recipe.seed, name])[:7], 16)
@@ -57,8 +70,8 @@ class Run:
             self.folder_for(name, settings),
             name=name,
             seed=seed,
-            teacher=teacher,
             after_epoch=after_epoch and (lambda history: after_epoch(network, history)),
+            features=features,
         )
         return network
 

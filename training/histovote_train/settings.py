@@ -56,8 +56,6 @@ class MemberSettings(Record):
     average: Annotated[float, Field(ge=0, lt=1)] = 0
     """The momentum of a moving average of the weights, which replaces them at the end."""
     balance: Literal["none", "classes", "groups"] = "none"
-    teacher: str | None = None
-    """The member whose answers this one learns, beside the labels. A teacher is not published."""
     augment: Augment = Augment()
 
 

@@ -1,4 +1,4 @@
-"""Wraps a network with what only training needs: augmentation, a teacher, the loss and the optimizer."""
+"""Wraps a network with what only training needs: augmentation, the loss and the optimizer."""
 
 from typing import Any
 
@@ -10,22 +10,16 @@ from histovote_train.fitting.optimizer import make_optimizer
 from histovote_train.networks.blocks import Tensor
 from histovote_train.settings import MemberSettings
 
-_TEACHER_SHARE = 0.7
-
 
 class Learner(keras.Model):  # type: ignore[misc]
     """Takes inputs with their labels, and gives logits with the targets that they should match."""
 
-    def __init__(
-        self, network: keras.Model, settings: MemberSettings, steps: int, seed: int, teacher: keras.Model | None
-    ) -> None:
+    def __init__(self, network: keras.Model, settings: MemberSettings, steps: int, seed: int) -> None:
         super().__init__()
-        self.network, self.teacher = network, teacher
+        self.network = network
         self.changes, self.smoothing = settings.augment, settings.label_smoothing
         self.seeds = keras.random.SeedGenerator(seed)
         self.built = True
-        if teacher is not None:
-            teacher.trainable = False
         self.compile(
             make_optimizer(settings, steps), metrics=[keras.metrics.SparseCategoricalAccuracy(name="accuracy")]
         )
@@ -37,9 +31,6 @@ class Learner(keras.Model):  # type: ignore[misc]
         if training:
             inputs, targets = augment(inputs, targets, self.changes, self.seeds)
             targets = targets * (1 - self.smoothing) + self.smoothing / classes
-        if training and self.teacher is not None:
-            taught = ops.softmax(ops.cast(self.teacher(inputs, training=False), "float32"))
-            targets = targets + _TEACHER_SHARE * (ops.stop_gradient(taught) - targets)
         return ops.cast(self.network(inputs, training=training), "float32"), targets
 
     def compute_loss(

@@ -33,23 +33,26 @@ def fit(
     *,
     name: str,
     seed: int,
-    teacher: keras.Model | None = None,
     after_epoch: Callable[[History], None] | None = None,
+    features: Path | None = None,
 ) -> History:
-    """Leaves the fitted weights in `network`. What `folder` already holds of this fit is not done again."""
+    """Leaves the fitted weights in `network`. What `folder` already holds of this fit is not done again.
+
+    Fits with the same frozen backbone and the same inputs may share a folder of `features`.
+    """
     finished, latest = folder / "finished.safetensors", folder / "latest.safetensors"
     if finished.exists():
         say(f"{name}: already fitted")
         return checkpoint.restore(finished, network.weights)
 
     learning = network
-    if teacher is None and (parts := _split_off_frozen(network, settings)):
+    if parts := _split_off_frozen(network, settings):
         frozen, learning = parts
-        train = replace(train, inputs=_features(frozen, train.inputs, folder / "train.npy", name))
-        validation = replace(validation, inputs=_features(frozen, validation.inputs, folder / "validation.npy", name))
+        train = as_features(frozen, train, (features or folder) / "train.npy", name)
+        validation = as_features(frozen, validation, (features or folder) / "validation.npy", name)
 
     batches = Batches(train, settings, seed)
-    learner = Learner(learning, settings, len(batches), seed, teacher)
+    learner = Learner(learning, settings, len(batches), seed)
     state = [*learning.variables, learner.seeds.state, *learner.optimizer.variables]
     history = checkpoint.restore(latest, state) if latest.exists() else []
     if history:
@@ -71,7 +74,7 @@ def fit(
     ]
     if settings.schedule == "plateau":
         callbacks.append(keras.callbacks.LearningRateScheduler(lambda *_: plateau_rate(settings.rate, history)))
-    with mixed_precision(learning, *([teacher] if teacher else [])):
+    with mixed_precision(learning):
         learner.fit(
             batches,
             validation_data=Batches(validation, settings, None),
@@ -105,8 +108,9 @@ def _split_off_frozen(network: keras.Model, settings: MemberSettings) -> tuple[k
     return None if frozen.trainable_weights else (frozen, keras.Model(features, network.output))
 
 
-def _features(frozen: keras.Model, tiles: Rows, path: Path, name: str) -> RowFile:
-    if path.exists():
-        return RowFile(path)
-    say(f"{name}: computing the frozen features of {len(tiles):,} tiles")
-    return RowFile.write(path, forward(frozen, tiles, name))
+def as_features(frozen: keras.Model, examples: Examples, path: Path, name: str) -> Examples:
+    """The examples, with what `frozen` makes of their inputs. It is computed once, and kept at `path`."""
+    if not path.exists():
+        say(f"{name}: computing the frozen features of {len(examples):,} tiles")
+        RowFile.write(path, forward(frozen, examples.inputs, name))
+    return replace(examples, inputs=RowFile(path))

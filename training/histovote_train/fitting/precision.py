@@ -7,14 +7,10 @@ import keras
 
 
 @contextmanager
-def mixed_precision(*networks: keras.Model) -> Iterator[None]:
+def mixed_precision(network: keras.Model) -> Iterator[None]:
     """On a GPU, Keras's own layers compute in bfloat16. Weights, our pixel layers and the logits stay float32."""
-    chosen = [
-        layer
-        for network in (networks if _has_bfloat16_gpu() else ())
-        for layer in network.layers[1:-1]
-        if type(layer).__module__.startswith("keras.")
-    ]
+    inner = network.layers[1:-1] if _has_bfloat16_gpu() else []
+    chosen = [layer for layer in inner if type(layer).__module__.startswith("keras.")]
     for layer in chosen:
         layer.dtype_policy = "mixed_bfloat16"
     try:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from histovote_train.networks.blocks import Stages, Tensor
-from histovote_train.networks.convnext import convnext_tiny
 from histovote_train.networks.densenet import densenet121
 from histovote_train.networks.inception import inception_v3
 from histovote_train.networks.mobilenet import mobilenet_v2, mobilenet_v4_small
@@ -25,7 +24,6 @@ class Backbone:
 
 
 BACKBONES = {
-    "convnext_tiny": Backbone(convnext_tiny, "timm/convnext_tiny.fb_in22k_ft_in1k"),
     "densenet121": Backbone(densenet121, "timm/densenet121.tv_in1k"),
     "inceptionv3": Backbone(inception_v3, "timm/inception_v3.tv_in1k", (0.5,) * 3, (0.5,) * 3, min_size=75),
     "mobilenetv2": Backbone(mobilenet_v2, "timm/mobilenetv2_100.ra_in1k"),

@@ -15,14 +15,14 @@ from histovote_train.networks.blocks import layer_name
 
 WEIGHTS_FILE = "model.safetensors"
 
-# A Keras variable's name, and the names that PyTorch may give it.
+# A Keras variable's name, and PyTorch's.
 _SOURCE_NAMES = {
-    "kernel": ("weight",),
-    "bias": ("bias",),
-    "gamma": ("weight", "gamma"),
-    "beta": ("bias",),
-    "moving_mean": ("running_mean",),
-    "moving_variance": ("running_var",),
+    "kernel": "weight",
+    "bias": "bias",
+    "gamma": "weight",
+    "beta": "bias",
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
 }
 
 
@@ -46,8 +46,7 @@ def load_weights(targets: Iterable[layers.Layer], path: Path) -> None:
             keys = {layer_name(key): key for key in checkpoint.offset_keys()}
             for layer in targets:
                 for variable in layer.weights:
-                    names = (f"{layer.name}-{name}" for name in _SOURCE_NAMES[variable.name])
-                    key = next((keys[name] for name in names if name in keys), None)
+                    key = keys.get(f"{layer.name}-{_SOURCE_NAMES[variable.name]}")
                     value = None if key is None else _in_keras_order(checkpoint.get_tensor(key), layer)
                     if value is None or value.shape != tuple(variable.shape):
                         raise InputError(
@@ -60,5 +59,5 @@ def load_weights(targets: Iterable[layers.Layer], path: Path) -> None:
 
 def _in_keras_order(value: NDArray[Any], layer: layers.Layer) -> NDArray[Any]:
     if value.ndim < 4:
-        return value.T
+        return value
     return value.transpose(2, 3, 0, 1) if isinstance(layer, layers.DepthwiseConv2D) else value.transpose(2, 3, 1, 0)
