@@ -1,6 +1,7 @@
 """What the benchmarks share: tiles, timing, and Markdown tables."""
 
 import platform
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +15,8 @@ from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile
 from histovote.model.card import Card
 from histovote.model.threads import cpu_budget, spread
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
 
 
 def labelled_tiles(folder: Path, card: Card, most: int) -> tuple[Pixels, Indices, list[Path]]:
@@ -43,3 +46,10 @@ def processor() -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def write_section(name: str, text: str) -> None:
+    """Replace what stands between `<!-- name -->` and `<!-- /name -->` in docs/benchmarks.md."""
+    page = DOCS / "benchmarks.md"
+    before, _, after = re.split(f"<!-- /?{name} -->", page.read_text())
+    page.write_text(f"{before}<!-- {name} -->\n{text}\n<!-- /{name} -->{after}")

@@ -1,0 +1,1 @@
+"""Times the service beside its peers, its bare engine and the yardstick: `python -m benchmarks.serving`."""
