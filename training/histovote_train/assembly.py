@@ -19,6 +19,7 @@ from histovote.evaluation.splits import Split
 from histovote.model.card import Card, Member
 from histovote.model.model import Model
 from histovote_train.dataset import Dataset, evenly, sample, start_run
+from histovote_train.fitting.baselines import with_baselines
 from histovote_train.fitting.checkpoint import History
 from histovote_train.fitting.progress import say
 from histovote_train.methods import find_method
@@ -79,6 +80,7 @@ def assemble(
             fold=fold,
             repeat=repeat,
         )
+    outcomes = with_baselines(outcomes, run.baselines, tiles.view(split.test), stain)
     return Assembled(folder, card, outcomes, run.history, [*split.notes, *run.notes, *shortfalls(trust, card, labels)])
 
 

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from histovote.records import Record
 from histovote_train.fitting.checkpoint import History
 from histovote_train.fitting.examples import Examples
-from histovote_train.fitting.loop import fit
+from histovote_train.fitting.loop import as_features, fit
 from histovote_train.recipe import bad_settings
 from histovote_train.settings import MemberSettings, Recipe
 
@@ -59,8 +59,7 @@ class Run:
         features: Path | None = None,
     ) -> keras.Model:
         """Builds a network from a seed of its own and fits it, on the run's tiles unless others are given."""
-        seed = int(short_hash([self.recipe.seed, name])[:7], 16)
-        keras.utils.set_random_seed(seed)
+        seed = self._seed(name)
         network = build()
         self.history[name] = fit(
             network,
@@ -74,6 +73,25 @@ class Run:
             features=features,
         )
         return network
+
+    def features(
+        self, name: str, settings: MemberSettings, build: Callable[[], keras.Model]
+    ) -> tuple[keras.Model, Examples, Examples]:
+        """A network as it is built, and the training and validation tiles as its layer `features` gives them."""
+        self._seed(name)
+        network = build()
+        frozen = keras.Model(network.input, network.get_layer("features").output)
+        folder = self.folder_for(f"{name}.features", settings)
+        return (
+            network,
+            as_features(frozen, self.train, folder / "train.npy", name),
+            as_features(frozen, self.validation, folder / "validation.npy", name),
+        )
+
+    def _seed(self, name: str) -> int:
+        seed = int(short_hash([self.recipe.seed, name])[:7], 16)
+        keras.utils.set_random_seed(seed)
+        return seed
 
 
 def short_hash(value: Any) -> str:

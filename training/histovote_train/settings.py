@@ -82,6 +82,8 @@ class Recipe(Record):
     coverage: Annotated[float, Field(gt=0, lt=1)] = 0.99
     credit: str | None = None
     """Who made the data, and its licence, for the card."""
+    precisions: tuple[Literal["int8", "float16"], ...] = ("int8", "float16")
+    """The cheaper graphs to try, beside float32. With none, exporting is quicker and serving is slower."""
     split: SplitSettings = SplitSettings()
     members: Annotated[
         dict[Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]*$")], MemberSettings], Field(min_length=1)

@@ -7,6 +7,7 @@ import keras
 from keras import layers
 
 from histovote.errors import UsageError
+from histovote_train.networks.applications import APPLICATIONS, application
 from histovote_train.networks.backbones import BACKBONES
 from histovote_train.networks.blocks import Tensor
 from histovote_train.networks.scaling import ScalePixels
@@ -22,9 +23,10 @@ def build_classifier(settings: MemberSettings, tile_size: int, classes: int) -> 
 
 def add_backbone(tiles: Tensor, settings: MemberSettings) -> Tensor:
     """The backbone's last feature map."""
-    if settings.backbone not in BACKBONES:
-        raise UsageError("bad_recipe", f"No backbone is called {settings.backbone!r}. Use: {', '.join(BACKBONES)}.")
-    backbone = BACKBONES[settings.backbone]
+    known = BACKBONES | {name: application(name, settings.weights) for name in APPLICATIONS}
+    if settings.backbone not in known:
+        raise UsageError("bad_recipe", f"No backbone is called {settings.backbone!r}. Use: {', '.join(sorted(known))}.")
+    backbone = known[settings.backbone]
     size = max(settings.input_size or tiles.shape[1], backbone.min_size)
     x = ScalePixels(backbone, settings.colour)(tiles)
     if size != tiles.shape[1]:
@@ -32,13 +34,19 @@ def add_backbone(tiles: Tensor, settings: MemberSettings) -> Tensor:
     stages = list(islice(backbone.stages(x), settings.stages))
 
     trunk = keras.Model(x, stages[-1])
-    if settings.weights != "random":
+    if backbone.source and settings.weights != "random":
         path = download(backbone.source) if settings.weights == "imagenet" else Path(settings.weights).expanduser()
         load_weights(trunk.layers, path)
     frozen = stages if settings.freeze == "all" else stages[: settings.freeze]
     if frozen:
         keras.Model(x, frozen[-1]).trainable = False
     return stages[-1]
+
+
+def backbone_layers(network: keras.Model) -> list[keras.Layer]:
+    """A classifier's layers from its first convolution to its feature map, in order."""
+    first = next(place for place, layer in enumerate(network.layers) if layer.weights)
+    return list(network.layers[first : network.layers.index(network.get_layer("feature_map"))])
 
 
 def add_head(feature_map: Tensor, settings: MemberSettings, classes: int) -> Tensor:

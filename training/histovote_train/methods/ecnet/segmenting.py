@@ -1,0 +1,98 @@
+"""Makes the finder of nuclei: SrCN where there are masks to fit it on, and a threshold where there are none."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import keras
+import numpy as np
+from keras import ops
+
+from histovote.arrays import Flags, Pixels
+from histovote.errors import InputError
+from histovote.imaging.stain import fit_target
+from histovote_train.dataset import sample
+from histovote_train.fitting.examples import Examples
+from histovote_train.methods.ecnet.masks import Pair, cut_patches, find_pairs, read_pair, split_patients
+from histovote_train.methods.ecnet.options import Options
+from histovote_train.networks.nuclei import Haematoxylin, build_srcn, edge_window, srcn_finder, threshold_finder
+from histovote_train.run import Run
+
+Reader = Callable[[Pair], tuple[Pixels, Flags]]
+
+_PATCH_SIDE = 48
+_SAMPLE = 64
+_TISSUE = 0.05
+"""Less haematoxylin than this is glass, which would draw the threshold down to the edge of the tissue."""
+
+
+def make_finder(run: Run, options: Options) -> tuple[keras.Model, Run]:
+    """Also gives the run for what is fitted after it: other masks get another folder."""
+    tiles = sample(run.train.inputs, _SAMPLE)
+    threshold = haematoxylin_threshold(tiles)
+    if options.masks is None:
+        run.notes.append(
+            f"No nucleus masks were given, so SrCN was not trained: nuclei are where haematoxylin passes "
+            f"{threshold:.2f}. To train it, give --set options.masks=FOLDER."
+        )
+        return threshold_finder(threshold), run
+
+    folder, seed = Path(options.masks).expanduser(), run.recipe.seed
+    train, validation, test = split_patients(find_pairs(folder), seed)
+    # The run's tiles are normalised already, so they show their target.
+    stain = None if run.recipe.stain == "none" else fit_target(run.recipe.stain, tiles)
+    read = partial(read_pair, scale=options.magnification / options.mask_magnification, stain=stain)
+    for pair in test:
+        read(pair)  # A bad file should stop the run before the fit, not after it.
+    patches = _patches(train, options.patches, read, seed)
+    judged = _patches(validation, options.patches // 8 + 1, read, seed)
+    if not patches[..., 3].any():
+        raise InputError("bad_masks", f"The masks in {folder} mark no nuclei.")
+
+    run = replace(run, folder=run.folder / f"masks-{hashlib.sha256(patches.tobytes()).hexdigest()[:12]}")
+    settings = run.recipe.members["srcn"]
+    build = partial(build_srcn, options.srcn_width, edge_window(options.magnification))
+    finder = srcn_finder(run.fit("srcn", settings, build, train=_examples(patches), validation=_examples(judged)))
+
+    pooled, patients = dice(finder, test, read)
+    rival, _ = dice(threshold_finder(haematoxylin_threshold(sample(patches, 4 * _SAMPLE)[..., :3])), test, read)
+    run.notes.append(
+        f"SrCN was trained on the masks of {len(train)} images. Its Dice is {pooled:.3f} on the {len(test)} images of "
+        f"{len(patients)} held-out patient{'s' * (len(patients) > 1)} ({min(patients):.3f} to {max(patients):.3f} by "
+        f"patient), where a haematoxylin threshold has {rival:.3f}."
+    )
+    return finder, replace(run, folder=run.folder_for("srcn", settings))
+
+
+def haematoxylin_threshold(tiles: Pixels) -> float:
+    """Otsu's: the amount that best parts the stained pixels in two."""
+    amounts = ops.convert_to_numpy(Haematoxylin()(tiles.astype(np.float32)))
+    counts, edges = np.histogram(amounts, 256, (_TISSUE, 3))
+    sums = np.cumsum(counts * edges[1:])
+    below = np.cumsum(counts, dtype=np.float64)
+    between = np.square(sums[-1] * below - sums * below[-1]) / np.maximum(below * (below[-1] - below), 1)
+    return float(edges[1:][between == between.max()].mean())
+
+
+def dice(finder: keras.Model, pairs: list[Pair], read: Reader) -> tuple[float, list[float]]:
+    """Over all pixels, and over each patient's. Where neither side marks a nucleus, they agree."""
+    counts = defaultdict[str, np.ndarray](lambda: np.zeros(2))
+    for pair in pairs:
+        pixels, truth = read(pair)
+        found = ops.convert_to_numpy(finder(pixels[None].astype(np.float32)))[0, ..., 0] > 0.5
+        counts[pair.patient] += 2 * (found & truth).sum(), found.sum() + truth.sum()
+    rows = [np.sum(list(counts.values()), axis=0), *counts.values()]
+    pooled, *patients = (float(shared / marked) if marked else 1.0 for shared, marked in rows)
+    return pooled, patients
+
+
+def _patches(pairs: list[Pair], count: int, read: Reader, seed: int) -> Pixels:
+    shares = np.bincount(np.arange(count) * len(pairs) // count, minlength=len(pairs))
+    return cut_patches(map(read, pairs), shares.tolist(), _PATCH_SIDE, seed)
+
+
+def _examples(patches: Pixels) -> Examples:
+    return Examples(patches[..., :3], patches[..., 3].astype(np.intp))
