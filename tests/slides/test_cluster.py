@@ -41,7 +41,7 @@ def test_two_workers_give_the_same_files_as_one_process(tmp_path, slides, regist
 
     named, before = {"model": "toy", "registry": registry.root}, client.run(loads)
     here = scan_slides(slides, tmp_path / "here", **named)
-    there = scan_slides(slides, tmp_path / "there", scheduler=client.scheduler.address, **named)
+    there = scan_slides(slides, tmp_path / "there", scheduler=client.cluster, **named)
     assert contents(tmp_path / "there") == contents(tmp_path / "here")
     assert [each.summary for each in there] == [each.summary for each in here]
     assert there[-1].error.code == "corrupt_slide"

@@ -4,9 +4,10 @@ import pytest
 import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageCms
 
 from histovote.errors import InputError
+from histovote.imaging.decode import read_image
 from histovote.imaging.resample import resize
 from histovote.imaging.windows import field_side
 from histovote.slides import opening
@@ -125,6 +126,7 @@ def test_transparent_areas_are_white(tmp_path):
         ("zero.svs", lambda path: write_svs(path, PIXELS, mpp=0), "no_mpp"),
         ("huge.svs", lambda path: write_svs(path, PIXELS, mpp=1000), "no_mpp"),
         ("tiny.svs", lambda path: write_svs(path, PIXELS, mpp=0.00025), "no_mpp"),
+        ("long.svs", lambda path: write_svs(path, np.zeros((8, 130_000, 3), np.uint8), mpp=2), "too_large"),
         ("coarse.svs", lambda path: write_svs(path, PIXELS, mpp=10), "too_coarse"),
         ("72-dpi.tif", lambda path: write_tiff(path, PIXELS, mpp=25400 / 72, tile=(64, 64)), "no_mpp"),
         ("plain.jpg", lambda path: Image.fromarray(PIXELS).save(path), "no_mpp"),
@@ -169,6 +171,24 @@ def test_a_corrupt_file_does_not_point_to_the_option(tmp_path, name, damage):
         slide.view((0, 0, *slide.size), 1)
     assert caught.value.code in {"corrupt_slide", "corrupt", "truncated", "empty", "not_an_image"}
     assert "--mpp" not in caught.value.message
+
+
+def test_a_damaged_size_is_refused_at_once(tmp_path):
+    path = write_tiff(tmp_path / "a.tif", PIXELS, tile=(64, 64), compression="zlib")
+    with tifffile.TiffFile(path, mode="r+") as tiff:
+        tiff.pages.first.tags["ImageWidth"].overwrite(2**30)
+    with pytest.raises(InputError, match="corrupt"), open_slide(path, None, 0.5):
+        pass
+
+
+def test_a_colour_profile_is_undone_as_for_a_tile(tmp_path):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")
+    path = write_tiff(tmp_path / "a.tif", PIXELS, iccprofile=swapped)
+    with open_slide(path, None, 0.5) as slide:
+        tile = slide.tile(64, 64, 64, 0.5)
+    assert np.array_equal(tile, read_image(path).pixels[64:128, 64:128])
+    assert not np.array_equal(tile, PIXELS[64:128, 64:128])
 
 
 def test_a_header_that_crashes_openslide_is_only_an_error(tmp_path):

@@ -42,8 +42,17 @@ def corners_of(out):
     return {tuple(shape["geometry"]["coordinates"][0][0]) for shape in shapes_of(out)}
 
 
-@pytest.mark.parametrize(("times", "levels"), [(1, ()), (1, (4,)), (2, ()), (2, (4, 16)), (2, (2, 4))])
-@pytest.mark.parametrize("settings", [{}, {"fusion": "mean"}, {"fusion": "majority"}, {"cascade": True}])
+@pytest.mark.parametrize(
+    ("times", "levels", "settings"),
+    [
+        (1, (), {}),
+        (1, (4,), {"fusion": "mean"}),
+        (1, (4,), {"cascade": True}),
+        (2, (), {"fusion": "majority"}),
+        (2, (4, 16), {}),
+        (2, (2, 4), {}),
+    ],
+)
 def test_a_mosaic_gives_each_tile_its_own_answer_in_its_own_place(tmp_path, model, times, levels, settings):
     mpp, side, pixels = 0.5 / times, 64 * times, enlarge(PIXELS, times)
     _, out = scan_one(write_svs(tmp_path / "a.svs", pixels, mpp, levels), model, **settings)

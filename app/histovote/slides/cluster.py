@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from histovote.errors import HistovoteError, InputError, ModelError, UsageError
 from histovote.model.model import Model
@@ -16,15 +16,18 @@ from histovote.registry import Registry
 from histovote.slides.scan import Job, scan
 from histovote.slides.summary import Summary
 
+if TYPE_CHECKING:
+    from distributed.deploy.cluster import Cluster
+
 _log = logging.getLogger(__name__)
 _loading = threading.Lock()
 
 
 def scan_on_cluster(
-    jobs: Sequence[Job], address: str, registry: Path, device: DeviceChoice
+    jobs: Sequence[Job], scheduler: "str | Cluster", registry: Path, device: DeviceChoice
 ) -> Generator[tuple[Job, Summary | InputError], None, None]:
     """Yield each job as it ends. Dask gives a lost worker's slides to the others."""
-    with _connect(address) as client:
+    with _connect(scheduler) as client:
         if not client.nthreads():
             _log.warning("The scheduler has no workers yet. Waiting for them.")
         suspects = []
@@ -40,17 +43,18 @@ def scan_on_cluster(
             yield job, outcome or InputError("killed_workers", message)
 
 
-def _connect(address: str) -> Any:
+def _connect(scheduler: "str | Cluster") -> Any:
     try:
         import distributed
     except ImportError as error:
         raise UsageError("no_dask", "--scheduler needs Dask: pip install 'histovote[cluster]'") from error
+    address = scheduler if isinstance(scheduler, str) else scheduler.scheduler_address
     try:
-        distributed.comm.get_address_host_port(address)
+        distributed.comm.addressing.get_address_host_port(address)
     except ValueError as error:
         raise UsageError("bad_scheduler", f"{address!r} is no scheduler's address, such as tcp://HOST:8786.") from error
     try:
-        return distributed.Client(address, set_as_default=False)  # type: ignore[no-untyped-call]
+        return distributed.Client(scheduler, set_as_default=False)  # type: ignore[no-untyped-call]
     except (OSError, RuntimeError, TypeError) as error:
         raise HistovoteError("no_scheduler", f"Can't reach a Dask scheduler at {address}: {error}") from error
 

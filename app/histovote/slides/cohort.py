@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tqdm import tqdm
 
@@ -26,6 +26,9 @@ from histovote.slides.summary import Origin, Settings, Summary
 from histovote.slides.table import write_table
 from histovote.slides.tissue import MIN_TISSUE
 from histovote.slides.troubles import reading, writing
+
+if TYPE_CHECKING:
+    from distributed.deploy.cluster import Cluster
 
 
 @dataclass(frozen=True)
@@ -51,15 +54,15 @@ def scan_slides(
     min_tissue: float = MIN_TISSUE,
     fusion: FusionRule | None = None,
     cascade: bool = False,
-    scheduler: str | None = None,
+    scheduler: "str | Cluster | None" = None,
     force: bool = False,
     progress: bool = False,
     report: Callable[[SlideResult], None] | None = None,
 ) -> list[SlideResult]:
     """Classify the tissue of slides, or of folders of them, as `histovote slide` does.
 
-    `model` is a REF or a loaded model. A bad slide is a failed result, not an exception. `progress` shows bars on a
-    terminal, and `report` is given each result as it comes. The list keeps the order of the slides.
+    `model` is a REF or a loaded model, and `scheduler` an address or a Dask cluster. `progress` shows bars on a
+    terminal, and `report` is given each result as it comes. A bad slide is a failed result, not an exception.
     """
     version, card, used = _identify(model, registry)
     settings = _settle(card, mpp, tile_mpp, fusion, cascade, min_tissue)
@@ -105,7 +108,10 @@ def scan_slides(
                     record(job.path, job.name, outcome)
     finally:
         bar.close()
-        write_table(out, {each.name: (each.path, each.error.message) for each in results.values() if each.error})
+        # A network file system may be slow to show what workers wrote.
+        fresh = {each.name: each.summary for each in results.values() if each.summary}
+        failures = {each.name: (each.path, each.error.message) for each in results.values() if each.error}
+        write_table(out, folder.read_summaries(out) | fresh, failures)
     return [results[path] for path in paths]
 
 

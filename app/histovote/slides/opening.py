@@ -22,6 +22,8 @@ from histovote.slides.troubles import corrupt, reading
 SCANNER_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".dcm", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi"})
 SLIDE_SUFFIXES = SCANNER_SUFFIXES | {".tif", ".tiff", ".btf", ".tf8"}
 
+MAX_LENGTH_MM = 250
+"""Longer than the glass of any whole mount."""
 MAX_PLAIN_PIXELS = 400_000_000
 """For images that must be decoded whole."""
 
@@ -69,6 +71,12 @@ def open_slide(path: Path, mpp: float | None, tile_mpp: float) -> Iterator[Slide
                 "too_coarse",
                 f"The slide is too coarse: it has {max(scale):.3g} mpp, and tiles need {tile_mpp:.3g}, or at worst "
                 f"{tile_mpp * MAX_ENLARGEMENT:.3g}. If that scale is wrong, give the right one with --mpp.",
+            )
+        if (length := max(source.bounds[2:]) * max(scale) / 1000) > MAX_LENGTH_MM:
+            raise InputError(
+                "too_large",
+                f"At {max(scale):.3g} mpp the slide would be {length:,.0f} mm long, and the limit is {MAX_LENGTH_MM}. "
+                "If that scale is wrong, give the right one with --mpp.",
             )
         yield Slide(source, scale)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from histovote.registry.disk import move_durably
-from histovote.slides.folder import drafting, read_summaries
+from histovote.slides.folder import drafting
 from histovote.slides.summary import Summary, printable
 from histovote.spreadsheet import cell
 
@@ -15,13 +15,12 @@ _FIRST = ["slide", "status", "mpp", "tiles", "area_mm2", "uncertain_share", "rej
 _LAST = ["model", "digest", "fusion", "region", "path", "error"]
 
 
-def write_table(out: Path, failures: Mapping[str, tuple[Path, str]]) -> None:
+def write_table(out: Path, summaries: Mapping[str, Summary], failures: Mapping[str, tuple[Path, str]]) -> None:
     """`failures` gives the path and the message of each failed slide, by name."""
-    summaries = read_summaries(out)
     rows = {name: _row(summary) for name, summary in summaries.items()}
     for name, (path, message) in failures.items():
         rows[name] = {"status": "error", "path": cell(printable(path)), "error": cell(printable(message))}
-    classes = dict.fromkeys(name for summary in summaries.values() for name in summary.classes)
+    classes = dict.fromkeys(name for slide in sorted(summaries) for name in summaries[slide].classes)
     columns = [*_FIRST, *(f"{kind}_{name}" for kind in ("area_mm2", "share") for name in classes), *_LAST]
     # No slide's name has a leading dot, so no slide's draft is this one.
     with drafting(out, f".{TABLE}") as draft:

@@ -17,6 +17,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from histovote.arrays import Pixels
 from histovote.imaging.formats.tiff import MAX_PAGES
+from histovote.imaging.profiles import find_transform
 from histovote.slides.sources import CACHE_BYTES, Box, Level, on_white
 
 _RAW_ROWS = 16
@@ -87,6 +88,8 @@ class _Layer:
         self.tall, self.wide = tall // shrink, wide // shrink
         self.down, self.across = math.ceil(page.imagelength / tall), math.ceil(page.imagewidth / wide)
         self.planes, self.samples = page.shaped[0], page.shaped[-1]
+        if len(page.databytecounts) < self.planes * self.down * self.across and not page.is_final:
+            raise ValueError("it has too few tiles for its size")
         self.raw = page.is_final and not page.is_tiled
         # These two read the file when first asked, which threads must not do.
         self._decode = page.decode
@@ -130,6 +133,8 @@ class TiffSource:
         self.levels = [layer.level for layer in self._layers]
         self.bounds: Box = (0, 0, self.levels[0].width, self.levels[0].height)
         self._lock = threading.Lock()
+        profile = None if tiff.is_svs else tiff.pages.first.iccprofile
+        self._to_srgb = find_transform(profile, "RGB") if profile else None
         largest = max(layer.tall * layer.wide * layer.samples for layer in self._layers)
         self._piece = lru_cache(CACHE_BYTES // largest)(self._read_piece)
 
@@ -144,7 +149,8 @@ class TiffSource:
                 part = piece[max(y - top, 0) : y + height - top, max(x - left, 0) : x + width - left]
                 pixels[max(top - y, 0) :, max(left - x, 0) :, plane][: len(part), : part.shape[1]] = part
         flat = pixels.reshape(height, width, -1)
-        return on_white(Image.fromarray(flat)) if flat.shape[2] == 4 else flat
+        rgb = on_white(Image.fromarray(flat)) if flat.shape[2] == 4 else flat
+        return np.asarray(self._to_srgb.apply(Image.fromarray(rgb))) if self._to_srgb else rgb
 
     def _read_piece(self, layer: _Layer, plane: int, top: int, left: int) -> Pixels | None:
         """One tile or strip, or None where a sparse file has none."""
