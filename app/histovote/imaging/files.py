@@ -12,12 +12,12 @@ IMAGE_SUFFIXES = frozenset(
 )
 """What a folder search picks up. A file's format is told by its content, never by its suffix."""
 
-_SYSTEM_FOLDERS = frozenset({"__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information"})
+SYSTEM_FOLDERS = frozenset({"__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information"})
 
 
 def is_junk(name: str) -> bool:
     """Whether a file or folder is hidden, or is one that an operating system or a file server leaves behind."""
-    return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
+    return name.startswith(".") or name.lower() in SYSTEM_FOLDERS
 
 
 def find_images(folder: Path, suffixes: Collection[str] = IMAGE_SUFFIXES) -> list[Path]:

@@ -1,0 +1,24 @@
+"""Images for people to look at."""
+
+import io
+
+from PIL import Image
+
+from histovote.arrays import Pixels
+from histovote.imaging.resample import resize
+
+MAX_SIDE = 2048
+
+
+def shrink(pixels: Pixels, side: int = MAX_SIDE) -> Image.Image:
+    """The image in its own proportions, reduced if its longer side is over `side`."""
+    height, width = pixels.shape[:2]
+    scale = min(1, side / max(height, width))
+    return Image.fromarray(resize(pixels, max(1, round(height * scale)), max(1, round(width * scale))))
+
+
+def png_bytes(image: Image.Image) -> bytes:
+    file = io.BytesIO()
+    # Tissue hardly compresses, so a higher level only takes longer.
+    image.save(file, "PNG", compress_level=1)
+    return file.getvalue()
