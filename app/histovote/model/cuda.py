@@ -38,9 +38,8 @@ class Tuning:
     sizes: tuple[int, ...] = (4, 32, 128)
     capture: bool = True
     """Replay CUDA graphs."""
-    channels_last: bool = False
-    search: str = "HEURISTIC"
-    """How cuDNN picks each convolution's kernel."""
+    channels_last: bool = True
+    """The layout that tensor cores read."""
 
 
 def plan_batches(count: int, sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
@@ -62,7 +61,8 @@ class _BoundGraph:
         settings = {
             "enable_cuda_graph": int(capture),
             "prefer_nhwc": int(tuning.channels_last),
-            "cudnn_conv_algo_search": tuning.search,
+            # The exhaustive search adds seconds to start-up, for under a tenth more speed.
+            "cudnn_conv_algo_search": "HEURISTIC",
             "arena_extend_strategy": "kSameAsRequested",
         }
         self.session = onnxruntime.InferenceSession(path, options, [(PROVIDER, settings)], enable_fallback=False)

@@ -41,23 +41,20 @@ def convert(traced: Any, name: str) -> Draft:
     """The graph of `trace`'s function. `name` is the member's, for messages."""
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
     model, _ = tf2onnx.convert.from_function(traced, traced.input_signature, opset=OPSET)
-    model = _replace_erfc(Draft.read(model)).model()
     # tf2onnx keeps an operator that it can't convert, and only logs it.
     if unknown := sorted({node.op_type for node in model.graph.node if not onnx.defs.has(node.op_type)}):
         raise ModelError("export_failed", f"Member {name} uses operations that ONNX lacks: {', '.join(unknown)}")
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "N"
-    return widen_colour_maths(tidy(Draft.read(_simplify(model))))
+    simple = _simplify(_round_scales_up(Draft.read(model)).model())
+    return widen_colour_maths(tidy(Draft.read(simple)))
 
 
-def _replace_erfc(source: Draft) -> Draft:
-    """Exact GELU uses erfc, and ONNX has only erf."""
-    draft = source.without_nodes()
-    for node in source.nodes:
-        if node.op_type == "Erfc":
-            draft.add("Sub", [np.float32(1), draft.add("Erf", node.input, f"{node.output[0]}.erf")], node.output[0])
-        else:
-            draft.nodes.append(node)
+def _round_scales_up(draft: Draft) -> Draft:
+    """A Resize's size is its input's times a float32, rounded down: 150 x float32(96 / 150) would give 95."""
+    for name in {node.input[2] for node in draft.nodes if node.op_type == "Resize"} & draft.constants.keys():
+        scales = draft.constants[name]
+        draft.constants[name] = np.where(scales * 4096 % 1 == 0, scales, np.nextafter(scales, np.float32(np.inf)))
     return draft
 
 

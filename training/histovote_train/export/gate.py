@@ -1,20 +1,44 @@
 """The test that a graph of lower precision must pass before it is served."""
 
+from collections.abc import Callable
+from functools import cache
+
 import numpy as np
 
-from histovote.arrays import Floats, Indices
+from histovote.arrays import Floats, Indices, Pixels
 from histovote.model.card import Gate
 
 MIN_AGREEMENT = 0.99
 MAX_ACCURACY_CHANGE = 0.003
 
+ENOUGH_LABELS = 4000
+"""Among a few hundred labels, 0.3 points is one near tie, and chance would decide. Among these it is twelve."""
 
-def measure_gate(exact: Floats, cheap: Floats, labels: Indices) -> Gate:
-    """Compare two sets of probabilities for the same labelled tiles. A row that isn't finite agrees with nothing."""
-    expected = exact.argmax(axis=1)
-    found = np.where(np.isfinite(cheap).all(axis=1), cheap.argmax(axis=1), -1)
-    change = (int((found == labels).sum()) - int((expected == labels).sum())) / len(labels)
-    return Gate(agreement=float((found == expected).mean()), accuracy_change=change, tiles=len(labels))
+Classifier = Callable[[Pixels], Floats]
+
+
+def gatekeeper(exact: Classifier, tiles: Pixels, labels: Indices) -> Callable[[Classifier], Gate]:
+    """A function that compares a classifier with `exact` on these held-out tiles.
+
+    If any label differs, the tiles are also compared turned and mirrored, which keeps their class, and all count.
+    """
+
+    def classify(classifier: Classifier, view: int) -> Indices:
+        turned = np.rot90(tiles, view, axes=(1, 2))
+        probabilities = classifier(turned[:, ::-1] if view >= 4 else turned)
+        return np.where(np.isfinite(probabilities).all(axis=1), probabilities.argmax(axis=1), -1)
+
+    expect = cache(lambda view: classify(exact, view))
+
+    def measure(cheap: Classifier) -> Gate:
+        first = classify(cheap, 0)
+        views = 1 if np.array_equal(first, expect(0)) else min(8, -(-ENOUGH_LABELS // len(tiles)))
+        found = np.stack([first, *(classify(cheap, view) for view in range(1, views))])
+        expected = np.stack([expect(view) for view in range(views)])
+        change = (int((found == labels).sum()) - int((expected == labels).sum())) / found.size
+        return Gate(agreement=float((found == expected).mean()), accuracy_change=change, tiles=len(tiles))
+
+    return measure
 
 
 def passes(gate: Gate) -> bool:

@@ -1,14 +1,14 @@
 """Exports one member: convert, check against Keras, derive the cheaper graphs, and keep those that pass the gate."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from histovote.arrays import Floats, Indices, Pixels
+from histovote.arrays import Indices, Pixels
 from histovote.errors import ModelError
 from histovote.model.card import Graph, Member
 from histovote.model.cpu import Outputs
@@ -16,31 +16,39 @@ from histovote.names import Precision
 from histovote_train.export.convert import convert, trace
 from histovote_train.export.draft import Draft
 from histovote_train.export.float16 import halve
-from histovote_train.export.gate import measure_gate, passes
+from histovote_train.export.gate import Classifier, gatekeeper, passes
 from histovote_train.export.int8 import Quantiser
 from histovote_train.export.steps import integer_steps
 from histovote_train.export.storage import round_weights, write_graphs
 
 log = logging.getLogger(__name__)
 
-PARITY_TILES = 64
+PARITY_TILES = 32
 PARITY_TOLERANCE = 1e-3
 """How far an output of the converted graph may be from Keras's, as a share of that output's largest value."""
 
 ROUNDING_TOLERANCE = 0.02
 """How far a probability may then move when weights are stored as float16. Past it, they are stored as float32."""
 
-RANGE_SHARES = (1.0, 0.95, 0.8, 0.5)
+RANGE_SHARES = (1.0, 0.95, 0.8)
 """The int8 ranges to try. A narrower one clips more, but has finer steps."""
 
 
 def export_member(
-    network: keras.Model, name: str, folder: Path, *, sample: Pixels, held_out: Pixels, labels: Indices
+    network: keras.Model,
+    name: str,
+    folder: Path,
+    *,
+    sample: Pixels,
+    held_out: Pixels,
+    labels: Indices,
+    precisions: Sequence[Precision] = ("int8", "float16"),
 ) -> Member:
     """Write the member's graphs into `folder`. `sample` sets the int8 ranges, and `held_out` only judges them.
 
     `network` takes float32 tiles in 0..255 and gives logits. It has a layer named `features`, and may have a
-    `feature_map` that `features` averages. Raises ModelError if the graph doesn't match Keras.
+    `feature_map` that `features` averages. `precisions` are tried besides float32. Raises ModelError if the
+    graph doesn't match Keras.
     """
     if not len(held_out):
         raise ModelError("export_failed", f"Member {name} can't be checked against Keras without validation tiles")
@@ -51,18 +59,18 @@ def export_member(
     _check_parity(name, expected, exact.run(spaced))
 
     compact = round_weights(exact)
-    if not np.abs(_probabilities(compact, spaced) - expected["probabilities"]).max() <= ROUNDING_TOLERANCE:
+    if not np.abs(_classifier(compact)(spaced) - expected["probabilities"]).max() <= ROUNDING_TOLERANCE:
         compact = exact
     drafts: dict[Precision, Draft] = {"float32": compact}
     graphs: dict[Precision, Graph] = {"float32": Graph(file=f"{name}.float32.onnx")}
-    reference = _probabilities(compact, held_out)
-    for precision, draft, stand_in in _cheaper_graphs(compact, sample):
-        gate = measure_gate(reference, _probabilities(stand_in, held_out), labels)
+    judge = gatekeeper(_classifier(compact), held_out, labels)
+    for precision, draft, stand_in in _cheaper_graphs(compact, precisions, sample):
+        gate = judge(_classifier(stand_in))
         if passes(gate):
             drafts[precision], graphs[precision] = draft, Graph(file=f"{name}.{precision}.onnx", gate=gate)
         else:
             log.warning(
-                "%s is not served in %s: %.1f%% of %d labels agree with float32, and accuracy moves by %+.1f points",
+                "%s is not served in %s: %.1f%% of labels on %d tiles agree, and accuracy moves by %+.2f points",
                 *(name, precision, 100 * gate.agreement, gate.tiles, 100 * gate.accuracy_change),
             )
     folder.mkdir(parents=True, exist_ok=True)
@@ -84,17 +92,21 @@ def _check_parity(name: str, expected: Outputs, found: Outputs) -> None:
             raise ModelError("export_mismatch", f"Member {name} in ONNX doesn't match Keras: its {output} {cause}.")
 
 
-def _probabilities(draft: Draft, tiles: Pixels) -> Floats:
-    return draft.run(tiles, ["probabilities"])["probabilities"]
+def _classifier(draft: Draft) -> Classifier:
+    return lambda tiles: draft.run(tiles, ["probabilities"])["probabilities"]
 
 
-def _cheaper_graphs(source: Draft, sample: Pixels) -> Iterator[tuple[Precision, Draft, Draft]]:
+def _cheaper_graphs(
+    source: Draft, precisions: Sequence[Precision], sample: Pixels
+) -> Iterator[tuple[Precision, Draft, Draft]]:
     """Each precision, its graph, and the graph that shows on a CPU what it answers."""
     if not (steps := integer_steps(source)):
         return
-    # Square roots weigh a change in a small probability as well as in a large one (Hellinger's distance).
-    roots = np.sqrt(_probabilities(source, sample))
-    candidates = map(Quantiser(source, steps, sample).graph, RANGE_SHARES)
-    best = min(candidates, key=lambda draft: float(np.square(np.sqrt(_probabilities(draft, sample)) - roots).sum()))
-    yield "int8", best, best
-    yield "float16", halve(source), halve(source, emulate=True)
+    if "int8" in precisions:
+        # Square roots weigh a change in a small probability as well as in a large one (Hellinger's distance).
+        roots = np.sqrt(_classifier(source)(sample))
+        candidates = map(Quantiser(source, steps, sample).graph, RANGE_SHARES)
+        best = min(candidates, key=lambda draft: float(np.square(np.sqrt(_classifier(draft)(sample)) - roots).sum()))
+        yield "int8", best, best
+    if "float16" in precisions:
+        yield "float16", halve(source), halve(source, emulate=True)

@@ -14,8 +14,8 @@ from histovote_train.export.draft import Array
 MAX_WEIGHT = 127
 MAX_PAIR = 128
 
-_NEIGHBOUR_CORRELATION = 0.7
-_DAMPING = 0.05
+_NEIGHBOUR_CORRELATION = 0.8
+_DAMPING = 0.01
 
 
 def weight_steps(weights: Array) -> Array:

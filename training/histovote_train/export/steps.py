@@ -13,7 +13,7 @@ CONVOLUTIONS = ("Conv", "BatchNormalization")
 _POOLS = ("MaxPool", "AveragePool")
 _JOINS = ("Add", "Concat")
 
-EVENNESS = 0.5
+EVENNESS = 0.7
 """How far channels are brought to like ranges, on a log scale. A quiet one keeps room for tiles unlike the sample."""
 
 
