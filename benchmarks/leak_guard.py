@@ -24,7 +24,7 @@ from histovote.evaluation.store import RowFile, store_tiles
 @click.command()
 @click.argument("path", type=click.Path(exists=True, path_type=Path))
 @click.option("--tile-size", default=150)
-@click.option("--grow", type=int, help="Time this many tiles, pieced together from DATA's; a tenth are copies.")
+@click.option("--grow", type=int, help="Time this many tiles, blended from DATA's; a tenth are copies.")
 def main(path: Path, tile_size: int, grow: int | None) -> None:
     data = read_labelled(path)
     with tempfile.TemporaryDirectory() as folder:
@@ -32,7 +32,7 @@ def main(path: Path, tile_size: int, grow: int | None) -> None:
         truth = np.unique(data.groups, return_inverse=True)[1] if data.groups else None
         if grow:
             truth = np.arange(grow) - (np.arange(grow) % 10 == 9)
-            tiles = RowFile.write(Path(folder) / "grown.npy", _collages(tiles, truth))
+            tiles = RowFile.write(Path(folder) / "grown.npy", _blends(tiles, truth))
         start, cpu = time.perf_counter(), time.process_time()
         found = find_copies(tiles)
         print(
@@ -59,17 +59,16 @@ def _leak(data: Labelled, tiles: RowFile, truth: Indices, guard: bool) -> float:
     return float(np.mean([np.isin(truth[split.test], truth[split.train]).mean() for split in splits]))
 
 
-def _collages(tiles: RowFile, truth: Indices) -> Iterator[Pixels]:
-    """Each is three bands from random places in random tiles. A copy is turned, and has noise added."""
+def _blends(tiles: RowFile, truth: Indices) -> Iterator[Pixels]:
+    """Each is a blend of three random tiles, randomly shifted. A copy is turned, and has noise added."""
     size = tiles.shape[1]
     for number, original in enumerate(truth):
         random = np.random.default_rng(original)
         sources = tiles[random.integers(len(tiles), size=3)]
-        bands = [np.roll(tile, random.integers(size, size=2), (0, 1)) for tile in sources]
-        collage = np.concatenate([band[: size // 3 + 1] for band in bands])[:size]
+        blend = sum(np.roll(tile // 3, random.integers(size, size=2), (0, 1)) for tile in sources)
         if number != original:
-            collage = np.clip(np.rot90(collage) + random.normal(0, 5, collage.shape), 0, 255).astype(np.uint8)
-        yield collage[None]
+            blend = np.clip(np.rot90(blend) + random.normal(0, 5, blend.shape), 0, 255).astype(np.uint8)
+        yield blend[None]
 
 
 if __name__ == "__main__":

@@ -33,6 +33,8 @@ _PROPOSE = 0.65
 # Each tile is described in several views: for every third step of stretch, these steps of zoom.
 _ZOOMS = {stretch: range(0, rings.MAX_ZOOM + 1 - 5 * stretch // 3, 3) for stretch in range(0, rings.MAX_STRETCH + 1, 3)}
 _VIEWS = np.array([(stretch, zoom) for stretch, zooms in _ZOOMS.items() for zoom in zooms])
+_PROPOSALS = 12
+_MISSES = 3
 _TREES = 8
 _LEAF = 1024
 _STEP = 64
@@ -55,9 +57,7 @@ def link_copies(batches: Iterable[Pixels]) -> tuple[Keys, Indices]:
     with tempfile.TemporaryDirectory(prefix="histovote-") as folder:
         stored = RowFile.write(Path(folder) / "thumbnails.npy", thumbnails())
         _, firsts, owners = np.unique(np.concatenate(keys), return_index=True, return_inverse=True)
-        distinct = stored.view(firsts)
-        links = np.concatenate(spread(lambda pairs: _confirm(distinct, pairs), _propose(distinct)))
-    return np.concatenate(keys), _components(links[:, 0], links[:, 1], len(firsts))[owners]
+        return np.concatenate(keys), _merge(stored.view(firsts))[owners]
 
 
 def exact_keys(tiles: Pixels) -> Keys:
@@ -90,8 +90,28 @@ def _exact_key(tile: Pixels) -> int:
     return int.from_bytes(hashlib.sha256(pixels).digest()[:8])
 
 
-def _propose(small: RowFile) -> list[Indices]:
-    """Batches of `[n,5]`: two tiles that may be copies, each one's stretch, and how much closer the second is."""
+def _merge(small: RowFile) -> Indices:
+    """In each round every set tries its best proposal, until it has failed a few times. That bounds the work."""
+    pairs = _propose(small)
+    sets, misses = np.arange(len(small)), np.zeros(len(small), np.intp)
+    while len(pairs := pairs[sets[pairs[:, 0]] != sets[pairs[:, 1]]]):
+        asking, best = np.unique(sets[pairs[:, :2]], return_index=True)
+        hopeful = misses[asking] < _MISSES
+        if not hopeful.any():
+            break
+        misses[asking] += 1
+        tried = np.unique(best[hopeful] // 2)
+        # Batches of like stretches are sampled together.
+        batches = _chunks(pairs[tried[np.lexsort(pairs[tried, 2:4].T)]], _STEP)
+        links = sets[np.concatenate(spread(lambda batch: _confirm(small, batch), batches))[:, :2]]
+        merged = _components(links[:, 0], links[:, 1], len(misses))
+        misses = np.where(np.bincount(merged) > 1, 0, np.bincount(merged, misses))
+        sets, pairs = merged[sets], np.delete(pairs, tried, axis=0)
+    return sets
+
+
+def _propose(small: RowFile) -> Indices:
+    """`[n,5]`, best first: two tiles that may be copies, each one's stretch, and how much closer the second is."""
     vectors = np.empty((len(small), len(_VIEWS), rings.DESCRIPTION), np.int8)
 
     def describe(rows: Indices) -> None:
@@ -104,15 +124,24 @@ def _propose(small: RowFile) -> list[Indices]:
     points = np.flatnonzero(flat.any(axis=1))
 
     def search(tree: int) -> Indices:
-        return np.concatenate([_nearest(flat, leaf) for leaf in _leaves(flat, points, np.random.default_rng(tree))])
+        leaves = _leaves(flat, points, np.random.default_rng(tree))
+        return _best_of_each(np.concatenate([_nearest(flat, leaf) for leaf in leaves]))
 
     found = np.concatenate(spread(search, range(_TREES if len(points) > _LEAF else 1)))
-    found = found[np.argsort(-found[:, 2], kind="stable"), :2]
-    tiles, views = np.divmod(found, len(_VIEWS))
-    best = np.unique(tiles[:, 0] * len(small) + tiles[:, 1], return_index=True)[1]
-    stretches, zooms = np.moveaxis(_VIEWS[views[best]], 2, 0)
-    pairs = np.column_stack([tiles[best], stretches, zooms[:, 0] - zooms[:, 1]])
-    return _chunks(pairs[np.lexsort(stretches.T)], _STEP)
+    tiles, views = np.divmod(_best_of_each(found)[:, :2], len(_VIEWS))
+    stretches, zooms = np.moveaxis(_VIEWS[views], 2, 0)
+    return np.column_stack([tiles, stretches, zooms[:, 0] - zooms[:, 1]])
+
+
+def _best_of_each(found: Indices) -> Indices:
+    """Of rows from `_nearest`: each pair of tiles once, best first, and only if it is among a tile's best few."""
+    found = found[np.argsort(-found[:, 2], kind="stable")]
+    tiles = found[:, :2] // len(_VIEWS)
+    once = np.sort(np.unique(tiles[:, 0] << 32 | tiles[:, 1], return_index=True)[1])
+    ends = tiles[once].ravel()
+    order = np.argsort(ends, kind="stable")
+    ranks = np.arange(len(ends)) - ends[order].searchsorted(ends[order])
+    return np.asarray(found[once[np.unique(order[ranks < _PROPOSALS] // 2)]])
 
 
 def _leaves(vectors: NDArray[np.int8], points: Indices, random: np.random.Generator) -> Iterator[Indices]:

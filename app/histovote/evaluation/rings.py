@@ -47,7 +47,8 @@ def thumbnails(tiles: Pixels) -> Pixels:
 
 def sample(small: Pixels, stretch: int) -> Floats:
     """`[N,rings,angles]` of thumbnails' texture, outermost ring first, taking them to be stretched by these steps."""
-    rings = (small.reshape(len(small), SIDE * SIDE).astype(np.float32) @ _sampler(stretch)).reshape(-1, _RINGS, _ANGLES)
+    columns = np.ascontiguousarray(small.reshape(len(small), SIDE * SIDE).T).astype(np.float32)
+    rings = np.ascontiguousarray((_sampler(stretch) @ columns).T).reshape(-1, _RINGS, _ANGLES)
     detail = rings - _blur(rings, 3.4, 2.0, wrap=True)
     # Evening out the contrast makes every part count, so that one shared dark feature is no match.
     texture = detail / (np.sqrt(_blur(detail**2, 5.0, 3.0, wrap=True)) + _FLAT)
@@ -80,7 +81,7 @@ def likeness(first: Floats, second: Floats, zooms: Indices) -> Floats:
 
 
 def _blur(images: Floats, down: float, across: float, wrap: bool = False) -> Floats:
-    return np.asarray(_kernel(images.shape[1], down, False) @ images @ _kernel(images.shape[2], across, wrap).T)
+    return np.asarray(_kernel(images.shape[1], down, False) @ images @ _kernel(images.shape[2], across, wrap).T.copy())
 
 
 @cache
@@ -94,7 +95,7 @@ def _kernel(size: int, sigma: float, wrap: bool) -> Floats:
 
 @cache
 def _sampler(stretch: int) -> sparse.csr_array:
-    """`[SIDE², rings * angles]`: each point is a Gaussian average whose width follows its ring's radius."""
+    """`[rings * angles, SIDE²]`: each point is a Gaussian average whose width follows its ring's radius."""
     radii = np.repeat((SIDE / 2 - 3) / RATIO ** np.arange(_RINGS), _ANGLES)
     angles = np.tile(np.arange(_ANGLES) * 2 * np.pi / _ANGLES, _RINGS)
 
@@ -110,4 +111,4 @@ def _sampler(stretch: int) -> sparse.csr_array:
     points, row, col = np.nonzero(weights)
     places = rows[points, row] * SIDE + cols[points, col]
     values = weights[points, row, col].astype(np.float32)
-    return sparse.csr_array((values, (places, points)), shape=(SIDE * SIDE, len(radii)))
+    return sparse.csr_array((values, (points, places)), shape=(len(radii), SIDE * SIDE))
