@@ -7,9 +7,12 @@ import pytest
 from click.testing import CliRunner
 
 from histovote.cli.main import main
+from histovote.evaluation.labelled import read_labelled
 from histovote.evaluation.report import write_report
+from histovote.evaluation.seen import write_seen
+from histovote.evaluation.store import store_tiles
 from tests.evaluation.made import make_outcomes
-from tests.synthetic import write_dataset, write_version
+from tests.synthetic import MPP, TILE_SIZE, write_dataset, write_version
 
 
 @pytest.fixture
@@ -73,6 +76,15 @@ def test_evaluate_needs_no_training_library(tiles, registry):
     command = [sys.executable, "-c", f"{hidden}; from histovote.cli.main import main; main()", "evaluate", tiles]
     done = subprocess.run([*command, "--model", "toy", "--registry", registry.root], capture_output=True, text=True)
     assert "95.8%" in done.stdout, done.stderr
+
+
+def test_a_model_knows_its_training_tiles(run, tiles, registry, tmp_path):
+    known = store_tiles(read_labelled(tiles).subset(range(10)), tmp_path / "tiles.npy", TILE_SIZE, MPP)
+    card = write_version(tmp_path / "draft", "trained")
+    write_seen(tmp_path / "draft", known)
+    registry.publish(tmp_path / "draft", card)
+    assert "trained or tuned on 10 of these 24 tiles" in run("evaluate", tiles, "--model", "trained").stdout
+    assert "on 10 of these tiles, which favours it" in run("compare", "toy", "trained", "--data", tiles).stdout
 
 
 def test_compare_reads_folders_and_stored_reports(run, registry, tmp_path):

@@ -37,6 +37,13 @@ def test_the_files_agree(tmp_path):
     assert json.loads(json.dumps(summary, allow_nan=False)) == summary
 
 
+def test_a_papers_baseline_is_shown_apart_from_the_members(tmp_path):
+    outcomes = make_outcomes(predictors=("model", "rule:product", "member:m0", "baseline:plain", "colour"))
+    summary, _, page = report(tmp_path, outcomes)
+    assert (list(summary["members"]), list(summary["baselines"])) == (["m0"], ["plain"])
+    assert "Baseline plain" in page
+
+
 def test_withheld_answers_count_as_wrong_only_as_served(tmp_path):
     outcomes = make_outcomes(100, skill=20, verdicts=np.array(["confident"] * 90 + ["rejected"] * 6 + ["mixed"] * 4))
     summary, _, _ = report(tmp_path, outcomes)
@@ -76,6 +83,7 @@ def test_users_text_stays_text(tmp_path):
         ({"seen": np.arange(200) < 50}, "On the other 150"),
         ({"skill": -1}, "Colour alone scores"),
         ({"truth": np.arange(200) % 3 % 2}, "No tile of class2"),
+        ({"truth": np.where(np.arange(200) < 15, np.arange(200) % 3, np.arange(200) % 3 % 2)}, "class2 are from only"),
         ({}, None),
     ],
 )
@@ -87,7 +95,8 @@ def test_caveats(tmp_path, fields, caveat):
 
 def test_folds_name_the_classes_that_they_lack(tmp_path):
     folds = np.where(np.arange(200) % 3 == 2, 0, np.arange(200) % 2)
-    _, found, _ = report(tmp_path, make_outcomes(folds=folds))
+    summary, found, _ = report(tmp_path, make_outcomes(folds=folds))
+    assert "Lacking       fold 2 has no class2" in summary_lines(summary)
     assert [(run["name"], run["lacks"]) for run in found["runs"]] == [("fold 1", []), ("fold 2", ["class2"])]
 
 

@@ -26,11 +26,11 @@ class Entrant(NamedTuple):
     name: str
     answers: Answers
     predictor: str = MODEL
-    """`model`, `colour`, or the name of a rule or a member."""
+    """`model`, `colour`, or the name of a rule, a member or a baseline."""
 
     def right(self) -> Flags:
         known = self.answers.predictors
-        for key in (self.predictor, f"member:{self.predictor}", f"rule:{self.predictor}"):
+        for key in (self.predictor, f"member:{self.predictor}", f"rule:{self.predictor}", f"baseline:{self.predictor}"):
             if key in known:
                 return np.asarray(self.answers.right[known.index(key)])
         names = ", ".join(key.split(":", 1)[-1] for key in known)

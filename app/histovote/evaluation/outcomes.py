@@ -14,7 +14,7 @@ from histovote.errors import InputError
 from histovote.evaluation.copies import Keys, join, numbered
 
 MODEL = "model"
-"""The predictor that is served. The others are `rule:NAME`, `member:NAME` and `COLOUR`."""
+"""The predictor that is served. The others are `rule:NAME`, `member:NAME`, `baseline:NAME` and `COLOUR`."""
 COLOUR = "colour"
 
 

@@ -70,7 +70,8 @@ def fold_tiles(
         )
     if data.parts:
         notes.append("Cross-validation ignores the ready-made train and test parts.")
-    for attempt in range(_FOLD_ATTEMPTS):
+    hopeless = 1 in Counter(label for unit in units for label in unit.counts).values()
+    for attempt in range(1 if hopeless else _FOLD_ATTEMPTS):
         parts = deal(units, [1.0] * folds, f"{seed}:folds:{attempt}", first_has_all=False)
         spread = Counter(label for part in parts for label in _labels(part))
         confined = [data.classes[label] for label in sorted(spread) if spread[label] < 2]

@@ -19,6 +19,7 @@ from histovote.evaluation.labelled import Labelled
 from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile
 from histovote.model.threads import spread
+from histovote.registry.disk import writing
 
 _T = TypeVar("_T")
 _BATCH_BYTES = 16 << 20
@@ -47,7 +48,7 @@ class RowFile:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(path.name + ".part")
         try:
-            with draft.open("wb") as file:
+            with writing(path), draft.open("wb") as file:
                 count, empty = 0, None
                 for batch in batches:
                     if empty is None:

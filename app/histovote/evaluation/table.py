@@ -28,7 +28,7 @@ _HEADINGS = {
     "split": ("split",),
 }
 # Read as names, these would make a class of unlabelled tiles, or one group of unrelated ones.
-_MISSING = frozenset({"NA", "N/A", "#N/A", "NAN", "NULL", "#REF!", "#VALUE!", "-", "?"})
+_MISSING = frozenset({"NA", "N/A", "#N/A", "NAN", "NULL", "#REF!", "#VALUE!", "?"})
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20
 
@@ -108,7 +108,9 @@ def _read_row(cells: list[str], columns: dict[str, int], file: Path, number: int
             raise refuse(f"the {column} is empty. Fill it in, or delete the line.")
     for column in ("label", "group"):
         if values.get(column, "").upper() in _MISSING:
-            raise refuse(f"the {column} is {values[column]!r}, which means none. Fill it in, or delete the line.")
+            raise refuse(
+                f"the {column} is {values[column]!r}, which usually means none. Give it a name, or delete the line."
+            )
     if any("\n" in value for value in values.values()):
         raise refuse("a cell runs over several lines. Look for a quote that is not closed.")
     split = values.get("split", "").lower()

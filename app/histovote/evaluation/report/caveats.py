@@ -6,14 +6,26 @@ from histovote.evaluation.metrics import Metrics
 from histovote.evaluation.outcomes import MODEL, Outcomes
 
 _FEW_UNITS = 10
+_FEW_CLASS_GROUPS = 3
 _FEW_TILES = 100
 _COLOUR_MARGIN = 0.03
 
 
-def list_caveats(outcomes: Outcomes, model: Metrics, colour: Metrics | None, units: int) -> list[str]:
-    caveats = [_seen(outcomes), _independence(outcomes), _size(outcomes, units), _colour(model, colour)]
+def list_caveats(
+    outcomes: Outcomes, model: Metrics, colour: Metrics | None, units: int, class_groups: dict[str, int] | None
+) -> list[str]:
+    caveats = [_seen(outcomes), _independence(outcomes), _size(outcomes, units), _colour(outcomes, model, colour)]
+    narrow = [name for name, count in (class_groups or {}).items() if 0 < count < _FEW_CLASS_GROUPS]
+    if narrow and units >= _FEW_CLASS_GROUPS:
+        caveats.append(
+            f"The tiles of {', '.join(narrow)} are from only one or two groups each, so their figures may not carry "
+            "over to others, whatever the intervals say."
+        )
     if absent := [name for label, name in enumerate(outcomes.classes) if label not in outcomes.truth]:
-        caveats.append(f"No tile of {', '.join(absent)} was tested. Averages over classes leave them out.")
+        caveats.append(
+            f"No tile of {', '.join(absent)} was tested. Means over classes leave them out, which flatters "
+            "specificity, PPV and F1."
+        )
     if outcomes.unreadable:
         caveats.append(f"Tiles that could not be used, and are in no figure: {len(outcomes.unreadable):,}.")
     return [caveat for caveat in caveats if caveat]
@@ -59,8 +71,12 @@ def _size(outcomes: Outcomes, units: int) -> str | None:
     )
 
 
-def _colour(model: Metrics, colour: Metrics | None) -> str | None:
+def _colour(outcomes: Outcomes, model: Metrics, colour: Metrics | None) -> str | None:
     ours, theirs = model.accuracy.value or 0, (colour.accuracy.value or 0) if colour else 0
     if not colour or theirs < ours - _COLOUR_MARGIN:
         return None
-    return f"Colour alone scores {theirs:.1%}, so the model's {ours:.1%} is no evidence that it reads morphology."
+    fit = "" if outcomes.trained.any() else " when cross-validated on these tiles"
+    return (
+        f"Colour alone scores {theirs:.1%}{fit}, against the model's {ours:.1%}. So this test can't show that the "
+        "model reads morphology."
+    )

@@ -75,7 +75,7 @@ class Findings(Record):
     notes: list[str]
     served: Served
     metrics: dict[str, Metrics]
-    """By predictor: `model`, `rule:NAME`, `member:NAME` and `colour`."""
+    """By predictor: `model`, `rule:NAME`, `member:NAME`, `baseline:NAME` and `colour`."""
     unseen: Slice | None
     """Only where the model had seen some of the tiles."""
     runs: list[Slice]
@@ -114,7 +114,7 @@ def gather_findings(outcomes: Outcomes, title: str, history: History, notes: Seq
         class_groups=class_groups,
         split="by group" if outcomes.grouped else "per tile" if per_tile else "unknown",
         colour_fit="training" if outcomes.trained.any() else "cross-validated",
-        caveats=list_caveats(outcomes, metrics[MODEL], metrics.get(COLOUR), bootstrap.units),
+        caveats=list_caveats(outcomes, metrics[MODEL], metrics.get(COLOUR), bootstrap.units, class_groups),
         notes=list(dict.fromkeys(notes)),
         served=_served(outcomes, bootstrap),
         metrics=metrics,

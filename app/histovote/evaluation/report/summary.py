@@ -31,8 +31,10 @@ def summarise(findings: Findings) -> dict[str, Any]:
         **{verdict: share.value for verdict, share in served.verdicts.items()},
         "rules": of_kind("rule:"),
         "members": of_kind("member:"),
+        "baselines": of_kind("baseline:"),
         "colour_baseline": accuracies.get(COLOUR),
         "runs": {run.name: run.accuracy for run in [*findings.runs, *findings.repeats]},
+        "lacking": {run.name: run.lacks for run in [*findings.runs, *findings.repeats] if run.lacks},
         "caveats": findings.caveats,
     }
 
@@ -61,7 +63,9 @@ def summary_lines(summary: Mapping[str, Any]) -> list[str]:
         "Calibration": f"coverage {share('coverage')}, expected calibration error {share('ece')}",
         "Rules": listed("rules"),
         "Members": listed("members"),
+        "Baselines": listed("baselines"),
         "Colour alone": share("colour_baseline"),
         "Runs": listed("runs"),
+        "Lacking": "; ".join(f"{run} has no {', '.join(names)}" for run, names in summary["lacking"].items()),
     }
     return [f"{name:<14}{text}" for name, text in rows.items() if text] + [f"Warning: {c}" for c in summary["caveats"]]

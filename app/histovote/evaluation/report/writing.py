@@ -10,6 +10,7 @@ from histovote.evaluation.report.findings import Findings, History, gather_findi
 from histovote.evaluation.report.page import render_page
 from histovote.evaluation.report.summary import summarise
 from histovote.evaluation.report.tables import confusion_rows, csv_bytes, metric_rows, prediction_rows, write_csv
+from histovote.registry.disk import writing
 
 REPORT_FOLDER = "report"
 """Where a version keeps its report."""
@@ -46,14 +47,15 @@ def write_report(
         if not private or sum(map(len, files.values())) < PRIVATE_BYTES:
             break
 
-    folder.mkdir(parents=True, exist_ok=True)
-    for stale in (ANSWERS_FILE, "predictions.csv"):
-        (folder / stale).unlink(missing_ok=True)
-    for name, data in files.items():
-        (folder / name).write_bytes(data)
-    if not private:
-        with (folder / "predictions.csv").open("w", encoding="utf-8", errors="replace", newline="") as file:
-            write_csv(file, prediction_rows(outcomes))
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for stale in (ANSWERS_FILE, "predictions.csv"):
+            (folder / stale).unlink(missing_ok=True)
+        for name, data in files.items():
+            (folder / name).write_bytes(data)
+        if not private:
+            with (folder / "predictions.csv").open("w", encoding="utf-8", errors="replace", newline="") as file:
+                write_csv(file, prediction_rows(outcomes))
     return summarise(findings)
 
 
