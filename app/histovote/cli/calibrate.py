@@ -6,6 +6,7 @@ import click
 
 from histovote.cli.evaluate import map_option, read_test_tiles
 from histovote.cli.options import device_option, group_by_option, model_option, mpp_option, registry_option
+from histovote.cli.published import announce
 from histovote.names import DeviceChoice
 
 
@@ -40,7 +41,6 @@ def calibrate(
     from histovote.evaluation.recalibration import recalibrate
     from histovote.evaluation.report import REPORT_FOLDER, summary_lines
     from histovote.registry import Registry
-    from histovote.registry.refs import DEFAULT_ALIAS
 
     models = Registry(registry)
     source = models.resolve(ref)
@@ -55,6 +55,4 @@ def calibrate(
     if done.metrics:
         click.echo("\n".join(summary_lines(done.metrics)))
         click.echo(f"Report: {version.folder / REPORT_FOLDER / 'report.html'}")
-    click.echo(f"Published {version}")
-    if models.aliases(name).get(DEFAULT_ALIAS) != version.number:
-        click.echo(f"To serve it: histovote models alias {name} {DEFAULT_ALIAS} {version.number}")
+    announce(version, models)

@@ -23,13 +23,14 @@ CEILINGS = {"brown": 0.04, "grain": 0.85}
 
 MIN_TILES = 24
 MAX_TILES = 500
-MIN_LIMIT = 0.5
-"""Halfway from tissue to the strangers. Other labs' tissue needs this room, however tight the calibration tiles are."""
+MIN_LIMIT = 0.6
+"""Tissue scores 0 and strangers 1. Other labs' tissue needs this much room, however alike the calibration tiles."""
 
 _MIN_MADE = 160
 _TISSUE = -1
 _FOLDS = 4
-_RIDGE = 0.3
+_RIDGE = 1e-4
+"""For each feature, since wider members need more."""
 
 
 def fit_rejection(model: Model, tiles: Rows, labels: Indices, folder: Path, seed: int) -> Rejection:
@@ -93,18 +94,14 @@ def _fit_probes(
         together[held] = probe(fitted, {member: values[held] for member, values in features.items()})
         if 0 in features:
             first[held] = probe(fitted, {0: features[0][held]})
-    typical, highest = np.quantile(together[kinds == _TISSUE], [0.5, 0.998], method="higher").tolist()
+    typical, highest = np.quantile(together[kinds == _TISSUE], [0.5, 0.998]).tolist()
     # The fewer the tiles, the further the next may lie beyond them.
     limit = max(MIN_LIMIT, highest + (highest - typical) * 15 / count)
     arrays = {str(member): _ridge(values, kinds) for member, values in features.items()}
     np.savez(folder / PROBES_FILE, allow_pickle=False, **arrays)
-    first_limit = _first_limit(first, together > limit, limit) if 0 in features else None
+    # One member is a poorer judge than all, so it passes on every tile that it finds at all unusual.
+    first_limit = min(limit, float(np.quantile(first[kinds == _TISSUE], 0.97))) if 0 in features else None
     return Probes(file=PROBES_FILE, limit=limit, first_limit=first_limit)
-
-
-def _first_limit(first: Floats, rejected: Flags, limit: float) -> float:
-    """Low enough that what all the members would reject nearly always goes on to them."""
-    return min(0.8 * limit, float(np.quantile(first[rejected], 0.01))) if rejected.any() else limit
 
 
 def _features(model: Model, tiles: Iterator[Pixels]) -> dict[int, Floats]:
@@ -128,10 +125,11 @@ def _ridge(features: Floats, kinds: Indices) -> Floats:
     means = np.stack([features[kinds == kind].mean(0) for kind in range(len(STRANGERS))])
     within = (features - np.vstack([means, centre])[kinds]) / spread / np.sqrt(len(features))
     gaps = ((means - centre) / spread).T
+    ridge = _RIDGE * max(features.shape[1], 256)
     if within.shape[1] <= len(within):
-        weights = np.linalg.solve(within.T @ within + _RIDGE * np.eye(within.shape[1]), gaps)
+        weights = np.linalg.solve(within.T @ within + ridge * np.eye(within.shape[1]), gaps)
     else:
         # The same directions, from a system no larger than the number of tiles.
-        weights = gaps - within.T @ np.linalg.solve(within @ within.T + _RIDGE * np.eye(len(within)), within @ gaps)
+        weights = gaps - within.T @ np.linalg.solve(within @ within.T + ridge * np.eye(len(within)), within @ gaps)
     weights /= ((weights * gaps).sum(0) + 1e-12) * spread[:, None]
     return np.vstack([weights, -centre @ weights]).astype(np.float32)

@@ -23,7 +23,8 @@ BLANK_MARKS = 0.03
 _DENSITY = -np.log((np.arange(256, dtype=np.float32) + 8) / 263)
 # From the densities of red, green and blue to: their mean, green's excess over the others, and blue's over red.
 _AXES = np.array([[1 / 3, 1 / 3, 1 / 3], [-0.5, 1, -0.5], [-1, 0, 1]], np.float32)
-_GLASS_DENSITY = 0.2
+# Glass is taken to be as dense as a tile's lightest pixel, within these bounds.
+_GLASS_DENSITY = 0.2, 0.45
 # Red cells and nuclei are H&E's warmest and coolest colours. Beyond them lie pure reds and blues.
 _WARMEST, _COOLEST = 0.85, -0.7
 # The yellowest that glass is taken to be, under a microscope's lamp.
@@ -65,8 +66,8 @@ def measure(tiles: Pixels) -> Looks:
     levels = points.astype(np.float32)
     colour = np.abs(levels[:, 1:] - levels[:, :2]).mean((1, 2))
     tint = levels.mean(2)
-    # Glass is seldom darker than 200, and when it is, it is never an exact grey.
-    glassy = (tint.mean(1) >= np.where(colour < 0.5, 205, 140)) & (np.ptp(tint, axis=1) <= 45)
+    # A dark and exact grey is likelier a greyscale picture than a dim scan.
+    glassy = (tint.mean(1) >= np.where(colour < 0.5, 180, 140)) & (np.ptp(tint, axis=1) <= 45)
     detail, grain = _focus(lines[:, 1].astype(np.float32))
     return Looks(marks, glassy & (marks < BLANK_MARKS), colour, _stain(densities), _brown(densities), detail, grain)
 
@@ -83,7 +84,8 @@ def _stain(densities: Floats) -> Floats:
     centred = densities - means[..., None]
     moments = (centred @ centred[:, 0, :, None])[..., 0] / densities.shape[2]
     # A tile that is full of one dye has little contrast, and there the mean colour speaks.
-    moments += 0.1 * np.maximum(means[:, :1] - _GLASS_DENSITY, 0) * means
+    glass = np.clip(densities[:, :1].min(2), *_GLASS_DENSITY)
+    moments += 0.1 * np.maximum(means[:, :1] - glass, 0) * means
     green, warmth = (moments[:, 1:] / (moments[:, :1] + 1e-6)).T
     stain: Floats = green - np.maximum(warmth - _WARMEST, 0) - 0.6 * np.maximum(_COOLEST - warmth, 0)
     return stain

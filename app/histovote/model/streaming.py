@@ -54,7 +54,9 @@ def prepare_ahead(sources: Source | Iterable[Source], prepare: Callable[[Source]
 def _each(sources: Source | Iterable[Source]) -> Iterable[Source]:
     if isinstance(sources, np.ndarray):
         return sources if sources.ndim == 4 else [sources]
-    if isinstance(sources, bytes | bytearray | memoryview | str | os.PathLike | Image.Image | Picture):
+    if isinstance(sources, bytearray | memoryview):
+        return [bytes(sources)]
+    if isinstance(sources, bytes | str | os.PathLike | Image.Image | Picture):
         return [sources]
     if isinstance(sources, io.IOBase):
         raise TypeError("An open file is not an image. Give its path, or its bytes.")
