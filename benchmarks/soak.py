@@ -7,12 +7,13 @@ TILES is a folder of images. Every answer is compared with what `Model.predict` 
 
 import http.client
 import json
+import multiprocessing
 import tempfile
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -101,22 +102,33 @@ def tally(clients: list[Client]) -> dict[str, int]:
     return {kind: sum(client.outcomes[kind] for client in clients) for kind in ("right", "503", "wrong", "lost")}
 
 
-def memory_mb(server: Server) -> int:
-    return psutil.Process(server.process.pid).memory_info().rss // 2**20
+def memory_mb(pid: int) -> int:
+    return psutil.Process(pid).memory_info().rss // 2**20
+
+
+def watch(pid: int, port: int, seconds: float) -> tuple[float, list[int]]:
+    """The slowest answer of the liveness probe, on a new connection each time, and samples of memory."""
+    slowest, memory, end = 0.0, [], time.monotonic() + seconds
+    while (started := time.monotonic()) < end:
+        with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+            connection.request("GET", "/health/live")
+            if (status := connection.getresponse().status) != 200:
+                raise RuntimeError(f"Liveness answered {status}.")
+        slowest = max(slowest, time.monotonic() - started)
+        memory.append(memory_mb(pid))
+        time.sleep(0.05)
+    return slowest, memory
 
 
 def overload(trial: Trial, count: int, seconds: float, *options: object) -> dict:
     """Clients of 1, 25 and 200 tiles a request ask for more than the queue holds, while a probe watches."""
-    with trial.serve(*options) as server:
+    # The watcher has a process of its own. In this one, it would be timing its own wait for the clients' threads.
+    with trial.serve(*options) as server, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as watcher:
         clients = [Client(trial, server, number, (1, 25, 200)[number % 3]) for number in range(count)]
-        idle, memory, slowest = memory_mb(server), [], 0.0
+        idle = watcher.submit(memory_mb, server.process.pid).result()
+        watching = watcher.submit(watch, server.process.pid, server.port, seconds)
         with pressing(clients):
-            end = time.monotonic() + seconds
-            while (started := time.monotonic()) < end:
-                probe(server, "/health/live")
-                slowest = max(slowest, time.monotonic() - started)
-                memory.append(memory_mb(server))
-                time.sleep(0.05)
+            slowest, memory = watching.result()
         half = len(memory) // 2
         return tally(clients) | {
             "one-tile 503s": tally(clients[::3])["503"],
@@ -142,7 +154,7 @@ def swaps(trial: Trial, moves: int, *options: object) -> dict:
         return tally(clients) | {
             "moves": len(delays),
             "slowest swap, s": round(max(delays), 1),
-            "MB": memory_mb(server),
+            "MB": memory_mb(server.process.pid),
         }
 
 
@@ -157,16 +169,8 @@ def growth(trial: Trial, tiles: int) -> dict:
         memory = []
         for goal in (tiles // 10, tiles):
             list(threads.map(lambda client, goal=goal: client.run(lambda: answered() < goal), clients))
-            memory.append(memory_mb(server))
+            memory.append(memory_mb(server.process.pid))
         return tally(clients) | {"tiles": answered(), "MB after a tenth": memory[0], "MB after all": memory[1]}
-
-
-def probe(server: Server, path: str) -> None:
-    """On a new connection, as a probe comes."""
-    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=30)) as connection:
-        connection.request("GET", path)
-        if (status := connection.getresponse().status) != 200:
-            raise RuntimeError(f"{path} answered {status}")
 
 
 @click.command(help=__doc__)

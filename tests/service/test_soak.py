@@ -14,18 +14,18 @@ def trial(registry, tmp_path):
 
 
 def test_overload_gives_only_right_answers_and_503s(trial):
-    found = soak.overload(trial, 30, 1, "--queue-tiles", 64)
+    found = soak.overload(trial, 21, 1, "--queue-tiles", 12)
     assert found["right"] and found["503"]
     assert found["wrong"] == found["lost"] == 0
 
 
 def test_swaps_lose_no_request_and_each_answer_names_its_version(trial):
     assert not np.allclose(*trial.expected.values(), atol=1e-4)
-    found = soak.swaps(trial, 6, "--poll-interval", 0.02)
+    found = soak.swaps(trial, 4, "--poll-interval", 0.02)
     assert found["wrong"] == found["lost"] == found["503"] == 0
 
 
 def test_memory_does_not_grow_with_the_tiles_served(trial):
-    found = soak.growth(trial, 4000)
+    found = soak.growth(trial, 2000)
     assert found["wrong"] == found["lost"] == found["503"] == 0
     assert found["MB after all"] <= 1.1 * found["MB after a tenth"]

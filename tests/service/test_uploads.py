@@ -77,11 +77,20 @@ def test_a_form_may_come_in_any_pieces(server, size):
     assert [result["label"] for result in results] == ["tumor", "tumor"]
 
 
-def test_a_stalled_upload_is_a_408_and_holds_nothing_after(server):
+def test_a_slow_upload_is_a_408_and_holds_nothing_after(server):
     connection = begin(server, len(FORM), FORM[:1000])
     assert server.client.post(URL, content=TILE).status_code == 200
     assert outcome(connection) == (408, "upload_timeout")
     wait_for(lambda: server.metric("histovote_queue_bytes") == 0)
+
+
+def test_a_pause_in_the_headers_or_the_body_ends_the_connection(registry, serve, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("from histovote.service import uploads; uploads.STALL_SECONDS = 0.3")
+    server = serve(registry.root, env={"PYTHONPATH": str(tmp_path)})
+    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:
+        connection.sendall(b"POST /api/v1/predict HTTP/1.1\r\nHo")
+        assert outcome(begin(server, len(FORM), FORM[:1000])) == (408, "upload_timeout")
+        assert connection.recv(1) == b""
 
 
 @pytest.mark.parametrize("extra", ["", "Expect: 100-continue\r\n"])

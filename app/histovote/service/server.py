@@ -40,6 +40,8 @@ def run(settings: Settings) -> None:
         config = uvicorn.Config(
             app,
             http=Connection,
+            # uvloop accepts one connection in each turn, so a burst of uploads kept a probe waiting for seconds.
+            loop="asyncio",
             ws="none",
             lifespan="on",
             log_config=None,
