@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
-from pydantic import Field
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
@@ -14,16 +13,17 @@ from histovote.records import Record
 RETRY_SECONDS = 1
 
 _MEANINGS = {
-    400: "The request is malformed, or its body ended early.",
-    401: "The service has an API key, and the request lacks it.",
-    404: "There is no such model, version or alias.",
-    408: "The upload stalled or took too long.",
-    413: "The body is too large, or holds too many files.",
-    415: "The body is compressed.",
-    422: "An option is wrong, or no file was sent.",
-    500: "Inference failed for a batch that held some of these tiles.",
-    503: "The queue is full, or the model can't be loaded. Try again after `Retry-After` seconds.",
+    400: ("incomplete_body", "The request is malformed, or its body ended early."),
+    401: ("unauthorized", "The service has an API key, and the request lacks it."),
+    404: ("model_not_found", "There is no such model, version or alias."),
+    408: ("upload_timeout", "The upload stalled or took too long."),
+    413: ("body_too_large", "The body is too large, or holds too many files or too much work."),
+    415: ("compressed_body", "The body is compressed."),
+    422: ("bad_option", "An option or a file is wrong."),
+    500: ("inference_failed", "Inference failed for a batch that held some of these tiles."),
+    503: ("overloaded", "The queue is full, or the model can't be loaded. Try again after `Retry-After` seconds."),
 }
+"""Each status's usual code, and what it means."""
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": str(RETRY_SECONDS)}}
 
 
@@ -36,9 +36,9 @@ class Refusal(HistovoteError):
 
 
 class Cause(Record):
-    code: str = Field(examples=["overloaded"])
+    code: str
     """Stable, for programs."""
-    message: str = Field(examples=["The service is at its limit. Try again shortly."])
+    message: str
     """For people."""
 
 
@@ -49,7 +49,7 @@ class ErrorBody(Record):
 class ProtocolErrorBody(Record):
     """An error as the Open Inference Protocol writes it."""
 
-    error: str = Field(examples=["The service is at its limit. Try again shortly."])
+    error: str
 
 
 def as_refusal(error: Exception) -> Refusal:
@@ -90,4 +90,9 @@ def json_response(body: Record, status: int = 200, headers: Mapping[str, str] | 
 
 def documented(*statuses: int, body: type[Record] = ErrorBody) -> dict[int | str, dict[str, Any]]:
     """The OpenAPI entries of the errors that a route can give."""
-    return {status: {"model": body, "description": _MEANINGS[status]} for status in statuses}
+    entries: dict[int | str, dict[str, Any]] = {}
+    for status in statuses:
+        code, meaning = _MEANINGS[status]
+        example = {"error": {"code": code, "message": meaning} if body is ErrorBody else meaning}
+        entries[status] = {"model": body, "description": meaning, "content": {"application/json": {"example": example}}}
+    return entries
