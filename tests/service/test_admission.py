@@ -82,7 +82,7 @@ def test_small_files_of_many_windows_are_charged_as_their_windows(start, gate, s
             stack.enter_context(client.app.state.service.admission.admit(0)).add_images(10)
         gate.opened.set()
         assert client.post(URL, content=image).status_code == 503
-        assert not gate.batches or side == 640
+        assert not gate.batches
         assert client.post(URL, content=TILE).status_code == 200
 
 

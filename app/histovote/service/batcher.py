@@ -166,8 +166,6 @@ class Batcher:
 
     def _cut(self, turn: Turn) -> Pixels | None:
         item, number = turn
-        if item.job.error:
-            return None
         if item.windows is None:
             try:
                 source = read_image(item.source, TILE_PIXELS) if isinstance(item.source, bytes) else item.source
@@ -177,7 +175,7 @@ class Batcher:
                 return None
             if len(item.windows) > 1:
                 self._add_windows(item, len(item.windows) - 1)
-        return item.windows.tiles(number, number + 1)
+        return None if item.job.error else item.windows.tiles(number, number + 1)
 
     def _add_windows(self, item: Item, count: int) -> None:
         """Queue an image's other windows before its job's other images, so that few are decoded at any one time."""
