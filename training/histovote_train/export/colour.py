@@ -7,6 +7,8 @@ import numpy as np
 
 from histovote_train.export.draft import Draft, Shape, attributes
 
+_MEAN_COLOUR = {"axes": [1, 2], "keepdims": 1}
+
 
 def widen_colour_maths(source: Draft) -> Draft:
     """Make arithmetic on `[N,H,W,3]` work on whole rows. ONNX Runtime would start a new loop for each pixel."""
@@ -23,9 +25,12 @@ def widen_colour_maths(source: Draft) -> Draft:
             else:
                 wide = draft.add("Expand", [colour, np.array(shape[2:], np.int64)], f"{output}.row")
                 draft.add(node.op_type, [node.input[0], wide], output)
-        elif node.op_type == "ReduceMean" and attributes(node).get("axes") == [1, 2]:
+        elif node.op_type == "ReduceMean" and {"keepdims": 1} | attributes(node) == _MEAN_COLOUR:
             columns = draft.add("ReduceMean", node.input, f"{output}.columns", axes=[1])
-            draft.add("ReduceMean", [columns], output, **attributes(node))
+            # A second ReduceMean would sum in an order that depends on the batch, and int8 would magnify that last bit.
+            planes = draft.add("Transpose", [columns], f"{output}.planes", perm=[0, 3, 1, 2])
+            means = draft.add("GlobalAveragePool", [planes], f"{output}.means")
+            draft.add("Reshape", [means, np.array([-1, 1, 1, 3], np.int64)], output)
         else:
             draft.nodes.append(node)
     return draft.pruned()

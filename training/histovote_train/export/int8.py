@@ -81,7 +81,7 @@ class Quantiser:
             return _Integers(draft.add("MaxPool", [x.name], y.name, **attributes(node)), x.scale, x.zero)
         if filters := self._filters.get(step.output):
             bias = np.rint(filters.bias / filters.steps / x.scale).clip(-(2**30), 2**30).astype(np.int32)
-            weights = [filters.weights, filters.steps, np.int8(0)]
+            weights = filters.weights, filters.steps, np.int8(0)
             draft.add("QLinearConv", [*x.inputs, *weights, y.scale, y.zero, bias], y.name, **filters.settings)
         else:
             operands = [value for name in node.input for value in integers[name].inputs]
