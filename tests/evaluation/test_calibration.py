@@ -55,7 +55,14 @@ def test_sets_cover_new_tiles_as_often_as_promised(coverage, count):
         threshold = fit_threshold(probabilities[:count], labels[:count], coverage)
         hits = (probabilities[np.arange(len(labels)), labels] >= threshold) | (logits.argmax(1) == labels)
         covered.append(hits[count:].mean())
-    assert coverage - 0.1 * (1 - coverage) <= np.mean(covered) <= coverage + 0.3 * (1 - coverage)
+    assert coverage <= np.mean(covered) <= coverage + 0.6 * (1 - coverage)
+
+
+def test_sets_cover_even_when_the_probabilities_are_far_too_sure():
+    logits, labels = honest(20_000, np.random.default_rng(0))
+    probabilities = softmax(3 * logits)
+    threshold = fit_threshold(probabilities[::2], labels[::2], 0.95)
+    assert (probabilities[np.arange(len(labels)), labels][1::2] >= threshold).mean() == pytest.approx(0.95, abs=0.008)
 
 
 @pytest.mark.parametrize(("coverage", "needed"), [(0.99, 99), (0.95, 19), (0.9, 9), (0.999, 999)])

@@ -56,7 +56,7 @@ def predict(
     from histovote.cli.result_lines import csv_lines, jsonl_lines, table_lines
     from histovote.registry import Registry
 
-    files, problems = _find(paths)
+    files, problems = find_files(paths)
     for problem in problems:
         click.echo(f"Error: {problem}", err=True)
     if not files:
@@ -80,7 +80,7 @@ def predict(
         raise SystemExit(1)
 
 
-def _find(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
+def find_files(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
     """The files to classify, and what was wrong with folders. A missing file is left for its own row to report."""
     import os
 

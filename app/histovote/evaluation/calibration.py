@@ -23,6 +23,9 @@ from histovote.model.scoring import Scorer, sureness
 from histovote.model.trust import Calibration, Cascade, Trust
 from histovote.names import FUSION_RULES
 
+EXPECTED_MISSES = 0.7
+"""The part of the allowed misses that the sets may plan on. With all of it, `confident` would be wrong too often."""
+
 MIN_SURE = 0.85
 """However well the first member agrees with the rest, it never answers alone with less."""
 
@@ -121,13 +124,16 @@ def fit_threshold(probabilities: Floats, labels: Indices, coverage: float) -> fl
     """The probability from which a class must be plausible, for a new tile's set to hold its true class this often."""
     if len(labels) < tiles_needed(coverage):
         return None
-    truth = probabilities[np.arange(len(labels)), labels]
+    rows, likeliest = np.arange(len(labels)), probabilities.argmax(1)
     # The likeliest class is in every set, whatever its probability.
-    truth = np.where(probabilities.argmax(1) == labels, 1, truth)
-    rank = max(1, math.floor((len(labels) + 1) * (1 - coverage) + 1e-9))
-    # A model that is right more often than the coverage asks would otherwise call a coin toss `confident`.
-    ceiling = min(0.5, 10 * (1 - coverage))
-    return float(f"{min(float(np.sort(truth)[rank - 1]) * (1 - 1e-4), ceiling):.6g}")
+    truth = np.where(likeliest == labels, 1, probabilities[rows, labels])
+    conformal = np.sort(truth)[max(1, math.floor((len(labels) + 1) * (1 - coverage) + 1e-9)) - 1]
+    # That rests on a handful of mistakes, and may be lucky. Anything lower keeps its promise, so it is also held to
+    # what all the tiles' probabilities expect to miss, and kept from ever calling a coin toss `confident`.
+    others = np.sort(probabilities[likeliest[:, None] != np.arange(probabilities.shape[1])])
+    missed = others.cumsum(dtype=np.float64) / len(labels)
+    expected = others[missed > EXPECTED_MISSES * (1 - coverage)].min(initial=1)
+    return float(f"{min(conformal * (1 - 1e-4), expected * (1 - 1e-4), 10 * (1 - coverage), 0.5):.6g}")
 
 
 def _fit_cascade(scores: Scores, familiar: Flags, labels: Indices, together: Indices) -> tuple[Cascade, Scores]:

@@ -19,8 +19,8 @@ MARK = 0.08
 BLANK_MARKS = 0.03
 """A tile with fewer marks than this share is flat. Dust on glass stays below it."""
 
-# The offset keeps the darkest pixels, which are mostly noise, from outweighing the rest.
-_DENSITY = -np.log((np.arange(256, dtype=np.float32) + 8) / 263)
+# As many tiles as keep their working arrays in a core's cache.
+_CHUNK = 16
 # From the densities of red, green and blue to: their mean, green's excess over the others, and blue's over red.
 _AXES = np.array([[1 / 3, 1 / 3, 1 / 3], [-0.5, 1, -0.5], [-1, 0, 1]], np.float32)
 # Glass is taken to be as dense as a tile's lightest pixel, within these bounds.
@@ -54,21 +54,31 @@ class Looks:
 
 
 def measure(tiles: Pixels) -> Looks:
+    if len(tiles) <= _CHUNK:
+        return _measure(tiles)
+    parts = [vars(_measure(tiles[start : start + _CHUNK])) for start in range(0, len(tiles), _CHUNK)]
+    return Looks(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+
+
+def _measure(tiles: Pixels) -> Looks:
     count, side = tiles.shape[:2]
     step = max(1, side // LINES)
-    picked = slice(step // 2, None, step)
-    # [N, channel, line, along]
-    lines = np.concatenate([tiles[:, picked].transpose(0, 3, 1, 2), tiles[:, :, picked].transpose(0, 3, 2, 1)], axis=2)
-    points = lines[..., 1 :: max(1, side // 48)]
-    points = points.reshape(count, 3, points.shape[2] * points.shape[3])
-    densities = _AXES @ _DENSITY.take(points)
+    picked, along = slice(step // 2, None, step), slice(1, None, max(1, side // 48))
+    # [N, channel, line, along the line]
+    rows, columns = tiles[:, picked].transpose(0, 3, 1, 2), tiles[:, :, picked].transpose(0, 3, 2, 1)
+    lines = np.empty((count, 2 * rows.shape[2], side), np.float32)
+    np.concatenate([rows[:, 1], columns[:, 1]], axis=1, out=lines)
+    levels = np.empty((count, 3, lines.shape[1], len(range(side)[along])), np.float32)
+    np.concatenate([rows[..., along], columns[..., along]], axis=2, out=levels)
+    levels = levels.reshape(count, 3, levels.shape[2] * levels.shape[3])
+    # The offset keeps the darkest pixels, which are mostly noise, from outweighing the rest.
+    densities = _AXES @ np.log(263 / (levels + 8))
     marks = _marks(densities[:, 0])
-    levels = points.astype(np.float32)
     colour = np.abs(levels[:, 1:] - levels[:, :2]).mean((1, 2))
     tint = levels.mean(2)
     # A dark and exact grey is likelier a greyscale picture than a dim scan.
     glassy = (tint.mean(1) >= np.where(colour < 0.5, 180, 140)) & (np.ptp(tint, axis=1) <= 45)
-    detail, grain = _focus(lines[:, 1].astype(np.float32))
+    detail, grain = _focus(lines)
     return Looks(marks, glassy & (marks < BLANK_MARKS), colour, _stain(densities), _brown(densities), detail, grain)
 
 

@@ -7,13 +7,14 @@ from typing import Self
 
 import numpy as np
 
-from histovote.arrays import Pixels
+from histovote.arrays import Floats, Pixels
 from histovote.imaging.decode import Source, read_image
 from histovote.imaging.resample import check_mpp
 from histovote.imaging.windows import Windows, cut_windows
 from histovote.model.card import Card, card_bytes, digest_of, read_card_and_digest
 from histovote.model.describe import Prepared, describe
 from histovote.model.engine import Engine
+from histovote.model.evidence import Evidence, explain
 from histovote.model.fusion import check_rule
 from histovote.model.integrity import check_files, self_test
 from histovote.model.judgement import Judgement, judge
@@ -112,6 +113,12 @@ class Model:
             results += self.describe_all(images, scores, fusion=rule, grid=grid)
         return sorted(results, key=lambda result: result.index)
 
+    def explain(
+        self, source: Source, *, label: str | None = None, fusion: FusionRule | None = None, mpp: float | None = None
+    ) -> Evidence:
+        """One image's evidence maps for `label`, by default its likeliest class. Raises InputError."""
+        return explain(self, source, label, fusion, mpp)
+
     def rule(self, fusion: str | None) -> FusionRule:
         """The fusion rule that was asked for, or else the card's."""
         return self.card.fusion if fusion is None else check_rule(fusion)
@@ -123,6 +130,10 @@ class Model:
     def score(self, tiles: Pixels, cascade: bool = False) -> Scores:
         """Run the members on tiles of the model's size. A tile's scores don't depend on the others."""
         return self._scorer.score(tiles, cascade)
+
+    def score_with_maps(self, tiles: Pixels) -> tuple[Scores, dict[int, Floats]]:
+        """As `score`, with the `[N,h,w,C]` class maps of the members that have them, by their place in the card."""
+        return self._scorer.score_with_maps(tiles)
 
     def judge(self, scores: Scores, fusion: FusionRule | None = None) -> Judgement:
         """Each tile's calibrated probabilities, conformal set and verdict."""

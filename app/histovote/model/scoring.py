@@ -26,6 +26,8 @@ class Reading:
     """`[N,M,C]`"""
     features: dict[int, Floats]
     """By each member's place in the card, for those that have probes."""
+    maps: dict[int, Floats]
+    """Likewise `[N,h,w,C]` class maps, where they were asked for and the graph has them."""
 
 
 class Scorer:
@@ -43,6 +45,11 @@ class Scorer:
         if cascade and self._cascade:
             return self._score_in_turn(tiles, looks, self._cascade)
         return self._score_together(self._read(tiles, range(len(self._card.members))), looks)
+
+    def score_with_maps(self, tiles: Pixels) -> tuple[Scores, dict[int, Floats]]:
+        tiles, looks = self._prepare(tiles)
+        reading = self._read(tiles, range(len(self._card.members)), "class_maps")
+        return self._score_together(reading, looks), reading.maps
 
     def survey(self, tiles: Pixels) -> tuple[Scores, Flags]:
         """Every member's scores, and which tiles the first finds familiar: what a cascade is fitted on."""
@@ -94,14 +101,15 @@ class Scorer:
             familiar &= looks.blank | (strangeness <= limit)
         return familiar
 
-    def _read(self, tiles: Pixels, members: Sequence[int]) -> Reading:
-        outputs = self._engine.run(tiles, members, ("probabilities", "features")[: 2 if self._probes else 1])
+    def _read(self, tiles: Pixels, members: Sequence[int], *more: str) -> Reading:
+        outputs = self._engine.run(tiles, members, ("probabilities", "features")[: 2 if self._probes else 1] + more)
         features = {
             member: output["features"]
             for member, output in zip(members, outputs, strict=True)
             if member in self._probes
         }
-        return Reading(np.stack([output["probabilities"] for output in outputs], axis=1), features)
+        maps = {member: out["class_maps"] for member, out in zip(members, outputs, strict=True) if "class_maps" in out}
+        return Reading(np.stack([output["probabilities"] for output in outputs], axis=1), features, maps)
 
 
 def sureness(probabilities: Floats, temperature: float) -> Floats:

@@ -20,7 +20,7 @@ from histovote.model.describe import Prepared
 from histovote.model.results import Result, failed
 from histovote.model.threads import cpu_budget, pool
 
-BATCH_IMAGES = 64
+BATCH_IMAGES = 128
 BATCH_BYTES = 16 * 2**20
 """A batch ends once its pixels pass this, so a folder of large regions is held a few at a time."""
 
@@ -96,16 +96,16 @@ def _prepare_some(chunk: _Chunk) -> _Batch:
 
 def _prepare_one(number: int, source: Source, prepare: Callable[[Source], Windows]) -> Prepared | Result:
     try:
-        return Prepared(number, _name(source), prepare(source))
+        return Prepared(number, source_name(source), prepare(source))
     except InputError as error:
-        return failed(number, _name(source), error)
+        return failed(number, source_name(source), error)
 
 
 def _size(item: Prepared | Result) -> int:
     return item.windows.pixels.nbytes if isinstance(item, Prepared) else 0
 
 
-def _name(source: Source) -> str | None:
+def source_name(source: Source) -> str | None:
     if not isinstance(source, str | os.PathLike):
         return None
     # A name need not be valid UTF-8, and JSON must be.
