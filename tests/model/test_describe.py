@@ -56,9 +56,9 @@ def test_a_region_of_one_tissue_has_its_label(model):
     assert (result.verdict, result.label, result.composition["stroma"]) == ("confident", "stroma", 1)
 
 
-@pytest.mark.parametrize(("others", "verdict"), [(1, "confident"), (2, "mixed")])
+@pytest.mark.parametrize(("others", "verdict"), [(1, "confident"), (3, "uncertain"), (4, "mixed")])
 def test_a_region_is_mixed_from_a_tenth_of_other_tissue(model, others, verdict):
-    assert answer(model, ["tumor"] * (20 - others) + ["stroma"] * others).verdict == verdict
+    assert answer(model, ["tumor"] * (40 - others) + ["stroma"] * others).verdict == verdict
 
 
 def test_overlapping_windows_are_pooled_into_one_answer(model):

@@ -15,16 +15,13 @@ from histovote.errors import InputError, UsageError
 from histovote.evaluation.screening import MIN_TILES, fit_rejection
 from histovote.evaluation.store import Rows, in_batches
 from histovote.model.card import Card
-from histovote.model.fusion import evidence, floored_log, fused_labels, softmax
+from histovote.model.fusion import evidence, floored_log, softmax
 from histovote.model.judgement import calibrated
 from histovote.model.model import Model
 from histovote.model.scores import Scores
 from histovote.model.scoring import Scorer, sureness
 from histovote.model.trust import Calibration, Cascade, Trust
 from histovote.names import FUSION_RULES
-
-EXPECTED_MISSES = 0.7
-"""The part of the allowed misses that the sets may plan on. With all of it, `confident` would be wrong too often."""
 
 MIN_SURE = 0.85
 """However well the first member agrees with the rest, it never answers alone with less."""
@@ -34,6 +31,9 @@ CASCADE_LOSS = 0.001
 
 CASCADE_CHANGES = 0.005
 """The share of their labels that it may change."""
+
+CASCADE_MISSES = 0.003
+"""The coverage that it may lose. Larger sets must win that back, which leaves fewer answers `confident`."""
 
 MIN_CASCADE_TILES = 50
 
@@ -63,12 +63,12 @@ def fit_trust(model: Model, tiles: Rows, labels: Indices, folder: Path, coverage
     rules = {
         rule: Calibration(temperature=fit_temperature(evidence(scores.members, rule), labels)) for rule in trust.rules
     }
-    cascade, in_turn = None, None
+    trust, in_turn = trust.model_copy(update={"rules": rules}), None
     # The cascade would let strangers through, if only the members that it spares could tell them.
     guarded = not rejection.probes or rejection.probes.first_limit is not None
     if len(model.card.members) > 1 and len(labels) >= MIN_CASCADE_TILES and guarded:
-        cascade, in_turn = _fit_cascade(scores, familiar, labels, fused_labels(scores.members, model.card.fusion))
-    trust = trust.model_copy(update={"rules": rules, "cascade": cascade})
+        cascade = _fit_cascade(scores, familiar, labels, calibrated(scores, model.card.fusion, trust), coverage)
+        trust, in_turn = trust.model_copy(update={"cascade": cascade}), _in_turn(scores, familiar, cascade)
     rules = {
         rule: Calibration(
             temperature=fitted.temperature,
@@ -128,26 +128,42 @@ def fit_threshold(probabilities: Floats, labels: Indices, coverage: float) -> fl
     # The likeliest class is in every set, whatever its probability.
     truth = np.where(likeliest == labels, 1, probabilities[rows, labels])
     conformal = np.sort(truth)[max(1, math.floor((len(labels) + 1) * (1 - coverage) + 1e-9)) - 1]
-    # That rests on a handful of mistakes, and may be lucky. Anything lower keeps its promise, so it is also held to
-    # what all the tiles' probabilities expect to miss, and kept from ever calling a coin toss `confident`.
-    others = np.sort(probabilities[likeliest[:, None] != np.arange(probabilities.shape[1])])
-    missed = others.cumsum(dtype=np.float64) / len(labels)
-    expected = others[missed > EXPECTED_MISSES * (1 - coverage)].min(initial=1)
-    return float(f"{min(conformal * (1 - 1e-4), expected * (1 - 1e-4), 10 * (1 - coverage), 0.5):.6g}")
+    return float(f"{min(conformal * (1 - 1e-4), _ceiling(coverage)):.6g}")
 
 
-def _fit_cascade(scores: Scores, familiar: Flags, labels: Indices, together: Indices) -> tuple[Cascade, Scores]:
-    """Let the first member take tiles from its surest down, until it costs too much. Also gives the scores then."""
+def _ceiling(coverage: float) -> float:
+    """A class this likely is always plausible: 5% at 99% coverage.
+
+    The conformal threshold rests on a handful of mistakes, and may be lucky. For a model that is right more often than
+    the coverage asks, it would even call a coin toss `confident`. Anything lower keeps its promise.
+    """
+    return min(0.5, 5 * (1 - coverage))
+
+
+def _fit_cascade(scores: Scores, familiar: Flags, labels: Indices, together: Floats, coverage: float) -> Cascade:
+    """Let the first member take tiles from its surest down, until that costs too much of what all members achieve."""
     first = scores.members[:, 0]
     temperature = fit_temperature(floored_log(first), labels)
-    sure = sureness(first, temperature)
+    alone = softmax(floored_log(first) / np.float32(temperature))
+    sure = alone.max(1)
     order = np.flatnonzero(familiar)[np.argsort(-sure[familiar], kind="stable")]
-    lost = np.cumsum(((together == labels).astype(int) - (first.argmax(1) == labels))[order])
-    changed = np.cumsum((first.argmax(1) != together)[order])
-    too_far = order[(lost > CASCADE_LOSS * len(labels)) | (changed > CASCADE_CHANGES * len(labels))]
+
+    def cost(worse: Flags, better: Flags | bool = False) -> Floats:
+        total: Floats = (worse.astype(np.float32) - better)[order].cumsum(dtype=np.float32) / np.float32(len(labels))
+        return total
+
+    wrong = [probabilities.argmax(1) != labels for probabilities in (alone, together)]
+    missed = [probabilities[np.arange(len(labels)), labels] < _ceiling(coverage) for probabilities in (alone, together)]
+    changed = alone.argmax(1) != together.argmax(1)
+    too_far = order[
+        (cost(*wrong) > CASCADE_LOSS) | (cost(*missed) > CASCADE_MISSES) | (cost(changed) > CASCADE_CHANGES)
+    ]
     threshold = max(MIN_SURE, min(1.0, float(sure[too_far[0]]) + 1e-6)) if len(too_far) else MIN_SURE
-    alone = familiar & (sure >= threshold)
+    return Cascade(temperature=temperature, sure=threshold, share=round((familiar & (sure >= threshold)).mean(), 4))
+
+
+def _in_turn(scores: Scores, familiar: Flags, cascade: Cascade) -> Scores:
+    """The scores that the cascade would have given."""
     members = scores.members.copy()
-    members[alone, 1:] = 0
-    cascade = Cascade(temperature=temperature, sure=threshold, share=round(float(alone.mean()), 4))
-    return cascade, replace(scores, members=members, cascaded=np.ones_like(alone))
+    members[familiar & (sureness(members[:, 0], cascade.temperature) >= cascade.sure), 1:] = 0
+    return replace(scores, members=members, cascaded=np.ones_like(familiar))
