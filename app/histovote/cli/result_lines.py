@@ -40,11 +40,15 @@ def _note(result: Result) -> str:
         return f"({result.reason})"
     if result.composition:
         shares = sorted(result.composition.items(), key=lambda item: -item[1])
-        rejected = f"; {result.rejected_share:.0%} rejected" if result.rejected_share else ""
-        return f"({', '.join(f'{name} {share:.0%}' for name, share in shares if share)}{rejected})"
+        rejected = f"; {_percent(result.rejected_share)} rejected" if result.rejected_share else ""
+        return f"({', '.join(f'{name} {_percent(share)}' for name, share in shares if share)}{rejected})"
     if result.plausible is None:
         return "(no conformal set: calibrate the model on more tiles)"
     return f"(or {', '.join(result.plausible[1:])})" if result.plausible[1:] else ""
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share > 0.005 else "<1%"
 
 
 def _class_map(grid: Grid, width: int) -> list[str]:

@@ -21,7 +21,7 @@ from histovote.model.judgement import Judgement, judge
 from histovote.model.results import Identity, Result
 from histovote.model.scores import Scores
 from histovote.model.scoring import Scorer
-from histovote.model.streaming import prepare_ahead, tile_batches
+from histovote.model.streaming import answer_ahead, tile_batches
 from histovote.names import Device, DeviceChoice, FusionRule
 
 
@@ -102,8 +102,8 @@ class Model:
         rule = self.rule(fusion)
         if mpp is not None:
             check_mpp(mpp)
-        batches = prepare_ahead(sources, partial(self.prepare, mpp=mpp))
-        return (result for batch in batches for result in self._answer(batch, rule, cascade, grid))
+        answer = partial(self._answer, rule=rule, cascade=cascade, grid=grid)
+        return (result for batch in answer_ahead(sources, partial(self.prepare, mpp=mpp), answer) for result in batch)
 
     def _answer(self, batch: Sequence[Prepared | Result], rule: FusionRule, cascade: bool, grid: bool) -> list[Result]:
         results = [item for item in batch if isinstance(item, Result)]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import Future
 from functools import cache, partial
 from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -24,28 +25,45 @@ BATCH_IMAGES = 128
 BATCH_BYTES = 16 * 2**20
 """A batch ends once its pixels pass this, so a folder of large regions is held a few at a time."""
 
-MAX_AHEAD = 4
+MAX_AHEAD = 6
 
+_Answer = TypeVar("_Answer")
 _Batch = list[Prepared | Result]
 _Chunk = list[Callable[[], Prepared | Result]]
 
 
 def prepare_ahead(sources: Source | Iterable[Source], prepare: Callable[[Source], Windows]) -> Iterator[_Batch]:
     """Batches of prepared images, in order, with a failed result for each that can't be used."""
+    return answer_ahead(sources, prepare, list)
+
+
+def answer_ahead(
+    sources: Source | Iterable[Source], prepare: Callable[[Source], Windows], answer: Callable[[_Batch], _Answer]
+) -> Iterator[_Answer]:
+    """`answer` for each such batch. Batches overlap, so the members never wait for one to be decoded or described."""
+
+    def work(chunk: _Chunk) -> tuple[_Chunk, Callable[[], _Answer]]:
+        batch = _prepare_some(chunk)
+        answered = cache(partial(answer, batch))
+        # A chunk of large images is answered by the caller, while the next of them is decoded.
+        if len(batch) == len(chunk):
+            answered()
+        return chunk[len(batch) :], answered
+
     chunks = _chunks(_each(sources), prepare)
-    ahead: deque[tuple[_Chunk, Future[_Batch]]] = deque()
+    ahead: deque[tuple[_Chunk, Future[tuple[_Chunk, Callable[[], _Answer]]]]] = deque()
     try:
         while True:
             for chunk in islice(chunks, min(cpu_budget(), MAX_AHEAD) - len(ahead)):
-                ahead.append((chunk, pool().submit(_prepare_some, chunk)))
+                ahead.append((chunk, pool().submit(work, chunk)))
             if not ahead:
                 return
             chunk, future = ahead.popleft()
             # Work that the pool has not started is done here, so a busy pool delays no one.
-            batch = _prepare_some(chunk) if future.cancel() else future.result()
-            if rest := chunk[len(batch) :]:
-                ahead.appendleft((rest, pool().submit(_prepare_some, rest)))
-            yield batch
+            rest, answered = work(chunk) if future.cancel() else future.result()
+            if rest:
+                ahead.appendleft((rest, pool().submit(work, rest)))
+            yield answered()
     finally:
         for _, future in ahead:
             future.cancel()
