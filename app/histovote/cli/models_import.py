@@ -41,7 +41,7 @@ def _triple(_context: click.Context, _option: click.Parameter, text: str | None)
 @click.option("--std", metavar="R,G,B", callback=_triple, help="ONNX: what pixels are then divided by.")
 @click.option("--bgr", is_flag=True, help="ONNX: it takes blue first. --mean and --std are then in that order too.")
 @click.option("--tile-size", type=int, metavar="PIXELS", help="ONNX: the side it was trained at, if it takes any size.")
-@click.option("--mpp", type=float, metavar="X", help="ONNX: micrometres per pixel at its input. Slides need it.")
+@click.option("--mpp", type=float, metavar="X", help="ONNX: the micrometres per pixel of its input.")
 @click.option("--output", metavar="NAME", help="ONNX: the output with the class scores, if several fit.")
 @click.option("--scores", type=click.Choice(["logits", "probabilities"]), help="ONNX: what those are, if unclear.")
 @registry_option
