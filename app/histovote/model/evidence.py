@@ -56,7 +56,7 @@ class Explanation(Record):
     fused: list[list[float]] | None
     """The mean of the members' maps. Null if no member has one."""
     members: dict[str, MemberMap]
-    """From 0, no evidence, to 1, the member's strongest for any class in this image."""
+    """From 0, no evidence, to 1, the member's strongest for this class or the image's likeliest."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,11 +134,13 @@ def gather(model: "Model", image: Prepared, parts: Sequence[Part], label: str | 
     """An image's evidence, from what `score_with_maps` made of its windows, in order."""
     scores = Scores.join([each for each, _ in parts])
     result = model.describe_all([image], scores, fusion=rule)[0]
-    label = label or result.label or _likeliest(result)
+    likeliest = _likeliest(result)
+    label = label or likeliest
+    columns = [model.classes.index(name) for name in (label, likeliest)]
     # As in the result, a rejected window has no say, unless the image itself is rejected.
     heard = (scores.rejections == 0) | (result.verdict == "rejected")
     cells = {
-        number: _scaled([maps[number] for _, maps in parts], model.classes.index(label), heard)
+        number: _scaled(np.concatenate([maps[number][..., columns] for _, maps in parts]), heard)
         for number in parts[0][1]
     }
     found = dict(zip(cells, stitch(list(cells.values()), image.windows), strict=True))
@@ -149,14 +151,13 @@ def gather(model: "Model", image: Prepared, parts: Sequence[Part], label: str | 
 
 def _likeliest(result: Result) -> str:
     shares = result.composition or result.probabilities or {}
-    return max(shares, key=shares.__getitem__)
+    return result.label or max(shares, key=shares.__getitem__)
 
 
-def _scaled(parts: Sequence[Floats], label: int, heard: Flags) -> Floats:
-    """`[N,h,w]`. All classes share one scale: stretched to its own peak, an absent class would look present."""
-    peak = np.concatenate([maps.max((1, 2, 3)) for maps in parts])[heard].max()
-    cells = np.maximum(np.concatenate([maps[..., label] for maps in parts]), 0) * heard[:, None, None]
-    scaled: Floats = cells / peak if peak > 0 else cells
+def _scaled(pair: Floats, heard: Flags) -> Floats:
+    """The first of `[N,h,w,2]` maps, as a share of the peak of both. Stretched alone, an absent class looks present."""
+    cells = np.maximum(pair, 0) * heard[:, None, None, None]
+    scaled: Floats = cells[..., 0] / (cells.max() or 1)
     return scaled
 
 

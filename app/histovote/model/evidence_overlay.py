@@ -16,10 +16,12 @@ RAMP: Pixels = np.stack(
 
 STRENGTH = 0.55
 
+_PALER = [min(255, round(50 + 0.91 * level)) for level in range(256)]
+
 
 def draw_overlay(pixels: Pixels, values: Floats) -> Image.Image:
-    """Colours over a grey copy, since pink and purple would distort them."""
-    grey = shrink(pixels).convert("L")
+    """Colours over a pale grey copy, since pink and purple would distort them."""
+    grey = shrink(pixels).convert("L").point(_PALER)
     heat = Image.fromarray(np.rint(values * 255).astype(np.uint8)).resize(grey.size, Image.Resampling.BILINEAR)
     heat.putpalette(RAMP.tobytes())
     return Image.blend(grey.convert("RGB"), heat.convert("RGB"), STRENGTH)

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 from histovote.errors import HistovoteError
 from histovote.service.gateway import Gateway, handle_error
-from histovote.service.routes import docs, models, predict, probes, protocol
+from histovote.service.routes import docs, explain, models, page, predict, preview, probes, protocol
 from histovote.service.service import Service
 from histovote.service.settings import Settings
 from histovote.service.tensors import InferRequest
@@ -44,7 +44,7 @@ def create_app(settings: Settings) -> FastAPI:
     app.add_middleware(Gateway, api_key=settings.api_key, metrics=service.metrics)
     for kind in (HistovoteError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, handle_error)
-    for group in (predict, models, probes, protocol, docs):
+    for group in (predict, explain, preview, models, probes, protocol, docs, page):
         app.include_router(group.router)
     docs.mount_assets(app)
     return app

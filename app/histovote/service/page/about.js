@@ -1,0 +1,86 @@
+// What a version is: a line on the empty page, its card, and its report.
+
+import { request } from "./api.js";
+import { chip } from "./colours.js";
+import { $, el, fill, save } from "./dom.js";
+import { count } from "./wording.js";
+
+$("about-close").onclick = () => $("about").close();
+
+export function showAbout(choice) {
+  $("open-card").disabled = $("open-report").disabled = !choice;
+  if (!choice) return fill($("model-brief"));
+  const { card } = choice;
+  const title = `${card.name}, version ${card.version}`;
+  fill($("model-brief"), el("p", {}, el("b", {}, card.name), " tells apart"), classes(card), el("p", { class: "quiet" }, field(card)));
+  $("open-card").onclick = () => open(`Model card: ${title}`, cardFacts(card));
+  $("open-report").onclick = () => open(`Report: ${title}`, report(choice));
+}
+
+function open(title, body) {
+  $("about-title").textContent = title;
+  fill($("about-body"), body);
+  $("about").showModal();
+}
+
+const classes = (card) => el("p", { class: "classes" }, card.classes.map((name) => chip(card, name)));
+
+function field({ tile_size: side, mpp }) {
+  if (mpp === null) return `Each image is resized to one tile of ${side} pixels, so give it the field of view that it was trained on.`;
+  return `A tile is ${side} pixels at ${mpp} µm per pixel, ${Math.round(side * mpp)} µm across. A larger image is covered with tiles.`;
+}
+
+const share = (value) => `${(100 * value).toFixed(1)}%`;
+
+// A card's metrics and data are free-form: an imported one may hold anything there, or nothing.
+function accuracy({ accuracy, accuracy_interval: interval, tiles, split }) {
+  if (typeof accuracy !== "number") return "Not recorded in the card.";
+  const range = Array.isArray(interval) ? ` (95% interval ${interval.map(share).join(" to ")})` : "";
+  return `${share(accuracy)}${range}${tiles ? ` on ${count(tiles, "test tile")}` : ""}${split ? `, split ${split}` : ""}.`;
+}
+
+function calibration({ trust, fusion }) {
+  if (!trust) return "None, so no answer is called confident.";
+  if (trust.rules[fusion].threshold === null) return `On ${count(trust.tiles, "tile")}: too few to call any answer confident.`;
+  const aim = `to hold the true class for ${share(trust.coverage)} of tiles like those`;
+  return `On ${count(trust.tiles, "held-out tile")}. The plausible classes are meant ${aim}.`;
+}
+
+function cardFacts({ digest, ...card }) {
+  const list = (lines) => el("ul", {}, lines.map((line) => el("li", {}, String(line))));
+  const { caveats } = card.metrics;
+  const rows = [
+    ["Classes", classes(card)],
+    ["Scale", field(card)],
+    ["Members", list(card.members.map(({ name, description }) => (description ? `${name}: ${description}` : name)))],
+    ["Fusion rule", card.fusion],
+    ["Stain normalisation", card.stain?.method ?? "None"],
+    ["Accuracy", accuracy(card.metrics)],
+    ["Caveats", Array.isArray(caveats) && caveats.length > 0 && list(caveats)],
+    ["Calibration", calibration(card)],
+    ["Training data", card.data.credit && String(card.data.credit)],
+    ["Created", card.created.slice(0, 10)],
+    ["Digest", el("code", {}, digest)],
+  ];
+  const onclick = () => save(`${card.name}-${card.version}-card.json`, JSON.stringify({ ...card, digest }, null, 1), "application/json");
+  return el(
+    "div",
+    { class: "card" },
+    el("dl", {}, rows.filter(([, value]) => value).map(([name, value]) => [el("dt", {}, name), el("dd", {}, value)])),
+    el("button", { onclick }, "Download the whole card"),
+  );
+}
+
+/** A link can't carry the API key, so the report is fetched, and shown in report.html's sandboxed frame. */
+function report({ path }) {
+  const onload = async () => {
+    try {
+      const html = await (await request(`${path}/report`)).text();
+      holder.contentDocument.querySelector("iframe").srcdoc = html;
+    } catch (error) {
+      holder.replaceWith(el("p", { class: "card" }, error.message));
+    }
+  };
+  const holder = el("iframe", { src: "static/page/report.html", title: "Report", onload });
+  return holder;
+}

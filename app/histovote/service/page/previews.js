@@ -1,0 +1,56 @@
+// Pictures of the files. The service decodes every format, so the page shows just what the model was given.
+
+import { bytesOf, request } from "./api.js";
+import { facts } from "./facts.js";
+
+const THUMBNAIL_SIDE = 320;
+const LANES = 3;
+const RETRY_MS = 5000;
+const wanted = new Set();
+let lanes = 0;
+
+/** `{blob, width, height}`: a PNG of at most `side` pixels a side, and the size of the image itself. */
+export async function fetchPreview(item, side, signal) {
+  if (item.thumbnail && Math.max(item.thumbnail.width, item.thumbnail.height) <= THUMBNAIL_SIDE) return item.thumbnail;
+  const response = await request("preview", { query: { side }, body: await bytesOf(item.file, facts.maxBytes), signal });
+  const [width, height] = ["X-Width", "X-Height"].map((name) => Number(response.headers.get(name)));
+  return { blob: await response.blob(), width, height };
+}
+
+const targets = new WeakMap();
+const observer = new IntersectionObserver(
+  (changes) => {
+    for (const { target, isIntersecting } of changes) wanted[isIntersecting ? "add" : "delete"](target);
+    for (let idle = LANES - lanes; idle > 0; idle--) work();
+  },
+  { root: document.getElementById("scroller"), rootMargin: "300px" },
+);
+
+/** Give an `<img>` the item's thumbnail when it comes into view, so that a large folder is not sent twice. */
+export function showThumbnail(image, item) {
+  targets.set(image, item);
+  observer.observe(image);
+}
+
+export function forgetThumbnails() {
+  observer.disconnect();
+  wanted.clear();
+}
+
+async function work() {
+  lanes++;
+  for (const image of wanted) {
+    wanted.delete(image);
+    const item = targets.get(image);
+    try {
+      observer.unobserve(image);
+      item.thumbnail = await fetchPreview(item, THUMBNAIL_SIDE);
+      image.onload = () => URL.revokeObjectURL(image.src);
+      image.src = URL.createObjectURL(item.thumbnail.blob);
+    } catch (error) {
+      // A file that can't be shown keeps its blank square, and its result says why. A lost service may come back.
+      if (error.code === "unreachable" || error.status >= 500) setTimeout(() => observer.observe(image), RETRY_MS);
+    }
+  }
+  lanes--;
+}

@@ -1,0 +1,52 @@
+// The tables of one image: the fused probabilities beside each member's, and a larger image's composition.
+
+import { chip, colourOf, swatch } from "./colours.js";
+import { el } from "./dom.js";
+import { chance, percent, ranked } from "./wording.js";
+
+function bar(card, label, value, text) {
+  const filled = el("i", { style: { width: `${100 * value}%`, background: colourOf(card, label) } });
+  return el("td", { class: "bar" }, el("div", {}, el("span", { class: "track" }, filled), el("span", {}, text)));
+}
+
+const heading = (text) => el("th", { scope: "col" }, el("bdi", {}, text));
+
+function table(title, headings, rows) {
+  const head = el("thead", {}, el("tr", {}, headings.map(heading)));
+  const body = el("table", { "aria-label": title }, head, el("tbody", {}, rows));
+  return el("div", { class: "scrolls", tabindex: 0, role: "group", "aria-label": title }, body);
+}
+
+export function votesTable(result, { card, query }) {
+  const members = card.members.map(({ name }) => name);
+  const rows = ranked(result.probabilities).map(([label, probability]) => {
+    const cells = members.map((name) => {
+      const vote = result.members[name];
+      const text = chance(vote.probabilities[label]);
+      if (vote.label !== label) return el("td", { class: vote.probabilities[label] < 0.005 && "faint" }, text);
+      return el("td", {}, el("mark", { title: `${name} votes for ${label}` }, "✓ ", text));
+    });
+    const plausible = result.label && result.plausible?.includes(label);
+    const name = el("th", { scope: "row" }, chip(card, label));
+    return el("tr", { class: plausible && "plausible" }, name, bar(card, label, probability, chance(probability)), cells);
+  });
+  const notes = [
+    result.scale.windows > 1 && "Averaged over the windows.",
+    result.label && result.plausible && "Plausible classes are in bold.",
+    `Fused by the ${query.fusion} rule${card.trust ? " and calibrated" : ""}; members' figures are raw. ✓ is a vote.`,
+  ];
+  return [
+    table("Probabilities", ["Class", "Fused", ...members], rows),
+    el("p", { class: "note" }, notes.filter(Boolean).join(" ")),
+  ];
+}
+
+export function compositionTable(result, { card }) {
+  const present = ranked(result.composition).filter(([, share]) => share > 0);
+  const row = ([label, share]) => el("tr", {}, el("th", { scope: "row" }, chip(card, label)), bar(card, label, share, percent(share)));
+  const rejected = `${percent(result.rejected_share)} of the windows were rejected, and are not counted.`;
+  return [
+    table("Composition", ["Composition", "Share of the windows"], present.map(row)),
+    result.rejected_share > 0 && el("p", { class: "note" }, swatch(card, null), " ", rejected),
+  ];
+}

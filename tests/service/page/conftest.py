@@ -1,0 +1,92 @@
+import csv
+import io
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from histovote.registry import Registry
+from tests.model.mapless import write_version_without_a_map
+from tests.service.page.names import ODD_CLASSES
+from tests.serving import run_server
+from tests.synthetic import write_version
+
+expect.set_options(timeout=30_000)
+
+REPORT = """<style>h1 { color: rgb(1, 2, 3) }</style><h1>Findings</h1>
+<script>document.querySelector("h1").textContent = "A script ran"</script>"""
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """One service for the tests that change nothing in it: `toy` twice, and three models that are out of the usual."""
+    registry = Registry(tmp_path_factory.mktemp("registry"))
+
+    def publish(write, report=None, **fields):
+        draft = tmp_path_factory.mktemp("draft")
+        card = write(draft)
+        if report:
+            (draft / "report").mkdir()
+            (draft / "report" / "report.html").write_text(report)
+        registry.publish(draft, card.model_copy(update=fields))
+
+    publish(write_version, REPORT, metrics={"accuracy": 0.9375, "tiles": 80, "caveats": ["<b>Few</b> slides."]})
+    publish(write_version, fusion="mean")
+    publish(write_version, name="odd", classes=ODD_CLASSES)
+    publish(write_version, name="bare", trust=None, mpp=None)
+    publish(write_version_without_a_map, name="partial")
+    with run_server(registry.root, "--max-body-mb", 2, "--max-files", 20, "--device", "cpu") as server:
+        server.registry = registry
+        yield server
+
+
+class Visitor:
+    """What a person does on the page."""
+
+    def __init__(self, page):
+        self.page = page
+        self.cells = page.get_by_role("listbox").get_by_role("option")
+        self.detail = page.get_by_role("region", name="The selected image")
+
+    def open(self, url):
+        self.page.goto(url)
+        expect(self.page.get_by_label("Model", exact=True)).to_be_enabled()
+        return self
+
+    def add(self, files):
+        """Pick files, given as {name: bytes}, and wait for their results."""
+        picked = [{"name": name, "mimeType": "", "buffer": data} for name, data in files.items()]
+        self.page.set_input_files("#files", picked)
+        self.settle()
+
+    def choose(self, label, value):
+        self.page.get_by_label(label, exact=True).select_option(value)
+
+    def settle(self):
+        expect(self.page.get_by_role("button", name="Download CSV")).to_be_enabled()
+
+    def names(self):
+        return self.cells.locator(".name").all_text_contents()
+
+    def download(self):
+        """The CSV's rows. Its name is kept as `saved_as`."""
+        with self.page.expect_download() as download:
+            self.page.get_by_role("button", name="Download CSV").click()
+        self.saved_as = download.value.suggested_filename
+        text = Path(download.value.path()).read_bytes().decode("utf-8-sig")
+        return list(csv.DictReader(io.StringIO(text, newline="")))
+
+
+@pytest.fixture
+def visitor(page):
+    """The test fails if a script throws, or if the page breaks its own security policy."""
+    faults = []
+    page.on("pageerror", lambda error: faults.append(str(error)))
+    page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+    yield Visitor(page)
+    assert not faults
+
+
+@pytest.fixture
+def user(visitor, site):
+    return visitor.open(site.url)

@@ -1,0 +1,196 @@
+"""Getting images in, choosing how they are classified, and what happens when things go wrong."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.serving import encode, wait_for
+from tests.synthetic import make_tile, write_dataset
+
+TUMOR = encode(make_tile("tumor"))
+PREDICT = re.compile("/predict")
+
+
+def test_a_folder_is_searched_whether_picked_or_dropped(user, tmp_path):
+    folder = write_dataset(tmp_path / "tiles", 105, ["tumor"], suffix=".TIF")
+    write_dataset(folder / "__MACOSX", 1)
+    (folder / "._slide.png").write_text("junk")
+    (folder / "labels.csv").write_text("path,label")
+    with user.page.expect_file_chooser() as chooser:
+        user.page.get_by_role("button", name="Add a folder").click()
+    chooser.value.set_files(folder)
+    expect(user.page.locator("#count")).to_have_text("105 images")
+    expect(user.page.get_by_text("Left out 1 file that is not an image.")).to_be_visible()
+
+    browser = user.page.context.new_cdp_session(user.page)
+    for step in ("dragEnter", "dragOver", "drop"):
+        data = {"items": [], "files": [str(folder)], "dragOperationsMask": 1}
+        browser.send("Input.dispatchDragEvent", {"type": step, "x": 200, "y": 300, "data": data})
+    expect(user.page.locator("#count")).to_have_text("210 images")
+    rows = user.download()
+    assert rows[0]["source"] == "tiles/01_TUMOR/slide0_0000.TIF"
+    assert [row["source"] for row in rows[:105]] == [row["source"] for row in rows[105:]]
+    assert {row["label"] for row in rows} == {"tumor"}
+    user.page.locator("#more").scroll_into_view_if_needed()
+    expect(user.cells).to_have_count(210)
+
+
+def test_an_image_can_be_pasted_and_cleared(user):
+    user.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    copy = "data => navigator.clipboard.write([new ClipboardItem({'image/png': new Blob([new Uint8Array(data)], {type: 'image/png'})})])"  # noqa: E501
+    user.page.evaluate(copy, list(TUMOR))
+    user.page.keyboard.press("ControlOrMeta+v")
+    expect(user.detail.get_by_role("heading")).to_have_text("tumor")
+    user.page.get_by_role("button", name="Clear").click()
+    expect(user.page.get_by_role("heading", name="Drop H&E tiles")).to_be_visible()
+
+
+def test_the_keyboard_is_enough(user, tmp_path):
+    keys = user.page.keyboard
+
+    def tab_to(target):
+        expect(target).to_be_visible()
+        for _ in range(20):
+            keys.press("Tab")
+            if target.evaluate("node => node === document.activeElement"):
+                return
+        pytest.fail(f"Tab never reaches {target}")
+
+    tab_to(user.page.get_by_role("button", name="Add images"))
+    with user.page.expect_file_chooser() as chooser:
+        keys.press("Enter")
+    chooser.value.set_files(sorted(write_dataset(tmp_path, 2).rglob("*.png")))
+    user.settle()
+    tab_to(user.cells.first)
+    names = user.names()
+    for key, number in (("ArrowRight", 1), ("End", 7), ("ArrowLeft", 6), ("Home", 0)):
+        keys.press(key)
+        expect(user.cells.nth(number)).to_be_focused()
+        expect(user.detail).to_contain_text(names[number])
+    keys.press("ArrowDown")
+    below, first = user.page.locator(":focus").bounding_box(), user.cells.first.bounding_box()
+    assert below["x"] == first["x"]
+    assert below["y"] > first["y"]
+    tab_to(user.detail.get_by_label("Evidence for"))
+    keys.press("Escape")
+    expect(user.page.get_by_role("option", selected=True).and_(user.cells)).to_be_focused()
+
+
+def test_each_setting_classifies_again_and_no_file_name_is_sent(user):
+    bodies = []
+    user.page.route(PREDICT, lambda route: bodies.append(route.request.post_data_buffer) or route.continue_())
+    user.add({"patient-1.png": TUMOR, "patient-2.png": TUMOR})
+    assert b"patient" not in (bodies[0] or b"")
+    expect(user.page.get_by_label("Version").get_by_role("option")).to_have_text(["2", "1 (default)"])
+    with user.page.expect_response(re.compile(r"toy%402/predict\?fusion=mean&grid")):
+        user.choose("Version", "2")
+    with user.page.expect_response(re.compile(r"predict\?fusion=majority&grid")):
+        user.choose("Fusion rule", "majority")
+
+    scale = user.page.get_by_label("µm per pixel")
+    scale.fill("40x")
+    scale.press("Enter")
+    expect(user.page.get_by_role("alert")).to_contain_text("must be a number from 0.01 to 20")
+    expect(user.cells).to_contain_text(["Waiting", "Waiting"])
+    scale.fill(" 0,6 ")
+    scale.press("Enter")
+    expect(user.detail).to_contain_text("0.6 µm per pixel, as you set it")
+    assert {(row["mpp"], row["mpp_source"]) for row in user.download()} == {("0.6", "request")}
+    assert user.saved_as == "toy-2-majority.csv"
+
+
+def test_a_long_batch_shows_progress_stops_and_continues(user):
+    held = []
+    user.page.route(PREDICT, lambda route: held.append(route))
+    files = [{"name": f"{number}.png", "mimeType": "", "buffer": TUMOR} for number in range(70)]
+    user.page.set_input_files("#files", files)
+    wait_for(lambda: user.page.wait_for_timeout(20) or len(held) == 2)
+    held[0].continue_()
+    expect(user.page.get_by_text("20 of 70 images")).to_be_visible()
+    expect(user.page.get_by_role("progressbar")).to_have_js_property("value", 20)
+    user.page.get_by_role("button", name="Stop").click()
+    assert [row["status"] for row in user.download()].count("waiting") == 50
+    user.page.unroute_all(behavior="ignoreErrors")
+    user.page.get_by_role("button", name="Continue").click()
+    expect(user.page.get_by_role("button", name="Confident 70")).to_be_visible()
+
+
+def test_a_busy_service_is_waited_for_and_a_lost_one_is_named(user):
+    busy = {"error": {"code": "overloaded", "message": "At its limit."}}
+    user.page.route(PREDICT, lambda route: route.fulfill(status=503, json=busy, headers={"Retry-After": "0"}), times=2)
+    user.add({"a.png": TUMOR})
+    expect(user.cells).to_contain_text(["Confident"])
+
+    user.page.route(PREDICT, lambda route: route.abort(), times=1)
+    user.add({"b.png": TUMOR})
+    expect(user.page.get_by_role("alert")).to_contain_text("The service can't be reached")
+    user.page.get_by_role("button", name="Continue").click()
+    expect(user.cells).to_contain_text(["Confident", "Confident"])
+    expect(user.page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_file_that_has_gone_fails_alone(user, tmp_path):
+    paths = sorted(write_dataset(tmp_path, 2, ["tumor"]).rglob("*.png"))
+    user.page.set_input_files("#files", paths)
+    user.settle()
+    paths[0].unlink()
+    user.choose("Fusion rule", "mean")
+    expect(user.cells).to_contain_text(["may have been moved", "Confident"])
+
+
+def test_the_card_and_the_report_open_and_a_report_runs_no_script(user):
+    dialog = user.page.get_by_role("dialog")
+    user.page.get_by_role("button", name="Model card").click()
+    expect(dialog).to_contain_text("93.8% on 80 test tiles")
+    expect(dialog).to_contain_text("<b>Few</b> slides.")
+    user.page.keyboard.press("Escape")
+    user.page.get_by_role("button", name="Report").click()
+    heading = dialog.frame_locator("iframe").frame_locator("iframe").get_by_role("heading")
+    expect(heading).to_have_css("color", "rgb(1, 2, 3)")
+    expect(heading).to_have_text("Findings")
+    dialog.get_by_role("button", name="Close").click()
+    user.choose("Model", "bare")
+    user.page.get_by_role("button", name="Report").click()
+    expect(dialog).to_contain_text("published without a report")
+
+
+def test_the_key_is_asked_for_once_and_a_proxys_prefix_is_kept(visitor, serve, site):
+    server = serve(site.registry.root, "--root-path", "/lab", env={"HISTOVOTE_API_KEY": "s3cret&="})
+    page, asked = visitor.page, []
+
+    def proxy(route):
+        asked.append(route.request.url)
+        route.continue_(url=route.request.url.replace("/lab/", "/", 1))
+
+    page.route(re.compile(f"^{server.url}"), proxy)
+    page.goto(f"{server.url}/lab/")
+    key = page.get_by_label("API key", exact=True)
+    key.fill("wrong")
+    key.press("Enter")
+    expect(page.get_by_text("did not accept that key")).to_be_visible()
+    key.press("Escape")
+    key.fill("s3cret&= ")
+    key.press("Enter")
+    expect(page.get_by_label("Model", exact=True)).to_be_enabled()
+
+    visitor.open(f"{server.url}/lab/").add({"a.tif": encode(make_tile(), "TIFF")})
+    expect(visitor.cells.locator("img")).to_have_js_property("naturalWidth", 64)
+    expect(page.locator("canvas.paint")).to_have_js_property("width", 1024)
+    page.get_by_role("button", name="Report").click()
+    expect(page.frame_locator("iframe").frame_locator("iframe").get_by_role("heading")).to_have_text("Findings")
+    assert all(url.startswith(f"{server.url}/lab/") and "s3cret" not in url for url in asked)
+    assert page.evaluate("[localStorage.length, document.cookie]") == [0, ""]
+
+
+@pytest.mark.parametrize("path", ["/", "/static/page/index.html", "/static/page/main.js", "/favicon.ico"])
+def test_files_come_with_a_strict_policy(site, path):
+    response = site.client.get(path)
+    assert response.status_code == 200
+    assert response.headers["content-security-policy"].startswith("default-src 'none'; script-src 'self';")
+    assert "unsafe" not in response.headers["content-security-policy"]
+
+
+@pytest.mark.parametrize("name", ["nope.js", "..%2Fapp.py"])
+def test_only_the_pages_own_files_are_served(site, name):
+    assert site.client.get(f"/static/page/{name}").status_code == 404
