@@ -80,6 +80,8 @@ def _apply(table: Table, change: str) -> None:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = text.strip()  # Shells eat quotes, so a bare word is a string.
+    if path == ["members"]:
+        raise UsageError("bad_recipe", f"To keep some of the members, use --set only={text}.")
     if path[0] == "members" and len(path) > 2:
         _chosen(table["members"], path[1])
     for part in reversed(path):

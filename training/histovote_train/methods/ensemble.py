@@ -9,6 +9,9 @@ from histovote_train.run import Run
 
 
 def train(run: Run) -> dict[str, keras.Model]:
+    # A wrong backbone or missing weights should stop the run now, and not after the first member's hours.
+    for settings in list(run.recipe.members.values())[1:]:
+        build_classifier(settings, run.tile_size, len(run.classes))
     return {name: fit_member(run, name) for name in run.recipe.members}
 
 

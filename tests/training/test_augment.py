@@ -1,0 +1,60 @@
+import keras
+import numpy as np
+import pytest
+
+from histovote_train.augment import augment
+from histovote_train.settings import Augment
+from tests.synthetic import make_tiles
+
+CHANGES = [name for name in Augment.model_fields if name != "flips"]
+TILES, LABELS = make_tiles(4, size=37)
+FLAT = np.stack([np.full((37, 37, 3), colour) for colour in (0, 255, 128, (255, 0, 0))] * 4)
+
+
+def changed(tiles, seed=0, **settings):
+    inputs = [keras.ops.array(each, "float32") for each in (tiles, np.eye(4)[LABELS])]
+    return map(keras.ops.convert_to_numpy, augment(*inputs, Augment(**settings), keras.random.SeedGenerator(seed)))
+
+
+def test_nothing_changes_by_default():
+    pixels, targets = changed(TILES)
+    np.testing.assert_allclose(pixels, TILES, atol=1e-3)
+    assert (targets.argmax(1) == LABELS).all()
+
+
+@pytest.mark.parametrize("tiles", [TILES, FLAT], ids=["tissue", "flat"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_pixels_stay_pixels(change, tiles):
+    pixels, targets = changed(tiles, **{change: 1})
+    assert pixels.shape == tiles.shape
+    assert -1e-3 <= pixels.min() <= pixels.max() <= 255.001
+    np.testing.assert_allclose(targets.sum(1), 1, atol=1e-5)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_follows_from_its_seed(change):
+    first, again, other = (next(changed(TILES, seed, **{change: 1})) for seed in (1, 1, 2))
+    assert np.array_equal(first, again)
+    assert np.abs(first - other).mean() > 0.5
+
+
+@pytest.mark.parametrize("change", ["stain", "restain", "thin", "focus", "jpeg"])
+def test_the_tissue_stays_where_it_is(change):
+    pixels, _ = changed(TILES, **{change: 1})
+    for before, after in zip(TILES[LABELS == 0], pixels[LABELS == 0], strict=True):
+        assert np.corrcoef(before.mean(-1).ravel(), after.mean(-1).ravel())[0, 1] > 0.7
+
+
+def test_flips_are_the_eight_symmetries():
+    tile = TILES[0]
+    symmetries = [np.rot90(side, turns) for side in (tile, tile[::-1]) for turns in range(4)]
+    flipped = [each for seed in range(4) for each in next(changed(np.stack([tile] * 16), seed, flips=True))]
+    found = {next(n for n, each in enumerate(symmetries) if np.array_equal(each, one.round())) for one in flipped}
+    assert found == set(range(8))
+
+
+@pytest.mark.parametrize("change", ["mixup", "cutmix"])
+def test_targets_mix_as_the_pixels_do(change):
+    levels = np.array([0, 60, 130, 250])
+    pixels, targets = changed(np.broadcast_to(levels[LABELS, None, None, None], TILES.shape), **{change: 1})
+    np.testing.assert_allclose(pixels.mean((1, 2, 3)), targets @ levels, atol=0.05)

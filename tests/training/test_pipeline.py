@@ -1,0 +1,120 @@
+"""`histovote train` as users run it, on tiles that the tests make."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from histovote.cli.main import main
+from histovote.registry import Registry
+from histovote_train.workspace import RUNS_FOLDER, workspace
+from tests.serving import encode, form
+from tests.synthetic import CLASSES, make_tiles, write_dataset
+
+SIZE = 32
+RECIPE = """
+weights = "random"
+stages = 1
+epochs = 12
+batch_size = 16
+rate = 0.01
+schedule = "cosine"
+coverage = 0.9
+split = { validation = 0.25, test = 0.15 }
+augment.flips = true
+members.small.backbone = "mobilenetv4"
+members.large.backbone = "resnet18"
+"""
+QUICK = ["--epochs", "1", "--set", "only=small", "--set", "precisions=[]"]
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    (folder / "recipe.toml").write_text(RECIPE)
+    return write_dataset(folder / "tiles", per_class=40, size=SIZE, groups=8), folder / "recipe.toml"
+
+
+@pytest.fixture
+def command(inputs, tmp_path):
+    tiles, recipe = map(str, inputs)
+    return ["train", tiles, "--recipe", recipe, "--name", "lab", "--registry", str(tmp_path / "registry")]
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, [str(each) for each in arguments], catch_exceptions=False)
+
+
+def test_a_killed_run_resumes_then_exports_publishes_serves_and_predicts(command, tmp_path, serve):
+    command += ["--group-by", r"slide(\d)", "--mpp", "0.5"]
+    program = [sys.executable, "-c", "from histovote.cli.main import main; main()"]
+    with subprocess.Popen([*program, *command], stderr=subprocess.PIPE, text=True) as first:
+        line = next(line for line in first.stderr if "epoch 3/12" in line)
+        first.kill()
+    assert line.endswith("left\n")
+    assert "lab" not in Registry(tmp_path / "registry").names()
+
+    done = run(*command)
+
+    assert done.exit_code == 0, done.output
+    assert "small: resuming after epoch" in done.stderr
+    assert "small: epoch 1/12" not in done.stderr
+    assert "Published lab@1" in done.stdout
+    assert not (tmp_path / "registry" / RUNS_FOLDER / "lab").exists()
+
+    tiles, labels = make_tiles(5, size=SIZE, seed=7)
+    client = serve(tmp_path / "registry", model="lab").client
+    results = client.post("/api/v1/predict", files=form(map(encode, tiles))).json()["results"]
+    assert sum(result["label"] == CLASSES[label] for result, label in zip(results, labels, strict=True)) >= 18
+    assert list(results[0]["members"]) == ["small", "large"]
+    assert set(results[0]["fused"]) == {"product", "mean", "majority"}
+    assert results[0]["scale"] == {"mpp": 0.5, "source": "assumed", "windows": 1}
+    assert any(result["verdict"] == "confident" for result in results)
+    card = Registry(tmp_path / "registry").resolve("lab").card()
+    assert card.classes == list(CLASSES)
+    assert sum(card.data["tiles"].values()) == 160
+
+
+def test_a_second_version_is_not_served_until_it_is_promoted(command, tmp_path):
+    run(*command, *QUICK)
+    done = run(*command, *QUICK, "--out", tmp_path / "report")
+    assert "histovote models alias lab default 2" in done.stdout
+    assert Registry(tmp_path / "registry").resolve("lab").number == 1
+    assert "slide" in (tmp_path / "report" / "predictions.csv").read_text()
+    assert not any(b"slide0_" in path.read_bytes() for path in (tmp_path / "registry").rglob("*") if path.is_file())
+
+
+def test_folds_test_every_tile_once_and_publish_nothing(command, tmp_path):
+    done = run(*command, *QUICK, "--folds", 2, "--group-by", r"slide(\d)", "--out", tmp_path / "report")
+    assert done.exit_code == 0, done.output
+    assert len((tmp_path / "report" / "predictions.csv").read_text().splitlines()) == 1 + 160
+    assert json.loads((tmp_path / "report" / "report.json").read_text())
+    assert "lab" not in Registry(tmp_path / "registry").names()
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        (["--name", "../up"], "name"),
+        (["--name", "kather-crc"], "bundled"),
+        (["--set", "method=magic"], "No method"),
+        (["--set", "members.large.backbone=alexnet"], "No backbone"),
+    ],
+)
+def test_wrong_usage_is_refused_before_any_training(command, more, cause):
+    done = run(*command, *more)
+    assert done.exit_code == 2
+    assert cause in done.stderr
+    assert "epoch" not in done.stderr
+
+
+def test_two_runs_cant_share_a_name(command, tmp_path):
+    with workspace(Registry(tmp_path / "registry"), "lab"):
+        assert "Another run is training lab" in run(*command).stderr
+
+
+def test_a_failed_run_leaves_no_pixels_behind(command, tmp_path):
+    assert run(*command, *QUICK, "--set", "optimizer=sgd", "--set", "rate=1e30").exit_code == 1
+    assert not list((tmp_path / "registry").rglob("*.npy"))
