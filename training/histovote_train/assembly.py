@@ -95,10 +95,10 @@ def _export(run: Run, networks: dict[str, keras.Model], folder: Path) -> list[Me
 
     judged = evenly(len(run.validation), _GATE_TILES)
     tiles = {"sample": sample(run.train.inputs, _RANGE_TILES), "held_out": run.validation.inputs[judged]}
-    members = []
+    labels, members = run.validation.labels[judged], []
     for name, network in networks.items():
         say(f"{name}: exporting to ONNX")
-        member = export_member(network, name, folder, labels=run.validation.labels[judged], **tiles)
+        member = export_member(network, name, folder, labels=labels, precisions=run.recipe.precisions, **tiles)
         members.append(member.model_copy(update={"description": f"{network.count_params():,} parameters"}))
     return members
 

@@ -16,6 +16,8 @@ from histovote.imaging.resample import resize
 from histovote.imaging.stain import StainTarget, normalise
 
 _LOSSLESS = ("PNG", "TIFF", "BMP")
+_MOST_NUCLEI = 0.75
+"""Nuclei don't pack more closely than this, so a fuller mask is inverted or numbered from one."""
 _LAYOUT = "Masks need a folder that holds images/PATIENT_NAME.* and masks/PATIENT_NAME.png."
 
 
@@ -72,9 +74,11 @@ def read_mask(path: Path, shape: tuple[int, ...]) -> Flags:
             marked, bands = np.atleast_3d(np.asarray(image)) != 0, image.getbands()
     except (OSError, Image.DecompressionBombError) as error:
         raise InputError("bad_masks", f"{path} can't be read as a mask: save it as PNG, TIFF or BMP.") from error
-    nuclei: Flags = marked[..., :-1].any(axis=-1) & marked[..., -1] if bands[-1] == "A" else marked.any(axis=-1)
-    if nuclei.all():
-        raise InputError("bad_masks", f"{path} marks every pixel as a nucleus. Its background must be zero.")
+    if bands[-1] == "A":
+        marked = marked[..., :-1] if marked[..., -1].all() else marked[..., -1:]
+    nuclei: Flags = marked.any(axis=-1)
+    if nuclei.mean() > _MOST_NUCLEI:
+        raise InputError("bad_masks", f"{path} marks {nuclei.mean():.0%} of its pixels. Its background must be zero.")
     return nuclei
 
 

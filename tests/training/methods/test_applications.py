@@ -1,0 +1,49 @@
+import sys
+
+import keras
+import numpy as np
+import pytest
+
+from histovote.errors import InputError
+from histovote_train.networks.applications import APPLICATIONS
+from histovote_train.networks.classifier import build_classifier
+from histovote_train.settings import MemberSettings
+from tests.synthetic import make_tiles
+
+
+@pytest.mark.parametrize("name", APPLICATIONS)
+def test_a_weights_file_gives_the_features_of_keras(tmp_path, name):
+    build = APPLICATIONS[name][0]
+    source = build(include_top=False, weights=None, input_shape=(72, 72, 3))
+    for layer in source.layers:
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.beta.assign(np.random.default_rng(0).random(layer.beta.shape))
+    source.save(tmp_path / "weights.h5")
+    tiles = make_tiles(1, size=72)[0].astype(np.float32)
+
+    network = build_classifier(MemberSettings(backbone=name, weights=str(tmp_path / "weights.h5")), 72, 2)
+
+    expected = source(sys.modules[build.__module__].preprocess_input(tiles.copy()))
+    found = keras.Model(network.input, network.get_layer("feature_map").output)(tiles)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert np.std(expected) > 0.1
+
+
+@pytest.mark.parametrize("name", APPLICATIONS)
+def test_a_failed_download_names_the_file_that_keras_wanted(monkeypatch, name):
+    wanted = []
+
+    def get_file(name, origin, **_):
+        wanted.append(origin)
+        raise Exception("URL fetch failure")
+
+    monkeypatch.setattr("keras.src.utils.file_utils.get_file", get_file)
+    with pytest.raises(InputError, match="closed network") as caught:
+        build_classifier(MemberSettings(backbone=name), 72, 2)
+    assert wanted[0] in caught.value.message
+
+
+def test_another_kind_of_file_is_refused(tmp_path):
+    (tmp_path / "weights.h5").write_text("<html>Not found</html>")
+    with pytest.raises(InputError, match="as Keras's weights for mobilenetv1"):
+        build_classifier(MemberSettings(backbone="mobilenetv1", weights=str(tmp_path / "weights.h5")), 32, 2)
