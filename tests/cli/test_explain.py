@@ -44,7 +44,7 @@ def test_overlays_keep_the_folders_so_that_names_never_clash(explain, model):
 def test_a_bad_file_fails_alone(explain):
     done = explain("gone.png", "tiles")
     assert done.exit_code == 1
-    assert [json.loads(line)["label"] for line in done.stdout.splitlines()] == ["tumor", "stroma"]
+    assert [json.loads(line)["result"]["index"] for line in done.stdout.splitlines()] == [1, 2]
     assert "gone.png  (file_not_found" in done.stderr
 
 
@@ -53,6 +53,12 @@ def test_a_member_without_a_map_is_named_once(explain, registry, tmp_path):
     done = explain("tiles", "--model", "partial", "--out", "out", "--members")
     assert done.stderr.count("'medium' can't give a map") == 1
     assert written()[:3] == ["a/x.tif.tumor.large.png", "a/x.tif.tumor.png", "a/x.tif.tumor.small.png"]
+
+
+def test_a_rejected_images_overlay_is_marked(explain):
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)).save("noise.png")
+    assert explain("noise.png", "--out", "out", "--label", "tumor").stdout.startswith("rejected")
+    assert written() == ["noise.png.rejected.tumor.png"]
 
 
 def test_a_class_name_is_never_a_path(explain, registry, tmp_path):

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -71,6 +73,7 @@ def explain(
             failures += 1
             click.echo(row(failed(index, source_name(file), error)).encode(), err=True)
             continue
+        evidence = replace(evidence, result=evidence.result.model_copy(update={"index": index}))
         if not warned:
             warned = True
             for name in (name for name, values in evidence.members.items() if values is None):
@@ -83,7 +86,8 @@ def explain(
 def _places(files: Sequence[Path]) -> list[Path]:
     """Each file's path below the folder that they share, so that no two overlays get one name."""
     parts = [Path(os.path.abspath(file)).parts for file in files]  # noqa: PTH100 - a link keeps its own name
-    shared = len(os.path.commonprefix([each[:-1] for each in parts]))
+    levels = zip(*(each[:-1] for each in parts), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
     return [Path(*each[max(1, shared) :]) for each in parts]
 
 
@@ -92,9 +96,12 @@ def _write_overlays(evidence: "Evidence", stem: Path, members: bool) -> None:
     from histovote.slides.naming import file_name
 
     names = [name for name, values in evidence.members.items() if members and values is not None]
+    # A class alone in the name would pass for the answer.
+    warning = "rejected" if evidence.result.verdict == "rejected" else None
     for member in (None, *names):
         image = evidence.overlay(member)
-        path = stem.with_name(".".join([stem.name, *map(file_name, filter(None, (evidence.label, member))), "png"]))
+        tags = [file_name(tag) for tag in (warning, evidence.label, member) if tag]
+        path = stem.with_name(".".join([stem.name, *tags, "png"]))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(png_bytes(image))

@@ -1,7 +1,7 @@
 """Images for people to look at."""
 
-import io
-
+import imagecodecs
+import numpy as np
 from PIL import Image
 
 from histovote.arrays import Pixels
@@ -18,7 +18,6 @@ def shrink(pixels: Pixels, side: int = MAX_SIDE) -> Image.Image:
 
 
 def png_bytes(image: Image.Image) -> bytes:
-    file = io.BytesIO()
-    # Tissue hardly compresses, so a higher level only takes longer.
-    image.save(file, "PNG", compress_level=1)
-    return file.getvalue()
+    """Tissue has few repeats to search for, so runs alone compress it about as well, and far faster."""
+    png = imagecodecs.PNG
+    return bytes(imagecodecs.png_encode(np.asarray(image), level=1, filter=png.FILTER.UP, strategy=png.STRATEGY.RLE))

@@ -12,7 +12,12 @@ export function showAbout(choice) {
   if (!choice) return fill($("model-brief"));
   const { card } = choice;
   const title = `${card.name}, version ${card.version}`;
-  fill($("model-brief"), el("p", {}, el("b", {}, card.name), " tells apart"), classes(card), el("p", { class: "quiet" }, field(card)));
+  fill(
+    $("model-brief"),
+    el("p", {}, el("b", {}, card.name), " tells apart"),
+    classes(card),
+    el("p", { class: "quiet" }, field(card)),
+  );
   $("open-card").onclick = () => open(`Model card: ${title}`, cardFacts(card));
   $("open-report").onclick = () => open(`Report: ${title}`, report(choice));
 }
@@ -23,10 +28,16 @@ function open(title, body) {
   $("about").showModal();
 }
 
-const classes = (card) => el("p", { class: "classes" }, card.classes.map((name) => chip(card, name)));
+const classes = (card) =>
+  el(
+    "p",
+    { class: "classes" },
+    card.classes.map((name) => chip(card, name)),
+  );
 
 function field({ tile_size: side, mpp }) {
-  if (mpp === null) return `Each image is resized to one tile of ${side} pixels, so give it the field of view that it was trained on.`;
+  if (mpp === null)
+    return `Each image is resized to one tile of ${side} pixels, so give it the field of view that it was trained on.`;
   return `A tile is ${side} pixels at ${mpp} µm per pixel, ${Math.round(side * mpp)} µm across. A larger image is covered with tiles.`;
 }
 
@@ -41,13 +52,19 @@ function accuracy({ accuracy, accuracy_interval: interval, tiles, split }) {
 
 function calibration({ trust, fusion }) {
   if (!trust) return "None, so no answer is called confident.";
-  if (trust.rules[fusion].threshold === null) return `On ${count(trust.tiles, "tile")}: too few to call any answer confident.`;
+  if (trust.rules[fusion].threshold === null)
+    return `On ${count(trust.tiles, "tile")}: too few to call any answer confident.`;
   const aim = `to hold the true class for ${share(trust.coverage)} of tiles like those`;
   return `On ${count(trust.tiles, "held-out tile")}. The plausible classes are meant ${aim}.`;
 }
 
 function cardFacts({ digest, ...card }) {
-  const list = (lines) => el("ul", {}, lines.map((line) => el("li", {}, String(line))));
+  const list = (lines) =>
+    el(
+      "ul",
+      {},
+      lines.map((line) => el("li", {}, String(line))),
+    );
   const { caveats } = card.metrics;
   const rows = [
     ["Classes", classes(card)],
@@ -62,11 +79,16 @@ function cardFacts({ digest, ...card }) {
     ["Created", card.created.slice(0, 10)],
     ["Digest", el("code", {}, digest)],
   ];
-  const onclick = () => save(`${card.name}-${card.version}-card.json`, JSON.stringify({ ...card, digest }, null, 1), "application/json");
+  const onclick = () =>
+    save(`${card.name}-${card.version}-card.json`, JSON.stringify({ ...card, digest }, null, 1), "application/json");
   return el(
     "div",
     { class: "card" },
-    el("dl", {}, rows.filter(([, value]) => value).map(([name, value]) => [el("dt", {}, name), el("dd", {}, value)])),
+    el(
+      "dl",
+      {},
+      rows.filter(([, value]) => value).map(([name, value]) => [el("dt", {}, name), el("dd", {}, value)]),
+    ),
     el("button", { onclick }, "Download the whole card"),
   );
 }

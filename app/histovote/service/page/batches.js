@@ -70,7 +70,7 @@ export class Batches {
       const query = { ...this.choice.query, grid: true };
       ({ results } = await requestJson(`${this.choice.path}/predict`, { query, body, signal }));
     } catch (error) {
-      if (error.status !== 413 && !["unreadable", "too_large"].includes(error.code)) throw error;
+      if (![408, 413].includes(error.status) && !["unreadable", "too_large"].includes(error.code)) throw error;
       // One file may be the cause, so each is tried alone.
       if (batch.length > 1) {
         for (const item of batch) await this.#classify([item]);

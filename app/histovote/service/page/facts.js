@@ -1,9 +1,3 @@
-// The service's limits and colours. Importing this waits for them, and so for the API key.
+// The service's limits and colours. start.js fills them in before any module that reads them is loaded.
 
-import { requestJson } from "./api.js";
-import { announce } from "./dom.js";
-
-export const facts = await requestJson("page").catch((error) => {
-  announce("problem", `${error.message} Then reload this page.`);
-  throw error;
-});
+export const facts = {};

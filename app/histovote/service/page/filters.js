@@ -26,7 +26,11 @@ export function watchFilters(onChange) {
 export function resetFilters(card) {
   verdict = null;
   classes = card?.classes ?? [];
-  fill($("class-filter"), option("", "All classes"), classes.map((name, number) => option(number, name)));
+  fill(
+    $("class-filter"),
+    option("", "All classes"),
+    classes.map((name, number) => option(number, name)),
+  );
 }
 
 /** The items to show, in order. It also brings the filters' counts up to date. */

@@ -122,7 +122,10 @@ export class Gallery {
     const name = el("bdi", { class: "name", title: item.name }, item.file.name);
     const onclick = () => this.#select(item, true);
     showThumbnail(image, item);
-    return { node: el("li", { role: "option", onclick }, el("div", { class: "picture" }, image), answer, name), answer };
+    return {
+      node: el("li", { role: "option", onclick }, el("div", { class: "picture" }, image), answer, name),
+      answer,
+    };
   }
 }
 
@@ -145,7 +148,8 @@ function summary(result, card) {
 function dots(result, card) {
   const votes = card.members.map(({ name }) => [name, result.members[name].label]);
   const title = votes.map(([name, label]) => `${name}: ${label}`).join(", ");
-  const dot = ([, label]) => el("i", { class: label === result.label ? "" : "ring", style: { color: colourOf(card, label) } });
+  const dot = ([, label]) =>
+    el("i", { class: label === result.label ? "" : "ring", style: { color: colourOf(card, label) } });
   return el("span", { class: "dots", role: "img", "aria-label": title, title }, votes.map(dot));
 }
 

@@ -9,9 +9,13 @@ export const byName = new Intl.Collator(undefined, { numeric: true }).compare;
 export function takeFiles(add) {
   const deliver = (found) => {
     const files = found.filter(({ name, file, inFolder }) => file && (!inFolder || isImage(name)));
-    add(files.sort((a, b) => byName(a.name, b.name)), found.length - files.length);
+    add(
+      files.sort((a, b) => byName(a.name, b.name)),
+      found.length - files.length,
+    );
   };
   for (const id of ["files", "folder"]) {
+    $(`pick-${id}`).disabled = false;
     $(`pick-${id}`).onclick = () => $(id).click();
     $(id).onchange = () => {
       const found = [...$(id).files].map(named);
@@ -53,7 +57,7 @@ async function search(entry) {
     const reader = entry.createReader();
     const entries = [];
     // A reader gives a hundred entries at a time.
-    for (let some; (some = await new Promise((...ends) => reader.readEntries(...ends))).length; ) entries.push(...some);
+    for (let some; (some = await new Promise((...ends) => reader.readEntries(...ends))).length;) entries.push(...some);
     return (await Promise.all(entries.filter(({ name }) => !isJunk(name)).map(search))).flat();
   } catch {
     return [found];

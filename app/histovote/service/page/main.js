@@ -36,9 +36,17 @@ function draw() {
   const waiting = items.filter(({ result }) => !result).length;
   const running = waiting > 0 && batches !== null && !batches.stopped;
   document.body.classList.toggle("filled", items.length > 0);
-  Object.assign(document.querySelector("progress"), { hidden: !waiting, max: items.length || 1, value: items.length - waiting });
+  Object.assign(document.querySelector("progress"), {
+    hidden: !waiting,
+    max: items.length || 1,
+    value: items.length - waiting,
+  });
   const total = count(items.length, "image");
-  $("count").textContent = waiting ? `${(items.length - waiting).toLocaleString("en")} of ${total}` : items.length ? total : "";
+  $("count").textContent = waiting
+    ? `${(items.length - waiting).toLocaleString("en")} of ${total}`
+    : items.length
+      ? total
+      : "";
   $("count").setAttribute("aria-busy", running);
   $("stop").hidden = !running;
   $("resume").hidden = running || !waiting || !choice;
@@ -60,10 +68,12 @@ function drawSoon() {
 /** Classify every image that has no result. */
 function start() {
   batches?.stop();
-  batches = choice && new Batches(choice, drawSoon, (error) => {
-    announce("problem", error.message);
-    draw();
-  });
+  batches =
+    choice &&
+    new Batches(choice, drawSoon, (error) => {
+      announce("problem", error.message);
+      draw();
+    });
   if (choice) announce("problem", null);
   batches?.add(items.filter(({ result }) => !result));
   draw();
@@ -71,7 +81,9 @@ function start() {
 
 function add(files, skipped) {
   const added = files.map(({ name, file }) => ({ name, file, result: null }));
-  const left = skipped ? `Left out ${count(skipped, "file")} that ${skipped === 1 ? "is not an image" : "are not images"}.` : "";
+  const left = skipped
+    ? `Left out ${count(skipped, "file")} that ${skipped === 1 ? "is not an image" : "are not images"}.`
+    : "";
   $("skipped").textContent = added.length ? left : `That folder has no images. ${left}`;
   if (!added.length) return;
   items = items.concat(added);
@@ -120,4 +132,4 @@ await watchSettings((chosen) => {
   showAbout(choice);
   resetFilters(choice?.card);
   start();
-}).catch((error) => announce("problem", error.message));
+});

@@ -33,7 +33,11 @@ export function paintEvidence(canvas, rows, { width, height }) {
 
 /** Where windows overlap, each is drawn up to half way to its neighbour. */
 function borders({ rows, cols, windows }, { width, height }) {
-  const between = (centres, length) => [0, ...centres.slice(1).map((centre, n) => (centre + centres[n]) / 2 / length), 1];
+  const between = (centres, length) => [
+    0,
+    ...centres.slice(1).map((centre, n) => (centre + centres[n]) / 2 / length),
+    1,
+  ];
   const across = windows.slice(0, cols).map((each) => each.x + each.width / 2);
   const down = Array.from({ length: rows }, (_, row) => windows[row * cols]).map((each) => each.y + each.height / 2);
   return [between(across, width), between(down, height)];
@@ -41,7 +45,9 @@ function borders({ rows, cols, windows }, { width, height }) {
 
 /** The window drawn at a point, given as shares of the image's width and height. */
 export function windowAt(grid, size, point) {
-  const [col, row] = borders(grid, size).map((edges, axis) => edges.slice(1, -1).filter((edge) => edge <= point[axis]).length);
+  const [col, row] = borders(grid, size).map(
+    (edges, axis) => edges.slice(1, -1).filter((edge) => edge <= point[axis]).length,
+  );
   return grid.windows[row * grid.cols + col];
 }
 

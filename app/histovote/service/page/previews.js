@@ -12,7 +12,11 @@ let lanes = 0;
 /** `{blob, width, height}`: a PNG of at most `side` pixels a side, and the size of the image itself. */
 export async function fetchPreview(item, side, signal) {
   if (item.thumbnail && Math.max(item.thumbnail.width, item.thumbnail.height) <= THUMBNAIL_SIDE) return item.thumbnail;
-  const response = await request("preview", { query: { side }, body: await bytesOf(item.file, facts.maxBytes), signal });
+  const response = await request("preview", {
+    query: { side },
+    body: await bytesOf(item.file, facts.maxBytes),
+    signal,
+  });
   const [width, height] = ["X-Width", "X-Height"].map((name) => Number(response.headers.get(name)));
   return { blob: await response.blob(), width, height };
 }

@@ -22,7 +22,10 @@ export async function watchSettings(apply) {
     const turn = ++asked;
     card = null;
     apply(null);
-    const [found, problem] = await requestJson(modelPath(ref)).then((card) => [card], (error) => [null, error]);
+    const [found, problem] = await requestJson(modelPath(ref)).then(
+      (card) => [card],
+      (error) => [null, error],
+    );
     if (turn !== asked) return;
     card = found;
     announce("problem", problem?.message);
@@ -51,16 +54,21 @@ async function refreshListing() {
 
 function showModels(chosen, version) {
   const names = new Set([...listing.models.map(({ name }) => name), chosen]);
-  fill($("model"), [...names].map((name) => option(name))).value = chosen;
+  fill(
+    $("model"),
+    [...names].map((name) => option(name)),
+  ).value = chosen;
   showVersions(version);
 }
 
 function showVersions(chosen) {
   const { versions = [], aliases = {} } = listing.models.find(({ name }) => name === $("model").value) ?? {};
-  const options = [...new Set([...versions, chosen ?? []].flat())].sort((a, b) => b - a).map((number) => {
-    const names = Object.keys(aliases).filter((alias) => aliases[alias] === number);
-    return option(number, names.length ? `${number} (${names.join(", ")})` : String(number));
-  });
+  const options = [...new Set([...versions, chosen ?? []].flat())]
+    .sort((a, b) => b - a)
+    .map((number) => {
+      const names = Object.keys(aliases).filter((alias) => aliases[alias] === number);
+      return option(number, names.length ? `${number} (${names.join(", ")})` : String(number));
+    });
   fill($("version"), options).value = chosen;
 }
 

@@ -42,7 +42,12 @@ function plainCaption(node, { width, height }) {
     target.textContent = view.enlarged ? "Side by side" : "Enlarge";
   };
   const button = el("button", { class: "link enlarge", onclick }, view.enlarged ? "Side by side" : "Enlarge");
-  return el("figcaption", {}, el("span", {}, `${width.toLocaleString("en")} × ${height.toLocaleString("en")} pixels`), button);
+  return el(
+    "figcaption",
+    {},
+    el("span", {}, `${width.toLocaleString("en")} × ${height.toLocaleString("en")} pixels`),
+    button,
+  );
 }
 
 /** A bar of a round length, up to a third of the width. */
@@ -67,8 +72,20 @@ function overlay(item, choice, bitmap, size, signal) {
   const kinds = [result.composition && option("classes", "Class map"), option("evidence", "Evidence")];
   const kind = el("select", { id: "overlay-kind" }, kinds);
   const label = el("select", { id: "overlay-label" });
-  const member = el("select", { id: "overlay-member" }, option("", "All, fused"), card.members.map(({ name }) => option(name)));
-  const opacity = el("input", { id: "overlay-opacity", type: "range", min: 0, max: 1, step: 0.05, value: view.opacity });
+  const member = el(
+    "select",
+    { id: "overlay-member" },
+    option("", "All, fused"),
+    card.members.map(({ name }) => option(name)),
+  );
+  const opacity = el("input", {
+    id: "overlay-opacity",
+    type: "range",
+    min: 0,
+    max: 1,
+    step: 0.05,
+    value: view.opacity,
+  });
   const field = (name, control) => el("div", {}, el("label", { for: control.id }, name), control);
 
   const answers = new Map();
@@ -105,7 +122,11 @@ function overlay(item, choice, bitmap, size, signal) {
   function chooseKind() {
     const names = ranked(result.composition ?? result.probabilities).map(([name]) => name);
     const chosen = label.value || (kind.value === "classes" ? "" : (result.label ?? names[0]));
-    fill(label, kind.value === "classes" && option("", "All classes"), names.map((name) => option(name))).value = chosen;
+    fill(
+      label,
+      kind.value === "classes" && option("", "All classes"),
+      names.map((name) => option(name)),
+    ).value = chosen;
     draw();
   }
 
@@ -118,13 +139,19 @@ function overlay(item, choice, bitmap, size, signal) {
     if (kind.value !== "classes") return;
     const box = picture.getBoundingClientRect();
     const found = windowAt(result.grid, size, [(clientX - box.x) / box.width, (clientY - box.y) / box.height]);
-    const text = found.label === null ? "rejected" : `${found.label}, ${chance(found.probabilities[found.label])}, ${found.verdict}`;
+    const text =
+      found.label === null
+        ? "rejected"
+        : `${found.label}, ${chance(found.probabilities[found.label])}, ${found.verdict}`;
     fill(caption, el("bdi", {}, `This window: ${text}`));
   };
   kind.onchange = chooseKind;
   label.onchange = member.onchange = draw;
   opacity.oninput = fade;
-  const fields = [result.composition && field("Overlay", kind), field(result.composition ? "Class" : "Evidence for", label)];
+  const fields = [
+    result.composition && field("Overlay", kind),
+    field(result.composition ? "Class" : "Evidence for", label),
+  ];
   const controls = el("div", { class: "controls" }, fields, field("Member", member), field("Opacity", opacity));
   fade();
   chooseKind();

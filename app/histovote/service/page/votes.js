@@ -28,7 +28,13 @@ export function votesTable(result, { card, query }) {
     });
     const plausible = result.label && result.plausible?.includes(label);
     const name = el("th", { scope: "row" }, chip(card, label));
-    return el("tr", { class: plausible && "plausible" }, name, bar(card, label, probability, chance(probability)), cells);
+    return el(
+      "tr",
+      { class: plausible && "plausible" },
+      name,
+      bar(card, label, probability, chance(probability)),
+      cells,
+    );
   });
   const notes = [
     result.scale.windows > 1 && "Averaged over the windows.",
@@ -43,7 +49,8 @@ export function votesTable(result, { card, query }) {
 
 export function compositionTable(result, { card }) {
   const present = ranked(result.composition).filter(([, share]) => share > 0);
-  const row = ([label, share]) => el("tr", {}, el("th", { scope: "row" }, chip(card, label)), bar(card, label, share, percent(share)));
+  const row = ([label, share]) =>
+    el("tr", {}, el("th", { scope: "row" }, chip(card, label)), bar(card, label, share, percent(share)));
   const rejected = `${percent(result.rejected_share)} of the windows were rejected, and are not counted.`;
   return [
     table("Composition", ["Composition", "Share of the windows"], present.map(row)),

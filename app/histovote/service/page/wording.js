@@ -50,7 +50,9 @@ export function explanation(result) {
 }
 
 function makeUp(composition) {
-  const parts = ranked(composition).filter(([, share]) => share > 0).map(([name, share]) => `${percent(share)} ${name}`);
+  const parts = ranked(composition)
+    .filter(([, share]) => share > 0)
+    .map(([name, share]) => `${percent(share)} ${name}`);
   return listed(parts.length > 4 ? [...parts.slice(0, 3), "others"] : parts, "conjunction");
 }
 
@@ -66,6 +68,7 @@ export function scaleNote({ mpp, source, windows }) {
   const cover = windows > 1 ? ` Covered by ${count(windows, "window")}.` : "";
   if (source === "none") return "This model has no fixed scale, so the whole image was resized to one tile.";
   const scale = `${Number(mpp.toPrecision(3))} µm per pixel`;
-  if (source === "assumed") return `The file gives no scale, so ${scale} was assumed. If that is wrong, set it above.${cover}`;
+  if (source === "assumed")
+    return `The file gives no scale, so ${scale} was assumed. If that is wrong, set it above.${cover}`;
   return `${scale}, ${source === "file" ? "from the file" : "as you set it"}.${cover}`;
 }
