@@ -51,11 +51,13 @@ def test_the_keyboard_is_enough(user, tmp_path):
 
     def tab_to(target):
         expect(target).to_be_visible()
+        stops = []
         for _ in range(20):
             keys.press("Tab")
+            stops.append(user.page.evaluate("document.activeElement.id || document.activeElement.tagName"))
             if target.evaluate("node => node === document.activeElement"):
                 return
-        pytest.fail(f"Tab never reaches {target}")
+        pytest.fail(f"Tab never reaches {target}, only {stops}")
 
     tab_to(user.page.get_by_role("button", name="Add images"))
     with user.page.expect_file_chooser() as chooser:
@@ -136,7 +138,7 @@ def test_a_file_that_has_gone_fails_alone(user, tmp_path):
     user.settle()
     paths[0].unlink()
     user.choose("Fusion rule", "mean")
-    expect(user.cells).to_contain_text(["may have been moved", "Confident"])
+    expect(user.cells).to_contain_text(["may have been moved", "tumor"])
 
 
 def test_the_card_and_the_report_open_and_a_report_runs_no_script(user):

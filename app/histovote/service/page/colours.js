@@ -13,4 +13,5 @@ export function colourOf(card, label) {
 
 export const swatch = (card, label) => el("i", { class: "swatch", style: { background: colourOf(card, label) } });
 
-export const chip = (card, label) => el("span", { class: "chip" }, swatch(card, label), el("bdi", {}, label));
+export const chip = (card, label) =>
+  el("span", { class: "chip" }, swatch(card, label), el("bdi", { title: label }, label));

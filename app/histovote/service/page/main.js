@@ -124,7 +124,9 @@ $("back").onclick = () => {
   document.body.classList.remove("reading");
   gallery.focus();
 };
-$("detail").onkeydown = ({ key }) => key === "Escape" && $("back").click();
+$("detail").onkeydown = ({ key }) => {
+  if (key === "Escape") $("back").click();
+};
 
 await watchSettings((chosen) => {
   choice = chosen;
