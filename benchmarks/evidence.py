@@ -51,7 +51,7 @@ def costs(model: Model, registry: Registry, tiles: Pixels) -> str:
             return server.client.post(f"/api/v1/{route}", content=data).raise_for_status()
 
         remote = [partial(post, route) for route in ("predict", "explain", "explain?format=png")]
-        for across, rounds in ((1, 200), (10, 7), (20, 3)):
+        for across, rounds in ((1, 100), (10, 5)):
             mosaic = np.vstack([np.hstack(row) for row in np.resize(tiles, (across, across, *tiles.shape[1:]))])
             data = png_bytes(Image.fromarray(mosaic))
             for name, works in (("Python", [predict, numbers, overlay]), ("HTTP", remote)):

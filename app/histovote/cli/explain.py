@@ -57,10 +57,6 @@ def explain(
     if out and any(out.resolve().is_relative_to(os.path.realpath(path)) for path in paths):
         raise UsageError("bad_out", "--out must lie outside the images' folder, or overlays would be taken for tiles.")
     files, problems = find_files(paths)
-    for problem in problems:
-        click.echo(f"Error: {problem}", err=True)
-    if not files:
-        raise SystemExit(1)
     model = Registry(registry).load(ref, device)
     _, row = table_lines(model.classes, grid=False)
     failures, warned = len(problems), False

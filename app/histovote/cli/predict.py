@@ -57,10 +57,6 @@ def predict(
     from histovote.registry import Registry
 
     files, problems = find_files(paths)
-    for problem in problems:
-        click.echo(f"Error: {problem}", err=True)
-    if not files:
-        raise SystemExit(1)
     model = Registry(registry).load(ref, device)
     results = model.stream(files, fusion=fusion, mpp=mpp, cascade=cascade, grid=grid)
     click.echo(f"{model.card.name}@{model.card.version} on {model.device}, {model.rule(fusion)} rule", err=True)
@@ -81,7 +77,10 @@ def predict(
 
 
 def find_files(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
-    """The files to classify, and what was wrong with folders. A missing file is left for its own row to report."""
+    """The files to classify, and what was wrong with folders, which is printed too. Exits if there are no files.
+
+    A missing file is left for its own row to report.
+    """
     import os
 
     from histovote.imaging.files import find_images
@@ -97,4 +96,8 @@ def find_files(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
         if not found:
             problems.append(f"There are no images under {click.format_filename(path)}.")
         files += found
+    for problem in problems:
+        click.echo(f"Error: {problem}", err=True)
+    if not files:
+        raise SystemExit(1)
     return files, problems
