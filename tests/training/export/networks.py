@@ -34,10 +34,18 @@ def _residual(tiles):
     return _pooled(layers.ReLU()(x + _norm(layers.Conv2D(16, 1)(y))))
 
 
-def _dense_block(tiles):
+def _standardised(tiles):
     centred = tiles - ops.mean(tiles, axis=(1, 2), keepdims=True)
-    x = centred / (ops.sqrt(ops.mean(ops.square(centred), axis=(1, 2), keepdims=True)) + 12)
-    x = layers.Conv2D(16, 3, activation="relu")(x)
+    return centred / (ops.sqrt(ops.mean(ops.square(centred), axis=(1, 2), keepdims=True)) + 12)
+
+
+def _grey(tiles):
+    x = ops.concatenate([_standardised(ops.mean(tiles, axis=-1, keepdims=True))] * 3, axis=-1)
+    return _pooled(layers.Conv2D(32, 5, activation="relu")(x))
+
+
+def _dense_block(tiles):
+    x = layers.Conv2D(16, 3, activation="relu")(_standardised(tiles))
     x = layers.Concatenate()([x, layers.Conv2D(8, 3, padding="same", dilation_rate=2)(layers.ReLU()(_norm(x)))])
     return _pooled(layers.Conv2D(16, 1, activation="relu")(layers.AveragePooling2D(2)(layers.ReLU()(_norm(x)))))
 
@@ -67,6 +75,7 @@ def _no_convolution(tiles):
 TRUNKS = {
     "residual": _residual,
     "dense_block": _dense_block,
+    "grey": _grey,
     "attention": _attention,
     "flatten": _flatten,
     "hidden": _hidden,

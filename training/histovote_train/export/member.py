@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from histovote.arrays import Indices, Pixels
 from histovote.errors import ModelError
 from histovote.model.card import Graph, Member
-from histovote.model.cpu import Outputs
+from histovote.model.cpu import CpuGraph, Outputs
 from histovote.names import Precision
 from histovote_train.export.convert import convert, trace
 from histovote_train.export.draft import Draft
@@ -65,6 +66,9 @@ def export_member(
     graphs: dict[Precision, Graph] = {"float32": Graph(file=f"{name}.float32.onnx")}
     judge = gatekeeper(_classifier(compact), held_out, labels)
     for precision, draft, stand_in in _cheaper_graphs(compact, precisions, sample):
+        if precision == "int8" and _depends_on_batch(draft, spaced):
+            log.warning("%s is not served in int8: a tile's answer would depend on the tiles beside it", name)
+            continue
         gate = judge(_classifier(stand_in))
         if passes(gate):
             drafts[precision], graphs[precision] = draft, Graph(file=f"{name}.{precision}.onnx", gate=gate)
@@ -90,6 +94,14 @@ def _check_parity(name: str, expected: Outputs, found: Outputs) -> None:
         if not gap <= PARITY_TOLERANCE * np.abs(expected[output]).max():
             cause = f"differ by {gap:.2g}" if np.isfinite(gap) else "are not finite. Training may have diverged"
             raise ModelError("export_mismatch", f"Member {name} in ONNX doesn't match Keras: its {output} {cause}.")
+
+
+def _depends_on_batch(draft: Draft, tiles: Pixels) -> bool:
+    """ONNX Runtime picks some float kernels by the batch size, and a last bit that differs can move an integer."""
+    run = partial(CpuGraph(draft.model().SerializeToString()).session.run, ["features"])
+    alone = np.concatenate([run({"tiles": tile[None]})[0] for tile in tiles])
+    together = np.concatenate([run({"tiles": tiles[start : start + 4]})[0] for start in range(0, len(tiles), 4)])
+    return bool(np.abs(alone - together).max() > 1e-5 * np.abs(together).max())
 
 
 def _classifier(draft: Draft) -> Classifier:
