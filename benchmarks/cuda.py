@@ -7,9 +7,12 @@ error spoils a process. They load side by side, and are then timed one at a time
 """
 
 import argparse
+import contextlib
 import itertools
 import logging
 import multiprocessing
+import os
+import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -21,7 +24,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.measure import labelled_tiles, median_seconds, processor, table
+from benchmarks.measure import encode, labelled_tiles, median_seconds, processor, table
+from benchmarks.serving.client import form_request, load
+from benchmarks.serving.process import free_port, launch
 from histovote.arrays import Floats, Indices, Pixels
 from histovote.model.card import Card
 from histovote.model.cuda import CudaMembers, Tuning
@@ -29,30 +34,47 @@ from histovote.model.devices import PROVIDER, why_no_gpu, why_no_libraries
 from histovote.model.engine import run_graph, served_files
 from histovote.model.model import Model
 from histovote.names import DEFAULT_MODEL
-from histovote.registry import Registry
+from histovote.registry import Registry, Version
 
-BATCHES = {"1": [1], "32": [32], "256": [256], "ragged": [1, 3, 7, 12, 25, 33, 50, 100, 150, 200]}
-SECONDS_A_CASE = 0.3
-SECONDS_TO_LOAD = 58
+BATCHES = {"1": [1], "32": [32], "256": [256], "1,000": [1000], "ragged": [1, 3, 7, 12, 25, 33, 50, 100, 150, 200]}
+SECONDS_A_CASE = 0.4
+SECONDS_TO_LOAD = 45
 SECONDS_IN_ALL = 85
 
 TIMM_NAMES = {"inceptionv3": "inception_v3", "mobilenetv2": "mobilenetv2_100", "mobilenetv4": "mobilenetv4_conv_small"}
 
-Run = Callable[[Pixels], Any]
+Timer = Callable[[list[Pixels]], float]
+"""Tiles/s on some batches."""
+
+_cleanup = contextlib.ExitStack()
 
 
 @dataclass(frozen=True)
 class Job:
-    folder: Path
+    registry: Path
+    version: Version
     card: Card
     tiles: Pixels
     labels: Indices
-    paths: list[Path]
     exact: list[Floats]
     """Each member's probabilities in float32 on the CPU."""
 
     def float32_files(self) -> list[Path]:
-        return [self.folder / member.graphs["float32"].file for member in self.card.members]
+        return [self.version.folder / member.graphs["float32"].file for member in self.card.members]
+
+
+def timer(run: Callable[[Pixels], object], job: Job) -> Timer:
+    run(job.tiles[:32])
+
+    def tiles_a_second(batches: list[Pixels]) -> float:
+        def run_all() -> None:
+            for batch in batches:
+                run(batch)
+
+        run_all()
+        return sum(map(len, batches)) / median_seconds(run_all, SECONDS_A_CASE)
+
+    return tiles_a_second
 
 
 def compare(job: Job, run: Callable[[Pixels], list[Floats]], sizes: tuple[int, ...]) -> str:
@@ -70,19 +92,19 @@ def compare(job: Job, run: Callable[[Pixels], list[Floats]], sizes: tuple[int, .
     return "\n".join(lines)
 
 
-def engine(job: Job, *, float32: bool = False, **changes: Any) -> tuple[Run, str]:
+def engine(job: Job, **changes: Any) -> tuple[Timer, str]:
     tuning, started = replace(Tuning(), **changes), time.perf_counter()
-    files = job.float32_files() if float32 else served_files(job.folder, job.card, "cuda")
+    files = served_files(job.version.folder, job.card, "cuda")
     members = CudaMembers(files, job.card.tile_size, tuning)
     first = time.perf_counter() - started
     members.warm()
     note = f"loaded in {first:.1f} s, warm in {time.perf_counter() - started:.1f} s; CUDA graphs: {members.captured}"
     run = partial(members.run, members=range(len(files)), outputs=["probabilities", "features"])
     gate = compare(job, lambda tiles: [each["probabilities"] for each in run(tiles)], tuning.sizes)
-    return run, f"{[file.name for file in files]} {note}\n{gate}"
+    return timer(run, job), f"{[file.name for file in files]} {note}\n{gate}"
 
 
-def plain_sessions(job: Job) -> tuple[Run, str]:
+def plain_sessions(job: Job) -> tuple[Timer, str]:
     """The float32 members with ONNX Runtime's defaults."""
     import onnxruntime
 
@@ -93,10 +115,10 @@ def plain_sessions(job: Job) -> tuple[Run, str]:
     def run(tiles: Pixels) -> list[Floats]:
         return [session.run(["probabilities"], {"tiles": tiles})[0] for session in sessions]
 
-    return run, f"ONNX Runtime {onnxruntime.__version__}\n{compare(job, run, (32,))}"
+    return timer(run, job), f"ONNX Runtime {onnxruntime.__version__}\n{compare(job, run, (32,))}"
 
 
-def eager_torch(job: Job, *, half: bool) -> tuple[Run, str]:
+def eager_torch(job: Job, *, half: bool) -> tuple[Timer, str]:
     """The same architectures from timm, with random weights and no head."""
     import timm
     import torch
@@ -120,32 +142,61 @@ def eager_torch(job: Job, *, half: bool) -> tuple[Run, str]:
         ]
         return [result.float().cpu().numpy() for result in results]
 
-    return run, f"PyTorch {torch.__version__} on {torch.cuda.get_device_name()}"
+    return timer(run, job), f"PyTorch {torch.__version__} on {torch.cuda.get_device_name()}"
 
 
-def predict(job: Job, *, files: bool) -> tuple[Run, str]:
+def predict(job: Job, *, files: bool) -> tuple[Timer, str]:
     """The whole path, from files or arrays to results."""
-    model = Model.open(job.folder, "auto")
+    model = Model.open(job.version.folder, "auto")
     model.engine.warm()
-    with Model.open(job.folder, "cpu") as on_cpu:
-        pairs = list(zip(model.predict(job.paths), on_cpu.predict(job.paths), strict=True))
+    tiffs = [encode(tile, "TIFF") for tile in np.resize(job.tiles, (1000, *job.tiles.shape[1:]))] if files else []
+    with Model.open(job.version.folder, "cpu") as on_cpu:
+        pairs = list(zip(model.predict(job.tiles), on_cpu.predict(job.tiles), strict=True))
     same = np.mean([(ours.label, ours.verdict) == (theirs.label, theirs.verdict) for ours, theirs in pairs])
     note = f"auto took {model.device}, {model.engine.precisions}; {same:.2%} of labels and verdicts are the CPU's"
-    return lambda tiles: model.predict(job.paths[: len(tiles)] if files else tiles), note
+    return timer(lambda tiles: model.predict(tiffs[: len(tiles)] if files else tiles), job), note
 
 
-CONTENDERS: dict[str, Callable[[Job], tuple[Run, str]]] = {
-    "our engine": engine,
-    "without CUDA graphs": partial(engine, capture=False),
-    "other layout": partial(engine, channels_last=not Tuning.channels_last),
-    "other layout, exhaustive search": partial(engine, channels_last=not Tuning.channels_last, search="EXHAUSTIVE"),
-    "batches of 1, 32 and 256": partial(engine, sizes=(1, 32, 256)),
-    "float32": partial(engine, float32=True),
+def over_http(job: Job, *, clients: int) -> tuple[Timer, str]:
+    """The service, given TIFF files."""
+    port, tiffs = free_port(), [encode(tile, "TIFF") for tile in job.tiles]
+    command = [sys.executable, "-c", "from histovote.cli.main import main; main()", "serve", "--device", "cuda"]
+    command += [
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--registry",
+        str(job.registry),
+        "--model",
+        str(job.version),
+    ]
+    variables = {"PYTHONPATH": os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)}
+
+    def request(count: int) -> bytes:
+        return form_request("/api/v1/predict", list(itertools.islice(itertools.cycle(tiffs), count)))
+
+    def tiles_a_second(batches: list[Pixels]) -> float:
+        sizes = [len(batch) for batch in batches]
+        # Past this, the service's queue would rightly refuse requests.
+        count = min(clients, 2000 // max(sizes))
+        return load(port, list(map(request, sizes)), count, 2 * SECONDS_A_CASE).requests_a_second * np.mean(sizes)
+
+    running = _cleanup.enter_context(launch(command, variables, port, request(1)))
+    return tiles_a_second, f"ready in {running.ready_seconds:.1f} s, {running.peak_megabytes():,.0f} MB on the host"
+
+
+CONTENDERS: dict[str, Callable[[Job], tuple[Timer, str]]] = {
+    "Our engine": engine,
+    "Our engine, no CUDA graphs": partial(engine, capture=False),
+    "Our engine, channels first": partial(engine, channels_last=False),
     "Model.predict, arrays": partial(predict, files=False),
-    "Model.predict, files": partial(predict, files=True),
+    "Model.predict, TIFF": partial(predict, files=True),
+    "HTTP, 1 client": partial(over_http, clients=1),
+    "HTTP, up to 8 clients": partial(over_http, clients=8),
     "PyTorch, float32": partial(eager_torch, half=False),
     "PyTorch, float16, channels last": partial(eager_torch, half=True),
-    "plain ONNX Runtime": plain_sessions,
+    "Plain ONNX Runtime": plain_sessions,
 }
 
 
@@ -156,20 +207,19 @@ def contend(name: str, pipe: Connection) -> None:
     try:
         if "PyTorch" not in name and (problem := why_no_libraries()):
             print(f"[{name}] {problem}", flush=True)
-        run, note = CONTENDERS[name](job)
-        batches = [[np.resize(job.tiles, (n, *job.tiles.shape[1:])) for n in sizes] for sizes in BATCHES.values()]
-        for batch in itertools.chain(*batches):
-            run(batch)
+        tiles_a_second, note = CONTENDERS[name](job)
+        tiles = np.resize(job.tiles, (1000, *job.tiles.shape[1:]))
         pipe.send(note)
         pipe.recv()
-        rates = []
-        for case in batches:
-            run(case[-1])
-            seconds = median_seconds(lambda: [run(batch) for batch in case], SECONDS_A_CASE)  # noqa: B023
-            rates.append(f"{sum(map(len, case)) / seconds:,.0f}")
-        pipe.send(rates)
+        pipe.send([f"{tiles_a_second([tiles[:size] for size in sizes]):,.0f}" for sizes in BATCHES.values()])
+        # Leaving now would disturb the next contender's timing.
+        pipe.recv()
+    except (EOFError, BrokenPipeError):
+        pass  # The run is over.
     except Exception:
         pipe.send(f"FAILED\n{traceback.format_exc(limit=-3)[-1500:]}")
+    finally:
+        _cleanup.close()
 
 
 def receive(pipe: Connection, deadline: float) -> Any:
@@ -190,10 +240,11 @@ def main() -> None:
     if problem := why_no_gpu():
         parser.exit(1, f"Nothing to measure: {problem}.\n")
 
-    version = Registry(options.registry).resolve(options.model)
+    registry = Registry(options.registry)
+    version = registry.resolve(options.model)
     card = version.card()
-    tiles, labels, paths = labelled_tiles(options.tiles, card, 1000)
-    job = Job(version.folder, card, tiles, labels, paths * -(-256 // len(paths)), [])
+    tiles, labels, _ = labelled_tiles(options.tiles, card, 1000)
+    job = Job(registry.root.resolve(), version, card, tiles, labels, [])
     job = replace(job, exact=[run_graph(file, tiles)["probabilities"] for file in job.float32_files()])
     print(f"{version}, {len(tiles)} tiles, {processor()}", flush=True)
 
@@ -209,13 +260,19 @@ def main() -> None:
         note = receive(pipe, started + SECONDS_TO_LOAD)
         print(f"{name}: {note}", flush=True)
         if note.startswith("FAILED"):
-            del pipes[name]
+            pipes.pop(name).close()
 
     print(f"\nTiles/s by batch size\n\n{table(['', *BATCHES], [])}")
     for name, pipe in pipes.items():
         pipe.send("go")
-        rates = receive(pipe, min(time.perf_counter() + 15, started + SECONDS_IN_ALL))
+        rates = receive(pipe, min(time.perf_counter() + 25, started + SECONDS_IN_ALL))
         print(f"| {name} | {rates if isinstance(rates, str) else ' | '.join(rates)} |", flush=True)
+    for pipe in pipes.values():
+        pipe.close()
+    # Each stops its own server on the way out.
+    deadline = time.perf_counter() + 8
+    for process in multiprocessing.active_children():
+        process.join(max(0, deadline - time.perf_counter()))
     print(f"\nDone in {time.perf_counter() - started:.0f} s")
 
 

@@ -1,5 +1,6 @@
 """What the benchmarks share: tiles, timing, and Markdown tables."""
 
+import io
 import platform
 import re
 import statistics
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from histovote.arrays import Indices, Pixels
 from histovote.evaluation.labelled import read_labelled
@@ -17,6 +19,14 @@ from histovote.model.card import Card
 from histovote.model.threads import cpu_budget, spread
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
+
+# Kather's own files are PackBits TIFF.
+FORMATS = {"TIFF": {"compression": "packbits"}, "PNG": {"compress_level": 6}, "JPEG": {"quality": 90}}
+
+
+def encode(pixels: Pixels, kind: str) -> bytes:
+    Image.fromarray(pixels).save(buffer := io.BytesIO(), kind, **FORMATS[kind])
+    return buffer.getvalue()
 
 
 def labelled_tiles(folder: Path, card: Card, most: int) -> tuple[Pixels, Indices, list[Path]]:

@@ -1,15 +1,13 @@
 """The model and the images that every contender is given."""
 
-import io
 import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from benchmarks.measure import labelled_tiles
+from benchmarks.measure import FORMATS, encode, labelled_tiles
 from histovote.arrays import Indices, Pixels
 from histovote.evaluation.copies import exact_keys
 from histovote.evaluation.seen import were_seen
@@ -19,14 +17,6 @@ from tests.synthetic import make_tiles
 
 MOST_TILES = 800
 REGION_SIDE = 5000
-
-# Kather's own files are PackBits TIFF.
-_FORMATS = {"TIFF": {"compression": "packbits"}, "PNG": {"compress_level": 6}, "JPEG": {"quality": 90}}
-
-
-def encode(pixels: Pixels, kind: str) -> bytes:
-    Image.fromarray(pixels).save(buffer := io.BytesIO(), kind, **_FORMATS[kind])
-    return buffer.getvalue()
 
 
 @dataclass(frozen=True)
@@ -40,7 +30,7 @@ class Workload:
 
     @cached_property
     def files(self) -> dict[str, list[bytes]]:
-        return {kind: [encode(tile, kind) for tile in self.tiles] for kind in _FORMATS}
+        return {kind: [encode(tile, kind) for tile in self.tiles] for kind in FORMATS}
 
     @cached_property
     def region(self) -> bytes:
