@@ -40,7 +40,7 @@ class CpuGraph:
 
 
 def run_graphs(graphs: Sequence[CpuGraph], tiles: Pixels, outputs: Sequence[str]) -> list[Outputs]:
-    """Those of `outputs` that each graph has. The last graph starts first: if it is the slowest, threads end together."""
+    """Those of `outputs` that each graph has. The last, which should be the slowest, starts first."""
     # No tiles still have outputs of a known width.
     batch = np.ascontiguousarray(tiles) if len(tiles) else np.zeros((1, *tiles.shape[1:]), np.uint8)
     size = max(1, min(CHUNK_PIXELS // (batch.shape[1] * batch.shape[2]), len(batch) // cpu_budget()))
