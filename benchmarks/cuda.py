@@ -37,7 +37,6 @@ from histovote.names import DEFAULT_MODEL
 from histovote.registry import Registry, Version
 
 BATCHES = {"1": [1], "32": [32], "256": [256], "1,000": [1000], "ragged": [1, 3, 7, 12, 25, 33, 50, 100, 150, 200]}
-SECONDS_A_CASE = 0.4
 SECONDS_TO_LOAD = 45
 SECONDS_IN_ALL = 85
 
@@ -56,6 +55,8 @@ class Job:
     card: Card
     tiles: Pixels
     labels: Indices
+    seconds: float
+    """How long each case runs."""
     exact: list[Floats]
     """Each member's probabilities in float32 on the CPU."""
 
@@ -72,7 +73,7 @@ def timer(run: Callable[[Pixels], object], job: Job) -> Timer:
                 run(batch)
 
         run_all()
-        return sum(map(len, batches)) / median_seconds(run_all, SECONDS_A_CASE)
+        return sum(map(len, batches)) / median_seconds(run_all, job.seconds)
 
     return tiles_a_second
 
@@ -180,7 +181,7 @@ def over_http(job: Job, *, clients: int) -> tuple[Timer, str]:
         sizes = [len(batch) for batch in batches]
         # Past this, the service's queue would rightly refuse requests.
         count = min(clients, 2000 // max(sizes))
-        return load(port, list(map(request, sizes)), count, 2 * SECONDS_A_CASE).requests_a_second * np.mean(sizes)
+        return load(port, list(map(request, sizes)), count, 2 * job.seconds).requests_a_second * np.mean(sizes)
 
     running = _cleanup.enter_context(launch(command, variables, port, request(1)))
     return tiles_a_second, f"ready in {running.ready_seconds:.1f} s, {running.peak_megabytes():,.0f} MB on the host"
@@ -236,6 +237,7 @@ def main() -> None:
     parser.add_argument("--registry", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="ROW")
+    parser.add_argument("--seconds", type=float, default=0.4, help="how long each case runs")
     options = parser.parse_args()
     if problem := why_no_gpu():
         parser.exit(1, f"Nothing to measure: {problem}.\n")
@@ -244,7 +246,7 @@ def main() -> None:
     version = registry.resolve(options.model)
     card = version.card()
     tiles, labels, _ = labelled_tiles(options.tiles, card, 1000)
-    job = Job(registry.root.resolve(), version, card, tiles, labels, [])
+    job = Job(registry.root.resolve(), version, card, tiles, labels, options.seconds, [])
     job = replace(job, exact=[run_graph(file, tiles)["probabilities"] for file in job.float32_files()])
     print(f"{version}, {len(tiles)} tiles, {processor()}", flush=True)
 
