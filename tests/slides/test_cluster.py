@@ -7,6 +7,7 @@ import pytest
 
 from histovote.errors import HistovoteError, UsageError
 from histovote.slides import scan_slides
+from tests.serving import wait_for
 from tests.slides.makers import contents, mosaic, write_svs
 
 distributed = pytest.importorskip("distributed")
@@ -17,6 +18,8 @@ dask = pytest.importorskip("dask")
 def client():
     scheduler = {"dashboard_address": "127.0.0.1:0", "allowed_failures": 1}
     with (
+        # Or the cluster gives up on a worker that is down again 15 seconds after an earlier death.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         distributed.LocalCluster(
             n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, scheduler_kwargs=scheduler
         ) as cluster,
@@ -69,6 +72,17 @@ def test_so_they_do_when_one_is_killed_midway(tmp_path, slides, registry, client
     assert contents(tmp_path / "there") == contents(tmp_path / "here")
 
 
+def test_the_cluster_forgets_finished_slides_so_that_it_never_repeats_them(tmp_path, slides, registry, client):
+    reported = []
+
+    def report(result):
+        reported.append(result)
+        wait_for(lambda: len(client.cluster.scheduler.tasks) <= 7 - len(reported))
+
+    scan_slides(slides, tmp_path / "out", model="toy", registry=registry.root, scheduler=client.cluster, report=report)
+    assert len(reported) == 7
+
+
 def test_a_slide_that_kills_every_worker_fails_alone(tmp_path, slides, registry, client):
     class Poison(distributed.WorkerPlugin):
         def transition(self, key, start, finish, **_):
@@ -84,7 +98,7 @@ def test_a_slide_that_kills_every_worker_fails_alone(tmp_path, slides, registry,
             slides, tmp_path / "out", model="toy", registry=registry.root, scheduler=client.scheduler.address
         )
     finally:
-        client.wait_for_workers(2)
+        client.wait_for_workers(2, timeout=60)
         client.unregister_worker_plugin("poison")
     assert [each.error and each.error.code for each in results] == [None] * 6 + ["killed_workers"]
 

@@ -79,7 +79,9 @@ def _submit(
         except CancelledError as error:
             message = "The Dask scheduler has gone, or cancelled the run. A rerun keeps the finished slides."
             raise HistovoteError("no_scheduler", message) from error
-        yield futures[future], outcome
+        job = futures.pop(future)
+        future.release()  # Or Dask would scan the slide again if its worker died later.
+        yield job, outcome
 
 
 def scan_in_worker(job: Job, registry: Path, device: DeviceChoice) -> Summary | InputError:
