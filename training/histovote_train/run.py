@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -69,7 +70,7 @@ class Run:
             self.folder_for(name, settings),
             name=name,
             seed=seed,
-            after_epoch=after_epoch and (lambda history: after_epoch(network, history)),
+            after_epoch=partial(after_epoch, network) if after_epoch else None,
             features=features,
         )
         return network

@@ -90,7 +90,7 @@ def cut_patches(images: Iterable[tuple[Pixels, Flags]], counts: Iterable[int], s
         whole = np.pad(np.dstack([pixels, mask]), [*short, (0, 0)], mode="symmetric")
         for _ in range(count):
             top, left = (random.integers(length - side + 1) for length in whole.shape[:2])
-            patch = np.rot90(whole[top : top + side, left : left + side], random.integers(4))
+            patch = np.rot90(whole[top : top + side, left : left + side], int(random.integers(4)))
             patches.append(patch[:: random.choice([1, -1])].copy())
     return np.stack(patches)
 
