@@ -34,8 +34,9 @@ def read_probes(path: Path) -> dict[int, Floats]:
 
 def probe(weights: Mapping[int, Floats], features: Mapping[int, Floats]) -> Floats:
     """`[N]`: how strange these members find each tile, on the probe that they score it highest on."""
-    total = sum(features[member] @ weights[member][:-1] + weights[member][-1] for member in features)
-    strangeness: Floats = np.asarray(total).max(1) / len(features)
+    # Row by row: one large product would wake BLAS's threads, which then spin on the members' cores.
+    total = sum(features[member][:, None] @ weights[member][:-1] + weights[member][-1] for member in features)
+    strangeness: Floats = np.asarray(total).max((1, 2)) / len(features)
     return strangeness
 
 
