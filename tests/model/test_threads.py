@@ -76,6 +76,27 @@ def test_spread_nests_on_a_pool_whose_threads_are_all_taken():
     assert {future.result(20) for future in [pool().submit(task) for _ in range(cpu_budget())]} == {10}
 
 
+def test_a_helper_makes_way_for_a_waiting_task_and_then_returns(monkeypatch):
+    single, order, caller = threads.Pool(1), [], threading.current_thread()
+    monkeypatch.setattr(threads, "pool", lambda: single)
+    monkeypatch.setattr(threads, "cpu_budget", lambda: 2)
+    helped = threading.Event()
+
+    def work(_):
+        if threading.current_thread() is caller:
+            assert helped.wait(20)
+            return
+        order.append("help")
+        if len(order) == 1:
+            single.submit(order.append, "task")
+        else:
+            helped.set()
+
+    with single:
+        spread(work, range(4))
+    assert order[:3] == ["help", "task", "help"]
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_gets_a_pool_of_its_own():
     script = (

@@ -15,6 +15,7 @@ from histovote.model.fusion import floored_log, softmax
 from histovote.model.looks import Looks, measure
 from histovote.model.rejection import doubt, probe, read_probes, reject
 from histovote.model.scores import Scores
+from histovote.model.threads import pool
 from histovote.model.trust import Cascade, Rejection
 
 
@@ -41,10 +42,13 @@ class Scorer:
         self._probes = read_probes(folder / self._rejection.probes.file) if self._rejection.probes else {}
 
     def score(self, tiles: Pixels, cascade: bool) -> Scores:
-        tiles, looks = self._prepare(tiles)
         if cascade and self._cascade:
-            return self._score_in_turn(tiles, looks, self._cascade)
-        return self._score_together(self._read(tiles, range(len(self._card.members))), looks)
+            return self._score_in_turn(*self._prepare(tiles), self._cascade)
+        stained = self._stain(tiles)
+        # An idle thread measures the looks while the members run.
+        measuring = pool().submit(measure, tiles)
+        reading = self._read(stained, range(len(self._card.members)))
+        return self._score_together(reading, measure(tiles) if measuring.cancel() else measuring.result())
 
     def score_with_maps(self, tiles: Pixels) -> tuple[Scores, dict[int, Floats]]:
         tiles, looks = self._prepare(tiles)
@@ -69,11 +73,14 @@ class Scorer:
             raise ModelError("self_test_failed", f"The probes in {probes.file} don't fit the members' features.")
 
     def _prepare(self, tiles: Pixels) -> tuple[Pixels, Looks]:
+        # Looks come from the tiles as they were, since normalising paints anything in H&E's colours.
+        return self._stain(tiles), measure(tiles)
+
+    def _stain(self, tiles: Pixels) -> Pixels:
         side = self._card.tile_size
         if tiles.dtype != np.uint8 or tiles.shape[1:] != (side, side, 3):
             raise InputError("bad_pixels", f"Tiles must be uint8 [N,{side},{side},3], not {tiles.dtype} {tiles.shape}.")
-        # Looks come from the tiles as they were, since normalising paints anything in H&E's colours.
-        return normalise(tiles, self._card.stain) if self._card.stain else tiles, measure(tiles)
+        return normalise(tiles, self._card.stain) if self._card.stain else tiles
 
     def _score_together(self, reading: Reading, looks: Looks) -> Scores:
         strangeness = probe(self._probes, reading.features) if self._probes else None

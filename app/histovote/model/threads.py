@@ -4,10 +4,10 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from histovote.errors import UsageError
 
@@ -49,10 +49,32 @@ def _read(path: Path) -> str:
         return ""
 
 
+class Pool(ThreadPoolExecutor):
+    """Runs tasks, and lends its idle threads to `spread`."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads, thread_name_prefix="histovote")
+        self._unfinished: set[Future[Any]] = set()
+
+    def submit(self, function: Callable[..., Answer], /, *arguments: Any, **keywords: Any) -> Future[Answer]:
+        future = super().submit(function, *arguments, **keywords)
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        return future
+
+    def lend(self, helper: Callable[[], None]) -> Future[None]:
+        return super().submit(helper)
+
+    @property
+    def wanted(self) -> bool:
+        """Whether a task is waiting for a thread."""
+        return not all(future.running() for future in self._unfinished.copy())
+
+
 @cache
-def pool() -> ThreadPoolExecutor:
+def pool() -> Pool:
     """The shared pool. A task on it may call `spread`, but must not wait for another task's future."""
-    return ThreadPoolExecutor(cpu_budget(), thread_name_prefix="histovote")
+    return Pool(cpu_budget())
 
 
 def spread(function: Callable[[Item], Answer], items: Iterable[Item]) -> list[Answer]:
@@ -62,26 +84,34 @@ def spread(function: Callable[[Item], Answer], items: Iterable[Item]) -> list[An
     """
     waiting = deque(enumerate(items))
     answers: dict[int, Answer] = {}
+    errors: list[BaseException] = []
+    helpers: list[Future[None]] = []
 
-    def work() -> None:
-        try:
-            while True:
-                try:
-                    index, item = waiting.popleft()
-                except IndexError:
-                    return
+    def work(helping: bool) -> None:
+        while waiting and not errors:
+            # Two threads on two jobs do more than two on one, where the first to finish must wait for the other.
+            if helping and pool().wanted:
+                helpers.append(pool().lend(partial(work, True)))
+                return
+            try:
+                index, item = waiting.popleft()
+            except IndexError:
+                return
+            try:
                 answers[index] = function(item)
-        finally:
-            waiting.clear()
+            except BaseException as error:
+                errors.append(error)
 
-    helpers = [pool().submit(work) for _ in range(min(cpu_budget(), len(waiting)) - 1)]
     try:
-        work()
+        helpers.extend([pool().lend(partial(work, True)) for _ in range(min(cpu_budget(), len(waiting)) - 1)])
+        work(False)
     finally:
-        errors = [helper.exception() for helper in helpers if not helper.cancel()]
-    for error in errors:
-        if error is not None:
-            raise error
+        waiting.clear()
+        while helpers:
+            if not (helper := helpers.pop()).cancel():
+                helper.result()
+    if errors:
+        raise errors[0]
     return [answers[index] for index in range(len(answers))]
 
 
