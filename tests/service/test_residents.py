@@ -78,6 +78,8 @@ def test_a_broken_version_is_refused_until_its_copy_ends(start, registry, publis
     assert client.get("/health/ready").status_code == 200
     assert count(client, "stale_refs") > 0
     assert ask(client, "toy@2").status_code == (404 if damage == "no folder" else 503)
+    looks = [client.get(path) for path in ("/api/v1/models", "/api/v1/models/toy@2", "/v2/models/toy@2")]
+    assert not any(registry.root.parent.name in answer.text for answer in [ask(client, "toy@2"), *looks])
 
     shutil.copytree(tmp_path / "whole", folder, dirs_exist_ok=True)
     wait_for(lambda: version(client, ref) == 2 and not serving(client)[ref]["stale"])

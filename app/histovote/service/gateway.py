@@ -42,7 +42,7 @@ def note(scope: Scope, **fields: object) -> None:
 
 
 async def handle_error(request: Request, error: Exception) -> Response:
-    refusal = as_refusal(error)
+    refusal = as_refusal(error, request.app.state.service.registry.root)
     note(request.scope, error=refusal.code)
     # A traceback's frames hold the uploads and often the error, and such a cycle could keep them for hours.
     link: BaseException | None = error

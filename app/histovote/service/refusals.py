@@ -1,6 +1,8 @@
 """The one place where errors become HTTP responses."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -9,6 +11,7 @@ from starlette.responses import Response
 
 from histovote.errors import DeviceError, HistovoteError, ModelError, NotFoundError
 from histovote.records import Record
+from histovote.registry.registry import BUNDLED
 
 RETRY_SECONDS = 1
 
@@ -52,7 +55,7 @@ class ProtocolErrorBody(Record):
     error: str
 
 
-def as_refusal(error: Exception) -> Refusal:
+def as_refusal(error: Exception, registry: Path) -> Refusal:
     """Say in HTTP's terms what went wrong. Nothing here quotes a request's body."""
     match error:
         case Refusal():
@@ -60,7 +63,7 @@ def as_refusal(error: Exception) -> Refusal:
         case NotFoundError():
             return Refusal(404, error.code, error.message)
         case ModelError() | DeviceError():
-            return Refusal(503, error.code, error.message)
+            return Refusal(503, error.code, without_folders(error.message, registry))
         case HistovoteError():
             return Refusal(422, error.code, error.message)
         case RequestValidationError():
@@ -68,6 +71,13 @@ def as_refusal(error: Exception) -> Refusal:
         case HTTPException():
             return Refusal(error.status_code, error.detail.lower().replace(" ", "_"), f"{error.detail}. See /docs.")
     return Refusal(500, "internal_error", "The service failed. Its log has the details, under this request's id.")
+
+
+def without_folders(message: str, registry: Path) -> str:
+    """For a client, a file is `lab/2/card.json`. Where the registry lies is only for the log."""
+    for root in (registry, BUNDLED):
+        message = message.replace(f"{root}{os.sep}", "")
+    return message
 
 
 def summarise(faults: Any) -> str:

@@ -11,7 +11,7 @@ from histovote.errors import HistovoteError, ModelError, NotFoundError
 from histovote.model.card import Card, read_card_and_digest
 from histovote.records import Record
 from histovote.registry import Registry, Version
-from histovote.service.refusals import documented, json_response
+from histovote.service.refusals import documented, json_response, without_folders
 from histovote.service.routes.predict import Ref
 from histovote.service.service import Service, service_of
 
@@ -66,8 +66,9 @@ async def list_models(request: Request) -> Response:
     """The registry's models, and the versions that are loaded."""
     service = service_of(request)
     entries = await asyncio.to_thread(lambda: [_entry(service.registry, name) for name in service.registry.names()])
+    stale = {ref: without_folders(why, service.registry.root) for ref, why in service.residents.stale.items()}
     serving = [
-        Served(ref=ref, name=version.name, version=version.number, stale=service.residents.stale.get(ref))
+        Served(ref=ref, name=version.name, version=version.number, stale=stale.get(ref))
         for ref, version in service.residents.serving().items()
     ]
     return json_response(Listing(default=service.residents.default_ref, models=entries, serving=serving))
