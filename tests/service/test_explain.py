@@ -7,6 +7,7 @@ import schemathesis
 from PIL import Image
 
 from histovote.model import evidence
+from histovote.model.engine import Engine
 from tests.model.mapless import write_version_without_a_map
 from tests.serving import assert_same, encode, form, wait_for
 from tests.synthetic import make_mosaic, make_tile
@@ -87,6 +88,14 @@ def test_the_key_is_needed(start, route):
     client = start(api_key="secret")
     assert client.post(route, content=TILE).status_code == 401
     assert client.post(route, content=TILE, headers={"X-API-Key": "secret"}).status_code == 200
+
+
+def test_a_fault_has_the_device_tested(client, monkeypatch):
+    with monkeypatch.context() as broken:
+        broken.setattr(Engine, "run", lambda *_, **__: 1 / 0)
+        assert client.post(EXPLAIN, content=TILE).status_code == 500
+        wait_for(lambda: client.get("/health/ready").status_code == 503)
+    wait_for(lambda: client.get("/health/ready").status_code == 200)
 
 
 def test_a_preview_is_the_image_as_the_model_reads_it(client):

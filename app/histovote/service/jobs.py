@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Annotated
 
 from pydantic import Field
 
@@ -18,13 +19,15 @@ from histovote.names import FusionRule
 from histovote.records import Record
 from histovote.service.admission import Ticket
 
+Mpp = Annotated[float, Field(ge=MIN_MPP, le=MAX_MPP)]
+
 
 class Options(Record):
     """How a request wants its images classified."""
 
     fusion: FusionRule | None = None
     """How members are combined. By default, the model's own rule."""
-    mpp: float | None = Field(default=None, ge=MIN_MPP, le=MAX_MPP)
+    mpp: Mpp | None = None
     """The images' micrometres per pixel, in place of what their files say."""
     cascade: bool = False
     """Let the cheapest member answer alone when it is sure."""

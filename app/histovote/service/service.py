@@ -46,6 +46,8 @@ class Service:
         self.batcher = Batcher(self.residents.default.device, self.metrics)
         self.regions = Regions()
         self.stopping = False
+        self.suspect = False
+        """Set when inference fails outside the batcher, to have the device tested."""
         self._fault: str | None = None
         self.metrics.queue_tiles.set_function(lambda: self.admission.tiles.used)
         self.metrics.queue_bytes.set_function(lambda: self.admission.bytes.used)
@@ -127,8 +129,8 @@ class Service:
         while True:
             await asyncio.sleep(0.25)
             due = self.residents.default.device == "cuda" and time.monotonic() - checked > _GPU_CHECK_SECONDS
-            if due or self._fault or faults != self.batcher.faults:
-                faults = self.batcher.faults
+            if due or self._fault or self.suspect or faults != self.batcher.faults:
+                faults, self.suspect = self.batcher.faults, False
                 await self._check_device()
                 checked = time.monotonic()
 

@@ -7,10 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
-from pydantic import Field
 
 from histovote.imaging.preview import png_bytes
-from histovote.imaging.resample import MAX_MPP, MIN_MPP
 from histovote.model.describe import Prepared
 from histovote.model.evidence import Explanation, Part, check_choice, check_size, gather
 from histovote.model.model import Model
@@ -18,6 +16,7 @@ from histovote.model.threads import pool
 from histovote.names import FusionRule
 from histovote.records import Record
 from histovote.service.batcher import MAX_BATCH
+from histovote.service.jobs import Mpp
 from histovote.service.refusals import ErrorBody, documented, json_response
 from histovote.service.routes.predict import Ref
 from histovote.service.routes.preview import ONE_UPLOAD_OPENAPI, PNG_CONTENT, read_one_upload
@@ -39,7 +38,7 @@ class Question(Record):
     """Whose map the PNG shows. By default, the fused one."""
     fusion: FusionRule | None = None
     """The rule that gives the result, and so the likeliest class. By default, the model's own."""
-    mpp: float | None = Field(default=None, ge=MIN_MPP, le=MAX_MPP)
+    mpp: Mpp | None = None
     """The image's micrometres per pixel, in place of what its file says."""
 
 
@@ -84,7 +83,11 @@ async def explain_with(request: Request, ref: Ref, question: Annotated[Question,
 def _score(service: Service, model: Model, image: Prepared, start: int) -> Part:
     tiles = image.windows.tiles(start, start + MAX_BATCH[model.device])
     started = time.perf_counter()
-    part = model.score_with_maps(tiles)
+    try:
+        part = model.score_with_maps(tiles)
+    except Exception:
+        service.suspect = True
+        raise
     service.metrics.count_batch(model.card, len(tiles), time.perf_counter() - started)
     return part
 
