@@ -68,9 +68,18 @@ def test_inference_matches_the_library(peer, model, sent, binary):
 
 @pytest.mark.parametrize("options", [{"fusion": "majority"}, {"cascade": True}, {"mpp": 0.4}], ids=str)
 def test_parameters(peer, model, options):
-    answer = peer.infer("toy", tiles_input(), model_version="1", parameters=options, priority=1)
+    answer = peer.infer("toy", tiles_input(), model_version="1", parameters=options, priority=1, timeout=9)
     assert answer.as_numpy("probabilities") == pytest.approx(table(model.predict(TILES, **options)), abs=1e-4)
     assert (answer.get_output("probabilities_large") is None) == ("cascade" in options)
+
+
+def test_keys_that_standard_clients_add_are_taken(peer, server):
+    assert texts(peer.infer("toy", tiles_input(), sequence_id=7, sequence_start=True), "label")[0] == "tumor"
+    tensor = {"name": "tiles", "datatype": "UINT8", "shape": [1, 64, 64, 3], "data": TILES[:1].tolist()}
+    added = {"parameters": {"content_type": "np", "headers": None}}
+    body = {"model_name": "toy", "inputs": [tensor | added], **added}
+    assert server.client.post(URL, json=body).status_code == 200
+    assert server.client.post(URL, json=body | {"mpp": 0.25}).status_code == 400
 
 
 def test_a_mixed_image_has_no_label(peer):
@@ -88,6 +97,8 @@ def test_a_mixed_image_has_no_label(peer):
         ("toy", tiles_input(), {"outputs": [triton.InferRequestedOutput("logits")]}, "400", "probabilities_small"),
         ("toy", tiles_input(), {"outputs": [triton.InferRequestedOutput("label", class_count=2)]}, "400", "classif"),
         ("toy", tiles_input(), {"parameters": {"fusion": "vote"}}, "400", "'majority'"),
+        ("toy", tiles_input(), {"parameters": {"MPP": 0.25}}, "400", "parameters.MPP"),
+        ("toy", tiles_input(), {"query_params": {"mpp": "0.25"}}, "400", "not in the query"),
         ("toy", tiles_input(), {"request_compression_algorithm": "gzip"}, "415", "uncompressed"),
     ],
 )
@@ -127,6 +138,7 @@ def test_plain_json(server, tensor):
         ({"data": [1], "shape": [-1]}, b"", "shape"),
         ({"data": [1.0], "datatype": "FP32"}, b"", "UINT8"),
         ({}, b"", "either"),
+        ({"data": [1, 2, 3], "parameters": {"mpp": 0.25}}, b"", "inputs.0.parameters.mpp"),
         ({"parameters": {"binary_data_size": 3}}, b"ab", "binary_data_size"),
         ({"parameters": {"binary_data_size": 3}}, b"abcd", "binary_data_size"),
         ({"name": "images", "datatype": "BYTES", "data": ["SECRET!"], "shape": [1]}, b"", "base64"),

@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 from pydantic_core import from_json
 
 from histovote.arrays import Floats, Pixels
@@ -30,28 +30,33 @@ Datatype = Literal["UINT8", "FP32", "BYTES"]
 Size = Annotated[int, Field(ge=0, strict=True)]
 
 
-class _Open(Record):
-    """Clients add keys of their own, such as priorities, and the protocol lets a server ignore them."""
+class _Parameters(Record):
+    """Keys that standard clients add are taken, and not used. Any other is refused: it may be a misspelt mpp."""
 
-    model_config = ConfigDict(extra="ignore")
+    content_type: Any = None
+    headers: Any = None
 
 
-class RequestParameters(Options):
-    model_config = _Open.model_config
+class RequestParameters(Options, _Parameters):
     binary_data_output: bool = False
+    priority: Any = None
+    timeout: Any = None
+    sequence_id: Any = None
+    sequence_start: Any = None
+    sequence_end: Any = None
 
 
-class TensorParameters(_Open):
+class TensorParameters(_Parameters):
     binary_data_size: Size | None = None
 
 
-class OutputParameters(_Open):
+class OutputParameters(_Parameters):
     binary_data: bool | None = None
     classification: Literal[0] = 0
     """Triton's classification extension is not offered. Ask for `label`."""
 
 
-class Tensor(_Open):
+class Tensor(Record):
     name: str
     datatype: Datatype
     shape: list[Size] = Field(max_length=4)
@@ -60,17 +65,20 @@ class Tensor(_Open):
     """Row-major, flat or nested. Encoded images are base64 here, and raw in a binary body."""
 
 
-class RequestedOutput(_Open):
+class RequestedOutput(Record):
     name: str
     parameters: OutputParameters | None = None
 
 
-class InferRequest(_Open):
+class InferRequest(Record):
     id: str | None = Field(default=None, max_length=256)
     parameters: RequestParameters | None = None
     inputs: list[Tensor] = Field(min_length=1, max_length=1)
     """Either `tiles` (UINT8) or `images` (BYTES)."""
     outputs: list[RequestedOutput] | None = Field(default=None, max_length=256)
+    model_name: Any = None
+    """KServe's client repeats this and the version here. The path decides."""
+    model_version: Any = None
 
 
 class InferResponse(Record):

@@ -14,6 +14,7 @@ from histovote.model.model import Model
 from histovote.model.results import Result
 from histovote.records import Record
 from histovote.service import tensors
+from histovote.service.jobs import Options
 from histovote.service.refusals import ProtocolErrorBody, Refusal, documented
 from histovote.service.routes.models import answering
 from histovote.service.routes.predict import Ref
@@ -129,6 +130,8 @@ async def version_ready(request: Request, name: str, version: Selector) -> dict[
 @router.post("/models/{ref}/infer", **_INFER)
 async def model_infer(request: Request, ref: Ref) -> Response:
     service = service_of(request)
+    if misplaced := request.query_params.keys() & Options.model_fields:
+        raise bad_request(f"`{min(misplaced)}` goes in the request's `parameters`, not in the query.")
     with service.admit(request) as ticket:
         body = await read_body(request, ticket, service.settings)
         asked, images = await _parse(body, request.headers.get(tensors.LENGTH_HEADER), service.settings.max_files)
