@@ -10,8 +10,9 @@ from tqdm import tqdm
 
 from histovote.errors import InputError, UsageError
 from histovote.imaging.resample import check_mpp
-from histovote.model.card import Card, read_card_and_digest
+from histovote.model.card import Card
 from histovote.model.fusion import check_rule
+from histovote.model.integrity import hash_file
 from histovote.model.model import Model
 from histovote.model.results import Identity
 from histovote.names import DEFAULT_MODEL, DeviceChoice, FusionRule
@@ -119,7 +120,7 @@ def _identify(model: str | Model, registry: Place | None) -> tuple[Version, Card
     """No model is loaded yet: a finished cohort needs none, and a cluster's client may have no GPU."""
     if isinstance(model, str):
         version = Registry(registry).resolve(model)
-        card, digest = version.card(), read_card_and_digest(version.folder)[1]
+        card, digest = version.card(), version.digest()
     else:
         card, digest = model.card, model.digest
         version = Version(card.name, card.version, model.folder)
@@ -151,7 +152,7 @@ def _settle(
 
 def _plan(path: Path, out: Path, name: str, model: Identity, settings: Settings, region: Path | None) -> Job:
     with reading():
-        settings = settings.model_copy(update={"region_sha256": folder.sha256(region) if region else None})
+        settings = settings.model_copy(update={"region_sha256": hash_file(region) if region else None})
         return Job(path, out, name, Origin.of(path), model, settings, region)
 
 

@@ -1,7 +1,6 @@
 """The output folder. A slide's files appear only when whole, and its summary last."""
 
 import glob
-import hashlib
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -11,17 +10,13 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from histovote.errors import InputError
+from histovote.model.integrity import hash_file
 from histovote.registry.disk import move_durably
 from histovote.slides.naming import same_file
 from histovote.slides.summary import Summary
 from histovote.slides.troubles import writing
 
 CSV, GEOJSON, MAP, SUMMARY = ".tiles.csv", ".tiles.geojson", ".map.png", ".summary.json"
-
-
-def sha256(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def read_summary(out: Path, name: str) -> Summary | None:
@@ -39,7 +34,7 @@ def read_summaries(out: Path) -> dict[str, Summary]:
 def is_whole(out: Path, name: str, summary: Summary) -> bool:
     """Whether a slide's files are all there, as they were written."""
     try:
-        return summary.files == {name + kind: sha256(out / (name + kind)) for kind in (CSV, GEOJSON, MAP)}
+        return summary.files == {name + kind: hash_file(out / (name + kind)) for kind in (CSV, GEOJSON, MAP)}
     except OSError:
         return False
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Indices, Pixels
+from histovote.model.integrity import hash_file
 from histovote.model.model import Model
 from histovote.model.results import Identity
 from histovote.model.threads import cpu_budget, pool, spread
@@ -63,7 +64,7 @@ def scan(model: Model, job: Job, progress: Progress | None = None) -> Summary:
             geometry=Geometry(
                 size=slide.size, origin=slide.origin, mpp=slide.mpp, tile=grid.field, downsample=level.downsample
             ),
-            files={file.name: folder.sha256(file) for file in (table, shapes, picture)},
+            files={file.name: hash_file(file) for file in (table, shapes, picture)},
         )
         folder.publish(draft, job.out, name, summary)
     return summary
