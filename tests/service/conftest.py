@@ -49,7 +49,7 @@ def server(tmp_path_factory):
     """A real process with small limits, which tests share. They must leave its registry alone."""
     draft, registry = tmp_path_factory.mktemp("draft"), Registry(tmp_path_factory.mktemp("registry"))
     registry.publish(draft, write_version(draft))
-    with run_server(registry.root, "--max-body-mb", 8, "--max-files", 40, "--upload-timeout", 1.5) as server:
+    with run_server(registry.root, "--max-body-mb", 8, "--max-files", 40) as server:
         yield server
 
 

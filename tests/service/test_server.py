@@ -110,7 +110,7 @@ def test_work_for_a_client_that_has_gone_is_dropped(server):
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(f"POST {URL}?mpp=2 HTTP/1.1\r\n{head}\r\n".encode() + request.read())
         wait_for(lambda: server.metric("histovote_batch_size_sum") > before)
-    wait_for(lambda: server.metric("histovote_requests_total", status="499"))
+    wait_for(lambda: server.metric("histovote_requests_total", route=URL, status="499"))
     assert server.metric("histovote_queue_tiles") == server.metric("histovote_queue_bytes") == 0
     assert server.metric("histovote_batch_size_sum") - before < 12 * 60**2 / 2
 

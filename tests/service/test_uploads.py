@@ -77,7 +77,8 @@ def test_a_form_may_come_in_any_pieces(server, size):
     assert [result["label"] for result in results] == ["tumor", "tumor"]
 
 
-def test_a_slow_upload_is_a_408_and_holds_nothing_after(server):
+def test_a_slow_upload_is_a_408_and_holds_nothing_after(registry, serve):
+    server = serve(registry.root, "--upload-timeout", 1.5)
     connection = begin(server, len(FORM), FORM[:1000])
     assert server.client.post(URL, content=TILE).status_code == 200
     assert outcome(connection) == (408, "upload_timeout")
