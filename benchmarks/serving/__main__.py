@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, metavar="PART", help=", ".join(parts))
     parser.add_argument("--cases", nargs="+", choices=CASE_NAMES, default=CASE_NAMES, help="clients x tiles a request")
-    parser.add_argument("--seconds", type=float, default=2, help="how long each case runs")
+    parser.add_argument("--seconds", type=float, default=3, help="how long each case runs")
     parser.add_argument("--peers", type=Path, default=DOCS.with_name(".venv-peers"), help="the peers' environments")
     options = parser.parse_args()
 
@@ -53,7 +53,7 @@ def main() -> None:
     members = ", ".join(f"{member.name} in {each}" for member, each in zip(work.card.members, precisions, strict=True))
     text = (
         f"`{work.version}` ({members}) on {work.description}. {processor()}, which the client shares; "
-        f"ONNX Runtime {onnxruntime.__version__}.\n\n{tables(results)}"
+        f"ONNX Runtime {onnxruntime.__version__}; {options.seconds:g} s a case.\n\n{tables(results)}"
     )
     print(f"\n{text}")
     if options.only == parts and options.cases == CASE_NAMES and options.model == DEFAULT_MODEL and options.tiles:
