@@ -19,7 +19,7 @@ from histovote.evaluation.labelled import Labelled
 from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile
 from histovote.model.threads import spread
-from histovote.registry.disk import writing
+from histovote.registry.disk import replacing, writing
 
 _T = TypeVar("_T")
 _BATCH_BYTES = 16 << 20
@@ -46,24 +46,19 @@ class RowFile:
         """Join batches along their first axis. The file appears only when it is whole."""
         path = Path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(path.name + ".part")
-        try:
-            with writing(path), draft.open("wb") as file:
-                count, empty = 0, None
-                for batch in batches:
-                    if empty is None:
-                        empty = batch[:0].copy()
-                        file.write(_header(empty, 0))
-                    if batch.shape[1:] != empty.shape[1:] or batch.dtype != empty.dtype:
-                        raise ValueError(f"A batch of {batch.dtype}{batch.shape} follows {empty.dtype}{empty.shape}.")
-                    file.write(batch.tobytes())
-                    count += len(batch)
-                # NumPy pads its header so that the first axis can grow in place.
-                file.seek(0)
-                file.write(_header(np.empty(0) if empty is None else empty, count))
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with writing(path), replacing(path) as draft, draft.open("wb") as file:
+            count, empty = 0, None
+            for batch in batches:
+                if empty is None:
+                    empty = batch[:0].copy()
+                    file.write(_header(empty, 0))
+                if batch.shape[1:] != empty.shape[1:] or batch.dtype != empty.dtype:
+                    raise ValueError(f"A batch of {batch.dtype}{batch.shape} follows {empty.dtype}{empty.shape}.")
+                file.write(batch.tobytes())
+                count += len(batch)
+            # NumPy pads its header so that the first axis can grow in place.
+            file.seek(0)
+            file.write(_header(np.empty(0) if empty is None else empty, count))
         return cls(path)
 
     def __len__(self) -> int:

@@ -80,6 +80,18 @@ def _lock(root: Path, name: str) -> Iterator[None]:
             yield
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Lend a hidden path to write a file at. It then becomes `path`, whole or not at all."""
+    draft = path.with_name(f".{path.name}.part")
+    draft.unlink(missing_ok=True)  # A killed writer may have left it, under another owner.
+    try:
+        yield draft
+        move_durably(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def move_durably(source: Path, target: Path) -> None:
     """Rename a file or a folder once its contents are on the disk, so that a power cut can't leave it hollow."""
     for path in [*source.rglob("*"), source]:

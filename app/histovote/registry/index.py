@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from histovote.errors import ModelError
-from histovote.registry.disk import move_durably, reading
+from histovote.registry.disk import reading, replacing
 
 INDEX_FILE = "index.json"
 
@@ -34,7 +34,5 @@ def write_index(model_folder: Path, index: Index) -> None:
     """Replace the index in one step, if it has changed. The caller holds the index lock."""
     if index == read_index(model_folder):  # Removing a version must work on a full disk.
         return
-    draft = model_folder / f".{INDEX_FILE}.new"
-    draft.unlink(missing_ok=True)
-    draft.write_bytes(index.model_dump_json(indent=2).encode() + b"\n")
-    move_durably(draft, model_folder / INDEX_FILE)
+    with replacing(model_folder / INDEX_FILE) as draft:
+        draft.write_bytes(index.model_dump_json(indent=2).encode() + b"\n")

@@ -1,6 +1,5 @@
 """Packs: one version as one zip file, to carry to another registry."""
 
-import os
 import shutil
 import stat
 import zipfile
@@ -39,16 +38,10 @@ def write_pack(version: Version, path: Path, *, overwrite: bool = False) -> None
     version.verify()
     entries = [_entry(version.folder, name) for name in [CARD_FILE, *version.card().files]]
     _check_sizes(entries, str(version))
-    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
-    with disk.writing(path):
-        try:
-            with zipfile.ZipFile(draft, "w") as archive:
-                for entry in entries:
-                    with (version.folder / entry.filename).open("rb") as source, archive.open(entry, "w") as target:
-                        shutil.copyfileobj(source, target)
-            disk.move_durably(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
+    with disk.writing(path), disk.replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for entry in entries:
+            with (version.folder / entry.filename).open("rb") as source, archive.open(entry, "w") as target:
+                shutil.copyfileobj(source, target)
 
 
 def _entry(folder: Path, name: str) -> zipfile.ZipInfo:
