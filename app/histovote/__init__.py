@@ -6,7 +6,6 @@ results = model.predict(["a.tif", pil_image, uint8_array])
 """
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from histovote.errors import HistovoteError
@@ -30,4 +29,4 @@ def load(
     """
     from histovote.registry import Registry
 
-    return Registry(None if registry is None else Path(registry)).load(ref, device)
+    return Registry(registry).load(ref, device)

@@ -6,8 +6,9 @@ import pytest
 from PIL import Image
 
 from histovote.evaluation import copies
-from histovote.evaluation.copies import find_copies, join, numbered
+from histovote.evaluation.copies import find_copies
 from histovote.evaluation.labelled import read_labelled
+from histovote.evaluation.numbering import join, numbered
 from histovote.evaluation.store import store_tiles
 from tests.synthetic import make_tiles
 

@@ -64,14 +64,13 @@ def test_seen_tiles_and_copies_are_known(model, folder, tmp_path):
     assert outcomes.units()[0] == outcomes.units()[6] != outcomes.units()[1]
 
 
-def test_folds_pool_and_survive_saving(model, folder, tmp_path):
+def test_folds_pool(model, folder, tmp_path):
     data = read_labelled(folder, r"slide(\d)")
     tiles = store_tiles(data, tmp_path / "tiles.npy", TILE_SIZE, MPP)
     parts = []
     for fold, split in enumerate(fold_tiles(data, tiles, folds=3, validation=0.2, seed=0)):
         training = tiles.view(split.train), data.labels[split.train]
-        score_labelled(model, data.subset(split.test), training=training, fold=fold).save(tmp_path / "fold.npz")
-        parts.append(Outcomes.load(tmp_path / "fold.npz"))
+        parts.append(score_labelled(model, data.subset(split.test), training=training, fold=fold))
     pooled = Outcomes.pool(parts)
     assert sorted(pooled.paths) == sorted(map(str, data.paths))
     assert (pooled.grouped, pooled.units().max(), np.bincount(pooled.folds).tolist()) == (True, 5, [8, 8, 8])

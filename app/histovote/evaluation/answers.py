@@ -11,7 +11,7 @@ import numpy as np
 
 from histovote.arrays import Flags, Indices
 from histovote.errors import InputError
-from histovote.evaluation.copies import numbered
+from histovote.evaluation.numbering import numbered
 from histovote.evaluation.outcomes import Outcomes
 
 ANSWERS_FILE = "answers.npz"

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from scipy.optimize import minimize
 
 from histovote.arrays import Floats, Indices, Pixels
-from histovote.evaluation.dealing import Unit, deal, gather
+from histovote.evaluation.dealing import Unit, deal
+from histovote.evaluation.numbering import gather
 from histovote.evaluation.store import Rows
 from histovote.model.fusion import floored_log, softmax
 

@@ -11,8 +11,8 @@ from scipy import stats
 from histovote.arrays import Flags, Indices
 from histovote.errors import InputError, UsageError
 from histovote.evaluation.answers import Answers
-from histovote.evaluation.copies import join
 from histovote.evaluation.intervals import Numbers
+from histovote.evaluation.numbering import join
 from histovote.evaluation.outcomes import MODEL
 from histovote.records import Record
 

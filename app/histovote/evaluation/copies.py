@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
+from numpy.typing import NDArray
 
 from histovote.arrays import Floats, Indices, Pixels
 from histovote.evaluation import rings
+from histovote.evaluation.numbering import components
 from histovote.evaluation.store import RowFile, Rows, in_batches
 from histovote.model.threads import spread
 
@@ -65,22 +64,6 @@ def exact_keys(tiles: Pixels) -> Keys:
     return np.array([_exact_key(tile) for tile in tiles], np.uint64)
 
 
-def numbered(values: ArrayLike) -> Indices:
-    """A number from 0 for each different value."""
-    return np.unique(values, return_inverse=True)[1]
-
-
-def join(first: Indices, second: Indices) -> Indices:
-    """The finest numbering that keeps together what either numbering does."""
-    offset = int(first.max()) + 1
-    return _components(first, second + offset, offset + int(second.max()) + 1)[first]
-
-
-def _components(starts: Indices, ends: Indices, size: int) -> Indices:
-    links = coo_array((np.ones(len(starts), bool), (starts, ends)), shape=(size, size))
-    return np.asarray(connected_components(links, directed=False)[1], dtype=np.intp)
-
-
 def _exact_key(tile: Pixels) -> int:
     """Hashes the one of the eight orientations whose top row sorts first, trying all that tie."""
     turns = [np.rot90(side, turn) for side in (tile, tile.transpose(1, 0, 2)) for turn in range(4)]
@@ -104,7 +87,7 @@ def _merge(small: RowFile) -> Indices:
         # Batches of like stretches are sampled together.
         batches = _chunks(pairs[tried[np.lexsort(pairs[tried, 2:4].T)]], _STEP)
         links = sets[np.concatenate(spread(lambda batch: _confirm(small, batch), batches))[:, :2]]
-        merged = _components(links[:, 0], links[:, 1], len(misses))
+        merged = components(links[:, 0], links[:, 1], len(misses))
         misses = np.where(np.bincount(merged) > 1, 0, np.bincount(merged, misses))
         sets, pairs = merged[sets], np.delete(pairs, tried, axis=0)
     return sets

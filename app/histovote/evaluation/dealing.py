@@ -6,11 +6,9 @@ every version of NumPy.
 
 import hashlib
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-from histovote.arrays import Indices
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,14 +18,6 @@ class Unit:
     tiles: list[int]
     counts: Counter[int]
     """Its tiles by class."""
-
-
-def gather(owners: Indices) -> list[list[int]]:
-    """The tiles of each owner, in the order of their first tiles."""
-    members: dict[int, list[int]] = defaultdict(list)
-    for index, owner in enumerate(owners.tolist()):
-        members[owner].append(index)
-    return list(members.values())
 
 
 def deal(units: Sequence[Unit], shares: Sequence[float], salt: str, *, first_has_all: bool) -> list[list[Unit]]:

@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 
 from histovote.evaluation.copies import link_copies
-from histovote.evaluation.dealing import gather
 from histovote.evaluation.labelled import Labelled
+from histovote.evaluation.numbering import gather
 from histovote.evaluation.store import read_each
 from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile

@@ -7,8 +7,7 @@ from pathlib import Path
 from histovote.errors import InputError
 from histovote.evaluation.classes import class_name
 from histovote.evaluation.table import PARTS, Part, Row, read_csv
-from histovote.imaging.decode import IMAGE_SUFFIXES
-from histovote.imaging.files import find_images
+from histovote.imaging.files import IMAGE_SUFFIXES, find_images
 
 LABELS_FILE = "labels.csv"
 

@@ -1,9 +1,7 @@
 """What a model, its rules and its members said of labelled tiles: all that a report is computed from."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +9,8 @@ from numpy.typing import NDArray
 
 from histovote.arrays import Flags, Floats, Indices
 from histovote.errors import InputError
-from histovote.evaluation.copies import Keys, join, numbered
+from histovote.evaluation.copies import Keys
+from histovote.evaluation.numbering import join, numbered
 
 MODEL = "model"
 """The predictor that is served. The others are `rule:NAME`, `member:NAME`, `baseline:NAME` and `COLOUR`."""
@@ -92,23 +91,6 @@ class Outcomes:
             unreadable=tuple(problem for part in parts for problem in part.unreadable),
             **arrays,
         )
-
-    def save(self, path: Path) -> None:
-        """Write an `.npz` file, which appears only when it is whole. It holds file names: keep it out of a version."""
-        arrays = self._arrays()
-        rest = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in arrays}
-        draft = path.with_name(path.name + ".part")
-        with draft.open("wb") as file:
-            np.savez_compressed(file, rest=json.dumps(rest).encode(), **arrays)
-        draft.replace(path)
-
-    @classmethod
-    def load(cls, path: Path) -> "Outcomes":
-        with np.load(path) as file:
-            values = dict(file)
-        rest = json.loads(values.pop("rest").item())
-        values |= {name: tuple(value) if isinstance(value, list) else value for name, value in rest.items()}
-        return cls(**values)
 
     def _arrays(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}

@@ -1,6 +1,5 @@
 """Public sets of labelled tiles: download one, check it and unpack it."""
 
-import hashlib
 import http.client
 import shutil
 import tempfile
@@ -11,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from histovote.errors import InputError, UsageError
-from histovote.imaging.decode import IMAGE_SUFFIXES
-from histovote.imaging.files import is_junk
+from histovote.imaging.files import IMAGE_SUFFIXES, is_junk
+from histovote.model.integrity import hash_file
 from histovote.model.paths import check_inside
 
 Progress = Callable[[int], object]
@@ -92,10 +91,9 @@ def _download(url: str, path: Path, size: int, progress: Progress) -> None:
 
 
 def _fault(archive: Path, public: PublicSet) -> str | None:
-    with archive.open("rb") as file:
-        if (size := archive.stat().st_size) != public.size:
-            return f"it has {size:,} bytes, not {public.size:,}"
-        found = hashlib.file_digest(file, "sha256").hexdigest()
+    if (size := archive.stat().st_size) != public.size:
+        return f"it has {size:,} bytes, not {public.size:,}"
+    found = hash_file(archive)
     return None if found == public.sha256 else f"its SHA-256 is {found}, not {public.sha256}"
 
 

@@ -93,9 +93,8 @@ def _unseen(folder: Path, tiles: RowFile) -> tuple[Indices, list[str]]:
     """Members are too sure of the tiles that they learnt from, and calibrating on those would promise too much."""
     fresh = np.flatnonzero(~were_seen(folder, np.concatenate([exact_keys(batch) for batch in in_batches(tiles)])))
     seen = len(tiles) - len(fresh)
-    notes = [f"{seen:,} of {len(tiles):,} tiles were left out, since the model was trained or tuned on them."] * bool(
-        seen
-    )
+    note = f"{seen:,} of {len(tiles):,} tiles were left out, since the model was trained or tuned on them."
+    notes = [note] if seen else []
     if len(fresh) < MIN_TILES:
         need = f"Calibration needs at least {MIN_TILES} labelled tiles that are new to the model, and has {len(fresh)}."
         raise InputError("too_few_tiles", " ".join([need, *notes]))

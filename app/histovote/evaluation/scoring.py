@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from histovote.arrays import Indices, Pixels
 from histovote.evaluation.colour import colour_features, crossed_baseline, trained_baseline
-from histovote.evaluation.copies import join, link_copies, numbered
+from histovote.evaluation.copies import link_copies
 from histovote.evaluation.labelled import Labelled
+from histovote.evaluation.numbering import join, numbered
 from histovote.evaluation.outcomes import COLOUR, MODEL, Outcomes
 from histovote.evaluation.seen import were_seen
 from histovote.evaluation.store import Rows, unusable

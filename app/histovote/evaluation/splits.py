@@ -8,9 +8,10 @@ import numpy as np
 
 from histovote.arrays import Indices
 from histovote.errors import InputError, UsageError
-from histovote.evaluation.copies import find_copies, join, numbered
-from histovote.evaluation.dealing import Unit, deal, gather
+from histovote.evaluation.copies import find_copies
+from histovote.evaluation.dealing import Unit, deal
 from histovote.evaluation.labelled import Labelled
+from histovote.evaluation.numbering import gather, join, numbered
 from histovote.evaluation.store import Rows
 
 _FOLD_ATTEMPTS = 50

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from histovote.errors import HistovoteError, InputError
-from histovote.imaging.decode import IMAGE_SUFFIXES
+from histovote.imaging.files import IMAGE_SUFFIXES
 from histovote.imaging.resample import check_mpp
 
 Part = Literal["train", "validation", "test"]

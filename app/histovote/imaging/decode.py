@@ -13,13 +13,12 @@ from PIL import ExifTags, Image
 
 from histovote.errors import InputError
 from histovote.imaging import refusals
-from histovote.imaging.files import IMAGE_SUFFIXES
 from histovote.imaging.formats import array, pillow, plain, tiff_baseline
 from histovote.imaging.formats.signatures import SIGNATURE_BYTES, find_format
+from histovote.imaging.orientation import is_transposed, upright
 from histovote.imaging.picture import MAX_PIXELS, Header, Picture, check_bytes, max_bytes
-from histovote.imaging.profiles import is_transposed, upright
 
-__all__ = ["IMAGE_SUFFIXES", "MAX_PIXELS", "Picture", "Source", "peek_size", "read_image"]
+__all__ = ["MAX_PIXELS", "Picture", "Source", "peek_size", "read_image"]
 
 Source = bytes | str | os.PathLike[str] | Image.Image | np.ndarray | Picture
 

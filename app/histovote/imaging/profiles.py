@@ -1,4 +1,4 @@
-"""The policy on ICC profiles and orientation tags.
+"""The policy on ICC profiles.
 
 A profile that names a colour space (Adobe RGB, Display P3, a press's inks) shows that the pixels were re-encoded, and
 is undone. A scanner's calibration is not applied: training tiles and slides are read as the scanner stored them.
@@ -9,8 +9,6 @@ import io
 
 import numpy as np
 from PIL import Image, ImageCms
-
-from histovote.arrays import Pixels
 
 
 @functools.lru_cache(maxsize=8)
@@ -37,19 +35,3 @@ def _changes_nothing(transform: ImageCms.ImageCmsTransform) -> bool:
     """The many sRGB profiles differ only in rounding, which must not change an answer."""
     colours = (np.indices((4, 4, 4)).reshape(3, 8, 8).transpose(1, 2, 0) * 60 + 50).astype(np.uint8)
     return bool(np.abs(np.asarray(transform.apply(Image.fromarray(colours)), int) - colours).max() <= 1)
-
-
-def is_transposed(orientation: int) -> bool:
-    """Whether a TIFF or Exif orientation swaps height and width."""
-    return orientation in (5, 6, 7, 8)
-
-
-def upright(pixels: Pixels, orientation: int) -> Pixels:
-    """Turn pixels as viewers do, so that windows and evidence maps lie where the user sees them."""
-    if is_transposed(orientation):
-        pixels = pixels.swapaxes(0, 1)
-    if orientation in (2, 3, 6, 7):
-        pixels = pixels[:, ::-1]
-    if orientation in (3, 4, 7, 8):
-        pixels = pixels[::-1]
-    return np.ascontiguousarray(pixels)

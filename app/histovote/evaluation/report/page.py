@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 
 import jinja2
-from PIL import Image
 
 from histovote.errors import InputError
 from histovote.evaluation.intervals import RESAMPLES
@@ -15,7 +14,7 @@ from histovote.evaluation.metrics import BINS
 from histovote.evaluation.report import charts
 from histovote.evaluation.report.findings import Findings
 from histovote.imaging.decode import read_image
-from histovote.imaging.resample import resize
+from histovote.imaging.preview import shrink
 
 _THUMBNAIL = 192
 
@@ -50,7 +49,6 @@ def _thumbnail(path: str) -> str | None:
     except InputError:
         # The file has gone since it was scored, and its picture is not worth the whole report.
         return None
-    height, width = (max(1, side * _THUMBNAIL // max(pixels.shape[:2])) for side in pixels.shape[:2])
     buffer = io.BytesIO()
-    Image.fromarray(resize(pixels, height, width)).save(buffer, "JPEG", quality=88)
+    shrink(pixels, _THUMBNAIL).save(buffer, "JPEG", quality=88)
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()

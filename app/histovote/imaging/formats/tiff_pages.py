@@ -13,8 +13,8 @@ from histovote.errors import InputError
 from histovote.imaging import refusals
 from histovote.imaging.formats import pillow
 from histovote.imaging.formats.plain import PARSERS
+from histovote.imaging.orientation import is_transposed, upright
 from histovote.imaging.picture import MAX_PIXELS, check_bytes
-from histovote.imaging.profiles import is_transposed, upright
 from histovote.imaging.samples import Alpha, Samples, to_rgb
 
 _BYTE_CODECS = {

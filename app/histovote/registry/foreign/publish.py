@@ -12,6 +12,7 @@ from histovote.errors import HistovoteError, ModelError, UsageError
 from histovote.imaging.resample import check_mpp
 from histovote.model.card import Card, Graph, Member
 from histovote.model.cpu import CpuGraph
+from histovote.model.fusion import softmax
 from histovote.model.integrity import hash_file, seal, self_test_tiles
 from histovote.registry.foreign.network import load_network
 from histovote.registry.foreign.probe import Answers, ask
@@ -105,6 +106,6 @@ def _probabilities(answers: Answers) -> Floats:
     if scores.shape[1] == 1:
         scores = np.hstack([0 * scores if answers.kind == "logits" else 1 - scores, scores])
     if answers.kind == "logits":
-        scores = np.exp(scores - scores.max(1, keepdims=True))
+        return softmax(scores)
     probabilities: Floats = scores / scores.sum(1, keepdims=True)
     return probabilities

@@ -1,0 +1,35 @@
+"""Numberings: a number for each tile, shared by the tiles that belong together, as copies and groups do."""
+
+from collections import defaultdict
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from histovote.arrays import Indices
+
+
+def numbered(values: ArrayLike) -> Indices:
+    """A number from 0 for each different value."""
+    return np.unique(values, return_inverse=True)[1]
+
+
+def join(first: Indices, second: Indices) -> Indices:
+    """The finest numbering that keeps together what either numbering does."""
+    offset = int(first.max()) + 1
+    return components(first, second + offset, offset + int(second.max()) + 1)[first]
+
+
+def components(starts: Indices, ends: Indices, size: int) -> Indices:
+    """A number for each of `size` points, shared by those that these links connect."""
+    links = coo_array((np.ones(len(starts), bool), (starts, ends)), shape=(size, size))
+    return np.asarray(connected_components(links, directed=False)[1], dtype=np.intp)
+
+
+def gather(owners: Indices) -> list[list[int]]:
+    """The tiles of each owner, in the order of their first tiles."""
+    members: dict[int, list[int]] = defaultdict(list)
+    for index, owner in enumerate(owners.tolist()):
+        members[owner].append(index)
+    return list(members.values())
