@@ -17,8 +17,18 @@ if TYPE_CHECKING:
 
 format_option = click.option("--format", "form", type=click.Choice(["table", "json"]), default="table")
 
+_MOVE_DEFAULT = "To promote a version, or roll back to one: histovote models alias NAME default VERSION"
 
-@click.group()
+
+class _Commands(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        # For `promote`, click's own guess is `remove`.
+        if cmd_name in ("promote", "rollback"):
+            raise click.UsageError(f"No such command {cmd_name!r}. {_MOVE_DEFAULT}", ctx)
+        return super().get_command(ctx, cmd_name)
+
+
+@click.group(cls=_Commands)
 def models() -> None:
     """List, promote, verify, carry and remove model versions.
 
@@ -85,12 +95,14 @@ def show(ref: str, form: str, registry: Path | None) -> None:
 @click.option("--delete", is_flag=True, help="Drop the alias. It takes no VERSION.")
 @registry_option
 def alias(name: str, alias: str, version: int | None, delete: bool, registry: Path | None) -> None:
-    """Check a version and point an alias at it. A running service follows.
+    """Promote or roll back: point an alias at a version.
+
+    The version is checked first, and a running service follows.
 
     To promote version 2 of lab: histovote models alias lab default 2
     """
     if delete == (version is not None):
-        raise click.UsageError("Give either a VERSION or --delete.")
+        raise click.UsageError(f"Give either a VERSION or --delete. {_MOVE_DEFAULT}")
     store = _registry(registry)
     before = store.aliases(name).get(alias)
     if version is None:

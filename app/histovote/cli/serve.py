@@ -36,7 +36,7 @@ def _matching(pattern: str, rule: str) -> Callable[[click.Context, click.Paramet
     return check
 
 
-@click.command()
+@click.command(context_settings={"allow_extra_args": True})
 @_setting(
     "host",
     str,
@@ -69,7 +69,13 @@ def _matching(pattern: str, rule: str) -> Callable[[click.Context, click.Paramet
 @_setting("shutdown_delay", click.IntRange(min=0), "Seconds to keep serving after SIGTERM, while not ready.")
 @_setting("log_level", click.Choice(["debug", "info", "warning", "error"], case_sensitive=False), "debug adds probes.")
 def serve(**options: Any) -> None:
-    """Classify tiles over HTTP."""
+    """Classify tiles over HTTP, and on a web page.
+
+    Every model in the registry is served. --model picks the one that answers when none is named.
+    """
+    if extra := click.get_current_context().args:
+        raise click.UsageError(f"serve takes only options. To choose a model: --model {extra[0]}")
+
     from histovote.service.server import run
 
     run(Settings(**options))
