@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from histovote.cli.options import registry_option
+from histovote.cli.published import say_how_to_serve
 
 if TYPE_CHECKING:
     from histovote.registry.foreign.settings import Settings
@@ -71,8 +72,7 @@ def import_(files: tuple[Path, ...], name: str | None, registry: Path | None, **
             raise click.UsageError(f"{files[0]} is not a pack. To import it as ONNX, give --name and --classes.")
         version = import_onnx(store, files, name, _settings(**options))
     click.echo(f"{version} is in {store.root}.\nDigest: {version.digest()}")
-    if store.aliases(version.name).get("default") != version.number:
-        click.echo(f"To serve it: histovote models alias {version.name} default {version.number}")
+    say_how_to_serve(version, store)
     if version.card().trust is None:
         click.echo(f"It is not calibrated. To fit that on labelled tiles: histovote calibrate DATA --model {version}")
 

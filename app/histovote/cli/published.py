@@ -1,5 +1,6 @@
 """What a command says once it has published a version."""
 
+import shlex
 from typing import TYPE_CHECKING
 
 import click
@@ -9,8 +10,19 @@ if TYPE_CHECKING:
 
 
 def announce(version: "Version", registry: "Registry") -> None:
+    click.echo(f"Published {version}")
+    say_how_to_serve(version, registry)
+
+
+def say_how_to_serve(version: "Version", registry: "Registry") -> None:
+    """The command names the registry unless it is the usual one, so that it works as it is pasted."""
+    from histovote.registry import Registry
     from histovote.registry.refs import DEFAULT_ALIAS
 
-    click.echo(f"Published {version}")
-    if registry.aliases(version.name).get(DEFAULT_ALIAS) != version.number:
-        click.echo(f"To serve it: histovote models alias {version.name} {DEFAULT_ALIAS} {version.number}")
+    if registry.aliases(version.name).get(DEFAULT_ALIAS) == version.number:
+        command = ["serve", "--model", version.name]
+    else:
+        command = ["models", "alias", version.name, DEFAULT_ALIAS, str(version.number)]
+    if registry.root != Registry().root:
+        command += ["--registry", str(registry.root)]
+    click.echo(f"To serve it: histovote {shlex.join(command)}")
