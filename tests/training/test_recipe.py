@@ -50,7 +50,10 @@ def test_text_needs_no_quotes(file, text, value):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ("epoch=3", "epoch: no such setting"),
+        ("epoch=3", "epoch: no such setting. Did you mean epochs"),
+        ("tilesize=96", "Did you mean tile_size"),
+        ("validation=0.2", "Did you mean split.validation"),
+        ("zebra=1", r"no such setting\.$"),
         ("augment.wrap=1", "augment.wrap: no such setting"),
         ("rate=0,001", "'0,001'"),
         ("epochs=0", "greater than 0"),

@@ -1,6 +1,7 @@
 """Reads a recipe file and applies `--set` to it."""
 
 import copy
+import difflib
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,11 +10,18 @@ from typing import Any
 from pydantic import ValidationError
 
 from histovote.errors import UsageError
-from histovote_train.settings import MemberSettings, Recipe
+from histovote_train.settings import Augment, MemberSettings, Recipe, SplitSettings
 
 Table = dict[str, Any]
 
 _BUILT_IN = Path(__file__).parent / "recipes"
+
+# Each setting's last word, and the key that `--set` takes for it.
+_KEYS = {
+    word: f"{table}{word}"
+    for table, record in (("split.", SplitSettings), ("augment.", Augment), ("", MemberSettings), ("", Recipe))
+    for word in record.model_fields
+} | {"only": "only"}
 
 
 def recipe_names() -> list[str]:
@@ -45,8 +53,12 @@ def load_recipe(name_or_file: str | Path, changes: Iterable[str] = ()) -> Recipe
 def bad_settings(error: ValidationError) -> UsageError:
     """Says which key is wrong, in a recipe's own terms."""
     first = error.errors()[0]
-    cause = "no such setting" if first["type"] == "extra_forbidden" else f"{first['msg']}, not {first['input']!r}"
-    return UsageError("bad_recipe", f"Recipe setting {'.'.join(map(str, first['loc']))}: {cause}.")
+    key = ".".join(map(str, first["loc"]))
+    if first["type"] != "extra_forbidden":
+        return UsageError("bad_recipe", f"Recipe setting {key}: {first['msg']}, not {first['input']!r}.")
+    near = difflib.get_close_matches(str(first["loc"][-1]), _KEYS, n=1, cutoff=0.7)
+    guess = f" Did you mean {_KEYS[near[0]]}?" if near and first["loc"][0] != "options" else ""
+    return UsageError("bad_recipe", f"Recipe setting {key}: no such setting.{guess}")
 
 
 def recipe_path(name_or_file: str | Path) -> Path:
