@@ -139,10 +139,10 @@ def cost_rows(model: Model, tiles: Pixels) -> Iterator[list[str]]:
         features = {member: model.engine.run(batch, [member])[0]["features"] for member in weights}
         images = [Prepared(number, "tile.png", model.prepare(tile)) for number, tile in enumerate(batch)]
         scores = model.score(batch)
-        results = model.describe_all(images, scores)
+        results = model.describe(images, scores)
         steps = [
             lambda: reject(measure(batch), probe(weights, features) if weights else None, rejection),  # noqa: B023
-            lambda: model.describe_all(images, scores),  # noqa: B023
+            lambda: model.describe(images, scores),  # noqa: B023
             lambda: [result.model_dump_json() for result in results],  # noqa: B023
         ]
         yield [str(len(batch)), *(f"{median_seconds(step, 0.3) / len(batch) * 1e6:.0f}" for step in steps)]

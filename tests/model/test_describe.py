@@ -20,9 +20,8 @@ def answer(model, windows, size=None, **options):
         np.array(["glass" in rest for _, *rest in windows]),
         np.zeros(len(rows), bool),
     )
-    return model.describe(
-        model.prepare(make_tile(size=size or (64, 64 * len(rows)))), scores, index=0, source=None, **options
-    )
+    image = Prepared(0, None, model.prepare(make_tile(size=size or (64, 64 * len(rows)))))
+    return model.describe([image], scores, **options)[0]
 
 
 def test_several_plausible_classes_are_uncertain_and_listed_likeliest_first(model):
@@ -96,7 +95,7 @@ def test_images_described_together_match_those_described_apart(model):
     images = [make_tile("tumor"), make_mosaic([["tumor", "empty"]]), make_tile("lympho", 96), make_tile("empty")]
     prepared = [Prepared(number, "a.png", model.prepare(image)) for number, image in enumerate(images)]
     parts = [model.score(image.windows.tiles()) for image in prepared]
-    apart = [model.describe_all([image], part, grid=True)[0] for image, part in zip(prepared, parts, strict=True)]
-    assert model.describe_all(prepared, Scores.join(parts), grid=True) == apart
+    apart = [model.describe([image], part, grid=True)[0] for image, part in zip(prepared, parts, strict=True)]
+    assert model.describe(prepared, Scores.join(parts), grid=True) == apart
     with pytest.raises(ValueError, match="don't match"):
-        model.describe_all(prepared, parts[0])
+        model.describe(prepared, parts[0])

@@ -57,7 +57,7 @@ def test_a_lone_tile_runs_at_once_and_waiting_ones_share_batches(model, gate):
     "large", [[TILE] * 20 * ROUND, [make_tile(size=(64 * 20, 64 * ROUND))]], ids=["files", "region"]
 )
 def test_a_large_request_does_not_starve_a_small_one(model, gate, monkeypatch, large, cascade):
-    describe, seen = Model.describe_all, []
+    describe, seen = Model.describe, []
 
     def spy(self, images, scores, **options):
         if options["grid"]:
@@ -72,7 +72,7 @@ def test_a_large_request_does_not_starve_a_small_one(model, gate, monkeypatch, l
         gate.opened.set()
         await asyncio.gather(first, second)
 
-    monkeypatch.setattr(Model, "describe_all", spy)
+    monkeypatch.setattr(Model, "describe", spy)
     asyncio.run(scenario())
     assert seen[0] < sum(gate.batches) / 2
 

@@ -111,7 +111,7 @@ def _middle(model: Model, windows: Windows) -> Pixels:
 def _answer(model: Model, images: Sequence[Prepared], served: FusionRule) -> dict[str, NDArray[Any]]:
     """These images' columns of `Outcomes`."""
     scores = Scores.join([model.score(tiles) for tiles in tile_batches([image.windows for image in images])])
-    results = {rule: model.describe_all(images, scores, fusion=rule) for rule in FUSION_RULES}
+    results = {rule: model.describe(images, scores, fusion=rule) for rule in FUSION_RULES}
     answers: list[list[Any]] = [
         [result, *(results[rule][row] for rule in FUSION_RULES), *(result.members or {}).values()]
         for row, result in enumerate(results[served])

@@ -133,7 +133,7 @@ def check_size(image: Prepared) -> None:
 def gather(model: "Model", image: Prepared, parts: Sequence[Part], label: str | None, rule: FusionRule) -> Evidence:
     """An image's evidence, from what `score_with_maps` made of its windows, in order."""
     scores = Scores.join([each for each, _ in parts])
-    result = model.describe_all([image], scores, fusion=rule)[0]
+    result = model.describe([image], scores, fusion=rule)[0]
     likeliest = _likeliest(result)
     label = label or likeliest
     columns = [model.classes.index(name) for name in (label, likeliest)]

@@ -110,7 +110,7 @@ class Model:
         if images := [item for item in batch if isinstance(item, Prepared)]:
             batches = tile_batches([image.windows for image in images])
             scores = Scores.join([self.score(tiles, cascade) for tiles in batches])
-            results += self.describe_all(images, scores, fusion=rule, grid=grid)
+            results += self.describe(images, scores, fusion=rule, grid=grid)
         return sorted(results, key=lambda result: result.index)
 
     def explain(
@@ -140,20 +140,7 @@ class Model:
         return judge(scores, self.rule(fusion), self.card.trust)
 
     def describe(
-        self,
-        windows: Windows,
-        scores: Scores,
-        *,
-        index: int,
-        source: str | None,
-        fusion: FusionRule | None = None,
-        grid: bool = False,
-    ) -> Result:
-        """One image's result, from its windows' scores."""
-        return self.describe_all([Prepared(index, source, windows)], scores, fusion=fusion, grid=grid)[0]
-
-    def describe_all(
         self, images: Sequence[Prepared], scores: Scores, *, fusion: FusionRule | None = None, grid: bool = False
     ) -> list[Result]:
-        """Many images' results, far faster than one by one. `scores` holds their windows, image after image."""
+        """A result for each image. `scores` holds their windows, image after image."""
         return describe(self.card, images, scores, self.rule(fusion), grid)

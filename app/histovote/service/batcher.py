@@ -160,7 +160,7 @@ class Batcher:
                     finished[options.fusion, options.grid].append((item, Prepared(item.index, item.name, item.windows)))
         for (fusion, grid), group in finished.items():
             joined = Scores.join([item.scores[number] for item, _ in group for number in range(len(item.scores))])
-            results = first.model.describe_all([image for _, image in group], joined, fusion=fusion, grid=grid)
+            results = first.model.describe([image for _, image in group], joined, fusion=fusion, grid=grid)
             for (item, _), result in zip(group, results, strict=True):
                 item.job.results.append(result)
 
