@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageDraw, ImageFilter
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from histovote.model.integrity import self_test_tiles
 from histovote.model.looks import measure
@@ -85,6 +85,20 @@ def test_glass_of_any_tint_is_rejected_only_by_a_model_with_no_class_for_it(mode
 @pytest.mark.parametrize("colour", [(0, 0, 0), (128, 128, 128), (255, 0, 0), (120, 170, 235), (200, 110, 170)])
 def test_a_flat_colour_is_not_glass(model, colour):
     assert "" not in reasons(model, [np.full((64, 64, 3), colour, np.uint8)])
+
+
+@pytest.mark.parametrize("top", range(0, 30, 4))
+def test_a_line_of_print_is_not_glass_wherever_it_falls(top):
+    page = Image.new("RGB", (150, 150), "white")
+    ImageDraw.Draw(page).text((5, top), "Page 12 of the report", "black", ImageFont.load_default(14))
+    assert not measure(np.asarray(page)[None]).blank[0]
+
+
+@pytest.mark.parametrize(("colour", "side"), [((40, 40, 40), 6), ((75, 40, 120), 12)], ids=["dust", "nucleus"])
+def test_glass_with_a_speck_is_still_glass(colour, side):
+    tile = np.full((150, 150, 3), 240, np.uint8)
+    tile[40 : 40 + side, 40 : 40 + side] = colour
+    assert measure(tile[None]).blank[0]
 
 
 def test_members_without_features_still_reject_by_looks(tmp_path):

@@ -19,6 +19,9 @@ MARK = 0.08
 BLANK_MARKS = 0.03
 """A tile with fewer marks than this share is flat. Dust on glass stays below it."""
 
+BLANK_INK = 0.005
+"""The share of a blank tile that may be black or dark grey. A line of print is over it, and dust on glass under."""
+
 # As many tiles as keep their working arrays in a core's cache.
 _CHUNK = 16
 # From the densities of red, green and blue to: their mean, green's excess over the others, and blue's over red.
@@ -40,7 +43,7 @@ class Looks:
     marks: Floats
     """The share of pixels that stand out."""
     blank: Flags
-    """Flat, light and faintly tinted at most: glass."""
+    """Flat, light, faintly tinted at most, and with no print: glass."""
     colour: Floats
     """The mean difference between a pixel's channels, in grey levels."""
     stain: Floats
@@ -78,14 +81,24 @@ def _measure(tiles: Pixels) -> Looks:
     tint = levels.mean(2)
     # A dark and exact grey is likelier a greyscale picture than a dim scan.
     glassy = (tint.mean(1) >= np.where(colour < 0.5, 180, 140)) & (np.ptp(tint, axis=1) <= 45)
+    blank = glassy & (marks < BLANK_MARKS)
+    if blank.any():
+        blank[blank] = _ink(tiles[blank, ::2, ::2]) <= BLANK_INK
     detail, grain = _focus(lines)
-    return Looks(marks, glassy & (marks < BLANK_MARKS), colour, _stain(densities), _brown(densities), detail, grain)
+    return Looks(marks, blank, colour, _stain(densities), _brown(densities), detail, grain)
 
 
 def _marks(density: Floats) -> Floats:
     half = density.shape[1] // 2
     marks: Floats = (np.abs(density - np.partition(density, half)[:, half, None]) > MARK).mean(1, dtype=np.float32)
     return marks
+
+
+def _ink(tiles: Pixels) -> Floats:
+    """Read from the whole tile, since lines of print can fall between the grid's. Both dyes leave red above green."""
+    red, green = tiles[..., 0], tiles[..., 1]
+    ink: Floats = ((green < 128) & (red < green + 10)).mean((1, 2), dtype=np.float32)
+    return ink
 
 
 def _stain(densities: Floats) -> Floats:
