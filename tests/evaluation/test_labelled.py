@@ -178,3 +178,10 @@ def test_classes_are_matched_by_name(tmp_path):
         data.match(classes)
     with pytest.raises(UsageError, match="The model has no class 'muscle'"):
         data.match(classes, {"mus": "muscle"})
+
+
+def test_a_models_classes_may_keep_their_prefixes(tmp_path):
+    data = read_labelled(touch(tmp_path, "01_TUMOR/1.png", "02_STROMA/2.png"))
+    assert data.match(["02_STROMA", "01_TUMOR"]).labels.tolist() == [1, 0]
+    with pytest.raises(InputError, match="no class 'tumor'"):
+        data.match(["stroma", "1_tumor", "2_tumor"])

@@ -68,7 +68,10 @@ class Labelled:
             self.classes[_find(ours, self.classes, "The data")]: classes[_find(theirs, classes, "The model")]
             for ours, theirs in (mapping or {}).items()
         }
-        places = {tidy(name): place for place, name in enumerate(classes)}
+        # An imported model may keep the numeric prefixes that the data's classes have lost.
+        bare = [class_name(name) for name in classes]
+        places = {name: place for place, name in enumerate(bare) if bare.count(name) == 1}
+        places |= {tidy(name): place for place, name in enumerate(classes)}
         moves = np.array([places.get(tidy(renamed.get(name, name)), -1) for name in self.classes], dtype=np.intp)
         unknown = [self.classes[label] for label in np.unique(self.labels) if moves[label] < 0]
         if unknown:
