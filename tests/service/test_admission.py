@@ -49,6 +49,17 @@ def test_large_requests_leave_room_for_a_small_one(size, tiles):
         enter(5, 1)
 
 
+def test_a_body_larger_than_the_queue_and_a_small_one_do_not_shut_each_other_out():
+    admission = Admission(max_bytes=1600, max_tiles=160)
+    with admission.admit(50) as early, admission.admit(2000) as large:
+        early.add_bytes(50)
+        large.add_bytes(2000)
+        with admission.admit(50) as late:
+            late.add_bytes(50)
+        with pytest.raises(Refusal), admission.admit(500):
+            pass
+
+
 def test_an_idle_service_takes_a_request_larger_than_its_queue(start):
     client = start(queue_tiles=2, queue_mb=1)
     assert client.post(URL, files=form([encode(make_tile(size=256), "BMP")] * 8)).status_code == 200
@@ -64,7 +75,7 @@ def test_a_full_queue_answers_503_and_probes_still_answer(start, gate, limit, he
     with ThreadPoolExecutor() as threads:
         first = threads.submit(client.post, URL, content=held)
         wait_for(lambda: gate.batches)
-        refused = client.post(URL, content=TILE)
+        refused = client.post(URL, content=held)
         probes = [client.get(path).status_code for path in ("/health/live", "/health/ready", "/metrics")]
         gate.opened.set()
     assert (refused.status_code, refused.json()["error"]["code"]) == (503, "overloaded")

@@ -42,12 +42,14 @@ class Admission:
     def __init__(self, max_bytes: int, max_tiles: int) -> None:
         self.bytes = Budget(max_bytes)
         self.tiles = Budget(max_tiles)
+        self.most_bytes = max_bytes - 2 * self.bytes.share
+        """The most that one request is charged, so that a body larger than the queue doesn't shut out small ones."""
         self.lock = threading.Lock()
 
     @contextmanager
     def admit(self, length: int) -> Iterator["Ticket"]:
         """Refuse now a body that would not fit. Bytes are charged only as they arrive, so a stall holds none."""
-        self.bytes.check(max(1, length))
+        self.bytes.check(min(max(1, length), self.most_bytes))
         self.tiles.check(min(1 + length // (3 * _TILE_PIXELS), self.tiles.share))
         ticket = Ticket(self)
         try:
@@ -68,7 +70,7 @@ class Ticket:
 
     def add_bytes(self, size: int) -> None:
         with self._admission.lock:
-            self._bytes = self._admission.bytes.grow(self._bytes, self._bytes + size)
+            self._bytes = self._admission.bytes.grow(self._bytes, min(self._bytes + size, self._admission.most_bytes))
 
     def add_images(self, count: int) -> None:
         """Charge a tile for each."""

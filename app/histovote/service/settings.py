@@ -23,7 +23,7 @@ class Settings:
     max_files: int = 1000
     upload_timeout: float = 120
     queue_tiles: int = 4096
-    queue_mb: int = 256
+    queue_mb: int = 192
     model_memory_mb: int = 1024
     poll_interval: float = 0.5
     shutdown_delay: int = 0
