@@ -1,7 +1,9 @@
+import gc
 import os
 import subprocess
 import sys
 import threading
+import weakref
 
 import pytest
 
@@ -106,3 +108,12 @@ def test_a_forked_child_gets_a_pool_of_its_own():
         "os.wait()"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "7\n"
+
+
+def test_spread_keeps_no_answer():
+    gc.disable()
+    try:
+        answer = weakref.ref(spread(lambda _: set(), [0])[0])
+        assert answer() is None
+    finally:
+        gc.enable()

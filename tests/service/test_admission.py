@@ -1,4 +1,6 @@
+import asyncio
 import gc
+import io
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 from histovote.imaging.decode import Picture
 from histovote.model.model import Model
 from histovote.service.admission import Admission
+from histovote.service.batcher import Batcher
 from histovote.service.refusals import Refusal
 from histovote.service.uploads import Upload
 from tests.serving import encode, form, wait_for
@@ -109,12 +112,15 @@ def test_one_request_can_ask_for_only_so_much_work(client, gate, monkeypatch, li
 
 def test_no_upload_outlives_its_request_however_that_ends(client, monkeypatch):
     def held():
-        return [each for each in gc.get_objects() if type(each) in (Upload, Picture)]
+        objects = gc.get_objects()
+        files = [each for each in objects if type(each) is io.BytesIO and not each.closed and each.getvalue() == tiff]
+        return files + [each for each in objects if type(each) in (Upload, Picture)]
 
+    tiff = encode(make_tile(size=1100), "TIFF", compression="tiff_lzw")
     gc.collect()
     gc.disable()
     try:
-        assert client.post(URL, files=form([TILE, b"bad", REGION, REGION[:5000]])).status_code == 200
+        assert client.post(URL, files=form([TILE, b"bad", REGION, REGION[:5000], tiff])).status_code == 200
         whole = client.build_request("POST", URL, files=form([TILE, TILE]))
         headers = {"content-type": whole.headers["content-type"]}
         assert client.post(URL, content=whole.read()[:-50], headers=headers).status_code == 400
@@ -122,5 +128,27 @@ def test_no_upload_outlives_its_request_however_that_ends(client, monkeypatch):
         for file in (TILE, REGION):
             assert client.post(URL, files=form([file, file])).status_code == 500
         wait_for(lambda: not held(), 5)
+    finally:
+        gc.enable()
+
+
+def test_nor_does_one_when_two_regions_fail_together(client, monkeypatch):
+    both = asyncio.Barrier(2)
+
+    async def run(self, job):
+        if isinstance(job.waiting[0][0].source, bytes):
+            return await original(self, job)
+        await both.wait()
+        job.waiting.clear()
+        job.error = Refusal(500, "inference_failed", "Inference failed.")
+        raise job.error
+
+    original = Batcher.run
+    monkeypatch.setattr(Batcher, "run", run)
+    gc.collect()
+    gc.disable()
+    try:
+        assert client.post(URL, files=form([REGION] * 2)).status_code == 500
+        wait_for(lambda: not any(type(each) is Picture for each in gc.get_objects()), 5)
     finally:
         gc.enable()

@@ -45,7 +45,9 @@ def peek_size(data: bytes) -> tuple[int, int]:
 @contextmanager
 def _open(source: Source, max_pixels: int) -> Iterator[Header]:
     if isinstance(source, bytes | bytearray | memoryview):
-        yield from _open_file(io.BytesIO(source), max_pixels)
+        # Closed, since tifffile's objects form a cycle, which would keep the bytes until the next full collection.
+        with io.BytesIO(source) as memory:
+            yield from _open_file(memory, max_pixels)
     elif isinstance(source, str | os.PathLike):
         with _open_path(Path(source)) as file:
             yield from _open_file(file, max_pixels)

@@ -91,7 +91,7 @@ def spread(function: Callable[[Item], Answer], items: Iterable[Item]) -> list[An
         while waiting and not errors:
             # Two threads on two jobs do more than two on one, where the first to finish must wait for the other.
             if helping and pool().wanted:
-                helpers.append(pool().lend(partial(work, True)))
+                helpers.append(pool().lend(partial(work, True)))  # noqa: F821 - deleted only after every helper
                 return
             try:
                 index, item = waiting.popleft()
@@ -110,6 +110,7 @@ def spread(function: Callable[[Item], Answer], items: Iterable[Item]) -> list[An
         while helpers:
             if not (helper := helpers.pop()).cancel():
                 helper.result()
+        del work  # It refers to itself, and that cycle would keep the answers until a collection.
     if errors:
         raise errors[0]
     return [answers[index] for index in range(len(answers))]

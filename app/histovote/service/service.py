@@ -109,6 +109,9 @@ class Service:
                 group.create_task(work())
                 group.create_task(work())
         except ExceptionGroup as errors:
+            # A job holds its error, whose traceback holds the job. The gateway breaks that cycle for the first only.
+            for other in errors.exceptions[1:]:
+                other.__traceback__ = None
             raise errors.exceptions[0] from None
         return results
 
