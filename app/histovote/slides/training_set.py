@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from histovote.errors import HistovoteError
 from histovote.imaging.files import find_images
-from histovote.registry.disk import move_durably
+from histovote.registry.disk import move_durably, replacing
 from histovote.slides.naming import file_name, name_slides
 from histovote.slides.summary import Origin
 from histovote.slides.troubles import writing
@@ -63,9 +63,8 @@ def claim_name(out: Path, path: Path) -> str:
         except ValidationError as error:
             raise HistovoteError("not_a_set", f"{record} is damaged. Delete it, or use another --out.") from error
         (name,) = name_slides([path], origins)
-        draft = record.with_suffix(".new")
-        draft.write_bytes(_ORIGINS.dump_json(origins | {name: Origin.of(path)}, indent=2))
-        move_durably(draft, record)
+        with replacing(record) as draft:
+            draft.write_bytes(_ORIGINS.dump_json(origins | {name: Origin.of(path)}, indent=2))
     return name
 
 
