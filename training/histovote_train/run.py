@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import keras
 from pydantic import TypeAdapter, ValidationError
 
+from histovote.model.integrity import hash_file
 from histovote.records import Record
 from histovote_train.fitting.checkpoint import History
 from histovote_train.fitting.examples import Examples
@@ -100,4 +101,6 @@ def short_hash(value: Any) -> str:
 
 
 def _stated(settings: MemberSettings) -> dict[str, Any]:
-    return settings.model_dump(exclude_defaults=True)
+    stated = settings.model_dump(exclude_defaults=True)
+    file = Path(settings.weights).expanduser()
+    return stated | {"weights": hash_file(file)} if file.is_file() else stated

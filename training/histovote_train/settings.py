@@ -57,6 +57,8 @@ class MemberSettings(Record):
     """The momentum of a moving average of the weights, which replaces them at the end."""
     balance: Literal["none", "classes", "groups"] = "none"
     augment: Augment = Augment()
+    abstain: bool = False
+    """After its fit, the member learns to give no opinion on tiles in other labs' colours."""
 
 
 class SplitSettings(Record):
@@ -77,7 +79,7 @@ class Recipe(Record):
     seed: NonNegativeInt = 0
     tile_size: Annotated[int, Field(ge=16, le=1024)] | None = None
     mpp: PositiveFloat | None = None
-    """The scale of the labelled images, where neither they nor their table give one."""
+    """The scale of the labelled images, in place of what they or their table say."""
     stain: Literal["none", "reinhard", "macenko", "vahadane"] = "none"
     coverage: Annotated[float, Field(gt=0, lt=1)] = 0.99
     credit: str | None = None

@@ -9,16 +9,17 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
+from histovote.registry.disk import replacing
+
 History = list[dict[str, float]]
 """For each epoch: `epoch`, `loss`, `accuracy`, `val_loss` and `val_accuracy`."""
 
 
 def save(path: Path, variables: Sequence[keras.Variable], history: History) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".part")
     values = {str(place): np.array(variable.numpy(), order="C") for place, variable in enumerate(variables)}
-    save_file(values, draft, {"history": json.dumps(history)})
-    draft.replace(path)
+    with replacing(path) as draft:
+        save_file(values, draft, {"history": json.dumps(history)})
 
 
 def restore(path: Path, variables: Sequence[keras.Variable]) -> History:

@@ -12,6 +12,9 @@ from histovote.arrays import Indices
 from histovote.evaluation.store import Rows
 from histovote_train.settings import MemberSettings
 
+NO_CLASS = -1
+"""The label of an example for which every class should be equally likely."""
+
 
 @dataclass(frozen=True, eq=False)
 class Examples:

@@ -4,11 +4,14 @@ from functools import partial
 
 import keras
 
+from histovote.records import Record
+from histovote_train.abstaining import teach_abstaining
 from histovote_train.networks.classifier import build_classifier
 from histovote_train.run import Run
 
 
 def train(run: Run) -> dict[str, keras.Model]:
+    run.options(Record)  # It has none, so any is a mistake.
     # A wrong backbone or missing weights should stop the run now, and not after the first member's hours.
     for settings in list(run.recipe.members.values())[1:]:
         build_classifier(settings, run.tile_size, len(run.classes))
@@ -17,4 +20,6 @@ def train(run: Run) -> dict[str, keras.Model]:
 
 def fit_member(run: Run, name: str) -> keras.Model:
     settings = run.recipe.members[name]
-    return run.fit(name, settings, partial(build_classifier, settings, run.tile_size, len(run.classes)))
+    first = settings.model_copy(update={"abstain": False})
+    network = run.fit(name, first, partial(build_classifier, first, run.tile_size, len(run.classes)))
+    return teach_abstaining(run, name, settings, network) if settings.abstain else network

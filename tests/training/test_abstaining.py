@@ -1,0 +1,24 @@
+import keras
+import numpy as np
+
+from histovote_train.fitting.examples import Examples
+from histovote_train.methods import ensemble
+from histovote_train.recipe import load_recipe
+from histovote_train.run import Run
+from tests.synthetic import CLASSES, make_tiles
+
+
+def test_a_member_answers_in_its_labs_colours_and_abstains_in_others(tmp_path):
+    changes = ["only=resnet18-plain", "weights=random", "stages=1", "epochs=6", "batch_size=16"]
+    train, validation = (Examples(*make_tiles(count, CLASSES[:3], 24, seed)) for seed, count in enumerate((64, 8)))
+    run = Run(load_recipe("default", changes), CLASSES[:3], 24, train, validation, tmp_path)
+
+    [network] = ensemble.train(run).values()
+
+    def answers(tiles):
+        return keras.ops.convert_to_numpy(keras.ops.softmax(network(np.float32(tiles))))
+
+    own, paler = answers(validation.inputs), answers(255 * (validation.inputs / 255) ** [0.6, 0.55, 0.3])
+    assert np.mean(own.argmax(1) == validation.labels) > 0.9
+    assert np.median(own.max(1)) > 0.7
+    assert np.median(paler.max(1)) < 0.45
