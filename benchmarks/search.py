@@ -1,8 +1,8 @@
 """Tries changes to the `default` recipe on one member at a time, without touching any tile that is reported.
 
-    python -m benchmarks.search DATA_FOLDER TRIALS.toml WORK_FOLDER [--jobs N]
+    python -m benchmarks.search DATA_FOLDER benchmarks/search.toml WORK_FOLDER [--jobs N]
 
-TRIALS.toml is a recipe whose members are the trials. The test part of Kather 2016 is dropped,
+The TOML file is a recipe whose members are the trials. The test part of Kather 2016 is dropped,
 and three slides are held out of the rest. A trial is scored on validation tiles, on those slides, on those slides
 redrawn in another lab's stains, and on half of LC25000's colon images (tumour or mucosa, of all eight classes).
 """
@@ -12,7 +12,6 @@ import io
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,8 +19,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from benchmarks import lc25000
 from histovote.arrays import Pixels
-from histovote.evaluation.labelled import Labelled, read_labelled
+from histovote.evaluation.labelled import read_labelled
 from histovote.evaluation.splits import Split
 from histovote.evaluation.store import store_tiles
 from histovote.imaging.stain import fit_target, normalise
@@ -35,17 +35,6 @@ from histovote_train.splitting import make_splits
 
 SLIDE = r"CRC-Prim-HE-(\d\d)"
 HELD_OUT_SLIDES = ("02", "03", "09")
-LC25000_CLASSES = {"colon_aca": "tumor", "colon_n": "mucosa"}
-LC25000_MPP = 0.8
-"""A guess from the size of its nuclei."""
-
-
-def lc25000_halves(folder: Path) -> tuple[Labelled, Labelled]:
-    """The originals that the search may see, and those kept for the report."""
-    data = read_labelled(folder / "lc25000_colon" / "labels.csv")
-    data = replace(data, mpp=(LC25000_MPP,) * len(data))
-    odd = np.unique(data.groups or (), return_inverse=True)[1] % 2 == 1
-    return data.subset(np.flatnonzero(odd)), data.subset(np.flatnonzero(~odd))
 
 
 def _through_jpeg(tile: Pixels) -> Pixels:
@@ -61,7 +50,7 @@ def prepare(folder: Path, recipe: Recipe, work: Path) -> tuple[Dataset, Split, d
     away = np.flatnonzero(np.isin(data.groups or (), HELD_OUT_SLIDES))
     split = Split(np.setdiff1d(whole.train, away), np.setdiff1d(whole.validation, away), np.setdiff1d(away, whole.test))
 
-    other = lc25000_halves(folder)[0].match(data.classes, LC25000_CLASSES)
+    other = lc25000.halves(folder)[0].match(data.classes, lc25000.CLASSES)
     other_tiles = store_tiles(other, work / "lc25000.npy", dataset.tile_size, dataset.mpp)
     redrawn = normalise(tiles[split.test], fit_target("macenko", sample(other_tiles, 64)))
     checks = {
