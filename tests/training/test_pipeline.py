@@ -110,6 +110,17 @@ def test_wrong_usage_is_refused_before_any_training(command, more, cause):
     assert "epoch" not in done.stderr
 
 
+def test_what_the_data_lacks_is_said_before_training_and_ctrl_c_says_how_to_carry_on(command, monkeypatch):
+    def interrupted(run):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("histovote_train.assembly.find_method", lambda name: interrupted)
+    done = run(*command, "--set", "coverage=0.99")
+    assert done.exit_code == 130
+    for advice in ("--mpp", "--group-by", "--set coverage=0.95", "run the same command"):
+        assert advice in done.stderr
+
+
 def test_two_runs_cant_share_a_name(command, tmp_path):
     with workspace(Registry(tmp_path / "registry"), "lab"):
         assert "Another run is training lab" in run(*command).stderr

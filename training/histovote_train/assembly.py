@@ -25,6 +25,7 @@ from histovote_train.fitting.progress import say
 from histovote_train.methods import find_method
 from histovote_train.run import Run
 from histovote_train.settings import Recipe
+from histovote_train.splitting import coverage_warning
 
 _RANGE_TILES = 256
 _GATE_TILES = 1000
@@ -44,6 +45,8 @@ def assemble(
     name: str, dataset: Dataset, recipe: Recipe, split: Split, work: Path, *, fold: int = 0, repeat: int = 0
 ) -> Assembled:
     say(f"{len(split.train):,} tiles to train on, {len(split.validation):,} to validate, {len(split.test):,} to test")
+    if warning := coverage_warning(len(split.validation), recipe):
+        say(warning)
     run, stain = start_run(dataset, recipe, split, work)
     networks = find_method(recipe.method)(run)
 
@@ -81,7 +84,8 @@ def assemble(
             repeat=repeat,
         )
     outcomes = with_baselines(outcomes, run.baselines, tiles.view(split.test), stain)
-    return Assembled(folder, card, outcomes, run.history, [*split.notes, *run.notes, *shortfalls(trust, card, labels)])
+    notes = [*dataset.notes, *split.notes, *run.notes, *shortfalls(trust, card, labels)]
+    return Assembled(folder, card, outcomes, run.history, notes)
 
 
 def _export(run: Run, networks: dict[str, keras.Model], folder: Path) -> list[Member]:

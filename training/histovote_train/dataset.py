@@ -28,6 +28,7 @@ class Dataset:
     tiles: RowFile
     mpp: float | None
     fingerprint: str
+    notes: tuple[str, ...] = ()
 
     @property
     def tile_size(self) -> int:
@@ -51,9 +52,15 @@ def store_dataset(data: Labelled, recipe: Recipe, folder: Path) -> Dataset:
     side = round(float(np.quantile(sides, 0.5, method="lower")))
     tile_size = recipe.tile_size or min(side, MAX_TILE_SIZE)
     # A tile shows the typical image whole, however many pixels it is given.
-    mpp = mpp and round(mpp * side / tile_size, 6)
-    tiles = store_tiles(data, folder / "tiles.npy", tile_size, mpp)
-    return Dataset(data, tiles, mpp, fingerprint(data, tiles))
+    model_mpp = mpp and round(mpp * side / tile_size, 6)
+    notes = []
+    if mpp and side != tile_size:
+        notes.append(
+            f"Images of {side} px at {mpp:g} mpp became tiles of {tile_size} px at {model_mpp:.3g} mpp. To classify "
+            f"such images, if their files state no scale, give an mpp of {mpp:g}."
+        )
+    tiles = store_tiles(data, folder / "tiles.npy", tile_size, model_mpp)
+    return Dataset(data, tiles, model_mpp, fingerprint(data, tiles), tuple(notes))
 
 
 def start_run(dataset: Dataset, recipe: Recipe, split: Split, folder: Path) -> tuple[Run, StainTarget | None]:

@@ -62,6 +62,13 @@ def cross_validate(
 def _store(data: Labelled, recipe: Recipe, work: Path) -> Dataset:
     say(f"Reading {len(data):,} tiles of {', '.join(data.classes)}")
     dataset = store_dataset(data, recipe, work)
-    scale = f"at {dataset.mpp:g} mpp" if dataset.mpp else "with no scale (if you know it, give --mpp)"
-    say(f"The model's tiles are {dataset.tile_size} px, {scale}")
+    if dataset.mpp:
+        say(f"The model's tiles are {dataset.tile_size} px, at {dataset.mpp:.3g} mpp")
+    else:
+        say(
+            f"The model's tiles are {dataset.tile_size} px, with no scale: it will resize any image to one tile, and "
+            "slides will need --tile-mpp. If you know the scale, stop now and add --mpp (0.5 at 20x, 0.25 at 40x)."
+        )
+    if data.groups is None and data.parts is None:
+        say("The tiles have no groups. If several come from one slide, the test will flatter: give --group-by.")
     return dataset

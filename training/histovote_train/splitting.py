@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from histovote.evaluation.calibration import tiles_needed
 from histovote.evaluation.splits import Split, fold_tiles, split_tiles
 from histovote_train.dataset import Dataset
 from histovote_train.settings import Recipe
@@ -29,3 +30,16 @@ def make_splits(dataset: Dataset, recipe: Recipe, folds: int | None = None) -> l
         return Split(rest[inner.train], rest[inner.validation], split.test, (*split.notes, note))
 
     return [with_validation(split) for split in splits] if test_only else splits
+
+
+def coverage_warning(validation_tiles: int, recipe: Recipe) -> str | None:
+    """What to change, while it is still cheap to, if the model could never be `confident`."""
+    needed = tiles_needed(recipe.coverage)
+    if validation_tiles >= needed:
+        return None
+    cures = [f"--set coverage={each}" for each in (0.95, 0.9, 0.8) if tiles_needed(each) <= validation_tiles][:1]
+    cures.append(f"--set split.validation=SHARE, above {recipe.split.validation:g}")
+    return (
+        f"Warning: no answer of this model will be `confident`. {recipe.coverage * 100:g}% coverage needs {needed:,} "
+        f"validation tiles, not {validation_tiles:,}. To mend that, stop now and add {', or '.join(cures)}."
+    )

@@ -10,6 +10,8 @@ from histovote.cli.options import group_by_option, mpp_option, registry_option
 from histovote.cli.published import announce
 from histovote.errors import UsageError
 
+_NEEDS_EXTRA = 'Training needs the `train` extra: pip install ".[train]" in a clone, or "FILE.whl[train]" for a wheel.'
+
 
 @click.command()
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
@@ -52,7 +54,7 @@ def train(
     given = [f"{key}={value}" for key, value in (("epochs", epochs), ("mpp", mpp)) if value is not None]
     recipe = load_recipe(source, [*given, *changes])
     if not importlib.util.find_spec("keras"):
-        raise UsageError("no_train_extra", "Training needs the `train` extra. In a clone: pip install '.[train]'")
+        raise UsageError("no_train_extra", _NEEDS_EXTRA)
     models = Registry(registry)
     models.check_publishable(name)
     labelled = read_test_tiles(data, group_by, "all")
@@ -61,12 +63,17 @@ def train(
     if out:
         check_writable(out)
 
+    click.echo("Loading Keras, whose start-up notices can be ignored", err=True)
     from histovote_train import pipeline
 
-    if out and measuring:
-        done = pipeline.cross_validate(labelled, recipe, name, models, out, folds=folds, repeats=repeats or 1)
-    else:
-        done = pipeline.train(labelled, recipe, name, models, out)
+    try:
+        if out and measuring:
+            done = pipeline.cross_validate(labelled, recipe, name, models, out, folds=folds, repeats=repeats or 1)
+        else:
+            done = pipeline.train(labelled, recipe, name, models, out)
+    except KeyboardInterrupt:
+        click.echo("\nStopped. Finished epochs are kept: run the same command to carry on.", err=True)
+        raise SystemExit(130) from None
     click.echo("\n".join([*done.notes, *summary_lines(done.metrics), f"Report: {done.report / 'report.html'}"]))
     if done.version:
         announce(done.version, models)
