@@ -9,7 +9,7 @@ from PIL import Image
 
 from histovote.cli.main import main
 from histovote.spreadsheet import cell
-from tests.synthetic import CLASSES, make_mosaic, make_tile, write_dataset
+from tests.synthetic import CLASSES, make_mosaic, make_tile, write_dataset, write_version
 
 
 @pytest.fixture
@@ -20,6 +20,13 @@ def predict(registry, tmp_path, monkeypatch):
     (tmp_path / "notes.txt").write_text("not an image")
     start = ["predict", "--registry", str(registry.root), "--model", "toy"]
     return lambda *arguments: CliRunner().invoke(main, [*start, *arguments], catch_exceptions=False)
+
+
+@pytest.mark.parametrize(("lacks", "said"), [("trust", "histovote calibrate"), ("mpp", "resized to one tile")])
+def test_what_a_model_lacks_is_said_once(predict, registry, tmp_path, lacks, said):
+    registry.publish(tmp_path / "draft", write_version(tmp_path / "draft").model_copy(update={lacks: None}))
+    assert predict("a.png", "a.png", "--model", "toy@2").output.count(said) == 1
+    assert said not in predict("a.png").output
 
 
 def test_jsonl_gives_the_models_results_in_order(predict, model):

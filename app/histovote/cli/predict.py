@@ -16,6 +16,12 @@ from histovote.cli.options import (
 from histovote.errors import InputError
 from histovote.names import DeviceChoice, FusionRule
 
+_NEVER_CONFIDENT = (
+    "This model has had too few calibration tiles to call any answer `confident`. Run `histovote calibrate` on more "
+    "labelled tiles, or with a lower --coverage."
+)
+_NO_SCALE = "This model has no scale: each image, however large, is resized to one tile, and no mpp is used."
+
 
 @click.command()
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path))
@@ -60,6 +66,10 @@ def predict(
     model = Registry(registry).load(ref, device)
     results = model.stream(files, fusion=fusion, mpp=mpp, cascade=cascade, grid=grid)
     click.echo(f"{model.card.name}@{model.card.version} on {model.device}, {model.rule(fusion)} rule", err=True)
+    if not (trust := model.card.trust) or trust.rules[model.rule(fusion)].threshold is None:
+        click.echo(_NEVER_CONFIDENT, err=True)
+    if model.card.mpp is None:
+        click.echo(_NO_SCALE, err=True)
 
     # On a terminal the rows themselves show progress.
     quiet = sys.stdout.isatty() or not sys.stderr.isatty()

@@ -42,9 +42,8 @@ def _note(result: Result) -> str:
         shares = sorted(result.composition.items(), key=lambda item: -item[1])
         rejected = f"; {_percent(result.rejected_share)} rejected" if result.rejected_share else ""
         return f"({', '.join(f'{name} {_percent(share)}' for name, share in shares if share)}{rejected})"
-    if result.plausible is None:
-        return "(no conformal set: calibrate the model on more tiles)"
-    return f"(or {', '.join(result.plausible[1:])})" if result.plausible[1:] else ""
+    others = (result.plausible or [])[1:]
+    return f"(or {', '.join(others)})" if others else ""
 
 
 def _percent(share: float) -> str:

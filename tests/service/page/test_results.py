@@ -140,6 +140,8 @@ def test_what_a_model_lacks_is_said(user):
     expect(user.detail).to_contain_text("too few calibration tiles")
     expect(user.detail).to_contain_text("no fixed scale")
     expect(user.page.get_by_label("µm per pixel")).to_be_disabled()
+    user.page.get_by_role("button", name="Model card").click()
+    expect(user.page.get_by_role("dialog")).to_contain_text("histovote calibrate")
 
 
 def test_a_narrow_screen_shows_the_gallery_or_one_image(user):

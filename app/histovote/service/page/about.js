@@ -51,9 +51,10 @@ function accuracy({ accuracy, accuracy_interval: interval, tiles, split }) {
 }
 
 function calibration({ trust, fusion }) {
-  if (!trust) return "None, so no answer is called confident.";
+  const cure = "To mend that, run “histovote calibrate” on";
+  if (!trust) return `None, so no answer is called confident. ${cure} labelled tiles.`;
   if (trust.rules[fusion].threshold === null)
-    return `On ${count(trust.tiles, "tile")}: too few to call any answer confident.`;
+    return `On ${count(trust.tiles, "tile")}: too few to call any answer confident. ${cure} more, or with a lower coverage.`;
   const aim = `to hold the true class for ${share(trust.coverage)} of tiles like those`;
   return `On ${count(trust.tiles, "held-out tile")}. The plausible classes are meant ${aim}.`;
 }

@@ -43,7 +43,7 @@ export function explanation(result) {
   if (result.verdict === "mixed") return `No one class fits the whole. By area: ${makeUp(result.composition)}.`;
   const likelihood = chance(result.probabilities[result.label]);
   if (!result.plausible) {
-    return `Probability ${likelihood}. ${agreement(result)} This model had too few calibration tiles to rule out any class.`;
+    return `Probability ${likelihood}. ${agreement(result)} This model had too few calibration tiles to be confident of any image: see its card.`;
   }
   const alone = result.verdict === "confident" ? ", and no other class is plausible" : "";
   return `Probability ${likelihood}${alone}. ${agreement(result)}`;
