@@ -25,6 +25,11 @@ def models(registry, tmp_path, monkeypatch):
     return run
 
 
+def test_a_mistyped_default_is_not_taken_for_a_promotion(models):
+    assert "has not moved" in models("alias toy defualt 2")
+    assert "has not moved" not in models("alias toy default 2")
+
+
 def test_list_shows_a_broken_version_beside_the_rest(models, registry):
     (registry.root / "toy/2/card.json").write_text("{")
     _, first, second = models("list").splitlines()[:3]

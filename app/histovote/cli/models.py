@@ -101,6 +101,8 @@ def alias(name: str, alias: str, version: int | None, delete: bool, registry: Pa
 
     To promote version 2 of lab: histovote models alias lab default 2
     """
+    from histovote.registry.refs import DEFAULT_ALIAS
+
     if delete == (version is not None):
         raise click.UsageError(f"Give either a VERSION or --delete. {_MOVE_DEFAULT}")
     store = _registry(registry)
@@ -111,6 +113,8 @@ def alias(name: str, alias: str, version: int | None, delete: bool, registry: Pa
         store.set_alias(name, alias, version)
     now = f"version {version}" if version else "deleted"
     click.echo(f"{name}@{alias} is {now}" + (f" (it was {before})." if before not in (None, version) else "."))
+    if version and before is None and alias != DEFAULT_ALIAS:
+        click.echo(f"That alias is new. Plain {name} still means {name}@{DEFAULT_ALIAS}, which has not moved.")
 
 
 @models.command()
