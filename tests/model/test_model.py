@@ -160,3 +160,12 @@ def test_a_model_without_trust_gives_raw_probabilities_and_is_never_confident(tm
     assert (result.verdict, result.label, result.plausible) == ("uncertain", "tumor", None)
     assert result.probabilities == result.fused["product"].probabilities
     assert tuple(result.members) == MEMBERS
+
+
+def test_an_image_with_no_scale_is_taken_to_be_like_the_training_images(model):
+    card = model.card.model_copy(update={"image_mpp": model.card.mpp / 2})
+    with type(model)(model.folder, card, "cpu") as reducing:
+        windows = reducing.prepare(np.zeros((2 * card.tile_size, 2 * card.tile_size, 3), np.uint8))
+        ready = reducing.prepare(np.zeros((card.tile_size, card.tile_size, 3), np.uint8))
+    assert ready.mpp == card.mpp
+    assert (len(windows), windows.mpp, windows.mpp_source) == (1, card.mpp / 2, "assumed")

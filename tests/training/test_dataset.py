@@ -28,7 +28,7 @@ def stored(folder, work, *changes):
 def test_a_tile_shows_the_typical_image_whole(tmp_path, side, changes, tile_size, mpp):
     dataset, _ = stored(write_dataset(tmp_path / "tiles", per_class=1, size=side), tmp_path, *changes)
     assert (dataset.tile_size, dataset.mpp) == (tile_size, mpp)
-    assert any("give an mpp of" in note for note in dataset.notes) == (side != tile_size)
+    assert dataset.image_mpp == (None if side == tile_size else mpp * tile_size / side)
     whole = Image.open(dataset.data.paths[0]).resize((tile_size, tile_size), Image.Resampling.BOX)
     assert np.abs(dataset.tiles[0].astype(int) - np.asarray(whole)).mean() < 8
 

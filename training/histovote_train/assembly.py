@@ -57,6 +57,7 @@ def assemble(
         classes=list(run.classes),
         tile_size=run.tile_size,
         mpp=dataset.mpp,
+        image_mpp=dataset.image_mpp,
         stain=stain,
         members=_export(run, networks, folder),
         fusion=recipe.fusion,
@@ -84,7 +85,7 @@ def assemble(
             repeat=repeat,
         )
     outcomes = with_baselines(outcomes, run.baselines, tiles.view(split.test), stain)
-    notes = [*dataset.notes, *split.notes, *run.notes, *shortfalls(trust, card, labels)]
+    notes = [*split.notes, *run.notes, *shortfalls(trust, card, labels)]
     return Assembled(folder, card, outcomes, run.history, notes)
 
 

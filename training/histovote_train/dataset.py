@@ -28,7 +28,8 @@ class Dataset:
     tiles: RowFile
     mpp: float | None
     fingerprint: str
-    notes: tuple[str, ...] = ()
+    image_mpp: float | None
+    """The images' scale, where it is not the tiles'."""
 
     @property
     def tile_size(self) -> int:
@@ -53,14 +54,8 @@ def store_dataset(data: Labelled, recipe: Recipe, folder: Path) -> Dataset:
     tile_size = recipe.tile_size or min(side, MAX_TILE_SIZE)
     # A tile shows the typical image whole, however many pixels it is given.
     model_mpp = mpp and round(mpp * side / tile_size, 6)
-    notes = []
-    if mpp and side != tile_size:
-        notes.append(
-            f"Images of {side} px at {mpp:g} mpp became tiles of {tile_size} px at {model_mpp:.3g} mpp. To classify "
-            f"such images, if their files state no scale, give an mpp of {mpp:g}."
-        )
     tiles = store_tiles(data, folder / "tiles.npy", tile_size, model_mpp)
-    return Dataset(data, tiles, model_mpp, fingerprint(data, tiles), tuple(notes))
+    return Dataset(data, tiles, model_mpp, fingerprint(data, tiles), mpp if side != tile_size else None)
 
 
 def start_run(dataset: Dataset, recipe: Recipe, split: Split, folder: Path) -> tuple[Run, StainTarget | None]:

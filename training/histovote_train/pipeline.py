@@ -29,7 +29,7 @@ def train(data: Labelled, recipe: Recipe, name: str, registry: Registry, out: Pa
     with workspace(registry, name) as work:
         dataset = _store(data, recipe, work)
         done = assemble(name, dataset, recipe, make_splits(dataset, recipe)[0], work)
-        notes = [*data.notes, *done.notes]
+        notes = [*dataset.data.notes, *done.notes]
         report: dict[str, Any] = {"title": name, "history": done.history, "notes": notes}
         metrics = write_report(done.folder / REPORT_FOLDER, done.outcomes, **report)
         if out:
@@ -54,7 +54,7 @@ def cross_validate(
         notes = list(dict.fromkeys(note for done in results for note in done.notes))
         pooled = Outcomes.pool([done.outcomes for done in results])
         metrics = write_report(
-            out, pooled, title=name, history=results[0].history, notes=[*data.notes, *notes], private=False
+            out, pooled, title=name, history=results[0].history, notes=[*dataset.data.notes, *notes], private=False
         )
     return Trained(None, metrics, notes, out)
 

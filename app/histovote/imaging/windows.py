@@ -80,8 +80,10 @@ class Windows:
         return resize(crop, self.tile_size, self.tile_size)
 
 
-def cut_windows(picture: Picture, tile_size: int, model_mpp: float | None, mpp: float | None = None) -> Windows:
-    """Lay a model's windows over a picture. `mpp`, from the request, overrides the picture's own."""
+def cut_windows(
+    picture: Picture, tile_size: int, model_mpp: float | None, mpp: float | None = None, assumed: float | None = None
+) -> Windows:
+    """Lay a model's windows over a picture, whose scale is `mpp`, else its own, else `assumed`, else the model's."""
     height, width = picture.pixels.shape[:2]
     if mpp is not None:
         check_mpp(mpp)
@@ -90,7 +92,7 @@ def cut_windows(picture: Picture, tile_size: int, model_mpp: float | None, mpp: 
         return Windows(picture.pixels, tile_size, corner, corner, (height, width), None, "none")
 
     source: MppSource = "request" if mpp else "file" if picture.mpp else "assumed"
-    mpp = mpp or picture.mpp or model_mpp
+    mpp = mpp or picture.mpp or assumed or model_mpp
     side = field_side(tile_size, model_mpp, mpp)
     _check_scale(height, width, tile_size, side, model_mpp, mpp, source)
     return Windows(picture.pixels, tile_size, _starts(height, side), _starts(width, side), (side, side), mpp, source)

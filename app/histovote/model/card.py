@@ -72,6 +72,8 @@ class Card(Record):
     tile_size: int = Field(ge=8, le=4096)
     mpp: float | None = Field(default=None, gt=0)
     """A tile's micrometres per pixel. Without one, whole images are resized to a tile."""
+    image_mpp: float | None = Field(default=None, gt=0)
+    """The training images' scale, where they were resized to make tiles. It is assumed of images that state none."""
     stain: StainTarget | None = None
     """What tiles are normalised to before the members see them."""
     members: list[Member] = Field(min_length=1)

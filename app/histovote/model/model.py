@@ -125,7 +125,9 @@ class Model:
 
     def prepare(self, source: Source, mpp: float | None = None) -> Windows:
         """Decode an image and lay the model's windows over it. Raises InputError."""
-        return cut_windows(read_image(source), self.card.tile_size, self.card.mpp, mpp)
+        card, picture = self.card, read_image(source)
+        is_tile = picture.pixels.shape[:2] == (card.tile_size, card.tile_size)
+        return cut_windows(picture, card.tile_size, card.mpp, mpp, None if is_tile else card.image_mpp)
 
     def score(self, tiles: Pixels, cascade: bool = False) -> Scores:
         """Run the members on tiles of the model's size. A tile's scores don't depend on the others."""
