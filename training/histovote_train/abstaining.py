@@ -1,55 +1,67 @@
-"""Teaches a member that relies on its lab's colours to give no opinion on other labs' tiles.
+"""Lets a member that relies on its lab's colours speak up on that lab's tiles, and give no opinion on others.
 
-Its backbone stays as it is. A new head learns the labels from the features of training tiles, and equal probabilities
-from those of recoloured copies. Equal probabilities leave the product of the other members unchanged.
+A linear gate learns to tell the features of training tiles from those of recoloured copies. It then pushes all of the
+member's logits to about zero, and equal probabilities leave the product of the other members unchanged.
 """
 
-from functools import partial
+from typing import Any
 
 import keras
 import numpy as np
+from keras import layers
+from numpy.typing import NDArray
 
 from histovote.arrays import Floats, Pixels
 from histovote.evaluation.store import Rows
 from histovote_train.augment import augment
 from histovote_train.dataset import evenly
-from histovote_train.fitting.examples import NO_CLASS, Examples
+from histovote_train.fitting.examples import Examples
 from histovote_train.fitting.loop import forward
 from histovote_train.fitting.progress import say
-from histovote_train.networks.classifier import add_dense_head
+from histovote_train.networks.blocks import Tensor
 from histovote_train.run import Run
 from histovote_train.settings import Augment, MemberSettings
 
-_MOST_TILES, _STEP = 4096, 64
+_MOST_TILES, _STEP = 2048, 64
 _OTHER_LABS = Augment(flips=True, stain=1, restain=0.7, thin=0.7, focus=0.5, jpeg=0.3)
-_HEAD = {"hidden": (128,), "epochs": 30, "rate": 0.003, "label_smoothing": 0, "balance": "none", "augment": Augment()}
+_GATE = {"epochs": 30, "rate": 0.02, "label_smoothing": 0, "balance": "none", "augment": Augment()}
+
+_VOICE = 2
+"""At home, the member's logits count this many times."""
+
+_WHISPER = 0.002
+"""Abroad they count this little, and not nothing, or its label would always be the first class."""
+
+_LIFT = 3
+"""Added to centred logits, so that a ReLU passes all that matter."""
+
+_SLOPE = 3
+"""What the logits lose for each unit of log-odds that the tile is foreign."""
 
 
 def teach_abstaining(run: Run, name: str, settings: MemberSettings, network: keras.Model) -> keras.Model:
     say(f"{name}: learning to abstain on other labs' colours")
-    features = network.get_layer("features").output
-    front = keras.Model(network.input, features)
+    last = network.get_layer("logits")
+    front = keras.Model(network.input, last.input)
     seeds = keras.random.SeedGenerator(run.recipe.seed)
 
-    def read(tiles: Rows) -> Floats:
-        return np.concatenate(list(forward(front, tiles, name)))
+    def own_and_foreign(tiles: Rows, most: int) -> Examples:
+        chosen = evenly(len(tiles), most)
+        features, labels = [], []
+        for start in range(0, len(chosen), _STEP):
+            own = tiles[chosen[start : start + _STEP]]
+            features += forward(front, np.concatenate([own, _recoloured(own, seeds)]), name)
+            labels += [0] * len(own) + [1] * len(own)
+        return Examples(np.concatenate(features), np.array(labels))
 
-    chosen = evenly(len(run.train), _MOST_TILES)
-    parts = (run.train.inputs[chosen[start : start + _STEP]] for start in range(0, len(chosen), _STEP))
-    own, foreign = zip(*((read(tiles), read(_recoloured(tiles, seeds))) for tiles in parts), strict=True)
-    labels = np.concatenate([run.train.labels[chosen], np.full(len(chosen), NO_CLASS)])
+    def build_gate() -> keras.Model:
+        features = keras.Input(last.input.shape[1:])
+        return keras.Model(features, layers.Dense(2, kernel_initializer="zeros")(features))
 
-    head_settings = settings.model_copy(update=_HEAD)
-    head = run.fit(
-        f"{name}-head",
-        head_settings,
-        partial(_build_head, features.shape[-1], head_settings, len(run.classes)),
-        train=Examples(np.concatenate([*own, *foreign]), labels),
-        validation=Examples(read(run.validation.inputs), run.validation.labels),
-    )
-    for layer in head.layers[1:]:
-        features = layer(features)
-    return keras.Model(network.input, features)
+    train = own_and_foreign(run.train.inputs, _MOST_TILES)
+    validation = own_and_foreign(run.validation.inputs, _MOST_TILES // 8)
+    gate = run.fit(f"{name}-gate", settings.model_copy(update=_GATE), build_gate, train=train, validation=validation)
+    return keras.Model(network.input, _gated(last.input, last.get_weights(), gate.get_weights()))
 
 
 def _recoloured(tiles: Pixels, seeds: keras.random.SeedGenerator) -> Floats:
@@ -57,6 +69,18 @@ def _recoloured(tiles: Pixels, seeds: keras.random.SeedGenerator) -> Floats:
     return np.asarray(keras.ops.convert_to_numpy(pixels))
 
 
-def _build_head(width: int, settings: MemberSettings, classes: int) -> keras.Model:
-    features = keras.Input((width,))
-    return keras.Model(features, add_dense_head(features, settings, classes))
+def _gated(features: Tensor, member: list[Floats], gate: list[Floats]) -> Tensor:
+    """`VOICE * relu(logits + LIFT - SLOPE * relu(foreign))`, in dense layers, which export with their class maps."""
+    kernel, bias = (each - each.mean(-1, keepdims=True) for each in member)
+    foreign_kernel, foreign_bias = (np.diff(each) for each in gate)
+    same, none = np.eye(len(bias)), np.zeros(len(bias))
+    x = _dense(features, np.hstack([kernel, foreign_kernel]), np.hstack([bias + _LIFT, foreign_bias]), "relu")
+    x = _dense(x, np.block([[same, same], [none - _SLOPE, none]]), np.tile(none, 2), "relu")
+    return _dense(x, np.vstack([_VOICE * same, _WHISPER * same]), none, None)
+
+
+def _dense(x: Tensor, kernel: NDArray[Any], bias: NDArray[Any], activation: str | None) -> Tensor:
+    layer = layers.Dense(len(bias), activation)
+    x = layer(x)
+    layer.set_weights([kernel, bias])
+    return x

@@ -12,9 +12,6 @@ from histovote.arrays import Indices
 from histovote.evaluation.store import Rows
 from histovote_train.settings import MemberSettings
 
-NO_CLASS = -1
-"""The label of an example for which every class should be equally likely."""
-
 
 @dataclass(frozen=True, eq=False)
 class Examples:
@@ -36,6 +33,8 @@ class Batches(keras.utils.PyDataset):  # type: ignore[misc]
         self.examples, self.seed = examples, seed
         self.size = min(settings.batch_size, len(examples))
         self.steps = math.ceil(len(examples) / self.size)
+        if seed is None:  # Fewer repeats, which would bias the validation figures.
+            self.size = math.ceil(len(examples) / self.steps)
         self.shares = _shares(examples, settings.balance)
         self.start_epoch(0)
 

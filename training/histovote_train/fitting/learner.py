@@ -28,7 +28,6 @@ class Learner(keras.Model):  # type: ignore[misc]
     def call(self, batch: tuple[Tensor, Tensor], training: bool = False) -> tuple[Tensor, Tensor]:
         classes = self.network.output_shape[-1]
         inputs, targets = ops.cast(batch[0], "float32"), ops.one_hot(batch[1], classes, dtype="float32")
-        targets += (1 - ops.sum(targets, axis=-1, keepdims=True)) / classes  # NO_CLASS is hot nowhere.
         if training:
             inputs, targets = augment(inputs, targets, self.changes, self.seeds)
             targets = targets * (1 - self.smoothing) + self.smoothing / classes

@@ -52,10 +52,6 @@ def backbone_layers(network: keras.Model) -> list[keras.Layer]:
 def add_head(feature_map: Tensor, settings: MemberSettings, classes: int) -> Tensor:
     """Logits. The exporter finds the layers `feature_map` and `features` by name."""
     x = layers.GlobalAveragePooling2D(name="features")(layers.Identity(name="feature_map")(feature_map))
-    return add_dense_head(x, settings, classes)
-
-
-def add_dense_head(x: Tensor, settings: MemberSettings, classes: int) -> Tensor:
     for width in settings.hidden:
         x = layers.Dense(width, activation="relu")(x)
     return layers.Dense(classes, name="logits")(layers.Dropout(settings.dropout)(x))

@@ -3,7 +3,7 @@
 import { chip, colourOf } from "./colours.js";
 import { $, el, fill } from "./dom.js";
 import { forgetThumbnails, showThumbnail } from "./previews.js";
-import { chance, count, explanation, kindOf, percent, ranked, VERDICTS } from "./wording.js";
+import { abstains, chance, count, explanation, kindOf, percent, ranked, VERDICTS } from "./wording.js";
 
 const PAGE = 120;
 
@@ -144,9 +144,10 @@ function summary(result, card) {
   ];
 }
 
-/** A dot for each member: solid if it voted for the label, and a ring in its own class's colour if not. */
+/** A dot for each member with an opinion: solid if it voted for the label, and a ring in its own class's colour if not. */
 function dots(result, card) {
-  const votes = card.members.map(({ name }) => [name, result.members[name].label]);
+  const voters = card.members.filter(({ name }) => !abstains(result.members[name]));
+  const votes = voters.map(({ name }) => [name, result.members[name].label]);
   const title = votes.map(([name, label]) => `${name}: ${label}`).join(", ");
   const dot = ([, label]) =>
     el("i", { class: label === result.label ? "" : "ring", style: { color: colourOf(card, label) } });

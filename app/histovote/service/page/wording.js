@@ -72,3 +72,7 @@ export function scaleNote({ mpp, source, windows }) {
     return `The file gives no scale, so ${scale} was assumed. If that is wrong, set it above.${cover}`;
   return `${scale}, ${source === "file" ? "from the file" : "as you set it"}.${cover}`;
 }
+
+/** Whether a member gave every class about the same probability. */
+export const abstains = ({ label, probabilities }) =>
+  probabilities[label] * Object.keys(probabilities).length < 1.05;
