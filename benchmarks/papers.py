@@ -26,9 +26,10 @@ RUNS = {
     "deepcon": (
         "kather2016",
         "deepcon",
-        "mpp=0.495 input_size=107 epochs=4 options.composition_epochs.deep=1 split.test=0.5 split.validation=0.1",
+        "mpp=0.495 input_size=75 stages=2 epochs=3 options.composition_epochs.deep=1 "
+        "split.test=0.5 split.validation=0.1",
     ),
-    "finetune": ("panda", "finetune", "tile_size=96 epochs=5 batch_size=8 split.test=0.25"),
+    "finetune": ("panda", "finetune", "tile_size=64 epochs=3 batch_size=8 split.test=0.25"),
 }
 
 

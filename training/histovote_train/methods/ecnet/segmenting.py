@@ -19,7 +19,7 @@ from histovote_train.fitting.examples import Examples
 from histovote_train.methods.ecnet.masks import Pair, cut_patches, find_pairs, read_pair, split_patients
 from histovote_train.methods.ecnet.options import Options
 from histovote_train.networks.nuclei import Haematoxylin, build_srcn, edge_window, srcn_finder, threshold_finder
-from histovote_train.run import Run
+from histovote_train.run import Run, short_hash
 
 Reader = Callable[[Pair], tuple[Pixels, Flags]]
 
@@ -52,7 +52,7 @@ def make_finder(run: Run, options: Options) -> tuple[keras.Model, Run]:
     if not patches[..., 3].any():
         raise InputError("bad_masks", f"The masks in {folder} mark no nuclei.")
 
-    run = replace(run, folder=run.folder / f"masks-{hashlib.sha256(patches.tobytes()).hexdigest()[:12]}")
+    run = replace(run, folder=run.folder / f"masks-{_fingerprint(train + validation)}")
     settings = run.recipe.members["srcn"]
     build = partial(build_srcn, options.srcn_width, edge_window(options.magnification))
     finder = srcn_finder(run.fit("srcn", settings, build, train=_examples(patches), validation=_examples(judged)))
@@ -87,6 +87,11 @@ def dice(finder: keras.Model, pairs: list[Pair], read: Reader) -> tuple[float, l
     rows = [np.sum(list(counts.values()), axis=0), *counts.values()]
     pooled, *patients = (float(shared / marked) if marked else 1.0 for shared, marked in rows)
     return pooled, patients
+
+
+def _fingerprint(pairs: list[Pair]) -> str:
+    files = (path for pair in pairs for path in (pair.image, pair.mask))
+    return short_hash([(path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in files])
 
 
 def _patches(pairs: list[Pair], count: int, read: Reader, seed: int) -> Pixels:
