@@ -1,0 +1,62 @@
+"""The model that ships. Its floors are those that the project promises, and hold on any CPU."""
+
+import numpy as np
+import pytest
+
+import histovote
+from benchmarks.trust import unexpected
+from histovote.evaluation.copies import exact_keys
+from histovote.evaluation.labelled import read_labelled
+from histovote.evaluation.seen import were_seen
+from histovote.evaluation.store import in_batches, store_tiles
+from histovote.names import DEFAULT_MODEL
+from histovote_train.recipe import load_recipe
+from tests.serving import form
+
+
+@pytest.fixture(scope="module")
+def bundled():
+    with histovote.load(DEFAULT_MODEL, device="cpu") as model:
+        yield model
+
+
+def test_it_is_small_quick_and_credited(bundled):
+    card = bundled.card
+    assert card.classes == ["tumor", "stroma", "complex", "lympho", "debris", "mucosa", "adipose", "empty"]
+    assert [member.name for member in card.members] == list(load_recipe("default").members)
+    assert all(set(member.graphs) == {"float32", "int8", "float16"} for member in card.members)
+    assert sum(path.stat().st_size for path in bundled.folder.rglob("*")) <= 30_000_000
+    assert "CC BY 4.0" in card.data["credit"]
+
+
+def test_unseen_kather_tiles_over_http(bundled, real_data, serve, tmp_path):
+    data = read_labelled(real_data / "kather2016")
+    tiles = store_tiles(data, tmp_path / "tiles.npy", bundled.card.tile_size, None)
+    seen = np.concatenate([were_seen(bundled.folder, exact_keys(batch)) for batch in in_batches(tiles)])
+    unseen = data.subset(np.flatnonzero(~seen))
+    client = serve(tmp_path / "registry", "--device", "cpu", model=DEFAULT_MODEL).client
+
+    results = []
+    for start in range(0, len(unseen), 50):
+        files = form(path.read_bytes() for path in unseen.paths[start : start + 50])
+        results += client.post("/api/v1/predict", files=files).json()["results"]
+
+    pairs = [(result, unseen.classes[label]) for result, label in zip(results, unseen.labels, strict=True)]
+    assert len(pairs) >= 400
+    assert np.mean([result["label"] == truth for result, truth in pairs]) >= 0.96
+    assert np.mean([truth in (result["plausible"] or []) for result, truth in pairs]) >= 0.98
+    assert np.mean([result["verdict"] == "confident" for result in results]) >= 0.85
+
+
+def test_another_cohort_is_not_thrown_out(bundled, real_data):
+    results = bundled.predict(sorted((real_data / "nct_crc").glob("*/*.jpg")))
+    assert np.mean([result.verdict == "rejected" for result in results]) <= 0.05
+
+
+def test_awkward_files_give_their_results(bundled, real_data):
+    folder = real_data.parent / "awkward"
+    if not folder.exists():
+        pytest.skip("There are no awkward files beside the data")
+    count, wrong = unexpected(bundled, folder)
+    assert count
+    assert wrong == []
