@@ -47,7 +47,8 @@ def teach_abstaining(run: Run, name: str, settings: MemberSettings, network: ker
 
     def own_and_foreign(tiles: Rows, most: int) -> Examples:
         chosen = evenly(len(tiles), most)
-        features, labels = [], []
+        features: list[Floats] = []
+        labels = []
         for start in range(0, len(chosen), _STEP):
             own = tiles[chosen[start : start + _STEP]]
             features += forward(front, np.concatenate([own, _recoloured(own, seeds)]), name)

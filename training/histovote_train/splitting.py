@@ -16,7 +16,10 @@ def make_splits(dataset: Dataset, recipe: Recipe, folds: int | None = None) -> l
     data, tiles, wanted = dataset.data, dataset.tiles, recipe.split
     shared: dict[str, Any] = {"seed": recipe.seed, "leak_guard": wanted.leak_guard}
     test_only = wanted.by_group == "test"
-    first = shared | {"by_group": bool(wanted.by_group), "validation": 0 if test_only else wanted.validation}
+    first: dict[str, Any] = shared | {
+        "by_group": bool(wanted.by_group),
+        "validation": 0 if test_only else wanted.validation,
+    }
     if folds:
         splits = fold_tiles(data, tiles, folds=folds, **first)
     else:

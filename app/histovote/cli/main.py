@@ -24,6 +24,10 @@ COMMANDS = {
 }
 
 
+class _WrongUsage(click.ClickException):
+    exit_code = 2
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -46,9 +50,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except HistovoteError as error:
-            failure = click.ClickException(error.message)
-            failure.exit_code = 2 if isinstance(error, UsageError) else 1
-            raise failure from error
+            raise (_WrongUsage if isinstance(error, UsageError) else click.ClickException)(error.message) from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})

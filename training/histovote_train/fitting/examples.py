@@ -70,4 +70,5 @@ def _shares(examples: Examples, balance: str) -> NDArray[np.float64]:
         shares /= np.sqrt(sizes[cell])
     if balance != "none":
         shares /= np.bincount(examples.labels, shares)[examples.labels]
-    return shares / shares.sum()
+    shares /= shares.sum()
+    return shares

@@ -34,4 +34,4 @@ def _has_bfloat16_gpu() -> bool:
     import tensorflow as tf
 
     cards = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
-    return bool(next(cards, {}).get("compute_capability", (0, 0)) >= (8, 0))
+    return any(card.get("compute_capability", (0, 0)) >= (8, 0) for card in cards)

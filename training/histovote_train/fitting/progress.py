@@ -14,7 +14,7 @@ def say(text: str) -> None:
 
 
 def track(steps: range, name: str) -> Iterator[int]:
-    return iter(tqdm(steps, desc=name, unit="batch", leave=False, disable=None))
+    yield from tqdm(steps, desc=name, unit="batch", leave=False, disable=None)
 
 
 class Progress(keras.callbacks.Callback):  # type: ignore[misc]
