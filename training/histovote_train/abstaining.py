@@ -11,10 +11,9 @@ import numpy as np
 from keras import layers
 from numpy.typing import NDArray
 
-from histovote.arrays import Floats, Pixels
+from histovote.arrays import Floats, Pixels, evenly
 from histovote.evaluation.store import Rows
 from histovote_train.augment import augment
-from histovote_train.dataset import evenly
 from histovote_train.fitting.examples import Examples
 from histovote_train.fitting.loop import forward
 from histovote_train.fitting.progress import say

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from histovote.arrays import evenly
 from histovote.errors import ModelError
 from histovote.evaluation.calibration import fit_trust, shortfalls
 from histovote.evaluation.outcomes import Outcomes
@@ -18,7 +19,7 @@ from histovote.evaluation.seen import write_seen
 from histovote.evaluation.splits import Split
 from histovote.model.card import Card, Member
 from histovote.model.model import Model
-from histovote_train.dataset import Dataset, evenly, sample, start_run
+from histovote_train.dataset import Dataset, sample, start_run
 from histovote_train.fitting.baselines import with_baselines
 from histovote_train.fitting.checkpoint import History
 from histovote_train.fitting.progress import say

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from histovote.arrays import Indices, Pixels
+from histovote.arrays import Indices, Pixels, evenly
 from histovote.errors import InputError
 from histovote.evaluation.labelled import Labelled
 from histovote.evaluation.splits import Split
@@ -75,11 +75,6 @@ def start_run(dataset: Dataset, recipe: Recipe, split: Split, folder: Path) -> t
     return Run(
         recipe, data.classes, dataset.tile_size, examples(split.train), examples(split.validation), folder
     ), stain
-
-
-def evenly(count: int, most: int) -> Indices:
-    """Up to `most` places, spread over `count`. Tiles lie class by class, so each class has its share."""
-    return np.linspace(0, count - 1, min(count, most)).round().astype(np.intp)
 
 
 def sample(tiles: Rows, most: int) -> Pixels:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from histovote.cli.evaluate import map_option, read_test_tiles
+from histovote.cli.labelled import map_option, read_tiles
 from histovote.cli.options import device_option, group_by_option, model_option, mpp_option, registry_option
 from histovote.cli.published import announce
 from histovote.names import DeviceChoice
@@ -45,7 +45,7 @@ def calibrate(
     models = Registry(registry)
     source = models.resolve(ref)
     name = name or (f"{source.name}-calibrated" if models.is_bundled(source.name) else source.name)
-    labelled = read_test_tiles(data, group_by, "all", mpp).match(source.card().classes, mapping)
+    labelled = read_tiles(data, group_by, "all", mpp).match(source.card().classes, mapping)
     click.echo(f"Calibrating {source} on {len(labelled):,} tiles", err=True)
     with source.open(device) as model:
         done = recalibrate(model, labelled, models, name, coverage=coverage, seed=seed)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from histovote.cli.evaluate import map_option, read_test_tiles, score_version
+from histovote.cli.labelled import map_option, read_tiles, score_version
 from histovote.cli.options import device_option, group_by_option, registry_option
 from histovote.errors import InputError
 from histovote.names import DeviceChoice
@@ -59,7 +59,7 @@ def compare(
     sources = dict.fromkeys(source for source, _ in wanted)
     if data:
         versions = {source: models.resolve(source) for source in sources}
-        tiles = read_test_tiles(data, group_by)
+        tiles = read_tiles(data, group_by)
         matched = {source: tiles.match(version.card().classes, mapping) for source, version in versions.items()}
         answers = {source: Answers.of(score_version(versions[source], matched[source], device)) for source in sources}
     else:

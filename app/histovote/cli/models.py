@@ -9,6 +9,7 @@ import click
 
 from histovote.cli.models_import import import_
 from histovote.cli.options import device_option, registry_option
+from histovote.cli.terminal import printable
 from histovote.errors import ModelError, NotFoundError
 from histovote.names import DeviceChoice
 
@@ -126,7 +127,7 @@ def verify(refs: tuple[str, ...], registry: Path | None, device: DeviceChoice) -
     store = _registry(registry)
     passed = []
     for ref, problem in _checked(store, list(refs) or _every_ref(store), device):
-        click.echo(_plain(f"FAILED  {ref}: {problem}" if problem else f"ok      {ref}"))
+        click.echo(printable(f"FAILED  {ref}: {problem}" if problem else f"ok      {ref}"))
         passed.append(not problem)
     if not all(passed):
         raise ModelError("verify_failed", f"{passed.count(False)} of {len(passed)} failed.")
@@ -195,12 +196,7 @@ def remove(ref: str, whole: bool, yes: bool, registry: Path | None) -> None:
 
 
 def _echo_table(rows: Sequence[Sequence[str]]) -> None:
-    cells = [[_plain(cell) for cell in row] for row in rows]
+    cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def _plain(text: str) -> str:
-    """Cards come from other people, so their text gets no control of the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -4,6 +4,7 @@ import csv
 import io
 from collections.abc import Callable, Iterable, Sequence
 
+from histovote.cli.terminal import printable
 from histovote.model.results import Grid, Result
 from histovote.spreadsheet import cell
 
@@ -17,10 +18,10 @@ def jsonl_lines(classes: Sequence[str], grid: bool) -> Style:
 
 def table_lines(classes: Sequence[str], grid: bool) -> Style:
     """The file comes last, so the columns line up whatever its length."""
-    width = max(len(_printable(name)) for name in [*classes, "label"])
+    width = max(len(printable(name)) for name in [*classes, "label"])
 
     def line(verdict: str, label: str, probability: str, rest: str) -> str:
-        return f"{verdict:<9}  {_printable(label):<{width}}  {probability:>5}  {_printable(rest)}"
+        return f"{verdict:<9}  {printable(label):<{width}}  {probability:>5}  {printable(rest)}"
 
     def lines(result: Result) -> str:
         probability = f"{result.probabilities[result.label]:.3f}" if result.label and result.probabilities else "-"
@@ -51,13 +52,8 @@ def _percent(share: float) -> str:
 
 
 def _class_map(grid: Grid, width: int) -> list[str]:
-    names = [f"{_printable(window.label or '-'):<{width}}" for window in grid.windows]
+    names = [f"{printable(window.label or '-'):<{width}}" for window in grid.windows]
     return ["    " + " ".join(names[start : start + grid.cols]).rstrip() for start in range(0, len(names), grid.cols)]
-
-
-def _printable(text: str) -> str:
-    """A name may hold line breaks, or a terminal's escape codes."""
-    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def csv_lines(classes: Sequence[str], grid: bool) -> Style:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from histovote.cli.evaluate import check_writable, read_test_tiles
+from histovote.cli.labelled import check_writable, read_tiles
 from histovote.cli.options import group_by_option, mpp_option, registry_option
 from histovote.cli.published import announce
 from histovote.errors import UsageError
@@ -57,7 +57,7 @@ def train(
         raise UsageError("no_train_extra", _NEEDS_EXTRA)
     models = Registry(registry)
     models.check_publishable(name)
-    labelled = read_test_tiles(data, group_by, "all")
+    labelled = read_tiles(data, group_by, "all")
     measuring = bool(folds or repeats)
     out = out or (Path(f"{name}-report") if measuring else None)
     if out:

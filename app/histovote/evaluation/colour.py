@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize
 
-from histovote.arrays import Floats, Indices, Pixels
+from histovote.arrays import Floats, Indices, Pixels, evenly
 from histovote.evaluation.dealing import Unit, deal
 from histovote.evaluation.numbering import gather
 from histovote.evaluation.store import Rows
@@ -31,7 +31,7 @@ def colour_features(tiles: Pixels) -> Floats:
 
 def trained_baseline(tiles: Rows, labels: Indices, features: Floats, classes: int) -> Floats:
     """Probabilities for `features`, learnt from the tiles that trained the model."""
-    chosen = _thin(len(labels))
+    chosen = evenly(len(labels), _MOST_TILES)
     known = [colour_features(tiles[chosen[start : start + 64]]) for start in range(0, len(chosen), 64)]
     return _fit(np.concatenate(known), labels[chosen], classes)(features)
 
@@ -45,13 +45,9 @@ def crossed_baseline(features: Floats, labels: Indices, owners: Indices, classes
     for fold in filter(None, deal(units, [1.0] * _FOLDS, "colour", first_has_all=False)):
         tested = [tile for unit in fold for tile in unit.tiles]
         rest = np.setdiff1d(np.arange(len(labels)), tested)
-        rest = rest[_thin(len(rest))]
+        rest = rest[evenly(len(rest), _MOST_TILES)]
         probabilities[tested] = _fit(features[rest], labels[rest], classes)(features[tested])
     return probabilities
-
-
-def _thin(count: int) -> Indices:
-    return np.linspace(0, count - 1, min(count, _MOST_TILES)).astype(np.intp)
 
 
 def _fit(features: Floats, labels: Indices, classes: int) -> Callable[[Floats], Floats]:

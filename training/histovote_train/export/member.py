@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from histovote.arrays import Indices, Pixels
+from histovote.arrays import Indices, Pixels, evenly
 from histovote.errors import ModelError
 from histovote.model.card import Graph, Member
 from histovote.model.cpu import CpuGraph, Outputs
@@ -55,7 +55,7 @@ def export_member(
         raise ModelError("export_failed", f"Member {name} can't be checked against Keras without validation tiles")
     traced = trace(network)
     exact = convert(traced, name)
-    spaced = held_out[np.linspace(0, len(held_out) - 1, min(len(held_out), PARITY_TILES)).astype(int)]
+    spaced = held_out[evenly(len(held_out), PARITY_TILES)]
     expected = _run_keras(traced, spaced)
     _check_parity(name, expected, exact.run(spaced))
 
@@ -74,7 +74,7 @@ def export_member(
             drafts[precision], graphs[precision] = draft, Graph(file=f"{name}.{precision}.onnx", gate=gate)
         else:
             log.warning(
-                "%s is not served in %s: %.1f%% of labels on %d tiles agree, and accuracy moves by %+.2f points",
+                "%s is not served in %s: %.1f%% of labels agree on %d tiles, turned and mirrored; accuracy %+.2f points",
                 *(name, precision, 100 * gate.agreement, gate.tiles, 100 * gate.accuracy_change),
             )
     folder.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from histovote.arrays import Floats, Pixels
+from histovote.arrays import Floats, Pixels, evenly
 from histovote.errors import InputError
 from histovote.imaging.stain import macenko, reinhard, vahadane
 from histovote.imaging.stain.density import mix, percentile, stained_sample, to_density
@@ -24,7 +24,7 @@ _SEPARATORS = {"macenko": (macenko.find_stains, macenko.unmix), "vahadane": (vah
 
 def fit_target(method: StainMethod, tiles: Pixels) -> StainTarget:
     """The median colours of `tiles [N,H,W,3]`, or of an even sample of them. One tile makes a reference image."""
-    chosen = np.linspace(0, len(tiles) - 1, min(len(tiles), FIT_TILES)).astype(np.intp)
+    chosen = evenly(len(tiles), FIT_TILES)
     measured = [found for tile in tiles[chosen] if (found := _measure(method, tile))]
     if not measured:
         raise InputError("no_stain", f"No tile shows enough stained tissue to fit {method} stain normalisation to.")

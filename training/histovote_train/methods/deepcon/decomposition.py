@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.cluster.vq import kmeans, vq
 
-from histovote.arrays import Floats, Indices
+from histovote.arrays import Floats, Indices, evenly
 from histovote.evaluation.store import Rows, in_batches
-from histovote_train.dataset import evenly
 from histovote_train.fitting.examples import Examples
 
 _SAMPLE = 2000

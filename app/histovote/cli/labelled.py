@@ -1,0 +1,80 @@
+"""What the commands that take labelled tiles share."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from histovote.errors import UsageError
+from histovote.names import DeviceChoice, FusionRule
+
+if TYPE_CHECKING:
+    from histovote.evaluation.labelled import Labelled
+    from histovote.evaluation.outcomes import Outcomes
+    from histovote.registry import Version
+
+
+def _parse_map(_: click.Context, __: click.Parameter, pairs: Sequence[str]) -> dict[str, str]:
+    mapping: dict[str, str] = {}
+    for pair in pairs:
+        ours, _sign, theirs = (text.strip() for text in pair.partition("="))
+        if not (ours and theirs) or "=" in theirs:
+            raise click.BadParameter(f"{pair!r} is not one DATA_CLASS=MODEL_CLASS, such as norm=mucosa.")
+        if mapping.setdefault(ours.lower(), theirs) != theirs:
+            raise click.BadParameter(f"{ours!r} is mapped twice.")
+    return mapping
+
+
+map_option: Callable[[Any], Any] = click.option(
+    "--map",
+    "mapping",
+    metavar="OURS=THEIRS",
+    multiple=True,
+    callback=_parse_map,
+    help="Count one of the data's classes as one of the model's, as in norm=mucosa. Repeat it for more.",
+)
+
+
+def read_tiles(path: Path, group_by: str | None, part: str | None = None, mpp: float | None = None) -> "Labelled":
+    """Read the tiles, by default a ready-made test part, and tell the user how they were read."""
+    from histovote.evaluation.labelled import read_labelled
+
+    data = read_labelled(path, group_by)
+    if part is None and data.parts:
+        part = next((name for name in ("test", "validation") if name in data.parts), None)
+    if part and part != "all":
+        data = data.part(part)
+    if mpp is not None:
+        data = data.at_scale(mpp)
+    for note in data.notes:
+        click.echo(note, err=True)
+    return data
+
+
+def score_version(
+    version: "Version",
+    data: "Labelled",
+    device: DeviceChoice,
+    fusion: FusionRule | None = None,
+    skip_unreadable: bool = False,
+) -> "Outcomes":
+    """Score the tiles, with a progress bar on a terminal."""
+    from tqdm import tqdm
+
+    from histovote.evaluation.scoring import score_labelled
+
+    with (
+        version.open(device) as model,
+        tqdm(desc=str(version), total=len(data), unit="tile", disable=None, leave=False) as bar,
+    ):
+        return score_labelled(model, data, fusion=fusion, skip_unreadable=skip_unreadable, progress=bar.update)
+
+
+def check_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError("unwritable", f"Can't write the report in {folder}: {error.strerror}.") from error
