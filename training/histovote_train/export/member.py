@@ -74,7 +74,7 @@ def export_member(
             drafts[precision], graphs[precision] = draft, Graph(file=f"{name}.{precision}.onnx", gate=gate)
         else:
             log.warning(
-                "%s is not served in %s: %.1f%% of labels agree on %d tiles, turned and mirrored; accuracy %+.2f points",
+                "%s is not served in %s: %.1f%% of labels agree on %d tiles and their turns; accuracy %+.2f points",
                 *(name, precision, 100 * gate.agreement, gate.tiles, 100 * gate.accuracy_change),
             )
     folder.mkdir(parents=True, exist_ok=True)
