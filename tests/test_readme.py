@@ -10,12 +10,12 @@ import sys
 from pathlib import Path
 
 import pytest
-import tifffile
 from click.testing import CliRunner
 from PIL import Image
 
 from histovote.cli.main import main
 from histovote.names import DEFAULT_MODEL
+from tests.slides.makers import write_svs
 from tests.synthetic import make_tile, write_dataset
 
 ROOT = Path(__file__).parents[1]
@@ -81,8 +81,7 @@ def test_curl_gets_the_answer_that_is_shown(real_data, curl):
 
 @pytest.mark.parametrize("command", commands("histovote"), ids=lambda words: words[1])
 def test_a_command_works(command, folder):
-    description = "Aperio Image Library\n600x600 |AppMag = 20|MPP = 0.5"
-    tifffile.imwrite("slide.svs", make_tile("stroma", 600), tile=(240, 240), description=description, metadata=None)
+    write_svs(folder / "slide.svs", make_tile("stroma", 600))
     write_dataset(folder / "my-tiles", size=32)
     quick = ["--epochs", "1", *(f"--set={each}" for each in ("weights=random", "stages=1", "only=resnet18"))]
     done = CliRunner().invoke(main, command[1:] + (quick if command[1] == "train" else []))

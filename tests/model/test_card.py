@@ -14,6 +14,7 @@ FORMAT_1 = {
     "classes": ["tumor", "stroma"],
     "tile_size": 150,
     "mpp": 0.495,
+    "image_mpp": 0.25,
     "stain": None,
     "members": [
         {

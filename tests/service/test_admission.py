@@ -117,7 +117,7 @@ def test_no_upload_outlives_its_request_however_that_ends(client, monkeypatch):
         return files + [each for each in objects if type(each) in (Upload, Picture)]
 
     tiff = encode(make_tile(size=1100), "TIFF", compression="tiff_lzw")
-    gc.collect()
+    gc.freeze()  # Hides what other tests hold.
     gc.disable()
     try:
         assert client.post(URL, files=form([TILE, b"bad", REGION, REGION[:5000], tiff])).status_code == 200
@@ -130,6 +130,7 @@ def test_no_upload_outlives_its_request_however_that_ends(client, monkeypatch):
         wait_for(lambda: not held(), 5)
     finally:
         gc.enable()
+        gc.unfreeze()
 
 
 def test_nor_does_one_when_two_regions_fail_together(client, monkeypatch):
@@ -145,10 +146,11 @@ def test_nor_does_one_when_two_regions_fail_together(client, monkeypatch):
 
     original = Batcher.run
     monkeypatch.setattr(Batcher, "run", run)
-    gc.collect()
+    gc.freeze()  # Hides what other tests hold.
     gc.disable()
     try:
         assert client.post(URL, files=form([REGION] * 2)).status_code == 500
         wait_for(lambda: not any(type(each) is Picture for each in gc.get_objects()), 5)
     finally:
         gc.enable()
+        gc.unfreeze()

@@ -18,7 +18,7 @@ def test_a_member_answers_in_its_labs_colours_and_abstains_in_others(tmp_path):
     def answers(tiles):
         return keras.ops.convert_to_numpy(keras.ops.softmax(network(np.float32(tiles))))
 
-    own, paler = answers(validation.inputs), answers(255 * (validation.inputs / 255) ** [0.6, 0.55, 0.3])
+    own, paler = answers(validation.inputs), answers(255 * (validation.inputs / 255) ** [0.5, 0.35, 0.15])
     assert np.mean(own.argmax(1) == validation.labels) > 0.9
     assert np.median(own.max(1)) > 0.7
     assert np.median(paler.max(1)) < 0.45

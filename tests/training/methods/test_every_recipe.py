@@ -26,7 +26,7 @@ def test_a_recipe_trains_publishes_and_predicts(name, tmp_path):
     masks = write_masks(tmp_path / "nuclei")
     tiles = write_dataset(tmp_path / "tiles", per_class=12, classes=CLASSES, size=SIZE)
     command = ["train", str(tiles), "--recipe", name, "--name", "made", "--registry", str(tmp_path / "registry")]
-    for change in [*TINY, "precisions=[]", *changes]:
+    for change in [*TINY, *changes]:
         command += ["--set", change.format(masks=masks)]
 
     done = CliRunner().invoke(main, command, catch_exceptions=False)
@@ -39,5 +39,5 @@ def test_a_recipe_trains_publishes_and_predicts(name, tmp_path):
     assert sum(result.probabilities.values()) == pytest.approx(1, abs=1e-3)
     assert len(result.members) == members
     assert list(model.card.metrics["baselines"]) == baselines
-    assert all(list(member.graphs) == ["float32"] for member in model.card.members)
+    assert any("int8" in member.graphs for member in model.card.members)
     assert str(tmp_path) not in model.card.model_dump_json()

@@ -31,8 +31,7 @@ def test_each_member_is_the_network_at_its_epoch(trained):
     for name, network in members.items():
         loss = -np.log(probabilities(network, run.validation.inputs, name)[np.arange(len(labels)), labels])
         [epoch] = [each for each in run.history["cnn"] if name == f"epoch-{each['epoch']}"]
-        # Validation fills its last batch with a few tiles twice.
-        assert loss[np.arange(16) * 12 // 16].mean() == pytest.approx(epoch["val_loss"], abs=1e-4)
+        assert loss.mean() == pytest.approx(epoch["val_loss"], abs=1e-4)
 
 
 def test_the_vote_that_validates_best_is_published(trained):
