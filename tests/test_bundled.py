@@ -12,6 +12,7 @@ from histovote.evaluation.store import in_batches, store_tiles
 from histovote.names import DEFAULT_MODEL
 from histovote_train.recipe import load_recipe
 from tests.serving import form
+from tests.synthetic import make_tile
 
 
 @pytest.fixture(scope="module")
@@ -60,3 +61,12 @@ def test_awkward_files_give_their_results(bundled, real_data):
     count, wrong = unexpected(bundled, folder)
     assert count
     assert wrong == []
+
+
+def test_on_other_colours_the_colour_member_has_no_say(bundled):
+    paler = (255 * (make_tile("tumor", 150) / 255) ** [0.5, 0.35, 0.15]).astype(np.uint8)
+    evidence = bundled.explain(paler)
+    first, second, abstaining = evidence.members.values()
+    assert max(evidence.result.members["resnet18-plain"].probabilities.values()) < 0.13
+    assert not abstaining.any()
+    np.testing.assert_allclose(evidence.fused, (first + second) / 2, atol=1e-6)

@@ -27,6 +27,9 @@ from histovote.records import Record
 if TYPE_CHECKING:
     from histovote.model.model import Model
 
+_LEAST_OPINION = 1.05
+"""A member whose highest probability is under this many times chance has abstained."""
+
 MAX_WINDOWS = 2500
 NO_MAP = "Its graph has no class maps: it was imported, or its method does not end in pooling and dense layers."
 
@@ -139,13 +142,16 @@ def gather(model: "Model", image: Prepared, parts: Sequence[Part], label: str | 
     columns = [model.classes.index(name) for name in (label, likeliest)]
     # As in the result, a rejected window has no say, unless the image itself is rejected.
     heard = (scores.rejections == 0) | (result.verdict == "rejected")
+    # Nor has a member that gives every class the same: stretched, its map would be noise.
+    speaks = scores.members.max(-1) * len(model.classes) >= _LEAST_OPINION
     cells = {
-        number: _scaled(np.concatenate([maps[number][..., columns] for _, maps in parts]), heard)
+        number: _scaled(np.concatenate([maps[number][..., columns] for _, maps in parts]), heard & speaks[:, number])
         for number in parts[0][1]
     }
     found = dict(zip(cells, stitch(list(cells.values()), image.windows), strict=True))
     members = {member.name: found.get(number) for number, member in enumerate(model.card.members)}
-    fused = np.mean(list(found.values()), axis=0) if found else None
+    voices = [each for number, each in found.items() if speaks[:, number].any()] or list(found.values())
+    fused = np.mean(voices, axis=0) if voices else None
     return Evidence(model.identity, rule, result, label, fused, members, image.windows.pixels)
 
 

@@ -57,9 +57,11 @@ function makeUp(composition) {
 }
 
 function agreement(result) {
-  const votes = Object.values(result.members);
+  const members = Object.values(result.members);
+  const votes = members.filter((member) => !abstains(member));
   const agreeing = votes.filter(({ label }) => label === result.label).length;
-  if (votes.length === 1) return "";
+  if (members.length === 1) return "";
+  if (votes.length < members.length) return `Of the members with an opinion, ${agreeing} of ${votes.length} voted for it.`;
   if (agreeing === votes.length) return `${votes.length === 2 ? "Both" : `All ${votes.length}`} members agree.`;
   return `${agreeing} of ${votes.length} members voted for it.`;
 }
