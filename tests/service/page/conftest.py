@@ -45,6 +45,8 @@ class Visitor:
 
     def __init__(self, page):
         self.page = page
+        # Playwright starts to intercept choosers a moment after the first listener is added: a key press is quicker.
+        page.on("filechooser", lambda _: None)
         self.cells = page.get_by_role("listbox").get_by_role("option")
         self.detail = page.get_by_role("region", name="The selected image")
 

@@ -48,8 +48,6 @@ def test_an_image_can_be_pasted_and_cleared(user):
 
 def test_the_keyboard_is_enough(user, tmp_path):
     keys = user.page.keyboard
-    # Playwright starts to intercept choosers a moment after the first listener is added, and a key press is quicker.
-    user.page.on("filechooser", lambda _: None)
 
     def tab_to(target):
         expect(target).to_be_visible()
