@@ -1,6 +1,21 @@
 """Text that is safe to open in a spreadsheet."""
 
+import csv
+import io
+from collections.abc import Iterable
+from typing import TextIO
+
 
 def cell(text: str) -> str:
     """`text`, behind an apostrophe if a spreadsheet would take it for a formula."""
     return f"'{text}" if text.startswith(("\t", "\r", "\n")) or text.lstrip().startswith(tuple("=+-@")) else text
+
+
+def write_csv(file: TextIO, rows: Iterable[Iterable[object]]) -> None:
+    csv.writer(file).writerows([cell(value) if isinstance(value, str) else value for value in row] for row in rows)
+
+
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
+    text = io.StringIO()
+    write_csv(text, rows)
+    return text.getvalue()

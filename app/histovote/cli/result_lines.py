@@ -1,12 +1,10 @@
 """Results as text: a table for people, CSV for spreadsheets and JSON lines for programs."""
 
-import csv
-import io
 from collections.abc import Callable, Iterable, Sequence
 
 from histovote.cli.terminal import printable
 from histovote.model.results import Grid, Result
-from histovote.spreadsheet import cell
+from histovote.spreadsheet import csv_text
 
 Style = tuple[str | None, Callable[[Result], str]]
 """A header, and the function that gives one result's lines."""
@@ -89,6 +87,4 @@ def _prefixed(prefix: str, values: dict[str, float] | None) -> dict[str, object]
 
 
 def _csv_row(values: Iterable[object]) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerow(cell(value) if isinstance(value, str) else value for value in values)
-    return text.getvalue().removesuffix("\r\n")
+    return csv_text([values]).removesuffix("\r\n")

@@ -1,25 +1,16 @@
 """The report's CSV files. Each is in long form, ready for a pivot table, pandas or R."""
 
-import csv
-import io
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TextIO
 
 from histovote.evaluation.outcomes import MODEL, Outcomes
 from histovote.evaluation.report.findings import Findings
-from histovote.spreadsheet import cell
+from histovote.spreadsheet import csv_text
 
 Rows = Iterator[Sequence[object]]
 
 
-def write_csv(file: TextIO, rows: Iterable[Sequence[object]]) -> None:
-    csv.writer(file).writerows([cell(value) if isinstance(value, str) else value for value in row] for row in rows)
-
-
 def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:
-    text = io.StringIO()
-    write_csv(text, rows)
-    return text.getvalue().encode(errors="replace")
+    return csv_text(rows).encode(errors="replace")
 
 
 def metric_rows(findings: Findings) -> Rows:

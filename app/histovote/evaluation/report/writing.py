@@ -9,8 +9,9 @@ from histovote.evaluation.outcomes import MODEL, Outcomes
 from histovote.evaluation.report.findings import Findings, History, gather_findings
 from histovote.evaluation.report.page import render_page
 from histovote.evaluation.report.summary import summarise
-from histovote.evaluation.report.tables import confusion_rows, csv_bytes, metric_rows, prediction_rows, write_csv
+from histovote.evaluation.report.tables import confusion_rows, csv_bytes, metric_rows, prediction_rows
 from histovote.registry.disk import writing
+from histovote.spreadsheet import write_csv
 
 REPORT_FOLDER = "report"
 """Where a version keeps its report."""
