@@ -67,3 +67,9 @@ def test_a_member_that_did_not_run_counts_for_nothing(rule, members):
 def test_an_unknown_rule_lists_the_real_ones():
     with pytest.raises(UsageError, match="product, mean, majority"):
         check_rule("median")
+
+
+def test_a_member_that_abstains_has_no_vote_unless_all_do():
+    flat = [0.34, 0.33, 0.33]
+    np.testing.assert_array_equal(fuse(tile([0.1, 0.8, 0.1], flat, flat), "majority"), [[0, 1, 0]])
+    np.testing.assert_array_equal(fuse(tile(flat, flat, [0, 0, 0]), "majority"), [[1, 0, 0]])

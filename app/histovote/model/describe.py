@@ -9,7 +9,7 @@ import numpy as np
 from histovote.arrays import Floats, Indices
 from histovote.imaging.windows import Windows
 from histovote.model.card import Card
-from histovote.model.fusion import fuse, fused_labels
+from histovote.model.fusion import fuse, fused_labels, has_opinion
 from histovote.model.judgement import Judgement, judge
 from histovote.model.pooling import Pooled, pool_windows
 from histovote.model.reasons import REASONS
@@ -75,9 +75,9 @@ def _answers(card: Card, pooled: Pooled) -> list[dict[str, Any]]:
     names = [member.name for member in card.members]
     rows = _rounded(np.concatenate([judged.probabilities[:, None], pooled.raw], axis=1))
     sets = [None] * len(rows) if judged.plausible is None else judged.plausible.tolist()
-    columns = (judged.labels, pooled.raw_labels, judged.verdicts, judged.reasons)
+    columns = (judged.labels, pooled.raw_labels, judged.verdicts, judged.reasons, has_opinion(pooled.raw))
     answers = []
-    for (top, *raw), plausible, region, label, raw_labels, verdict, reason in zip(
+    for (top, *raw), plausible, region, label, raw_labels, verdict, reason, opinions in zip(
         rows, sets, pooled.regions, *(column.tolist() for column in columns), strict=True
     ):
         votes = [
@@ -91,7 +91,11 @@ def _answers(card: Card, pooled: Pooled) -> list[dict[str, Any]]:
             "verdict": verdict,
             "label": None if verdict in ("mixed", "rejected") else classes[label],
             "probabilities": dict(zip(classes, top, strict=True)),
-            "members": {name: vote for name, vote in zip(names, votes, strict=False) if vote},
+            "members": {
+                name: vote | {"abstained": not speaks}
+                for name, vote, speaks in zip(names, votes, opinions, strict=False)
+                if vote
+            },
             "fused": dict(zip(FUSION_RULES, votes[len(names) :], strict=True)),
             "reason": REASONS[reason] or None,
         }

@@ -18,6 +18,7 @@ from histovote.model.card import Card
 from histovote.model.describe import Prepared
 from histovote.model.evidence_overlay import draw_overlay
 from histovote.model.evidence_stitching import stitch
+from histovote.model.fusion import has_opinion
 from histovote.model.results import Identity, Result
 from histovote.model.scores import Scores
 from histovote.model.streaming import source_name, tile_batches
@@ -26,9 +27,6 @@ from histovote.records import Record
 
 if TYPE_CHECKING:
     from histovote.model.model import Model
-
-_LEAST_OPINION = 1.05
-"""A member whose highest probability is under this many times chance has abstained."""
 
 MAX_WINDOWS = 2500
 NO_MAP = "Its graph has no class maps: it was imported, or its method does not end in pooling and dense layers."
@@ -143,7 +141,7 @@ def gather(model: "Model", image: Prepared, parts: Sequence[Part], label: str | 
     # As in the result, a rejected window has no say, unless the image itself is rejected.
     heard = (scores.rejections == 0) | (result.verdict == "rejected")
     # Nor has a member that gives every class the same: stretched, its map would be noise.
-    speaks = scores.members.max(-1) * len(model.classes) >= _LEAST_OPINION
+    speaks = has_opinion(scores.members)
     cells = {
         number: _scaled(np.concatenate([maps[number][..., columns] for _, maps in parts]), heard & speaks[:, number])
         for number in parts[0][1]

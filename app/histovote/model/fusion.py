@@ -7,12 +7,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from histovote.arrays import Floats, Indices
+from histovote.arrays import Flags, Floats, Indices
 from histovote.errors import UsageError
 from histovote.names import FUSION_RULES, FusionRule
 
 FLOOR = np.float32(1e-7)
 """The least probability that is believed, so that one member's zero can't veto a class."""
+
+_LEAST_OPINION = 1.05
+"""A member whose highest probability is under this many times chance has abstained."""
 
 
 def softmax(logits: Floats) -> Floats:
@@ -22,6 +25,12 @@ def softmax(logits: Floats) -> Floats:
 
 def floored_log(probabilities: Floats) -> Floats:
     return np.log(np.maximum(probabilities, FLOOR))
+
+
+def has_opinion(members: Floats) -> Flags:
+    """`[N,M]`: false where a member did not run, or gave every class about the same."""
+    speaks: Flags = members.max(2) * members.shape[2] >= _LEAST_OPINION
+    return speaks
 
 
 def _shares(weights: Floats) -> Floats:
@@ -43,8 +52,11 @@ def _mean(members: Floats) -> Floats:
 
 
 def _votes(members: Floats) -> Floats:
+    """A member that abstains has no vote, unless all do."""
+    speaks = has_opinion(members)
+    voters = speaks | ~speaks.any(1, keepdims=True)
     chosen = members.argmax(2)[..., None] == np.arange(members.shape[2])
-    votes: Floats = (chosen & (members > 0)).sum(1, dtype=np.float32)
+    votes: Floats = (chosen & (members > 0) & voters[..., None]).sum(1, dtype=np.float32)
     return votes
 
 

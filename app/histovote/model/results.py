@@ -9,10 +9,17 @@ from histovote.records import Record
 
 
 class Vote(Record):
-    """One member's or one rule's raw answer."""
+    """A raw answer."""
 
     label: str
     probabilities: dict[str, float]
+
+
+class MemberVote(Vote):
+    """One member's raw answer."""
+
+    abstained: bool
+    """It gave every class about the same probability, so its label means nothing and `majority` leaves it out."""
 
 
 class Scale(Record):
@@ -67,7 +74,7 @@ class Result(Record):
     """The chosen fusion rule's, calibrated."""
     plausible: list[str] | None = None
     """The conformal set, likeliest first. Null where there was too little data to calibrate."""
-    members: dict[str, Vote] | None = None
+    members: dict[str, MemberVote] | None = None
     """The raw answer of each member that ran."""
     fused: dict[FusionRule, Vote] | None = None
     """The raw answer of each fusion rule."""

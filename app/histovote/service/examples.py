@@ -3,11 +3,15 @@
 from typing import Any
 
 from histovote.errors import InputError
-from histovote.model.results import Identity, Prediction, Result, Scale, Vote, failed
+from histovote.model.results import Identity, MemberVote, Prediction, Result, Scale, Vote, failed
 
 
 def _vote(tumor: float, stroma: float, lympho: float) -> Vote:
     return Vote(label="tumor", probabilities={"tumor": tumor, "stroma": stroma, "lympho": lympho})
+
+
+def _member(tumor: float, stroma: float, lympho: float) -> MemberVote:
+    return MemberVote(abstained=False, **dict(_vote(tumor, stroma, lympho)))
 
 
 PREDICTION: dict[str, Any] = Prediction(
@@ -22,7 +26,7 @@ PREDICTION: dict[str, Any] = Prediction(
             label="tumor",
             probabilities=_vote(0.97, 0.02, 0.01).probabilities,
             plausible=["tumor"],
-            members={"mobilenetv2": _vote(0.9, 0.06, 0.04), "densenet121": _vote(0.94, 0.04, 0.02)},
+            members={"mobilenetv2": _member(0.9, 0.06, 0.04), "densenet121": _member(0.94, 0.04, 0.02)},
             fused={"product": _vote(0.996, 0.003, 0.001), "mean": _vote(0.92, 0.05, 0.03), "majority": _vote(1, 0, 0)},
             scale=Scale(mpp=0.495, source="assumed", windows=1),
         ),

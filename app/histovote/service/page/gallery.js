@@ -3,7 +3,7 @@
 import { chip, colourOf } from "./colours.js";
 import { $, el, fill } from "./dom.js";
 import { forgetThumbnails, showThumbnail } from "./previews.js";
-import { abstains, chance, count, explanation, kindOf, percent, ranked, VERDICTS } from "./wording.js";
+import { chance, count, explanation, kindOf, percent, ranked, VERDICTS } from "./wording.js";
 
 const PAGE = 120;
 
@@ -146,7 +146,7 @@ function summary(result, card) {
 
 /** A dot for each member with an opinion: solid if it voted for the label, and a ring in its own class's colour if not. */
 function dots(result, card) {
-  const voters = card.members.filter(({ name }) => !abstains(result.members[name]));
+  const voters = card.members.filter(({ name }) => !result.members[name].abstained);
   const votes = voters.map(({ name }) => [name, result.members[name].label]);
   const title = votes.map(([name, label]) => `${name}: ${label}`).join(", ");
   const dot = ([, label]) =>

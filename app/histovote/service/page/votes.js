@@ -2,7 +2,7 @@
 
 import { chip, colourOf, swatch } from "./colours.js";
 import { el } from "./dom.js";
-import { abstains, chance, percent, ranked } from "./wording.js";
+import { chance, percent, ranked } from "./wording.js";
 
 function bar(card, label, value, text) {
   const filled = el("i", { style: { width: `${100 * value}%`, background: colourOf(card, label) } });
@@ -23,7 +23,7 @@ export function votesTable(result, { card, query }) {
     const cells = members.map((name) => {
       const vote = result.members[name];
       const text = chance(vote.probabilities[label]);
-      if (abstains(vote)) return el("td", { class: "faint" }, text);
+      if (vote.abstained) return el("td", { class: "faint" }, text);
       if (vote.label !== label) return el("td", { class: vote.probabilities[label] < 0.005 && "faint" }, text);
       return el("td", {}, el("mark", { title: `${name} votes for ${label}` }, "✓ ", text));
     });
@@ -41,7 +41,7 @@ export function votesTable(result, { card, query }) {
     result.scale.windows > 1 && "Averaged over the windows.",
     result.label && result.plausible && "Plausible classes are in bold.",
     `Fused by the ${query.fusion} rule${card.trust ? " and calibrated" : ""}; members' figures are raw. ✓ is a vote.`,
-    ...members.map((name) => abstains(result.members[name]) && `${name} has no opinion on this image.`),
+    ...members.map((name) => result.members[name].abstained && `${name} has no opinion on this image.`),
   ];
   return [
     table("Probabilities", ["Class", "Fused", ...members], rows),

@@ -58,7 +58,7 @@ function makeUp(composition) {
 
 function agreement(result) {
   const members = Object.values(result.members);
-  const votes = members.filter((member) => !abstains(member));
+  const votes = members.filter((member) => !member.abstained);
   const agreeing = votes.filter(({ label }) => label === result.label).length;
   if (members.length === 1) return "";
   if (votes.length < members.length) return `Of the members with an opinion, ${agreeing} of ${votes.length} voted for it.`;
@@ -74,7 +74,3 @@ export function scaleNote({ mpp, source, windows }) {
     return `The file gives no scale, so ${scale} was assumed. If that is wrong, set it above.${cover}`;
   return `${scale}, ${source === "file" ? "from the file" : "as you set it"}.${cover}`;
 }
-
-/** Whether a member gave every class about the same probability. */
-export const abstains = ({ label, probabilities }) =>
-  probabilities[label] * Object.keys(probabilities).length < 1.05;
