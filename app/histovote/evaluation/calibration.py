@@ -132,12 +132,12 @@ def fit_threshold(probabilities: Floats, labels: Indices, coverage: float) -> fl
 
 
 def _ceiling(coverage: float) -> float:
-    """A class this likely is always plausible: 5% at 99% coverage.
+    """A class this likely is always plausible: 3% at 99% coverage.
 
     The conformal threshold rests on a handful of mistakes, and may be lucky. For a model that is right more often than
     the coverage asks, it would even call a coin toss `confident`. Anything lower keeps its promise.
     """
-    return min(0.5, 5 * (1 - coverage))
+    return min(0.5, 3 * (1 - coverage))
 
 
 def _fit_cascade(scores: Scores, familiar: Flags, labels: Indices, together: Floats, coverage: float) -> Cascade:
