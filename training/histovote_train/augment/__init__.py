@@ -1,5 +1,9 @@
 """Random changes to a batch of tiles. They are Keras operations, so they run on the device that trains."""
 
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
 import keras
 from keras import ops
 
@@ -29,8 +33,17 @@ def augment(
         (settings.jpeg, compress),
     ]:
         if share:
-            pixels = ops.where(draws.chance(share), ops.clip(change(pixels, draws), 0, 1), pixels)
+            pixels = _change_some(pixels, change, share, draws)
     for share, mix in [(settings.cutmix, cutmix), (settings.mixup, mixup)]:
         if share:
             pixels, targets = mix(pixels, targets, share, draws)
     return pixels * 255, targets
+
+
+def _change_some(pixels: Tensor, change: Callable[[Tensor, Draws], Tensor], share: float, draws: Draws) -> Tensor:
+    """Works on only as many tiles as the share needs. Their number is fixed, so that a step is compiled once."""
+    some = replace(draws, count=math.ceil(share * draws.count))
+    places = ops.argsort(draws.uniform(0, 1)[:, 0, 0, 0])[: some.count]
+    chosen = ops.take(pixels, places, axis=0)
+    changed = ops.where(some.chance(share * draws.count / some.count), ops.clip(change(chosen, some), 0, 1), chosen)
+    return ops.scatter_update(pixels, places[:, None], changed)
