@@ -3,6 +3,8 @@ import numpy as np
 import pytest
 
 from histovote_train.augment import augment
+from histovote_train.augment.draws import Draws
+from histovote_train.augment.geometry import crop
 from histovote_train.settings import Augment
 from tests.synthetic import make_tiles
 
@@ -58,3 +60,20 @@ def test_targets_mix_as_the_pixels_do(change):
     levels = np.array([0, 60, 130, 250])
     pixels, targets = changed(np.broadcast_to(levels[LABELS, None, None, None], TILES.shape), **{change: 1})
     np.testing.assert_allclose(pixels.mean((1, 2, 3)), targets @ levels, atol=0.05)
+
+
+@pytest.mark.parametrize("share", [0.02, 0.3, 0.85])
+def test_a_change_reaches_its_share_of_tiles_at_any_place_in_the_batch(share):
+    hit = np.array([np.abs(next(changed(TILES, seed, stain=share)) - TILES).max((1, 2, 3)) > 1 for seed in range(80)])
+    assert hit.mean() == pytest.approx(share, abs=0.015)
+    assert hit.mean(0) == pytest.approx(np.full(len(TILES), share), abs=0.2)
+
+
+@pytest.mark.parametrize(("whole", "side"), [(96, 96), (100, 96), (256, 160)])
+def test_crops_lie_anywhere_and_always_hold_the_middle(whole, side):
+    places = keras.ops.array(np.stack(np.indices((whole, whole, 1))).T, "float32")
+    draws = Draws(1, keras.random.SeedGenerator(0))
+    crops = np.concatenate([keras.ops.convert_to_numpy(crop(places, 96, draws)) for _ in range(200)])
+    assert crops.shape[1:] == (side, side, 3)
+    assert (crops[..., :2].min(), crops[..., :2].max()) == (0, whole - 1)
+    assert (crops[..., :2] == whole // 2).all(-1).any((1, 2)).all()

@@ -16,7 +16,7 @@ from histovote_train.fitting import checkpoint
 from histovote_train.fitting.checkpoint import History
 from histovote_train.fitting.examples import Batches, Examples
 from histovote_train.fitting.learner import Learner
-from histovote_train.fitting.optimizer import plateau_rate
+from histovote_train.fitting.optimizer import paced, plateau_rate
 from histovote_train.fitting.precision import mixed_precision
 from histovote_train.fitting.progress import Progress, say, track
 from histovote_train.settings import Augment, MemberSettings
@@ -51,6 +51,7 @@ def fit(
         train = as_features(frozen, train, (features or folder) / "train.npy", name)
         validation = as_features(frozen, validation, (features or folder) / "validation.npy", name)
 
+    settings = paced(settings, len(train))
     batches = Batches(train, settings, seed)
     learner = Learner(learning, settings, len(batches), seed)
     state = [*learning.variables, learner.seeds.state, *learner.optimizer.variables]

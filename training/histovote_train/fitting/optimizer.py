@@ -11,6 +11,16 @@ from histovote_train.settings import MemberSettings
 _WARM_UP_SHARE = 0.08
 _STEP_EPOCHS, _STEP_FACTOR = 10, 0.75
 _PLATEAU_EPOCHS, _PLATEAU_FACTOR, _PLATEAU_FLOOR = 3, 0.3, 1e-6
+_LEAST_BATCH = 8
+"""Batch norm needs about this many."""
+
+
+def paced(settings: MemberSettings, examples: int) -> MemberSettings:
+    """The batch size and rate for so many examples. A few large steps would wreck pretrained features."""
+    size = max(examples // settings.least_steps, _LEAST_BATCH)
+    if settings.least_steps == 1 or size >= settings.batch_size:
+        return settings
+    return settings.model_copy(update={"batch_size": size, "rate": settings.rate * size / settings.batch_size})
 
 
 def make_optimizer(settings: MemberSettings, steps: int) -> keras.optimizers.Optimizer:
