@@ -84,6 +84,8 @@ def test_users_text_stays_text(tmp_path):
         ({"skill": -1}, "Colour alone scores"),
         ({"truth": np.arange(200) % 3 % 2}, "No tile of class2"),
         ({"truth": np.where(np.arange(200) < 15, np.arange(200) % 3, np.arange(200) % 3 % 2)}, "class2 are from only"),
+        ({"coverage": 0.99, "plausible": np.eye(3, dtype=bool)[np.arange(200) % 2]}, "not the 99% that the model"),
+        ({"coverage": 0.99, "plausible": np.eye(3, dtype=bool)[np.maximum(np.arange(200), 4) % 3]}, None),
         ({}, None),
     ],
 )
@@ -91,6 +93,11 @@ def test_caveats(tmp_path, fields, caveat):
     summary, _, page = report(tmp_path, make_outcomes(**{"groups": 20, "grouped": True} | fields))
     assert len(summary["caveats"]) == bool(caveat)
     assert caveat in page if caveat else "Read this first" not in page
+
+
+def test_backticks_in_a_note_become_code_and_nothing_else_does(tmp_path):
+    _, _, page = report(tmp_path, make_outcomes(), notes=["No `<b>` is <i>confident</i>."])
+    assert "No <code>&lt;b&gt;</code> is &lt;i&gt;confident" in page
 
 
 def test_folds_name_the_classes_that_they_lack(tmp_path):

@@ -49,6 +49,8 @@ class Outcomes:
     """Whether the tested groups are known to have been kept out of training."""
     unreadable: tuple[str, ...] = ()
     """Why each tile that has no row could not be used."""
+    coverage: float | None = None
+    """The share of tiles whose plausible classes are meant to hold the true one."""
 
     def __len__(self) -> int:
         return len(self.truth)
@@ -89,6 +91,7 @@ class Outcomes:
             groups=groups if all(part.groups for part in parts) else None,
             grouped=all(part.grouped for part in parts),
             unreadable=tuple(problem for part in parts for problem in part.unreadable),
+            coverage=first.coverage,
             **arrays,
         )
 

@@ -86,6 +86,7 @@ def score_labelled(
         groups=data.groups,
         grouped=bool(grouped and training and data.groups),
         unreadable=tuple(problems),
+        coverage=model.card.trust.coverage if model.card.trust else None,
         **found,
     )
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from histovote.evaluation.intervals import Estimate
 from histovote.evaluation.metrics import Metrics
-from histovote.evaluation.outcomes import MODEL, Outcomes
+from histovote.evaluation.outcomes import COLOUR, MODEL, Outcomes
 
 _FEW_UNITS = 10
 _FEW_CLASS_GROUPS = 3
@@ -12,9 +13,10 @@ _COLOUR_MARGIN = 0.03
 
 
 def list_caveats(
-    outcomes: Outcomes, model: Metrics, colour: Metrics | None, units: int, class_groups: dict[str, int] | None
+    outcomes: Outcomes, metrics: dict[str, Metrics], coverage: Estimate, units: int, class_groups: dict[str, int] | None
 ) -> list[str]:
-    caveats = [_seen(outcomes), _independence(outcomes), _size(outcomes, units), _colour(outcomes, model, colour)]
+    caveats = [_seen(outcomes), _independence(outcomes), _size(outcomes, units)]
+    caveats += [_colour(outcomes, metrics[MODEL], metrics.get(COLOUR)), _coverage(outcomes.coverage, coverage)]
     narrow = [name for name, count in (class_groups or {}).items() if 0 < count < _FEW_CLASS_GROUPS]
     if narrow and units >= _FEW_CLASS_GROUPS:
         caveats.append(
@@ -79,4 +81,15 @@ def _colour(outcomes: Outcomes, model: Metrics, colour: Metrics | None) -> str |
     return (
         f"Colour alone scores {theirs:.1%}{fit}, against the model's {ours:.1%}. So this test can't show that the "
         "model reads morphology."
+    )
+
+
+def _coverage(promised: float | None, found: Estimate) -> str | None:
+    """Half of all fair samples fall a little short, so only a shortfall that the interval bears out is named."""
+    if promised is None or found.high is None or found.high >= promised:
+        return None
+    return (
+        f"The plausible classes hold the true one for {found.value:.1%} of these tiles, not the {promised * 100:g}% "
+        "that the model was calibrated for. On such tiles `confident` is less sure than it seems: run "
+        "`histovote calibrate` on a sample of them."
     )

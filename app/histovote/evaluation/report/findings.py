@@ -11,7 +11,7 @@ from histovote.arrays import Flags
 from histovote.evaluation.intervals import Bootstrap, Estimate
 from histovote.evaluation.metrics import Metrics, measure
 from histovote.evaluation.numbering import numbered
-from histovote.evaluation.outcomes import COLOUR, MODEL, Outcomes
+from histovote.evaluation.outcomes import MODEL, Outcomes
 from histovote.evaluation.report.caveats import list_caveats
 from histovote.names import VERDICTS
 from histovote.records import Record
@@ -101,6 +101,7 @@ def gather_findings(outcomes: Outcomes, title: str, history: History, notes: Seq
     partly_seen = outcomes.seen.any() and not outcomes.seen.all()
     unseen = _slice(outcomes, "unseen", ~outcomes.seen) if partly_seen else None
     per_tile = not outcomes.groups or outcomes.trained.any()
+    served = _served(outcomes, bootstrap)
     return Findings(
         title=title,
         created=datetime.now(UTC).replace(microsecond=0),
@@ -114,9 +115,9 @@ def gather_findings(outcomes: Outcomes, title: str, history: History, notes: Seq
         class_groups=class_groups,
         split="by group" if outcomes.grouped else "per tile" if per_tile else "unknown",
         colour_fit="training" if outcomes.trained.any() else "cross-validated",
-        caveats=list_caveats(outcomes, metrics[MODEL], metrics.get(COLOUR), bootstrap.units, class_groups),
+        caveats=list_caveats(outcomes, metrics, served.coverage, bootstrap.units, class_groups),
         notes=list(dict.fromkeys(notes)),
-        served=_served(outcomes, bootstrap),
+        served=served,
         metrics=metrics,
         unseen=unseen,
         runs=_runs(outcomes),
