@@ -189,3 +189,11 @@ def test_private_drafts_are_published_for_all_to_read(empty, draft):
         os.umask(before)
     for path in (empty.root, *empty.root.rglob("*")):
         assert path.stat().st_mode & 0o777 == (0o755 if path.is_dir() else 0o644), path
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_missing_model_blames_a_missing_registry(tmp_path, exists):
+    with pytest.raises(NotFoundError) as raised:
+        Registry(tmp_path if exists else tmp_path / "mistyped").resolve("lab")
+    assert ("check --registry" in raised.value.message) != exists
+    assert str(tmp_path) not in raised.value.message

@@ -182,7 +182,9 @@ class Registry:
                     raise
             if _numbers(BUNDLED / name):
                 return BUNDLED / name
-        raise NotFoundError("model_not_found", f"There is no model {name[:70]!r}. Models: {_listed(self.names())}.")
+        message = f"There is no model {name[:70]!r}. Models: {_listed(self.names())}."
+        hint = "" if os.path.isdir(self.root) else " The registry's folder does not exist: check --registry."  # noqa: PTH112
+        raise NotFoundError("model_not_found", message + hint)
 
     def _own_folder(self, name: str) -> Path:
         if self.is_bundled(name):
