@@ -1,5 +1,6 @@
 import keras
 import numpy as np
+import pytest
 
 from histovote_train.fitting.examples import Examples
 from histovote_train.methods import ensemble
@@ -8,8 +9,10 @@ from histovote_train.run import Run
 from tests.synthetic import CLASSES, make_tiles
 
 
-def test_a_member_answers_in_its_labs_colours_and_abstains_in_others(tmp_path):
+@pytest.mark.parametrize("hidden", [[], [32, 16]])
+def test_a_member_answers_in_its_labs_colours_and_abstains_in_others(tmp_path, hidden):
     changes = ["only=resnet18-plain", "weights=random", "stages=1", "epochs=6", "batch_size=16"]
+    changes += ["least_steps=1", f"hidden={hidden}"]
     train, validation = (Examples(*make_tiles(count, CLASSES[:3], 24, seed)) for seed, count in enumerate((64, 8)))
     run = Run(load_recipe("default", changes), CLASSES[:3], 24, train, validation, tmp_path)
 

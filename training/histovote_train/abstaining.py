@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from keras import layers
 from numpy.typing import NDArray
+from scipy.linalg import block_diag
 
 from histovote.arrays import Floats, Pixels, evenly
 from histovote.evaluation.store import Rows
@@ -40,8 +41,8 @@ _SLOPE = 3
 
 def teach_abstaining(run: Run, name: str, settings: MemberSettings, network: keras.Model) -> keras.Model:
     say(f"{name}: learning to abstain on other labs' colours")
-    last = network.get_layer("logits")
-    front = keras.Model(network.input, last.input)
+    pooled = network.get_layer("features").output
+    front = keras.Model(network.input, pooled)
     seeds = keras.random.SeedGenerator(run.recipe.seed)
 
     def own_and_foreign(tiles: Rows, most: int) -> Examples:
@@ -55,13 +56,14 @@ def teach_abstaining(run: Run, name: str, settings: MemberSettings, network: ker
         return Examples(np.concatenate(features), np.array(labels))
 
     def build_gate() -> keras.Model:
-        features = keras.Input(last.input.shape[1:])
+        features = keras.Input(pooled.shape[1:])
         return keras.Model(features, layers.Dense(2, kernel_initializer="zeros")(features))
 
     train = own_and_foreign(run.train.inputs, _MOST_TILES)
     validation = own_and_foreign(run.validation.inputs, _MOST_TILES // 8)
     gate = run.fit(f"{name}-gate", settings.model_copy(update=_GATE), build_gate, train=train, validation=validation)
-    return keras.Model(network.input, _gated(last.input, last.get_weights(), gate.get_weights()))
+    head = [layer.get_weights() for layer in keras.Model(pooled, network.output).layers if layer.weights]
+    return keras.Model(network.input, _gated(pooled, head, gate.get_weights()))
 
 
 def _recoloured(tiles: Pixels, seeds: keras.random.SeedGenerator) -> Floats:
@@ -69,12 +71,16 @@ def _recoloured(tiles: Pixels, seeds: keras.random.SeedGenerator) -> Floats:
     return np.asarray(keras.ops.convert_to_numpy(pixels))
 
 
-def _gated(features: Tensor, member: list[Floats], gate: list[Floats]) -> Tensor:
+def _gated(features: Tensor, head: list[list[Floats]], gate: list[Floats]) -> Tensor:
     """`VOICE * relu(logits + LIFT - SLOPE * relu(foreign))`, in dense layers, which export with their class maps."""
-    kernel, bias = (each - each.mean(-1, keepdims=True) for each in member)
+    kernel, bias = (each - each.mean(-1, keepdims=True) for each in head[-1])
+    (first_kernel, first_bias), *later = [*head[:-1], [kernel, bias + _LIFT]]
     foreign_kernel, foreign_bias = (np.diff(each) for each in gate)
+    # `foreign` is one more unit of the head's first layer, which any later ones hand on.
+    x = _dense(features, np.hstack([first_kernel, foreign_kernel]), np.hstack([first_bias, foreign_bias]), "relu")
+    for own_kernel, own_bias in later:
+        x = _dense(x, block_diag(own_kernel, 1), np.append(own_bias, 0), "relu")
     same, none = np.eye(len(bias)), np.zeros(len(bias))
-    x = _dense(features, np.hstack([kernel, foreign_kernel]), np.hstack([bias + _LIFT, foreign_bias]), "relu")
     x = _dense(x, np.block([[same, same], [none - _SLOPE, none]]), np.tile(none, 2), "relu")
     return _dense(x, np.vstack([_VOICE * same, _WHISPER * same]), none, None)
 
