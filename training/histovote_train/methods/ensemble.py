@@ -15,11 +15,16 @@ def train(run: Run) -> dict[str, keras.Model]:
     # A wrong backbone or missing weights should stop the run now, and not after the first member's hours.
     for settings in list(run.recipe.members.values())[1:]:
         build_classifier(settings, run.tile_size, len(run.classes))
-    return {name: fit_member(run, name) for name in run.recipe.members}
+    members = run.recipe.members
+    networks = {name: fit_member(run, name) for name in members}
+    steady = [networks[name] for name in members if not members[name].abstain]
+    return {
+        name: teach_abstaining(run, name, settings, networks[name], steady) if settings.abstain else networks[name]
+        for name, settings in members.items()
+    }
 
 
 def fit_member(run: Run, name: str) -> keras.Model:
-    settings = run.recipe.members[name]
-    first = settings.model_copy(update={"abstain": False})
-    network = run.fit(name, first, partial(build_classifier, first, run.tile_size, len(run.classes)))
-    return teach_abstaining(run, name, settings, network) if settings.abstain else network
+    """The member's own fit, before any gate."""
+    settings = run.recipe.members[name].model_copy(update={"abstain": False})
+    return run.fit(name, settings, partial(build_classifier, settings, run.tile_size, len(run.classes)))

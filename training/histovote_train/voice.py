@@ -1,0 +1,42 @@
+"""How much a member that relies on colour counts, beside those that do not.
+
+With few slides, colour may only tell it which slide a tile is from. Validation tiles of other slides show that.
+"""
+
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+
+from histovote.arrays import Floats, evenly
+from histovote.evaluation.calibration import fit_temperature
+from histovote.model.fusion import floored_log, softmax
+from histovote_train.fitting.loop import forward
+from histovote_train.run import Run
+
+_VOICES = (0, 0.5, 1, 2)
+"""Any louder, and the temperature that suits the lab's own tiles would leave every class plausible on others."""
+
+_MOST_TILES = 2048
+
+
+def choose_voice(run: Run, name: str, network: keras.Model, others: Sequence[keras.Model]) -> float:
+    """The factor on `network`'s logits at which the calibrated product has the least validation loss."""
+    if not others:
+        return 1
+    chosen = evenly(len(run.validation), _MOST_TILES)
+    tiles, labels = run.validation.inputs[chosen], run.validation.labels[chosen]
+    own, *rest = (np.concatenate(list(forward(each, tiles, name))) for each in (network, *others))
+
+    def loss(voice: float) -> float:
+        logits: Floats = np.sum(rest, axis=0) + np.float32(voice) * own
+        calibrated = softmax(logits / np.float32(fit_temperature(logits, labels)))
+        return -float(floored_log(calibrated)[np.arange(len(labels)), labels].mean())
+
+    voice = min(_VOICES, key=loss)
+    run.notes.append(
+        f"On colours like the training tiles', {name} has a weight of {voice:g}, which suits the validation tiles best."
+        if voice
+        else f"{name} did not help on the validation tiles, so it always abstains. Leaving it out would save time."
+    )
+    return voice
