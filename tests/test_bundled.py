@@ -67,6 +67,6 @@ def test_on_other_colours_the_colour_member_has_no_say(bundled):
     paler = (255 * (make_tile("tumor", 150) / 255) ** [0.5, 0.35, 0.15]).astype(np.uint8)
     evidence = bundled.explain(paler)
     first, second, abstaining = evidence.members.values()
-    assert max(evidence.result.members["resnet18-plain"].probabilities.values()) < 0.13
+    assert [vote.abstained for vote in evidence.result.members.values()] == [False, False, True]
     assert not abstaining.any()
     np.testing.assert_allclose(evidence.fused, (first + second) / 2, atol=1e-6)

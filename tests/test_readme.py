@@ -20,7 +20,7 @@ from tests.synthetic import make_tile, write_dataset
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
-SHOWN_TILE = "kather2016/01_TUMOR/10104_CRC-Prim-HE-10_021*"
+SHOWN_TILE = "kather2016/01_TUMOR/1030D_CRC-Prim-HE-02_031*"
 
 
 def blocks(language):
