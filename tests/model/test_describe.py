@@ -99,3 +99,12 @@ def test_images_described_together_match_those_described_apart(model):
     assert model.describe(prepared, Scores.join(parts), grid=True) == apart
     with pytest.raises(ValueError, match="don't match"):
         model.describe(prepared, parts[0])
+
+
+@pytest.mark.parametrize(
+    ("windows", "abstained"),
+    [([[0.25] * 4], True), ([[0.25] * 4] * 3, True), ([[0.25] * 4, "tumor"], False), (CLASSES, False)],
+    ids=["tile", "region", "one-window-speaks", "sure-windows-that-average-out"],
+)
+def test_a_member_abstained_only_if_it_did_on_every_window(model, windows, abstained):
+    assert [vote.abstained for vote in answer(model, windows).members.values()] == [abstained] * 3

@@ -70,6 +70,10 @@ def test_an_unknown_rule_lists_the_real_ones():
 
 
 def test_a_member_that_abstains_has_no_vote_unless_all_do():
-    flat = [0.34, 0.33, 0.33]
+    flat = [0.336, 0.332, 0.332]
     np.testing.assert_array_equal(fuse(tile([0.1, 0.8, 0.1], flat, flat), "majority"), [[0, 1, 0]])
     np.testing.assert_array_equal(fuse(tile(flat, flat, [0, 0, 0]), "majority"), [[1, 0, 0]])
+
+
+def test_a_narrow_vote_still_counts():
+    assert fused_labels(tile([0.52, 0.48], [0.52, 0.48], [0.1, 0.9]), "majority") == [0]

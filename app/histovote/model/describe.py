@@ -44,7 +44,7 @@ def describe(card: Card, images: Sequence[Prepared], scores: Scores, rule: Fusio
     tiles = judge(scores, rule, card.trust)
     raw = _raw_answers(scores.members)
     if len(scores) == len(images):
-        pooled = Pooled(tiles, raw.probabilities, raw.labels, [None] * len(images))
+        pooled = Pooled(tiles, raw.probabilities, raw.labels, has_opinion(scores.members), [None] * len(images))
     else:
         windows = [image.windows for image in images]
         pooled = pool_windows(windows, scores, tiles, raw.probabilities, raw.labels, rule, card.trust)
@@ -75,7 +75,7 @@ def _answers(card: Card, pooled: Pooled) -> list[dict[str, Any]]:
     names = [member.name for member in card.members]
     rows = _rounded(np.concatenate([judged.probabilities[:, None], pooled.raw], axis=1))
     sets = [None] * len(rows) if judged.plausible is None else judged.plausible.tolist()
-    columns = (judged.labels, pooled.raw_labels, judged.verdicts, judged.reasons, has_opinion(pooled.raw))
+    columns = (judged.labels, pooled.raw_labels, judged.verdicts, judged.reasons, pooled.opinions)
     answers = []
     for (top, *raw), plausible, region, label, raw_labels, verdict, reason, opinions in zip(
         rows, sets, pooled.regions, *(column.tolist() for column in columns), strict=True

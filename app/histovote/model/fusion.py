@@ -14,8 +14,8 @@ from histovote.names import FUSION_RULES, FusionRule
 FLOOR = np.float32(1e-7)
 """The least probability that is believed, so that one member's zero can't veto a class."""
 
-_LEAST_OPINION = 1.05
-"""A member whose highest probability is under this many times chance has abstained."""
+_LEAST_OPINION = 1.04
+"""A member has abstained unless its highest probability is over this many times its lowest."""
 
 
 def softmax(logits: Floats) -> Floats:
@@ -29,7 +29,7 @@ def floored_log(probabilities: Floats) -> Floats:
 
 def has_opinion(members: Floats) -> Flags:
     """`[N,M]`: false where a member did not run, or gave every class about the same."""
-    speaks: Flags = members.max(2) * members.shape[2] >= _LEAST_OPINION
+    speaks: Flags = members.max(2) > _LEAST_OPINION * members.min(2)
     return speaks
 
 

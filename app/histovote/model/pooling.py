@@ -7,6 +7,7 @@ import numpy as np
 
 from histovote.arrays import Flags, Floats, Indices
 from histovote.imaging.windows import Windows
+from histovote.model.fusion import has_opinion
 from histovote.model.judgement import Judgement, decide
 from histovote.model.scores import Scores
 from histovote.model.trust import Trust
@@ -41,6 +42,8 @@ class Pooled:
     judgement: Judgement
     raw: Floats
     raw_labels: Indices
+    opinions: Flags
+    """`[N,M]`: whether each member had one, on any window."""
     regions: list[Region | None]
 
 
@@ -58,6 +61,8 @@ def pool_windows(
     starts = counts.cumsum() - counts
     probabilities, labels, rejections = tiles.probabilities[starts], tiles.labels[starts], scores.rejections[starts]
     means, mean_labels = raw[starts], raw_labels[starts]
+    speaks = has_opinion(scores.members)
+    opinions = speaks[starts]
     regions: list[Region | None] = [None] * len(images)
     for image in np.flatnonzero(counts > 1).tolist():
         rows = np.arange(starts[image], starts[image] + counts[image])
@@ -73,11 +78,12 @@ def pool_windows(
         sums = raw[rows].sum(0)
         means[image] = sums / np.maximum(sums.sum(1, keepdims=True), 1e-6)
         mean_labels[image] = _break_ties(means[image], probabilities[image])
+        opinions[image] = speaks[rows].any(0)
         if _has_parts(images[image]):
             shares = np.bincount(tiles.labels[rows], minlength=probabilities.shape[1]) / len(rows)
             regions[image] = Region(shares.astype(np.float32), float(rejected.mean()))
     judgement = decide(probabilities, labels, rejections, scores.cascaded[starts], rule, trust)
-    return Pooled(judgement, means, mean_labels, regions)
+    return Pooled(judgement, means, mean_labels, opinions, regions)
 
 
 def _is_foreign(rejected: Flags, blank: Flags) -> bool:

@@ -61,6 +61,7 @@ function agreement(result) {
   const votes = members.filter((member) => !member.abstained);
   const agreeing = votes.filter(({ label }) => label === result.label).length;
   if (members.length === 1) return "";
+  if (!votes.length) return "No member has an opinion on it.";
   if (votes.length < members.length) return `Of the members with an opinion, ${agreeing} of ${votes.length} voted for it.`;
   if (agreeing === votes.length) return `${votes.length === 2 ? "Both" : `All ${votes.length}`} members agree.`;
   return `${agreeing} of ${votes.length} members voted for it.`;
