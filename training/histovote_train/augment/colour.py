@@ -17,7 +17,7 @@ _TYPICAL_PEAKS = (1.9, 1.0)
 def vary_stain(pixels: Tensor, draws: Draws) -> Tensor:
     """Varies each stain's amount and hue, the section's density, and the scanner's tone curve and white point."""
     amounts = ops.matmul(_density(pixels), _UNMIX) * draws.factor(0.65, 1.5, 3)
-    density = sum(amounts[..., row : row + 1] * (_BASIS[row] + draws.uniform(-0.13, 0.13, 3)) for row in range(3))
+    density = sum(amounts[..., row : row + 1] * ops.add(_BASIS[row], draws.uniform(-0.13, 0.13, 3)) for row in range(3))
     density = ops.power(ops.maximum(density, 1e-4), draws.factor(0.8, 1.25)) * draws.factor(0.4, 1.25)
     pixels = ops.exp(-density)
 
@@ -52,7 +52,7 @@ def restain(pixels: Tensor, draws: Draws) -> Tensor:
         amount = _dot(density, length * own - overlap * other) / determinant
         own_peak = _average(amount) + 2.3 * ops.std(amount, axis=(1, 2), keepdims=True)
         gain = ops.minimum(peak * draws.factor(0.8, 1.4) / ops.maximum(own_peak, 0.05), 2.5)
-        result += amount * gain * (hue + draws.uniform(-0.12, 0.12, 3))
+        result += amount * gain * ops.add(hue, draws.uniform(-0.12, 0.12, 3))
     return ops.exp(-result) * draws.uniform(0.93, 1)
 
 

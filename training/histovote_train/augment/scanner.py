@@ -37,7 +37,7 @@ def compress(pixels: Tensor, draws: Draws) -> Tensor:
     planes = ops.reshape(planes, (count, blocks, _BLOCK, blocks, _BLOCK, 3))
     planes = ops.reshape(ops.transpose(planes, (0, 1, 3, 5, 2, 4)), (count, blocks * blocks, 3, _BLOCK**2))
     transform = np.kron(_COSINES, _COSINES)
-    quanta = draws.factor(0.2, 1.25) * _QUANTA.reshape(-1, 3).T
+    quanta = ops.multiply(draws.factor(0.2, 1.25), _QUANTA.reshape(-1, 3).T)
     planes = ops.matmul(ops.round(ops.matmul(planes, transform.T) / quanta) * quanta, transform)
     planes = ops.transpose(ops.reshape(planes, (count, blocks, blocks, 3, _BLOCK, _BLOCK)), (0, 1, 4, 2, 5, 3))
     planes = ops.reshape(planes, (count, side + extra, side + extra, 3))[:, :side, :side]

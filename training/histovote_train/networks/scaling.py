@@ -24,7 +24,7 @@ class ScalePixels(layers.Layer):  # type: ignore[misc]
 
     def call(self, pixels: Tensor) -> Tensor:
         if self.colour == "rgb":
-            return (pixels - self.mean) * self.gain
+            return ops.multiply(ops.subtract(pixels, self.mean), self.gain)
         if self.colour == "grey":
             pixels = ops.mean(pixels, axis=-1, keepdims=True)
         centred = pixels - ops.mean(pixels, axis=(1, 2), keepdims=True)
