@@ -25,3 +25,15 @@ def test_a_member_answers_in_its_labs_colours_and_abstains_in_others(tmp_path, h
     assert np.mean(own.argmax(1) == validation.labels) > 0.9
     assert np.median(own.max(1)) > 0.7
     assert np.median(paler.max(1)) < 0.45
+
+
+def test_a_member_with_other_settings_gets_a_gate_of_its_own(tmp_path, capsys):
+    tiles = Examples(*make_tiles(4, CLASSES[:2], 24))
+    for rate in (0.001, 0.002):
+        recipe = load_recipe(
+            "default", ["only=resnet18-plain", "weights=random", "stages=1", "epochs=1", f"rate={rate}"]
+        )
+        ensemble.train(Run(recipe, CLASSES[:2], 24, tiles, tiles, tmp_path))
+    said = capsys.readouterr().err
+    assert said.count("resnet18-plain-gate: epoch 1/") == 2
+    assert "already fitted" not in said

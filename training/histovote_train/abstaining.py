@@ -6,6 +6,7 @@ member's logits to about zero, and equal probabilities leave the product of the 
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -66,7 +67,9 @@ def teach_abstaining(
 
     train = own_and_foreign(run.train.inputs, _MOST_TILES)
     validation = own_and_foreign(run.validation.inputs, _MOST_TILES // 8)
-    gate = run.fit(f"{name}-gate", settings.model_copy(update=_GATE), build_gate, train=train, validation=validation)
+    # Under the member's own folder, so that a member with other settings never resumes this gate.
+    own = replace(run, folder=run.folder_for(name, settings))
+    gate = own.fit(f"{name}-gate", settings.model_copy(update=_GATE), build_gate, train=train, validation=validation)
     head = [layer.get_weights() for layer in keras.Model(pooled, network.output).layers if layer.weights]
 
     def gated(voice: float) -> keras.Model:

@@ -17,7 +17,7 @@ from histovote_train.run import Run
 _VOICES = (0, 0.5, 1, 2)
 """Any louder, and the temperature that suits the lab's own tiles would leave every class plausible on others."""
 
-_MOST_TILES = 2048
+_MOST_TILES, _STEP = 2048, 256
 
 
 def choose_voice(run: Run, name: str, network: keras.Model, others: Sequence[keras.Model]) -> float:
@@ -25,8 +25,13 @@ def choose_voice(run: Run, name: str, network: keras.Model, others: Sequence[ker
     if not others:
         return 1
     chosen = evenly(len(run.validation), _MOST_TILES)
-    tiles, labels = run.validation.inputs[chosen], run.validation.labels[chosen]
-    own, *rest = (np.concatenate(list(forward(each, tiles, name))) for each in (network, *others))
+    labels = run.validation.labels[chosen]
+
+    def answers(member: keras.Model) -> Floats:
+        batches = (run.validation.inputs[chosen[start : start + _STEP]] for start in range(0, len(chosen), _STEP))
+        return np.concatenate([logits for batch in batches for logits in forward(member, batch, name)])
+
+    own, *rest = map(answers, (network, *others))
 
     def loss(voice: float) -> float:
         logits: Floats = np.sum(rest, axis=0) + np.float32(voice) * own
