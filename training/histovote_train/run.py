@@ -9,22 +9,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import keras
-import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from histovote.arrays import evenly
 from histovote.model.integrity import hash_file
 from histovote.records import Record
 from histovote_train.fitting.checkpoint import History
 from histovote_train.fitting.examples import Examples
-from histovote_train.fitting.loop import as_features, fit, forward
-from histovote_train.networks.scales import standardise, standardisers
+from histovote_train.fitting.loop import as_features, fit
 from histovote_train.recipe import bad_settings
 from histovote_train.settings import MemberSettings, Recipe
 
 _Options = TypeVar("_Options", bound=Record)
-
-_STANDARD_TILES = 512
 
 
 @dataclass(eq=False)
@@ -68,10 +63,6 @@ class Run:
         """Builds a network from a seed of its own and fits it, on the run's tiles unless others are given."""
         seed = self._seed(name)
         network = build()
-        if standardisers(network):
-            tiles = (train or self.train).inputs
-            sample = tiles[evenly(len(tiles), _STANDARD_TILES)]
-            standardise(network, np.concatenate(list(forward(_up_to_features(network), sample, name))))
         self.history[name] = fit(
             network,
             settings,
@@ -91,7 +82,7 @@ class Run:
         """A network as it is built, and the training and validation tiles as its layer `features` gives them."""
         self._seed(name)
         network = build()
-        frozen = _up_to_features(network)
+        frozen = keras.Model(network.input, network.get_layer("features").output)
         folder = self.folder_for(f"{name}.features", settings)
         return (
             network,
@@ -103,10 +94,6 @@ class Run:
         seed = int(short_hash([self.recipe.seed, name])[:7], 16)
         keras.utils.set_random_seed(seed)
         return seed
-
-
-def _up_to_features(network: keras.Model) -> keras.Model:
-    return keras.Model(network.input, network.get_layer("features").output)
 
 
 def short_hash(value: Any) -> str:

@@ -43,8 +43,6 @@ class MemberSettings(Record):
     """How many of its first stages stay as they are."""
     input_size: PositiveInt | None = None
     colour: Colour = "rgb"
-    scales: bool = False
-    """The head reads the backbone's last activation at each resolution, and not only its last map."""
     hidden: tuple[PositiveInt, ...] = ()
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0
 
@@ -61,8 +59,8 @@ class MemberSettings(Record):
     """The momentum of a moving average of the weights, which replaces them at the end."""
     balance: Literal["none", "classes", "groups"] = "none"
     augment: Augment = Augment()
-    crop: Annotated[int, Field(ge=96)] | None = None
-    """Larger tiles are fitted on random squares of this side. The member is served whole tiles."""
+    crop: NonNegativeInt = 0
+    """Larger tiles are fitted on random squares of at least this side, and served whole. 0 is no cropping."""
     abstain: bool = False
     """After its fit, the member learns to give no opinion on tiles in other labs' colours."""
 

@@ -7,6 +7,9 @@ from keras import ops
 from histovote_train.augment.draws import Draws
 from histovote_train.networks.blocks import Tensor
 
+_LEAST_SIDE = 96
+"""Every backbone takes this."""
+
 _LEAST_CROP = 5 / 8
 """Of a tile's side. Such a crop always holds the tile's middle, where some sets put what they label."""
 
@@ -14,7 +17,7 @@ _LEAST_CROP = 5 / 8
 def crop(tiles: Tensor, wanted: int, draws: Draws) -> Tensor:
     """A square at a random place, the same for the whole batch."""
     count, whole = tiles.shape[:2]
-    side = max(wanted, math.ceil(_LEAST_CROP * whole))
+    side = max(wanted, _LEAST_SIDE, math.ceil(_LEAST_CROP * whole))
     if side >= whole:
         return tiles
     top, left = ops.unstack(ops.cast(draws.uniform(0, whole - side + 0.999, 2)[0, 0, 0], "int32"))

@@ -21,7 +21,7 @@ class Learner(keras.Model):  # type: ignore[misc]
         self.network = network
         self.changes, self.smoothing = settings.augment, settings.label_smoothing
         self.seeds = keras.random.SeedGenerator(seed)
-        self.crop = settings.crop if _takes_any_size(network) and not settings.scales else None
+        self.crop = settings.crop if _takes_any_size(network) else 0
         if self.crop:
             network.input_spec = None
         self.built = True

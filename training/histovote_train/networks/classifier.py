@@ -10,7 +10,6 @@ from histovote.errors import UsageError
 from histovote_train.networks.applications import APPLICATIONS, application
 from histovote_train.networks.backbones import BACKBONES
 from histovote_train.networks.blocks import Tensor
-from histovote_train.networks.scales import join_scales
 from histovote_train.networks.scaling import ScalePixels
 from histovote_train.networks.weights import download, load_weights
 from histovote_train.settings import MemberSettings
@@ -41,7 +40,7 @@ def add_backbone(tiles: Tensor, settings: MemberSettings) -> Tensor:
     frozen = stages if settings.freeze == "all" else stages[: settings.freeze]
     if frozen:
         keras.Model(x, frozen[-1]).trainable = False
-    return join_scales(trunk.layers, stages[-1]) if settings.scales else stages[-1]
+    return stages[-1]
 
 
 def backbone_layers(network: keras.Model) -> list[keras.Layer]:
