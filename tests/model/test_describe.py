@@ -51,8 +51,8 @@ def test_two_tissues_side_by_side_are_mixed(model, rows):
 
 
 def test_a_region_of_one_tissue_has_its_label(model):
-    result = model.predict(make_tile("stroma", 300))[0]
-    assert (result.verdict, result.label, result.composition["stroma"]) == ("confident", "stroma", 1)
+    result = model.predict(make_tile("lympho", 300))[0]
+    assert (result.verdict, result.label, result.composition["lympho"]) == ("confident", "lympho", 1)
 
 
 @pytest.mark.parametrize(("others", "verdict"), [(1, "confident"), (3, "uncertain"), (4, "mixed")])
