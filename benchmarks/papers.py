@@ -22,14 +22,17 @@ RUNS = {
     "ecnn": ("kather2016", "ecnn", "mpp=0.495"),
     "hve-random": ("lc25000_colon", "hve", "tile_size=64 split.by_group=false split.leak_guard=false"),
     "hve-originals": ("lc25000_colon", "hve", "tile_size=64"),
-    "ecnet": ("kather2016", "ecnet", "mpp=0.495 options.masks={data}/tnbc_nuclei input_size=96 epochs=6"),
+    "ecnet": (
+        "kather2016",
+        "ecnet",
+        "mpp=0.495 options.masks={data}/tnbc_nuclei input_size=150 members.resnet.epochs=15",
+    ),
     "deepcon": (
         "kather2016",
         "deepcon",
-        "mpp=0.495 input_size=75 stages=2 epochs=3 options.composition_epochs.deep=1 "
-        "split.test=0.5 split.validation=0.1",
+        "mpp=0.495 epochs=12 options.composition_epochs.deep=3 split.test=0.2 split.validation=0.1",
     ),
-    "finetune": ("panda", "finetune", "tile_size=64 epochs=3 batch_size=8 split.test=0.25"),
+    "finetune": ("panda", "finetune", "tile_size=128 split.test=0.25"),
 }
 
 

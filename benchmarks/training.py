@@ -43,7 +43,7 @@ def _speed(work: Path) -> str:
     rows = []
     cases = [("default", "mobilenetv2", 3), ("default", "resnet18", 3), ("ecnn", "mobilenetv2", _FROZEN_EPOCHS)]
     for recipe, name, epochs in cases:
-        settings = load_recipe(recipe, ["weights=random", f"epochs={epochs}"]).members[name]
+        settings = load_recipe(recipe, ["weights=random", "least_steps=1", f"epochs={epochs}"]).members[name]
         frozen = settings.freeze == "all"
         network, ours = build_classifier(settings, _SIDE, len(CLASSES)), [time.perf_counter()]
         folder = work / f"{recipe}-{name}"
