@@ -28,6 +28,7 @@ def test_it_is_small_quick_and_credited(bundled):
     assert all(set(member.graphs) == {"float32", "int8", "float16"} for member in card.members)
     assert sum(path.stat().st_size for path in bundled.folder.rglob("*")) <= 30_000_000
     assert "CC BY 4.0" in card.data["credit"]
+    assert all(words in " ".join(card.metrics["caveats"]) for words in ("slides held out", "another cohort"))
 
 
 def test_unseen_kather_tiles_over_http(bundled, real_data, serve, tmp_path):
