@@ -29,12 +29,12 @@ from benchmarks.serving.client import form_request, load
 from benchmarks.serving.process import free_port, launch
 from histovote.arrays import Floats, Indices, Pixels
 from histovote.model.card import Card
-from histovote.model.cuda import CudaMembers, Tuning
-from histovote.model.devices import PROVIDER, why_no_gpu, why_no_libraries
 from histovote.model.engine import run_graph, served_files
 from histovote.model.model import Model
 from histovote.names import DEFAULT_MODEL
 from histovote.registry import Registry, Version
+from histovote.runtime.cuda import CudaMembers, Tuning
+from histovote.runtime.devices import PROVIDER, why_no_gpu, why_no_libraries
 
 BATCHES = {"1": [1], "32": [32], "256": [256], "1,000": [1000], "ragged": [1, 3, 7, 12, 25, 33, 50, 100, 150, 200]}
 SECONDS_TO_LOAD = 45

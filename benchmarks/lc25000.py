@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from histovote.evaluation.labelled import Labelled, read_labelled
+from histovote.data.labelled import Labelled, read_labelled
 
 CLASSES = {"colon_aca": "tumor", "colon_n": "mucosa"}
 MPP = 0.8

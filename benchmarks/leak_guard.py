@@ -15,10 +15,10 @@ import click
 import numpy as np
 
 from histovote.arrays import Indices, Pixels
-from histovote.evaluation.copies import find_copies
-from histovote.evaluation.labelled import Labelled, read_labelled
-from histovote.evaluation.splits import split_tiles
-from histovote.evaluation.store import RowFile, store_tiles
+from histovote.data.duplicates.search import find_copies
+from histovote.data.labelled import Labelled, read_labelled
+from histovote.data.splits.partition import split_tiles
+from histovote.data.tile_store import RowFile, store_tiles
 
 
 @click.command()

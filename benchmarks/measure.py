@@ -12,11 +12,11 @@ import numpy as np
 from PIL import Image
 
 from histovote.arrays import Indices, Pixels
-from histovote.evaluation.labelled import read_labelled
+from histovote.data.labelled import read_labelled
 from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile
 from histovote.model.card import Card
-from histovote.model.threads import cpu_budget, spread
+from histovote.runtime.threads import cpu_budget, spread
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 

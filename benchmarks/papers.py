@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.measure import table
-from histovote.evaluation.labelled import read_labelled
+from histovote.data.labelled import read_labelled
 from histovote.evaluation.report import REPORT_FOLDER
 from histovote.registry import Registry
 from tests.serving import run_server

@@ -9,8 +9,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from histovote.registry import Registry
-from histovote.registry.foreign.publish import import_onnx
-from histovote.registry.foreign.settings import PRESETS, Settings
+from histovote.registry.onnx_import.publish import import_onnx
+from histovote.registry.onnx_import.settings import PRESETS, Settings
 from histovote.registry.pack import import_pack, write_pack
 
 SIDE = 64

@@ -21,16 +21,16 @@ from PIL import Image
 
 from benchmarks import lc25000
 from histovote.arrays import Pixels
-from histovote.evaluation.labelled import read_labelled
-from histovote.evaluation.splits import Split
-from histovote.evaluation.store import store_tiles
+from histovote.data.labelled import read_labelled
+from histovote.data.splits.partition import Split
+from histovote.data.tile_store import store_tiles
 from histovote.imaging.stain import fit_target, normalise
+from histovote_train.config.recipe import load_recipe
+from histovote_train.config.settings import Recipe
 from histovote_train.dataset import Dataset, sample, start_run, store_dataset
 from histovote_train.fitting.examples import Examples
 from histovote_train.fitting.loop import forward
 from histovote_train.methods import ensemble
-from histovote_train.recipe import load_recipe
-from histovote_train.settings import Recipe
 from histovote_train.splitting import make_splits
 
 SLIDE = r"CRC-Prim-HE-(\d\d)"

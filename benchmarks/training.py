@@ -28,10 +28,10 @@ _SMALL_SIDE = 64
 def _speed(work: Path) -> str:
     import keras
 
+    from histovote_train.config.recipe import load_recipe
     from histovote_train.fitting.examples import Examples
     from histovote_train.fitting.loop import fit
     from histovote_train.networks.classifier import build_classifier
-    from histovote_train.recipe import load_recipe
 
     tiles, labels = make_tiles(_TILES // len(CLASSES), size=_SIDE)
     train, validation = Examples(tiles, labels), Examples(tiles[:32], labels[:32])

@@ -20,15 +20,15 @@ from PIL import Image, ImageFilter
 from benchmarks.measure import labelled_tiles, median_seconds, processor, table
 from histovote.arrays import Indices, Pixels
 from histovote.cli.options import model_option, registry_option
+from histovote.data.duplicates.hashes import were_seen
+from histovote.data.duplicates.search import exact_keys
 from histovote.evaluation import metrics
-from histovote.evaluation.copies import exact_keys
 from histovote.evaluation.intervals import Bootstrap
-from histovote.evaluation.seen import were_seen
 from histovote.imaging.files import find_images
 from histovote.model.describe import Prepared
-from histovote.model.looks import measure
 from histovote.model.model import Model
-from histovote.model.rejection import probe, read_probes, reject
+from histovote.model.ood.image_stats import measure
+from histovote.model.ood.rejection import probe, read_probes, reject
 from histovote.model.results import Result
 from histovote.names import FUSION_RULES
 from histovote.registry import Registry

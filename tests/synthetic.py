@@ -10,7 +10,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
-from histovote.evaluation.calibration import fit_trust
+from histovote.calibration.fit import fit_trust
 from histovote.model.card import Card, Graph, Member, read_card
 from histovote.model.engine import run_graph
 from histovote.model.integrity import seal

@@ -5,12 +5,12 @@ import pytest
 
 import histovote
 from benchmarks.trust import unexpected
-from histovote.evaluation.copies import exact_keys
-from histovote.evaluation.labelled import read_labelled
-from histovote.evaluation.seen import were_seen
-from histovote.evaluation.store import in_batches, store_tiles
+from histovote.data.duplicates.hashes import were_seen
+from histovote.data.duplicates.search import exact_keys
+from histovote.data.labelled import read_labelled
+from histovote.data.tile_store import in_batches, store_tiles
 from histovote.names import DEFAULT_MODEL
-from histovote_train.recipe import load_recipe
+from histovote_train.config.recipe import load_recipe
 from tests.serving import form
 from tests.synthetic import make_tile
 

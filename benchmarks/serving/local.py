@@ -10,7 +10,7 @@ from benchmarks.serving.over_http import Figures
 from benchmarks.serving.servers import HISTOVOTE
 from benchmarks.serving.workload import Workload
 from benchmarks.serving.yardstick import time_yardstick
-from histovote.model.cpu import CpuMembers
+from histovote.runtime.cpu import CpuMembers
 
 CLI_FILES = 4000
 

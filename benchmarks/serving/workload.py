@@ -9,8 +9,8 @@ import numpy as np
 
 from benchmarks.measure import FORMATS, encode, labelled_tiles
 from histovote.arrays import Indices, Pixels
-from histovote.evaluation.copies import exact_keys
-from histovote.evaluation.seen import were_seen
+from histovote.data.duplicates.hashes import were_seen
+from histovote.data.duplicates.search import exact_keys
 from histovote.model.card import Card
 from histovote.registry import Registry, Version
 from tests.synthetic import make_tiles

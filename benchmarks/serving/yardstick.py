@@ -6,7 +6,7 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks.measure import median_seconds
-from histovote.model.threads import cpu_budget
+from histovote.runtime.threads import cpu_budget
 
 SHAPE = [8, 3, 224, 224]
 

@@ -2,7 +2,7 @@ import pytest
 from click.testing import CliRunner
 
 from histovote.cli.main import main
-from histovote.evaluation.seen import write_seen
+from histovote.data.duplicates.hashes import write_seen
 from histovote.registry import Registry
 from histovote.registry import registry as registry_module
 from tests.synthetic import make_tile, make_tiles, write_dataset, write_version

@@ -10,8 +10,8 @@ import pytest
 from click.testing import CliRunner
 
 from histovote.cli.main import main
-from histovote.evaluation.labelled import read_labelled
-from histovote.evaluation.public import PUBLIC_SETS
+from histovote.data.downloads import PUBLIC_SETS
+from histovote.data.labelled import read_labelled
 from tests.synthetic import write_dataset
 
 NAMES = ["Top/01_TUMOR/a.tif", "Top/02_STROMA/b.tif", "Top/Thumbs.db", "__MACOSX/Top/._a.tif"]

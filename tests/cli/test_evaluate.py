@@ -7,10 +7,10 @@ import pytest
 from click.testing import CliRunner
 
 from histovote.cli.main import main
-from histovote.evaluation.labelled import read_labelled
+from histovote.data.duplicates.hashes import write_seen
+from histovote.data.labelled import read_labelled
+from histovote.data.tile_store import store_tiles
 from histovote.evaluation.report import write_report
-from histovote.evaluation.seen import write_seen
-from histovote.evaluation.store import store_tiles
 from tests.evaluation.made import make_outcomes
 from tests.synthetic import MPP, TILE_SIZE, write_dataset, write_version
 

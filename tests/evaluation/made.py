@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from histovote.evaluation.labelled import Labelled
-from histovote.evaluation.outcomes import Outcomes
+from histovote.data.labelled import Labelled
+from histovote.evaluation.predictions import Outcomes
 from histovote.model.fusion import softmax
 
 

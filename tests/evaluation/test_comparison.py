@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from histovote.errors import InputError, UsageError
-from histovote.evaluation.answers import Answers
 from histovote.evaluation.comparison import Entrant, compare_all
+from histovote.evaluation.correctness import Answers
 from tests.evaluation.made import make_outcomes
 
 FOLDS = {"folds": np.arange(600) // 60, "trained": np.full(600, 540)}

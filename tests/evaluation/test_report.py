@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from histovote.evaluation.outcomes import Outcomes
+from histovote.evaluation.predictions import Outcomes
 from histovote.evaluation.report import summary_lines, write_report
 from tests.evaluation.made import make_outcomes
 

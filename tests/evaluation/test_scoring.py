@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from histovote.data.duplicates.hashes import write_seen
+from histovote.data.labelled import read_labelled
+from histovote.data.splits.partition import fold_tiles
+from histovote.data.tile_store import store_tiles
 from histovote.errors import InputError
-from histovote.evaluation.colour import colour_features, crossed_baseline
-from histovote.evaluation.labelled import read_labelled
-from histovote.evaluation.outcomes import Outcomes
+from histovote.evaluation.colour_baseline import colour_features, crossed_baseline
+from histovote.evaluation.predictions import Outcomes
 from histovote.evaluation.scoring import score_labelled
-from histovote.evaluation.seen import write_seen
-from histovote.evaluation.splits import fold_tiles
-from histovote.evaluation.store import store_tiles
 from histovote.model.model import Model
 from tests.evaluation.made import make_outcomes
 from tests.synthetic import MPP, TILE_SIZE, make_mosaic, make_tile, make_tiles, write_dataset

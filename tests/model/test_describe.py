@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from histovote.model.describe import Prepared
-from histovote.model.reasons import REASON_CODES, REASONS
+from histovote.model.ood.reasons import REASON_CODES, REASONS
 from histovote.model.scores import Scores
 from tests.synthetic import CLASSES, make_mosaic, make_tile
 

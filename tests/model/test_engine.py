@@ -9,8 +9,8 @@ import pytest
 from histovote.errors import DeviceError, ModelError, UsageError
 from histovote.model import engine as engines
 from histovote.model.card import Graph
-from histovote.model.devices import why_no_gpu
 from histovote.model.engine import Engine, run_graph, served_precisions
+from histovote.runtime.devices import why_no_gpu
 from tests.synthetic import make_tiles
 
 TILES = make_tiles(14)[0]

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from histovote.errors import ModelError
+from histovote.files import hash_file
 from histovote.model.card import read_card, write_card
-from histovote.model.integrity import TOLERANCES, deviation, hash_file, seal, self_test_tiles
+from histovote.model.integrity import TOLERANCES, deviation, seal, self_test_tiles
 from histovote.model.model import Model
 from tests.synthetic import write_version
 

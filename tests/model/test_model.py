@@ -16,8 +16,8 @@ from histovote.imaging.stain import fit_target, normalise
 from histovote.model import streaming
 from histovote.model.model import Model
 from histovote.model.scores import Scores
-from histovote.model.threads import pool
 from histovote.names import FUSION_RULES
+from histovote.runtime.threads import pool
 from tests.synthetic import CLASSES, MEMBERS, make_tile, make_tiles, write_version
 
 

@@ -12,7 +12,7 @@ from histovote.imaging.decode import Picture
 from histovote.model.model import Model
 from histovote.service.admission import Admission
 from histovote.service.batcher import Batcher
-from histovote.service.refusals import Refusal
+from histovote.service.errors import Refusal
 from histovote.service.uploads import Upload
 from tests.serving import encode, form, wait_for
 from tests.synthetic import make_tile

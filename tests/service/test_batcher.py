@@ -3,12 +3,12 @@ import asyncio
 import pytest
 
 from histovote.model.model import Model
-from histovote.model.threads import cpu_budget
+from histovote.runtime.threads import cpu_budget
 from histovote.service.admission import Admission
 from histovote.service.batcher import MAX_BATCH, Batcher
-from histovote.service.jobs import Job, Options
-from histovote.service.metrics import Metrics
-from histovote.service.refusals import Refusal
+from histovote.service.errors import Refusal
+from histovote.service.images import Job, Options
+from histovote.service.monitoring.metrics import Metrics
 from tests.serving import assert_same, encode, wait_for
 from tests.synthetic import make_mosaic, make_tile, make_tiles
 

@@ -6,8 +6,8 @@ import pytest
 import schemathesis
 from PIL import Image
 
-from histovote.model import evidence
 from histovote.model.engine import Engine
+from histovote.model.explain import maps as evidence
 from tests.model.mapless import write_version_without_a_map
 from tests.serving import assert_same, encode, form, wait_for
 from tests.synthetic import make_mosaic, make_tile

@@ -12,8 +12,8 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
+from histovote.cli.commands.serve import serve as command
 from histovote.cli.main import main
-from histovote.cli.serve import serve as command
 from histovote.service.settings import Settings
 from tests.serving import encode, form, wait_for
 from tests.synthetic import make_tile
@@ -31,7 +31,7 @@ def settings(monkeypatch):
 
     def settings(*arguments, **env):
         seen = []
-        monkeypatch.setattr("histovote.service.server.run", seen.append)
+        monkeypatch.setattr("histovote.service.process.server.run", seen.append)
         result = CliRunner().invoke(main, ["serve", *arguments], env=env)
         return seen[0] if seen else result
 
@@ -152,7 +152,7 @@ def test_serving_writes_no_file_and_opens_no_connection(registry, serve, tmp_pat
 @posix
 def test_a_log_that_nobody_reads_stalls_nothing():
     script = """
-from histovote.service.logs import json_logs, log
+from histovote.service.monitoring.logs import json_logs, log
 with json_logs("info"):
     for number in range(20_000):
         log("request", number=number)

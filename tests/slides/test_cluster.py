@@ -54,7 +54,7 @@ def test_two_workers_give_the_same_files_as_one_process(tmp_path, slides, regist
 def test_so_they_do_when_one_is_killed_midway(tmp_path, slides, registry, client):
     def die_while_publishing(witness):
         """The worst moment: one of a slide's files is in place, and the others are drafts."""
-        from histovote.slides import folder
+        from histovote.slides.outputs import folder
 
         def move_and_die(source, target):
             source.replace(target)

@@ -6,8 +6,9 @@ from click.testing import CliRunner
 
 from histovote.cli.main import main
 from histovote.errors import HistovoteError
-from histovote.slides import folder, scan_slides
-from histovote.slides.naming import file_name
+from histovote.slides import scan_slides
+from histovote.slides.outputs import folder
+from histovote.slides.outputs.file_names import file_name
 from tests.slides.makers import contents, feature, labels_of, mosaic, read_csv, ring, write_geojson, write_svs
 from tests.synthetic import write_version
 

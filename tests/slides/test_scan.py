@@ -8,8 +8,8 @@ from PIL import Image
 from histovote.errors import UsageError
 from histovote.model.model import Model
 from histovote.slides import scan, scan_slides
-from histovote.slides.opening import open_slide
-from histovote.slides.slide import Slide
+from histovote.slides.readers.open import open_slide
+from histovote.slides.readers.slide import Slide
 from tests.slides.makers import (
     GLASS,
     TISSUES,

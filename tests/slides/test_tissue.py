@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
-from histovote.slides.grid import lay_grid
+from histovote.slides.tiling import lay_grid
 from histovote.slides.tissue import Tissue, tissue_mask
 from tests.slides.makers import reduce
 

@@ -2,9 +2,9 @@ import keras
 import numpy as np
 import pytest
 
+from histovote_train.config.recipe import load_recipe
 from histovote_train.fitting.examples import Examples
 from histovote_train.methods import ensemble
-from histovote_train.recipe import load_recipe
 from histovote_train.run import Run
 from tests.synthetic import CLASSES, make_tiles
 

@@ -5,7 +5,7 @@ import pytest
 from histovote_train.augment import augment
 from histovote_train.augment.draws import Draws
 from histovote_train.augment.geometry import crop
-from histovote_train.settings import Augment
+from histovote_train.config.settings import Augment
 from tests.synthetic import make_tiles
 
 CHANGES = [name for name in Augment.model_fields if name != "flips"]

@@ -3,10 +3,10 @@ import pytest
 import tifffile
 from PIL import Image
 
+from histovote.data.labelled import read_labelled
 from histovote.errors import InputError
-from histovote.evaluation.labelled import read_labelled
+from histovote_train.config.recipe import load_recipe
 from histovote_train.dataset import MAX_TILE_SIZE, start_run, store_dataset
-from histovote_train.recipe import load_recipe
 from histovote_train.splitting import make_splits
 from tests.synthetic import make_tile, write_dataset
 

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from histovote.cli.main import main
 from histovote.registry import Registry
-from histovote_train.workspace import RUNS_FOLDER, workspace
+from histovote_train.work_folder import RUNS_FOLDER, workspace
 from tests.serving import encode, form
 from tests.synthetic import CLASSES, make_tiles, write_dataset
 

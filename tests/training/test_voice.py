@@ -2,8 +2,8 @@ import keras
 import numpy as np
 import pytest
 
+from histovote_train.config.recipe import load_recipe
 from histovote_train.fitting.examples import Examples
-from histovote_train.recipe import load_recipe
 from histovote_train.run import Run
 from histovote_train.voice import choose_voice
 

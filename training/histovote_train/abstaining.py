@@ -16,16 +16,16 @@ from numpy.typing import NDArray
 from scipy.linalg import block_diag
 
 from histovote.arrays import Floats, Pixels
+from histovote.data.tile_store import Rows
 from histovote.errors import InputError
-from histovote.evaluation.store import Rows
 from histovote.imaging.stain import StainMethod, fit_target, normalise
 from histovote_train.augment import augment
+from histovote_train.config.settings import Augment, MemberSettings
 from histovote_train.fitting.examples import Examples
 from histovote_train.fitting.loop import forward
 from histovote_train.fitting.progress import say
 from histovote_train.networks.blocks import Tensor
 from histovote_train.run import Run
-from histovote_train.settings import Augment, MemberSettings
 from histovote_train.voice import choose_voice
 
 _MOST_TILES, _STEP, _TARGET_TILES = 2048, 64, 3

@@ -11,21 +11,21 @@ import keras
 import numpy as np
 
 from histovote.arrays import evenly
+from histovote.calibration.fit import fit_trust, shortfalls
+from histovote.data.duplicates.hashes import write_seen
+from histovote.data.splits.partition import Split
 from histovote.errors import ModelError
-from histovote.evaluation.calibration import fit_trust, shortfalls
-from histovote.evaluation.outcomes import Outcomes
+from histovote.evaluation.predictions import Outcomes
 from histovote.evaluation.scoring import score_labelled
-from histovote.evaluation.seen import write_seen
-from histovote.evaluation.splits import Split
 from histovote.model.card import Card, Member
 from histovote.model.model import Model
+from histovote_train.config.settings import Recipe
 from histovote_train.dataset import Dataset, sample, start_run
 from histovote_train.fitting.baselines import with_baselines
 from histovote_train.fitting.checkpoint import History
 from histovote_train.fitting.progress import say
 from histovote_train.methods import find_method
 from histovote_train.run import Run
-from histovote_train.settings import Recipe
 from histovote_train.splitting import coverage_warning
 
 _RANGE_TILES = 256

@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Indices, Pixels, evenly
+from histovote.data.labelled import Labelled
+from histovote.data.splits.partition import Split
+from histovote.data.tile_store import RowFile, Rows, fingerprint, in_batches, read_each, store_tiles
 from histovote.errors import InputError
-from histovote.evaluation.labelled import Labelled
-from histovote.evaluation.splits import Split
-from histovote.evaluation.store import RowFile, Rows, fingerprint, in_batches, read_each, store_tiles
 from histovote.imaging.decode import read_image
 from histovote.imaging.stain import StainTarget, fit_target, normalise
+from histovote_train.config.settings import Recipe
 from histovote_train.fitting.examples import Examples
 from histovote_train.run import Run, short_hash
-from histovote_train.settings import Recipe
 
 MAX_TILE_SIZE = 256
 """Larger images are reduced to this, unless the recipe gives a tile size."""

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from histovote.evaluation.labelled import Labelled
-from histovote.evaluation.outcomes import Outcomes
+from histovote.data.labelled import Labelled
+from histovote.evaluation.predictions import Outcomes
 from histovote.evaluation.report import REPORT_FOLDER, write_report
 from histovote.registry import Registry, Version
 from histovote_train.assembly import Assembled, assemble
+from histovote_train.config.settings import Recipe
 from histovote_train.dataset import Dataset, store_dataset
 from histovote_train.fitting.progress import say
-from histovote_train.settings import Recipe
 from histovote_train.splitting import make_splits
-from histovote_train.workspace import workspace
+from histovote_train.work_folder import workspace
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 import keras
 from pydantic import TypeAdapter, ValidationError
 
-from histovote.model.integrity import hash_file
+from histovote.files import hash_file
 from histovote.records import Record
+from histovote_train.config.recipe import bad_settings
+from histovote_train.config.settings import MemberSettings, Recipe
 from histovote_train.fitting.checkpoint import History
 from histovote_train.fitting.examples import Examples
 from histovote_train.fitting.loop import as_features, fit
-from histovote_train.recipe import bad_settings
-from histovote_train.settings import MemberSettings, Recipe
 
 _Options = TypeVar("_Options", bound=Record)
 

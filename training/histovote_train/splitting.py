@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from histovote.evaluation.calibration import tiles_needed
-from histovote.evaluation.splits import Split, fold_tiles, split_tiles
+from histovote.calibration.fit import tiles_needed
+from histovote.data.splits.partition import Split, fold_tiles, split_tiles
+from histovote_train.config.settings import Recipe
 from histovote_train.dataset import Dataset
-from histovote_train.settings import Recipe
 
 
 def make_splits(dataset: Dataset, recipe: Recipe, folds: int | None = None) -> list[Split]:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from histovote.arrays import Floats, evenly
-from histovote.evaluation.calibration import fit_temperature
+from histovote.calibration.fit import fit_temperature
 from histovote.model.fusion import floored_log, softmax
 from histovote_train.fitting.loop import forward
 from histovote_train.run import Run

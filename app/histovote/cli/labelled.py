@@ -11,8 +11,8 @@ from histovote.errors import UsageError
 from histovote.names import DeviceChoice, FusionRule
 
 if TYPE_CHECKING:
-    from histovote.evaluation.labelled import Labelled
-    from histovote.evaluation.outcomes import Outcomes
+    from histovote.data.labelled import Labelled
+    from histovote.evaluation.predictions import Outcomes
     from histovote.registry import Version
 
 
@@ -39,7 +39,7 @@ map_option: Callable[[Any], Any] = click.option(
 
 def read_tiles(path: Path, group_by: str | None, part: str | None = None, mpp: float | None = None) -> "Labelled":
     """Read the tiles, by default a ready-made test part, and tell the user how they were read."""
-    from histovote.evaluation.labelled import read_labelled
+    from histovote.data.labelled import read_labelled
 
     data = read_labelled(path, group_by)
     if part is None and data.parts:

@@ -1,1 +1,1 @@
-"""Labelled data, splits, metrics, calibration and reports."""
+"""Measuring a model on labelled tiles: metrics, comparisons and the report."""

@@ -9,11 +9,11 @@ import numpy as np
 from scipy import stats
 
 from histovote.arrays import Flags, Indices
+from histovote.data.groups import join
 from histovote.errors import InputError, UsageError
-from histovote.evaluation.answers import Answers
+from histovote.evaluation.correctness import Answers
 from histovote.evaluation.intervals import Numbers
-from histovote.evaluation.numbering import join
-from histovote.evaluation.outcomes import MODEL
+from histovote.evaluation.predictions import MODEL
 from histovote.records import Record
 
 Pairing = Literal["runs", "groups", "tiles"]

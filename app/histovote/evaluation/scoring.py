@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histovote.arrays import Indices, Pixels
-from histovote.evaluation.colour import colour_features, crossed_baseline, trained_baseline
-from histovote.evaluation.copies import link_copies
-from histovote.evaluation.labelled import Labelled
-from histovote.evaluation.numbering import join, numbered
-from histovote.evaluation.outcomes import COLOUR, MODEL, Outcomes
-from histovote.evaluation.seen import were_seen
-from histovote.evaluation.store import Rows, unusable
+from histovote.data.duplicates.hashes import were_seen
+from histovote.data.duplicates.search import link_copies
+from histovote.data.groups import join, numbered
+from histovote.data.labelled import Labelled
+from histovote.data.tile_store import Rows, unusable
+from histovote.evaluation.colour_baseline import colour_features, crossed_baseline, trained_baseline
+from histovote.evaluation.predictions import COLOUR, MODEL, Outcomes
 from histovote.imaging.picture import Picture
 from histovote.imaging.windows import Windows, to_tile
 from histovote.model.describe import Prepared

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from histovote.errors import InputError
-from histovote.imaging import refusals
+from histovote.imaging import errors
 from histovote.imaging.formats import array, pillow, plain, tiff_baseline
 from histovote.imaging.formats.signatures import SIGNATURE_BYTES, find_format
 from histovote.imaging.orientation import is_transposed, upright
@@ -86,7 +86,7 @@ def _open_file(file: BinaryIO, max_pixels: int) -> Iterator[Header]:
         raise
     except Exception as error:  # Decoders raise every type there is.
         if kind in plain.PARSERS and plain.ends_early(file, kind, size):
-            raise refusals.truncated(kind) from error
+            raise errors.truncated(kind) from error
         raise _corrupt(f"{kind} file", error) from error
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from histovote.arrays import Pixels
 from histovote.errors import InputError
-from histovote.imaging import refusals
+from histovote.imaging import errors
 from histovote.imaging.profiles import find_transform
 
 Samples = NDArray[Any]
@@ -33,7 +33,7 @@ def to_rgb(
     """Convert `[H,W,C]`. A sample after the colours is `alpha`, and shows white. `bits` is a known depth."""
     colours = 4 if cmyk else 3
     if not cmyk:
-        refusals.check_channels(samples.shape[2] if samples.ndim == 3 else 1)
+        errors.check_channels(samples.shape[2] if samples.ndim == 3 else 1)
     transform = find_transform(profile, "CMYK" if cmyk else "RGB") if profile else None
     if samples.dtype == np.uint8 and samples.shape[2] == 3 and not transform and bits in (None, 8):
         return np.ascontiguousarray(samples)

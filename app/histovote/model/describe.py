@@ -10,11 +10,11 @@ from histovote.arrays import Floats, Indices
 from histovote.imaging.windows import Windows
 from histovote.model.card import Card
 from histovote.model.fusion import fuse, fused_labels, has_opinion
-from histovote.model.judgement import Judgement, judge
-from histovote.model.pooling import Pooled, pool_windows
-from histovote.model.reasons import REASONS
+from histovote.model.ood.reasons import REASONS
+from histovote.model.regions import Pooled, pool_windows
 from histovote.model.results import Result
 from histovote.model.scores import Scores
+from histovote.model.verdicts import Judgement, judge
 from histovote.names import FUSION_RULES, FusionRule
 
 DIGITS = 6

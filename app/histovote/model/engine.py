@@ -7,10 +7,10 @@ from pathlib import Path
 from histovote.arrays import Pixels
 from histovote.errors import DeviceError, ModelError, UsageError
 from histovote.model.card import Card
-from histovote.model.cpu import CpuGraph, CpuMembers, Outputs
-from histovote.model.cuda import CudaMembers
-from histovote.model.devices import why_no_gpu, why_no_libraries
 from histovote.names import DEVICES, Device, DeviceChoice, Precision
+from histovote.runtime.cpu import CpuGraph, CpuMembers, Outputs
+from histovote.runtime.cuda import CudaMembers
+from histovote.runtime.devices import why_no_gpu, why_no_libraries
 
 log = logging.getLogger(__name__)
 

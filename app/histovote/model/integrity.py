@@ -7,6 +7,7 @@ import numpy as np
 
 from histovote.arrays import Floats, Pixels
 from histovote.errors import ModelError
+from histovote.files import hash_file
 from histovote.model.card import CARD_FILE, Card, Graph, write_card
 from histovote.model.engine import Engine, run_graph
 from histovote.model.paths import check_inside
@@ -42,11 +43,6 @@ def _field(seed: str, size: int, cell: int) -> np.ndarray[tuple[int, ...], np.dt
     for _ in range(2):
         field = ((field[:, before] * (cell - along) + field[:, before + 1] * along) // cell).T
     return field
-
-
-def hash_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def seal(folder: Path, card: Card) -> Card:

@@ -14,14 +14,14 @@ from histovote.imaging.windows import Windows, cut_windows
 from histovote.model.card import Card, card_bytes, digest_of, read_card_and_digest
 from histovote.model.describe import Prepared, describe
 from histovote.model.engine import Engine
-from histovote.model.evidence import Evidence, explain
+from histovote.model.explain.maps import Evidence, explain
 from histovote.model.fusion import check_rule
 from histovote.model.integrity import check_files, self_test
-from histovote.model.judgement import Judgement, judge
 from histovote.model.results import Identity, Result
 from histovote.model.scores import Scores
 from histovote.model.scoring import Scorer
 from histovote.model.streaming import answer_ahead, tile_batches
+from histovote.model.verdicts import Judgement, judge
 from histovote.names import Device, DeviceChoice, FusionRule
 
 

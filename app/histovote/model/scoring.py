@@ -12,11 +12,11 @@ from histovote.imaging.stain import normalise
 from histovote.model.card import Card
 from histovote.model.engine import Engine
 from histovote.model.fusion import floored_log, softmax
-from histovote.model.looks import Looks, measure
-from histovote.model.rejection import doubt, probe, read_probes, reject
+from histovote.model.ood.image_stats import Looks, measure
+from histovote.model.ood.rejection import doubt, probe, read_probes, reject
 from histovote.model.scores import Scores
-from histovote.model.threads import pool
 from histovote.model.trust import Cascade, Rejection
+from histovote.runtime.threads import pool
 
 
 @dataclass(frozen=True, eq=False)

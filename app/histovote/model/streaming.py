@@ -19,7 +19,7 @@ from histovote.imaging.picture import Picture
 from histovote.imaging.windows import Windows
 from histovote.model.describe import Prepared
 from histovote.model.results import Result, failed
-from histovote.model.threads import cpu_budget, pool
+from histovote.runtime.threads import cpu_budget, pool
 
 BATCH_IMAGES = 128
 BATCH_BYTES = 16 * 2**20

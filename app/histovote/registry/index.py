@@ -5,7 +5,8 @@ from pathlib import Path
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from histovote.errors import ModelError
-from histovote.registry.disk import reading, replacing
+from histovote.files import replacing
+from histovote.registry.disk import reading
 
 INDEX_FILE = "index.json"
 

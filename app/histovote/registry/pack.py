@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from histovote.errors import ModelError, UsageError
+from histovote.files import replacing, writing
 from histovote.model.card import CARD_FILE, Card, parse_card, write_card
 from histovote.registry import disk
 from histovote.registry.contents import check_path
@@ -38,7 +39,7 @@ def write_pack(version: Version, path: Path, *, overwrite: bool = False) -> None
     version.verify()
     entries = [_entry(version.folder, name) for name in [CARD_FILE, *version.card().files]]
     _check_sizes(entries, str(version))
-    with disk.writing(path), disk.replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+    with writing(path), replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for entry in entries:
             with (version.folder / entry.filename).open("rb") as source, archive.open(entry, "w") as target:
                 shutil.copyfileobj(source, target)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import platformdirs
 
 from histovote.errors import ModelError, NotFoundError, UsageError
+from histovote.files import flush, move_durably
 from histovote.model.card import Card
 from histovote.names import DeviceChoice
 from histovote.registry import disk
@@ -116,9 +117,9 @@ class Registry:
                 if not _numbers(model_folder):
                     index.aliases = {DEFAULT_ALIAS: number}
                 model_folder.mkdir(exist_ok=True)
-                disk.flush(self.root)
+                flush(self.root)
                 write_index(model_folder, index)
-                disk.move_durably(draft, model_folder / str(number))
+                move_durably(draft, model_folder / str(number))
         return Version(name, number, model_folder / str(number))
 
     def set_alias(self, name: str, alias: str, number: int, *, check: bool = True) -> None:

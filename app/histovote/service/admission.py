@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from histovote.service.refusals import Refusal
+from histovote.service.errors import Refusal
 
 MAX_WINDOWS = 50_000
 MAX_REGION_PIXELS = 1_000_000_000

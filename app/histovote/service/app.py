@@ -8,11 +8,12 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from histovote.errors import HistovoteError
-from histovote.service.gateway import Gateway, handle_error
-from histovote.service.routes import docs, explain, models, page, predict, preview, probes, protocol
+from histovote.service.middleware import Gateway, handle_error
+from histovote.service.routes import docs, explain, health, models, page, predict, preview
+from histovote.service.routes.v2 import endpoints
+from histovote.service.routes.v2.tensors import InferRequest
 from histovote.service.service import Service
 from histovote.service.settings import Settings
-from histovote.service.tensors import InferRequest
 
 
 class _App(FastAPI):
@@ -44,7 +45,7 @@ def create_app(settings: Settings) -> FastAPI:
     app.add_middleware(Gateway, api_key=settings.api_key, metrics=service.metrics)
     for kind in (HistovoteError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, handle_error)
-    for group in (predict, explain, preview, models, probes, protocol, docs, page):
+    for group in (predict, explain, preview, models, health, endpoints, docs, page):
         app.include_router(group.router)
     docs.mount_assets(app)
     return app

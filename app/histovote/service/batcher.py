@@ -21,12 +21,12 @@ from histovote.model.describe import Prepared
 from histovote.model.model import Model
 from histovote.model.results import Result, failed
 from histovote.model.scores import Scores
-from histovote.model.threads import cpu_budget, pool, spread
 from histovote.names import Device, FusionRule
-from histovote.service.jobs import Item, Job, Turn
-from histovote.service.logs import log, trace
-from histovote.service.metrics import Metrics
-from histovote.service.refusals import Refusal
+from histovote.runtime.threads import cpu_budget, pool, spread
+from histovote.service.errors import Refusal
+from histovote.service.images import Item, Job, Turn
+from histovote.service.monitoring.logs import log, trace
+from histovote.service.monitoring.metrics import Metrics
 
 TILE_PIXELS = 1024 * 1024
 """The largest file that a batch decodes. A larger one comes back `too_large`, for the caller to decode."""

@@ -17,13 +17,13 @@ from histovote.model.results import Result, failed
 from histovote.registry import Registry
 from histovote.service.admission import Admission, Ticket
 from histovote.service.batcher import Batcher
-from histovote.service.gateway import note
-from histovote.service.jobs import Job, Options
-from histovote.service.loading import Loader
-from histovote.service.logs import log
-from histovote.service.metrics import Metrics
+from histovote.service.images import Job, Options
+from histovote.service.middleware import note
+from histovote.service.model_cache import Residents
+from histovote.service.model_loader import Loader
+from histovote.service.monitoring.logs import log
+from histovote.service.monitoring.metrics import Metrics
 from histovote.service.regions import Regions, count_pixels
-from histovote.service.residents import Residents
 from histovote.service.settings import MB, Settings
 from histovote.service.uploads import declared_length, while_connected
 

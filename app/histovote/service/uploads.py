@@ -10,7 +10,7 @@ import multipart
 from starlette.requests import Request
 
 from histovote.service.admission import Ticket
-from histovote.service.refusals import Refusal
+from histovote.service.errors import Refusal
 from histovote.service.settings import MB, Settings
 
 FIELD = "files"

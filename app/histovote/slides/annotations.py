@@ -11,7 +11,7 @@ import shapely
 from shapely.geometry import shape
 
 from histovote.errors import InputError
-from histovote.slides.naming import stem
+from histovote.slides.outputs.file_names import stem
 
 IGNORE = "ignore*"
 """QuPath's class for what no analysis should see."""

@@ -13,8 +13,8 @@ from histovote.model.model import Model
 from histovote.model.results import Identity
 from histovote.names import DeviceChoice
 from histovote.registry import Registry
+from histovote.slides.outputs.summary import Summary
 from histovote.slides.scan import Job, scan
-from histovote.slides.summary import Summary
 
 if TYPE_CHECKING:
     from distributed.deploy.cluster import Cluster

@@ -9,24 +9,24 @@ from typing import TYPE_CHECKING, Literal
 from tqdm import tqdm
 
 from histovote.errors import InputError, UsageError
+from histovote.files import hash_file
 from histovote.imaging.resample import check_mpp
 from histovote.model.card import Card
 from histovote.model.fusion import check_rule
-from histovote.model.integrity import hash_file
 from histovote.model.model import Model
 from histovote.model.results import Identity
 from histovote.names import DEFAULT_MODEL, DeviceChoice, FusionRule
 from histovote.registry import Registry, Version
-from histovote.slides import folder
 from histovote.slides.annotations import annotation_files, read_region
 from histovote.slides.cluster import scan_on_cluster
-from histovote.slides.naming import name_slides, same_file
-from histovote.slides.opening import Place, find_slides
+from histovote.slides.errors import reading, writing
+from histovote.slides.outputs import folder
+from histovote.slides.outputs.cohort_table import write_table
+from histovote.slides.outputs.file_names import name_slides, same_file
+from histovote.slides.outputs.summary import Origin, Settings, Summary
+from histovote.slides.readers.open import Place, find_slides
 from histovote.slides.scan import Job, scan
-from histovote.slides.summary import Origin, Settings, Summary
-from histovote.slides.table import write_table
 from histovote.slides.tissue import MIN_TISSUE
-from histovote.slides.troubles import reading, writing
 
 if TYPE_CHECKING:
     from distributed.deploy.cluster import Cluster

@@ -9,18 +9,18 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Indices, Pixels
-from histovote.model.integrity import hash_file
+from histovote.files import hash_file
 from histovote.model.model import Model
 from histovote.model.results import Identity
-from histovote.model.threads import cpu_budget, pool, spread
-from histovote.slides import folder
+from histovote.runtime.threads import cpu_budget, pool, spread
 from histovote.slides.annotations import read_region
-from histovote.slides.classmap import Labels, draw_map
-from histovote.slides.exports import TileWriter, write_tiles
-from histovote.slides.grid import Grid, lay_grid
-from histovote.slides.opening import open_slide
-from histovote.slides.slide import Slide
-from histovote.slides.summary import Geometry, Origin, Settings, Summary, measure
+from histovote.slides.outputs import folder
+from histovote.slides.outputs.class_map import Labels, draw_map
+from histovote.slides.outputs.summary import Geometry, Origin, Settings, Summary, measure
+from histovote.slides.outputs.tile_files import TileWriter, write_tiles
+from histovote.slides.readers.open import open_slide
+from histovote.slides.readers.slide import Slide
+from histovote.slides.tiling import Grid, lay_grid
 from histovote.slides.tissue import find_tissue
 
 BATCH_BYTES = 24 * 2**20

@@ -13,7 +13,7 @@ from PIL import Image
 from scipy import ndimage
 
 from histovote.arrays import Flags, Floats, Indices, Pixels
-from histovote.slides.slide import Slide
+from histovote.slides.readers.slide import Slide
 
 OVERVIEW_MPP = 8.0
 """Fat's membranes still show at this scale."""

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from histovote.cli.result_lines import csv_lines
 from histovote.colours import class_colours
-from histovote.model.evidence_overlay import RAMP
+from histovote.model.explain.overlay import RAMP
 from tests.service.page.names import ODD_CLASSES, ODD_FILES
 from tests.serving import encode, wait_for
 from tests.synthetic import CLASSES, make_mosaic, make_tile

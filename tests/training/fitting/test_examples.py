@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from histovote_train.config.settings import MemberSettings
 from histovote_train.fitting.examples import Batches, Examples
 from histovote_train.fitting.optimizer import plateau_rate
-from histovote_train.settings import MemberSettings
 
 
 def drawn(labels, groups=None, seed=0, epoch=0, **settings):

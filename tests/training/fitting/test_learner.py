@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from keras import layers
 
+from histovote_train.config.settings import MemberSettings
 from histovote_train.fitting.learner import Learner
 from histovote_train.fitting.optimizer import paced
-from histovote_train.settings import MemberSettings
 
 
 class Side(layers.Layer):

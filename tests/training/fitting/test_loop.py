@@ -4,10 +4,10 @@ import pytest
 from keras import layers
 
 from histovote.errors import ModelError
+from histovote_train.config.settings import Augment, MemberSettings
 from histovote_train.fitting.examples import Examples
 from histovote_train.fitting.loop import fit
 from histovote_train.networks.classifier import add_head
-from histovote_train.settings import Augment, MemberSettings
 from tests.synthetic import make_tiles
 
 TRAIN, VALIDATION = (Examples(*make_tiles(8, size=16, seed=seed)) for seed in (0, 1))

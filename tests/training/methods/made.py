@@ -3,9 +3,9 @@
 import numpy as np
 from PIL import Image
 
-from histovote.evaluation.store import RowFile
+from histovote.data.tile_store import RowFile
+from histovote_train.config.recipe import load_recipe
 from histovote_train.fitting.examples import Examples
-from histovote_train.recipe import load_recipe
 from histovote_train.run import Run
 from tests.synthetic import make_tiles
 

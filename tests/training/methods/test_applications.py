@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from histovote.errors import InputError
-from histovote_train.networks.applications import APPLICATIONS
+from histovote_train.config.settings import MemberSettings
+from histovote_train.networks.backbones.applications import APPLICATIONS
 from histovote_train.networks.classifier import build_classifier
-from histovote_train.settings import MemberSettings
 from tests.synthetic import make_tiles
 
 

@@ -1,8 +1,8 @@
 import pytest
 
+from histovote_train.config.recipe import load_recipe
 from histovote_train.methods import finetune
 from histovote_train.networks.classifier import backbone_layers
-from histovote_train.recipe import load_recipe
 from histovote_train.run import Run
 from tests.training.methods.made import make_run
 

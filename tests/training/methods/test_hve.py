@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from histovote_train.config.recipe import load_recipe
 from histovote_train.fitting import checkpoint
 from histovote_train.fitting.baselines import probabilities
 from histovote_train.methods import hve
 from histovote_train.networks.plain import build_plain
-from histovote_train.recipe import load_recipe
 from tests.training.methods.made import make_run, same_weights
 
 CHANGES = ("epochs=4", "options.last=[2,3]")

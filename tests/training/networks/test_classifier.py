@@ -8,10 +8,10 @@ from safetensors.numpy import save_file
 
 from benchmarks.ports import digest, our_map, probe
 from histovote.errors import InputError, UsageError
+from histovote_train.config.settings import MemberSettings
 from histovote_train.networks import weights
-from histovote_train.networks.backbones import BACKBONES
+from histovote_train.networks.backbones.table import BACKBONES
 from histovote_train.networks.classifier import build_classifier
-from histovote_train.settings import MemberSettings
 from tests.synthetic import make_tiles
 
 TIMM = json.loads((Path(__file__).parent / "timm_features.json").read_text())

@@ -12,8 +12,8 @@ from histovote_train.augment.draws import Draws
 from histovote_train.augment.geometry import flip, warp
 from histovote_train.augment.mixing import cutmix, mixup
 from histovote_train.augment.scanner import compress, vary_focus
+from histovote_train.config.settings import Augment
 from histovote_train.networks.blocks import Tensor
-from histovote_train.settings import Augment
 
 
 def augment(

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from histovote.arrays import Pixels
-from histovote.model.cpu import CpuGraph, Outputs, run_graphs
+from histovote.runtime.cpu import CpuGraph, Outputs, run_graphs
 
 OPSET = 17
 IR_VERSION = 8

@@ -6,8 +6,8 @@ import keras
 import numpy as np
 
 from histovote.arrays import Floats
-from histovote.evaluation.outcomes import Outcomes
-from histovote.evaluation.store import Rows, in_batches
+from histovote.data.tile_store import Rows, in_batches
+from histovote.evaluation.predictions import Outcomes
 from histovote.imaging.stain import StainTarget, normalise
 from histovote.model.fusion import softmax
 from histovote_train.fitting.loop import forward

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from histovote.registry.disk import replacing
+from histovote.files import replacing
 
 History = list[dict[str, float]]
 """For each epoch: `epoch`, `loss`, `accuracy`, `val_loss` and `val_accuracy`."""

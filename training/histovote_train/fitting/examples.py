@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histovote.arrays import Indices
-from histovote.evaluation.store import Rows
-from histovote_train.settings import MemberSettings
+from histovote.data.tile_store import Rows
+from histovote_train.config.settings import MemberSettings
 
 
 @dataclass(frozen=True, eq=False)

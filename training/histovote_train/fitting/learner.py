@@ -8,9 +8,9 @@ from keras import ops
 from histovote_train.augment import augment
 from histovote_train.augment.draws import Draws
 from histovote_train.augment.geometry import crop
+from histovote_train.config.settings import MemberSettings
 from histovote_train.fitting.optimizer import make_optimizer
 from histovote_train.networks.blocks import Tensor
-from histovote_train.settings import MemberSettings
 
 
 class Learner(keras.Model):  # type: ignore[misc]

@@ -10,8 +10,9 @@ import keras
 import numpy as np
 
 from histovote.arrays import Floats
+from histovote.data.tile_store import RowFile, Rows
 from histovote.errors import ModelError
-from histovote.evaluation.store import RowFile, Rows
+from histovote_train.config.settings import Augment, MemberSettings
 from histovote_train.fitting import checkpoint
 from histovote_train.fitting.checkpoint import History
 from histovote_train.fitting.examples import Batches, Examples
@@ -19,7 +20,6 @@ from histovote_train.fitting.learner import Learner
 from histovote_train.fitting.optimizer import paced, plateau_rate
 from histovote_train.fitting.precision import mixed_precision
 from histovote_train.fitting.progress import Progress, say, track
-from histovote_train.settings import Augment, MemberSettings
 
 _FORWARD_BATCH = 32
 

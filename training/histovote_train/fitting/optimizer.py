@@ -5,8 +5,8 @@ import math
 import keras
 from keras.optimizers import schedules
 
+from histovote_train.config.settings import MemberSettings
 from histovote_train.fitting.checkpoint import History
-from histovote_train.settings import MemberSettings
 
 _WARM_UP_SHARE = 0.08
 _STEP_EPOCHS, _STEP_FACTOR = 10, 0.75

@@ -7,9 +7,9 @@ import keras
 from pydantic import Field
 
 from histovote.records import Record
+from histovote_train.config.settings import MemberSettings, Share
 from histovote_train.networks.classifier import backbone_layers, build_classifier
 from histovote_train.run import Run
-from histovote_train.settings import MemberSettings, Share
 
 Strategy = Literal["frozen", "partial", "full"]
 

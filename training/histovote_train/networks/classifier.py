@@ -7,12 +7,12 @@ import keras
 from keras import layers
 
 from histovote.errors import UsageError
-from histovote_train.networks.applications import APPLICATIONS, application
-from histovote_train.networks.backbones import BACKBONES
+from histovote_train.config.settings import MemberSettings
+from histovote_train.networks.backbones.applications import APPLICATIONS, application
+from histovote_train.networks.backbones.table import BACKBONES
 from histovote_train.networks.blocks import Tensor
 from histovote_train.networks.scaling import ScalePixels
 from histovote_train.networks.weights import download, load_weights
-from histovote_train.settings import MemberSettings
 
 
 def build_classifier(settings: MemberSettings, tile_size: int, classes: int) -> keras.Model:

@@ -3,7 +3,7 @@
 import keras
 from keras import layers
 
-from histovote_train.settings import MemberSettings
+from histovote_train.config.settings import MemberSettings
 
 _WIDTHS = (16, 32, 32, 32)
 _MIN_SIZE = 46

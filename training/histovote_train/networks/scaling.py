@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from keras import layers, ops
 
-from histovote_train.networks.backbones import Backbone
+from histovote_train.config.settings import Colour
+from histovote_train.networks.backbones.table import Backbone
 from histovote_train.networks.blocks import Tensor
-from histovote_train.settings import Colour
 
 # Added to a tile's deviation, in grey levels, so that the noise of blank glass is not blown up into texture.
 _DEVIATION_FLOOR = 12.0

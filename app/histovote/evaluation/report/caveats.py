@@ -4,7 +4,7 @@ import numpy as np
 
 from histovote.evaluation.intervals import Estimate
 from histovote.evaluation.metrics import Metrics
-from histovote.evaluation.outcomes import COLOUR, MODEL, Outcomes
+from histovote.evaluation.predictions import COLOUR, MODEL, Outcomes
 
 _FEW_UNITS = 10
 _FEW_CLASS_GROUPS = 3

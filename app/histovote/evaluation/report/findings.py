@@ -8,10 +8,10 @@ from typing import Literal
 import numpy as np
 
 from histovote.arrays import Flags
+from histovote.data.groups import numbered
 from histovote.evaluation.intervals import Bootstrap, Estimate
 from histovote.evaluation.metrics import Metrics, measure
-from histovote.evaluation.numbering import numbered
-from histovote.evaluation.outcomes import MODEL, Outcomes
+from histovote.evaluation.predictions import MODEL, Outcomes
 from histovote.evaluation.report.caveats import list_caveats
 from histovote.names import VERDICTS
 from histovote.records import Record

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from histovote.evaluation.outcomes import COLOUR, MODEL
+from histovote.evaluation.predictions import COLOUR, MODEL
 from histovote.evaluation.report.findings import Findings
 
 

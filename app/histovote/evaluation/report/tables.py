@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from histovote.evaluation.outcomes import MODEL, Outcomes
+from histovote.evaluation.predictions import MODEL, Outcomes
 from histovote.evaluation.report.findings import Findings
 from histovote.spreadsheet import csv_text
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from histovote.evaluation.answers import ANSWERS_FILE, Answers
-from histovote.evaluation.outcomes import MODEL, Outcomes
+from histovote.evaluation.correctness import ANSWERS_FILE, Answers
+from histovote.evaluation.predictions import MODEL, Outcomes
 from histovote.evaluation.report.findings import Findings, History, gather_findings
 from histovote.evaluation.report.page import render_page
 from histovote.evaluation.report.summary import summarise
 from histovote.evaluation.report.tables import confusion_rows, csv_bytes, metric_rows, prediction_rows
-from histovote.registry.disk import writing
+from histovote.files import writing
 from histovote.spreadsheet import write_csv
 
 REPORT_FOLDER = "report"

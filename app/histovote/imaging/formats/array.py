@@ -3,7 +3,7 @@
 import numpy as np
 
 from histovote.errors import InputError
-from histovote.imaging import refusals
+from histovote.imaging import errors
 from histovote.imaging.picture import MIN_SIDE, Header, check_size
 from histovote.imaging.samples import Samples, to_rgb
 
@@ -12,7 +12,7 @@ def read_header(array: Samples, max_pixels: int) -> Header:
     """Take `[H,W,C]` or `[C,H,W]`, alone or as a batch of one. No side is as short as C, so the two never clash."""
     samples = np.asarray(array[0] if array.ndim == 4 and len(array) == 1 else array)
     if samples.ndim == 2:
-        raise refusals.greyscale()
+        raise errors.greyscale()
     if samples.ndim != 3:
         raise InputError(
             "bad_pixels",
@@ -22,5 +22,5 @@ def read_header(array: Samples, max_pixels: int) -> Header:
         samples = samples.transpose(1, 2, 0)
     height, width, channels = samples.shape
     check_size(height, width, max_pixels)
-    refusals.check_channels(channels)
+    errors.check_channels(channels)
     return Header(height, width, lambda: to_rgb(samples))

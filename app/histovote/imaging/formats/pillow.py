@@ -6,7 +6,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from histovote.arrays import Pixels
-from histovote.imaging import refusals
+from histovote.imaging import errors
 from histovote.imaging.formats.tiff_metadata import read_metadata
 from histovote.imaging.picture import Header, check_size
 from histovote.imaging.resolution import density_mpp
@@ -26,7 +26,7 @@ def read_header(image: Image.Image, max_pixels: int) -> Header:
 
 def check_colour(image: Image.Image) -> None:
     if image.mode not in ("P", "PA"):
-        refusals.check_channels(len(image.getbands()))
+        errors.check_channels(len(image.getbands()))
 
 
 def to_pixels(image: Image.Image) -> Pixels:

@@ -15,7 +15,7 @@ from PIL import BmpImagePlugin, ImageFile, Jpeg2KImagePlugin, JpegImagePlugin, P
 
 from histovote.arrays import Pixels
 from histovote.errors import InputError
-from histovote.imaging import refusals
+from histovote.imaging import errors
 from histovote.imaging.formats import pillow
 from histovote.imaging.picture import Header, check_bytes, check_size
 from histovote.imaging.samples import Samples, to_rgb
@@ -90,7 +90,7 @@ def _check_scans(data: bytes, start: int) -> None:
     # libjpeg paints whatever is missing grey and reports success.
     end = data.find(_END_OF_IMAGE, start)
     if end < 0:
-        raise refusals.truncated("JPEG")
+        raise errors.truncated("JPEG")
     if data.count(b"\xff\xda", start, end) > MAX_SCANS:
         raise InputError("too_large", f"The JPEG file has over {MAX_SCANS} progressive scans. Export it again.")
 
@@ -102,7 +102,7 @@ def _check_codestream(file: BinaryIO, max_pixels: int) -> None:
     if (place := start.find(b"\xff\x4f\xff\x51")) >= 0:
         right, bottom, left, top, tile_width, tile_height, channels = struct.unpack_from(">6I8xH", start, place + 8)
         check_size(bottom - top, right - left, max_pixels)
-        refusals.check_channels(channels if channels > 1 or b"pclr" not in start[:place] else 3)
+        errors.check_channels(channels if channels > 1 or b"pclr" not in start[:place] else 3)
         if math.ceil((right - left) / tile_width) * math.ceil((bottom - top) / tile_height) > MAX_TILES:
             raise InputError("too_large", f"The JPEG 2000 file has over {MAX_TILES:,} tiles. Export it again.")
 
@@ -112,7 +112,7 @@ def _webp_size(file: BinaryIO) -> tuple[int, int]:
     start = file.read(30)
     file.seek(0)
     if len(start) < 30:
-        raise refusals.truncated("WebP")
+        raise errors.truncated("WebP")
     if start[12:16] == b"VP8X":
         return int.from_bytes(start[27:30], "little") + 1, int.from_bytes(start[24:27], "little") + 1
     if start[12:16] == b"VP8L":

@@ -8,7 +8,7 @@ import tifffile
 from tifffile import TiffPage
 
 from histovote.arrays import Pixels
-from histovote.imaging import refusals
+from histovote.imaging import errors
 from histovote.imaging.formats import tiff_pages
 from histovote.imaging.formats.tiff_metadata import Channel, Metadata, read_metadata, rgb_order
 from histovote.imaging.picture import Header, check_bytes, check_size
@@ -27,13 +27,13 @@ def read_header(file: BinaryIO, size: int, max_pixels: int) -> Header:
     """Read pages, never `series`: that would open any other file that the OME-XML names."""
     tiff = tifffile.TiffFile(file, name="image.tif", is_lsm=False, is_ndpi=False, is_scanimage=False)
     if not tiff.pages or _lost_description(tiff):
-        raise refusals.truncated("TIFF")
+        raise errors.truncated("TIFF")
     pages = _full_size_pages(tiff)
     page = pages[0]
     height, width = page.imagelength, page.imagewidth
     check_size(height, width, max_pixels)
     if tiff_pages.is_grey(page) and _lost_pages(tiff):
-        raise refusals.truncated("TIFF")
+        raise errors.truncated("TIFF")
     metadata = _metadata(tiff, page)
     separate = _has_separate_channels(pages, metadata)
     order = rgb_order(_channels(tiff, metadata)) if separate else None
@@ -107,17 +107,17 @@ def _has_separate_channels(pages: list[TiffPage], metadata: Metadata) -> bool:
     page, channels = pages[0], len(metadata.channels)
     grey = tiff_pages.is_grey(page)
     if grey and page.samplesperpixel == 1 and channels not in (0, 1, 3):
-        raise refusals.multi_channel(f"{channels} channels")
+        raise errors.multi_channel(f"{channels} channels")
     if (planes := max(metadata.planes, page.imagedepth)) > 1:
-        raise refusals.z_stack(f"{planes} planes")
+        raise errors.z_stack(f"{planes} planes")
     if grey and page.samplesperpixel == 1 and channels == len(pages) == 3:
         return True
     if len(pages) > 1:
-        raise refusals.z_stack(f"{len(pages)} pages" if len(pages) <= MAX_PAGES else f"over {MAX_PAGES} pages")
+        raise errors.z_stack(f"{len(pages)} pages" if len(pages) <= MAX_PAGES else f"over {MAX_PAGES} pages")
     if grey and page.samplesperpixel - (tiff_pages.alpha(page) != "none") == 1:
-        raise refusals.greyscale()
+        raise errors.greyscale()
     if page.samplesperpixel > (3 if grey else 5 if tiff_pages.is_cmyk(page) else 4) or page.samplesperpixel == 2:
-        raise refusals.multi_channel(f"{page.samplesperpixel} channels")
+        raise errors.multi_channel(f"{page.samplesperpixel} channels")
     return grey
 
 
@@ -138,5 +138,5 @@ def _join_channels(pages: list[TiffPage], order: list[int]) -> Pixels:
     del planes
     pixels = to_rgb(samples, bits=tiff_pages.packed_bits(pages[0]))
     if pixels[::4, ::4].max(axis=2).mean() < DARK_FIELD:
-        raise refusals.multi_channel("3 separate channels on a dark field")
+        raise errors.multi_channel("3 separate channels on a dark field")
     return pixels

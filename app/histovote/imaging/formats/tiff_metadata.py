@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from xml.etree import ElementTree
 
-from histovote.imaging import refusals
+from histovote.imaging import errors
 from histovote.imaging.resolution import INCH, MICROMETRES, density_mpp, stated_mpp
 
 _RESOLUTION_UNITS = {2: INCH, 3: 1e4, 4: 1e3, 5: 1.0}
@@ -63,7 +63,7 @@ def rgb_order(channels: tuple[Channel, ...]) -> list[int]:
     names = [channel.name.strip().lower() for channel in channels]
     if any(map(_DYE.search, names)) or any(channel.fluorescent for channel in channels):
         listed = ", ".join(repr(channel.name[:40]) for channel in channels)
-        raise refusals.multi_channel(f"channels other than red, green and blue ({listed})")
+        raise errors.multi_channel(f"channels other than red, green and blue ({listed})")
     by_name = [_NAMED_COLOURS.get(name) for name in names]
     by_colour = [_PURE_COLOURS.get(channel.colour or 0) for channel in channels]
     for places in (by_name, by_colour):

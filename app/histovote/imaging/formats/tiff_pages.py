@@ -10,7 +10,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffPage
 
 from histovote.arrays import Pixels
 from histovote.errors import InputError
-from histovote.imaging import refusals
+from histovote.imaging import errors
 from histovote.imaging.formats import pillow
 from histovote.imaging.formats.plain import PARSERS
 from histovote.imaging.orientation import is_transposed, upright
@@ -71,9 +71,9 @@ def check_page(page: TiffPage, size: int) -> None:
         raise ValueError("its tiles are far larger than the image")
     segments = list(zip(page.dataoffsets, page.databytecounts, strict=False))
     if not page.is_contiguous and len(segments) < np.prod(page.chunked):
-        raise refusals.truncated("TIFF")
+        raise errors.truncated("TIFF")
     if any(offset + count > size or not (count or page.is_tiled) for offset, count in segments):
-        raise refusals.truncated("TIFF")
+        raise errors.truncated("TIFF")
 
 
 def read_samples(page: TiffPage) -> Samples:

@@ -10,14 +10,14 @@ from fastapi import APIRouter, Query, Request, Response
 
 from histovote.imaging.preview import png_bytes
 from histovote.model.describe import Prepared
-from histovote.model.evidence import Explanation, Part, check_choice, check_size, gather
+from histovote.model.explain.maps import Explanation, Part, check_choice, check_size, gather
 from histovote.model.model import Model
-from histovote.model.threads import pool
 from histovote.names import FusionRule
 from histovote.records import Record
+from histovote.runtime.threads import pool
 from histovote.service.batcher import MAX_BATCH
-from histovote.service.jobs import Mpp
-from histovote.service.refusals import ErrorBody, documented, json_response
+from histovote.service.errors import ErrorBody, documented, json_response
+from histovote.service.images import Mpp
 from histovote.service.routes.predict import Ref
 from histovote.service.routes.preview import ONE_UPLOAD_OPENAPI, PNG_CONTENT, read_one_upload
 from histovote.service.service import Service, service_of

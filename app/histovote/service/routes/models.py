@@ -11,7 +11,7 @@ from histovote.errors import HistovoteError, ModelError, NotFoundError
 from histovote.model.card import Card, read_card_and_digest
 from histovote.records import Record
 from histovote.registry import Registry, Version
-from histovote.service.refusals import documented, json_response, without_folders
+from histovote.service.errors import documented, json_response, without_folders
 from histovote.service.routes.predict import Ref
 from histovote.service.service import Service, service_of
 

@@ -10,9 +10,9 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from histovote.colours import REJECTED, class_colours
 from histovote.imaging.files import IMAGE_SUFFIXES, SYSTEM_FOLDERS
 from histovote.imaging.resample import MAX_MPP, MIN_MPP
-from histovote.model.evidence_overlay import RAMP, STRENGTH
+from histovote.model.explain.overlay import RAMP, STRENGTH
 from histovote.names import FUSION_RULES
-from histovote.service.gateway import STATIC
+from histovote.service.middleware import STATIC
 from histovote.service.service import service_of
 from histovote.service.settings import MB
 

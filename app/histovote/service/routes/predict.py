@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from histovote.model.results import Prediction
-from histovote.service.examples import PREDICTION
-from histovote.service.jobs import Options
-from histovote.service.refusals import ErrorBody, documented, json_response
+from histovote.service.errors import ErrorBody, documented, json_response
+from histovote.service.images import Options
+from histovote.service.routes.examples import PREDICTION
 from histovote.service.service import service_of
 from histovote.service.uploads import UPLOADS_OPENAPI, read_uploads
 

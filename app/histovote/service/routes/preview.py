@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from histovote.imaging.preview import MAX_SIDE, png_bytes, shrink
 from histovote.service.admission import Ticket
-from histovote.service.refusals import ErrorBody, Refusal, documented
+from histovote.service.errors import ErrorBody, Refusal, documented
 from histovote.service.service import service_of
 from histovote.service.settings import Settings
 from histovote.service.uploads import FIELD, UPLOADS_OPENAPI, Upload, read_uploads, while_connected

@@ -11,11 +11,11 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from histovote.errors import UsageError
 from histovote.records import Record
+from histovote_train.config.settings import MemberSettings
 from histovote_train.fitting.examples import Examples
 from histovote_train.methods.deepcon.decomposition import decompose, subclasses
 from histovote_train.networks.classifier import backbone_layers, build_classifier
 from histovote_train.run import Run
-from histovote_train.settings import MemberSettings
 
 Tuning = Literal["shallow", "fine", "deep"]
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.cluster.vq import kmeans, vq
 
 from histovote.arrays import Floats, Indices, evenly
-from histovote.evaluation.store import Rows, in_batches
+from histovote.data.tile_store import Rows, in_batches
 from histovote_train.fitting.examples import Examples
 
 _SAMPLE = 2000

@@ -8,8 +8,9 @@ import keras
 import numpy as np
 from keras import layers
 
+from histovote.data.tile_store import RowFile
 from histovote.errors import UsageError
-from histovote.evaluation.store import RowFile
+from histovote_train.config.settings import Augment, MemberSettings, Recipe
 from histovote_train.fitting.examples import Examples
 from histovote_train.fitting.loop import forward
 from histovote_train.fitting.progress import say
@@ -20,7 +21,6 @@ from histovote_train.networks.attention import MIN_SIZE, attention_resnet
 from histovote_train.networks.blocks import Tensor
 from histovote_train.networks.classifier import add_backbone, add_head
 from histovote_train.run import Run
-from histovote_train.settings import Augment, MemberSettings, Recipe
 
 Trunk = Callable[[Tensor, MemberSettings], Tensor]
 

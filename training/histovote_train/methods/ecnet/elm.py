@@ -4,8 +4,8 @@ import numpy as np
 from scipy.linalg import solve
 
 from histovote.arrays import Floats
-from histovote.evaluation.calibration import fit_temperature
-from histovote.evaluation.store import Rows, in_batches
+from histovote.calibration.fit import fit_temperature
+from histovote.data.tile_store import Rows, in_batches
 from histovote_train.fitting.examples import Examples
 
 Dense = list[Floats]

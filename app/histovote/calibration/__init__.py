@@ -1,0 +1,1 @@
+"""Fitting temperatures, conformal sets and rejection limits."""

@@ -1,0 +1,169 @@
+"""Fitting a model's trust on labelled tiles that no member trained on.
+
+Temperature scaling follows Guo et al. (ICML 2017), and the sets are split conformal prediction on the true class's
+probability (Sadinle, Lei and Wasserman, JASA 2019).
+"""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from histovote.arrays import Flags, Floats, Indices
+from histovote.calibration.ood.fit import MIN_TILES, fit_rejection
+from histovote.data.tile_store import Rows, in_batches
+from histovote.errors import InputError, UsageError
+from histovote.model.card import Card
+from histovote.model.fusion import evidence, floored_log, softmax
+from histovote.model.model import Model
+from histovote.model.scores import Scores
+from histovote.model.scoring import Scorer, sureness
+from histovote.model.trust import Calibration, Cascade, Trust
+from histovote.model.verdicts import calibrated
+from histovote.names import FUSION_RULES
+
+MIN_SURE = 0.85
+"""However well the first member agrees with the rest, it never answers alone with less."""
+
+CASCADE_LOSS = 0.001
+"""The accuracy that the cascade may lose on the calibration tiles."""
+
+CASCADE_CHANGES = 0.005
+"""The share of their labels that it may change."""
+
+CASCADE_MISSES = 0.003
+"""The coverage that it may lose. Larger sets must win that back, which leaves fewer answers `confident`."""
+
+MIN_CASCADE_TILES = 50
+
+
+def tiles_needed(coverage: float) -> int:
+    """The fewest calibration tiles that can promise this coverage."""
+    if not 0 < coverage < 1:
+        raise UsageError("bad_coverage", f"Coverage is a share between 0 and 1, such as 0.99, not {coverage}.")
+    return max(1, math.ceil(coverage / (1 - coverage) - 1e-9))
+
+
+def fit_trust(model: Model, tiles: Rows, labels: Indices, folder: Path, coverage: float = 0.99, seed: int = 0) -> Trust:
+    """Fit temperatures, conformal thresholds, rejection and the cascade. Arrays are written into `folder`.
+
+    `tiles` are at the model's size, before any stain normalisation.
+    """
+    tiles_needed(coverage)
+    if not len(labels):
+        raise InputError("no_tiles", "There are no tiles to calibrate on.")
+    rejection = fit_rejection(model, tiles, labels, folder, seed)
+    trust = Trust(tiles=len(labels), coverage=coverage, rules=dict.fromkeys(FUSION_RULES, Calibration()))
+    trust = trust.model_copy(update={"rejection": rejection})
+    scorer = Scorer(model.engine, folder, model.card.model_copy(update={"trust": trust}))
+    parts = [scorer.survey(batch) for batch in in_batches(tiles)]
+    scores, familiar = Scores.join([part[0] for part in parts]), np.concatenate([part[1] for part in parts])
+
+    rules = {
+        rule: Calibration(temperature=fit_temperature(evidence(scores.members, rule), labels)) for rule in trust.rules
+    }
+    trust, in_turn = trust.model_copy(update={"rules": rules}), None
+    # The cascade would let strangers through, if only the members that it spares could tell them.
+    guarded = not rejection.probes or rejection.probes.first_limit is not None
+    if len(model.card.members) > 1 and len(labels) >= MIN_CASCADE_TILES and guarded:
+        cascade = _fit_cascade(scores, familiar, labels, calibrated(scores, model.card.fusion, trust), coverage)
+        trust, in_turn = trust.model_copy(update={"cascade": cascade}), _in_turn(scores, familiar, cascade)
+    rules = {
+        rule: Calibration(
+            temperature=fitted.temperature,
+            threshold=fit_threshold(calibrated(scores, rule, trust), labels, coverage),
+            cascade_threshold=fit_threshold(calibrated(in_turn, rule, trust), labels, coverage) if in_turn else None,
+        )
+        for rule, fitted in rules.items()
+    }
+    return trust.model_copy(update={"rules": rules})
+
+
+def shortfalls(trust: Trust, card: Card, labels: Indices) -> list[str]:
+    """What the user should know of a calibration that had too little to go on."""
+    notes = []
+    if trust.tiles < (needed := tiles_needed(trust.coverage)):
+        notes.append(
+            f"{trust.coverage * 100:g}% coverage needs {needed:,} calibration tiles, and there were {trust.tiles:,}. "
+            "So `plausible` is null and no answer is `confident`. Run `histovote calibrate` with more tiles, or with "
+            "a lower --coverage."
+        )
+    if lacking := [name for label, name in enumerate(card.classes) if label not in labels]:
+        notes.append(f"The calibration tiles have no {', '.join(lacking)}: coverage says nothing of such tiles.")
+    if trust.rejection and trust.rejection.min_stain is None:
+        notes.append("The calibration tiles are not all coloured like H&E, so no tile is rejected for its stain.")
+    if trust.rejection and not trust.rejection.probes:
+        notes.append(
+            f"Rejection goes by colour and focus alone. To use texture it needs {MIN_TILES} calibration tiles with "
+            "tissue, and a member with a `features` output."
+        )
+    return notes
+
+
+def fit_temperature(logits: Floats, labels: Indices) -> float:
+    """The temperature at which these labels are likeliest.
+
+    Half a mistake is spread over the tiles' runners-up, or a set with no mistakes would ask for certainty.
+    """
+    rows = np.arange(len(labels))
+    others = logits.copy()
+    others[rows, labels] = -np.inf
+    slip = 0.5 / (len(labels) + 1)
+    wanted = ((1 - slip) * logits[rows, labels] + slip * others.max(1)).mean(dtype=np.float64)
+    # The loss is least where the logit that the probabilities expect equals the one observed, and that falls with heat.
+    low, high = 0.05, 100.0
+    for _ in range(30):
+        middle = math.sqrt(low * high)
+        expected = (softmax(logits / np.float32(middle)) * logits).sum(1).mean(dtype=np.float64)
+        low, high = (middle, high) if expected > wanted else (low, middle)
+    return float(f"{high:.5g}")
+
+
+def fit_threshold(probabilities: Floats, labels: Indices, coverage: float) -> float | None:
+    """The probability from which a class must be plausible, for a new tile's set to hold its true class this often."""
+    if len(labels) < tiles_needed(coverage):
+        return None
+    rows, likeliest = np.arange(len(labels)), probabilities.argmax(1)
+    # The likeliest class is in every set, whatever its probability.
+    truth = np.where(likeliest == labels, 1, probabilities[rows, labels])
+    conformal = np.sort(truth)[max(1, math.floor((len(labels) + 1) * (1 - coverage) + 1e-9)) - 1]
+    return float(f"{min(conformal * (1 - 1e-4), _ceiling(coverage)):.6g}")
+
+
+def _ceiling(coverage: float) -> float:
+    """A class this likely is always plausible: 3% at 99% coverage.
+
+    The conformal threshold rests on a handful of mistakes, and may be lucky. For a model that is right more often than
+    the coverage asks, it would even call a coin toss `confident`. Anything lower keeps its promise.
+    """
+    return min(0.5, 3 * (1 - coverage))
+
+
+def _fit_cascade(scores: Scores, familiar: Flags, labels: Indices, together: Floats, coverage: float) -> Cascade:
+    """Let the first member take tiles from its surest down, until that costs too much of what all members achieve."""
+    first = scores.members[:, 0]
+    temperature = fit_temperature(floored_log(first), labels)
+    alone = softmax(floored_log(first) / np.float32(temperature))
+    sure = alone.max(1)
+    order = np.flatnonzero(familiar)[np.argsort(-sure[familiar], kind="stable")]
+
+    def cost(worse: Flags, better: Flags | bool = False) -> Floats:
+        total: Floats = (worse.astype(np.float32) - better)[order].cumsum(dtype=np.float32) / np.float32(len(labels))
+        return total
+
+    wrong = [probabilities.argmax(1) != labels for probabilities in (alone, together)]
+    missed = [probabilities[np.arange(len(labels)), labels] < _ceiling(coverage) for probabilities in (alone, together)]
+    changed = alone.argmax(1) != together.argmax(1)
+    too_far = order[
+        (cost(*wrong) > CASCADE_LOSS) | (cost(*missed) > CASCADE_MISSES) | (cost(changed) > CASCADE_CHANGES)
+    ]
+    threshold = max(MIN_SURE, min(1.0, float(sure[too_far[0]]) + 1e-6)) if len(too_far) else MIN_SURE
+    return Cascade(temperature=temperature, sure=threshold, share=round((familiar & (sure >= threshold)).mean(), 4))
+
+
+def _in_turn(scores: Scores, familiar: Flags, cascade: Cascade) -> Scores:
+    """The scores that the cascade would have given."""
+    members = scores.members.copy()
+    members[familiar & (sureness(members[:, 0], cascade.temperature) >= cascade.sure), 1:] = 0
+    return replace(scores, members=members, cascaded=np.ones_like(familiar))

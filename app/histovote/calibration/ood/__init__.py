@@ -1,0 +1,1 @@
+"""Fitting the tests that reject out-of-distribution tiles."""

@@ -1,0 +1,118 @@
+"""A new version of a model, with the same members and trust refitted on a lab's own tiles."""
+
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from histovote.arrays import Indices
+from histovote.calibration.fit import fit_trust, shortfalls, tiles_needed
+from histovote.data.duplicates.hashes import SEEN_FILE, were_seen, write_seen
+from histovote.data.duplicates.search import exact_keys
+from histovote.data.labelled import Labelled
+from histovote.data.splits.partition import split_tiles
+from histovote.data.tile_store import RowFile, fingerprint, in_batches, store_tiles
+from histovote.errors import InputError
+from histovote.evaluation.report import REPORT_FOLDER, write_report
+from histovote.evaluation.scoring import score_labelled
+from histovote.model.card import CARD_FILE, Card
+from histovote.model.model import Model
+from histovote.registry import Registry, Version
+from histovote.registry.contents import copy_files
+
+TEST_SHARE = 0.25
+MIN_TILES = 10
+
+# Keeps the list of seen tiles as training left it: an earlier calibration's tiles are fit to calibrate on again.
+_TRAINED = "trained"
+
+
+@dataclass(frozen=True)
+class Recalibrated:
+    version: Version
+    metrics: dict[str, Any]
+    """Measured on tiles that were held back from the fit. Empty if none could be spared."""
+    notes: list[str]
+
+
+def recalibrate(
+    model: Model, data: Labelled, registry: Registry, name: str, *, coverage: float = 0.99, seed: int = 0
+) -> Recalibrated:
+    """Publish `model` as the next version of `name`, calibrated on most of `data` and measured on the rest."""
+    needed = tiles_needed(coverage)
+    registry.check_publishable(name)
+    data, card = data.match(model.classes), model.card
+    with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
+        draft = _copy_members(model, Path(scratch) / "draft")
+        tiles = store_tiles(data, Path(scratch) / "tiles.npy", card.tile_size, card.mpp)
+        fresh, notes = _unseen(draft, tiles)
+        data, tiles = data.subset(fresh), tiles.view(fresh)
+        fit, test, split_notes = _split(data, tiles, needed, seed)
+
+        trust = fit_trust(model, tiles.view(fit), data.labels[fit], draft, coverage, seed)
+        write_seen(draft, tiles.view(fit))
+        notes += [f"Calibrated on {len(fit):,} tiles.", *split_notes, *shortfalls(trust, card, data.labels[fit])]
+        origin = {
+            "from": f"{card.name}@{card.version}",
+            "digest": model.digest,
+            "tiles": len(fit),
+            "fingerprint": fingerprint(data.subset(fit), tiles.view(fit)),
+        }
+        kept = card.model_dump(exclude={"created", "files", "version", "metrics"})
+        card = Card.model_validate(kept | {"name": name, "trust": trust, "data": card.data | {"calibration": origin}})
+        if len(test):
+            with Model(draft, card, model.device) as calibrated:
+                outcomes = score_labelled(calibrated, data.subset(test))
+            title = f"{name}: {origin['from']} recalibrated"
+            metrics = write_report(draft / REPORT_FOLDER, outcomes, title=title, notes=[*data.notes, *notes])
+            card = card.model_copy(update={"metrics": metrics})
+        return Recalibrated(registry.publish(draft, card), card.metrics, notes)
+
+
+def _copy_members(model: Model, draft: Path) -> Path:
+    """The version's files, less all that belongs to its present calibration."""
+    copy_files(model.folder, draft)
+    for name in (CARD_FILE, *(model.card.trust.files if model.card.trust else ())):
+        (draft / name).unlink(missing_ok=True)
+    shutil.rmtree(draft / REPORT_FOLDER, ignore_errors=True)
+    if "calibration" not in model.card.data:
+        (draft / _TRAINED).mkdir(exist_ok=True)
+        if (draft / SEEN_FILE).exists():
+            shutil.copyfile(draft / SEEN_FILE, draft / _TRAINED / SEEN_FILE)
+    elif (draft / _TRAINED / SEEN_FILE).exists():
+        shutil.copyfile(draft / _TRAINED / SEEN_FILE, draft / SEEN_FILE)
+    else:
+        (draft / SEEN_FILE).unlink(missing_ok=True)
+    return draft
+
+
+def _unseen(folder: Path, tiles: RowFile) -> tuple[Indices, list[str]]:
+    """Members are too sure of the tiles that they learnt from, and calibrating on those would promise too much."""
+    fresh = np.flatnonzero(~were_seen(folder, np.concatenate([exact_keys(batch) for batch in in_batches(tiles)])))
+    seen = len(tiles) - len(fresh)
+    note = f"{seen:,} of {len(tiles):,} tiles were left out, since the model was trained or tuned on them."
+    notes = [note] if seen else []
+    if len(fresh) < MIN_TILES:
+        need = f"Calibration needs at least {MIN_TILES} labelled tiles that are new to the model, and has {len(fresh)}."
+        raise InputError("too_few_tiles", " ".join([need, *notes]))
+    return fresh, notes
+
+
+def _split(data: Labelled, tiles: RowFile, needed: int, seed: int) -> tuple[Indices, Indices, list[str]]:
+    """Tiles to fit on and tiles to measure on. Measuring never takes tiles that the conformal sets need."""
+    least = needed if len(data) >= needed else 1
+    spare = min(TEST_SHARE * len(data), len(data) - least - len(data.classes))
+    for by_group in (True, False) if spare >= MIN_TILES else ():
+        try:
+            split = split_tiles(data, tiles, validation=0, test=spare / len(data), seed=seed, by_group=by_group)
+        except InputError as error:
+            if error.code != "cannot_split":
+                raise
+            continue
+        if len(fit := np.union1d(split.train, split.validation)) >= least:
+            return fit, split.test, list(split.notes)
+    note = "No tiles could be spared to measure the result. Run `histovote evaluate` on others."
+    return np.arange(len(data)), np.arange(0), [note]

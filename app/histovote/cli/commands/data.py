@@ -1,0 +1,55 @@
+"""`histovote data`: fetch public tiles, and check your own."""
+
+from pathlib import Path
+
+import click
+
+from histovote.cli.options import group_by_option
+
+
+@click.group()
+def data() -> None:
+    """Fetch or check labelled tiles."""
+
+
+@data.command("list")
+def list_sets() -> None:
+    """List the public sets that `get` knows."""
+    from histovote.data.downloads import PUBLIC_SETS
+
+    for name, public in PUBLIC_SETS.items():
+        click.echo(f"{name}: {public.description}\n  {public.credit}\n  {public.url} ({public.size / 1e6:.0f} MB)")
+
+
+@data.command()
+@click.argument("name")
+@click.option(
+    "--out", type=click.Path(file_okay=False, path_type=Path), help="A new or empty folder.  [default: ./NAME]"
+)
+@click.option("--from", "source", metavar="FILE|URL", help="The zip file, already downloaded, or a mirror of it.")
+def get(name: str, out: Path | None, source: str | None) -> None:
+    """Download, check and unpack a public set, such as kather2016."""
+    from tqdm import tqdm
+
+    from histovote.data.downloads import PUBLIC_SETS, get_set
+
+    if name not in PUBLIC_SETS:
+        raise click.BadParameter(f"there is no set {name!r}. Choose from {', '.join(PUBLIC_SETS)}.", param_hint="NAME")
+    public, folder = PUBLIC_SETS[name], out or Path(name)
+    with tqdm(desc=name, total=public.size, unit="B", unit_scale=True, disable=None, leave=False, delay=0.2) as bar:
+        count = get_set(public, folder, source, bar.update)
+    click.echo(f"{count:,} tiles are in {folder}. To split them by slide: --group-by '{public.group_by}'")
+    click.echo(f"Credit: {public.credit}")
+
+
+@data.command()
+@click.argument("path", metavar="DATA", type=click.Path(exists=True, path_type=Path))
+@group_by_option
+def check(path: Path, group_by: str | None) -> None:
+    """Show how DATA is read: its classes, groups, copies and unreadable tiles."""
+    from histovote.data.labelled import read_labelled
+    from histovote.data.summary import copy_lines, count_lines
+
+    labelled = read_labelled(path, group_by)
+    click.echo("\n".join([*count_lines(labelled), *labelled.notes]))
+    click.echo("\n".join(copy_lines(labelled)))

@@ -1,0 +1,77 @@
+"""`histovote evaluate`: measure a model on labelled tiles."""
+
+import tempfile
+from pathlib import Path
+
+import click
+
+from histovote.cli.labelled import check_writable, map_option, read_tiles, score_version
+from histovote.cli.options import (
+    device_option,
+    fusion_option,
+    group_by_option,
+    model_option,
+    mpp_option,
+    registry_option,
+)
+from histovote.names import DeviceChoice, FusionRule
+
+
+@click.command()
+@click.argument("data", type=click.Path(exists=True, path_type=Path))
+@model_option
+@group_by_option
+@map_option
+@click.option(
+    "--out", type=click.Path(file_okay=False, path_type=Path), help="Write the HTML, JSON and CSV report here."
+)
+@click.option("--private", is_flag=True, help="Keep pixels, file names and group names out of the report.")
+@click.option(
+    "--part",
+    type=click.Choice(["train", "validation", "test", "all"]),
+    help="Which of the data's ready-made parts.  [default: test, if it has one]",
+)
+@fusion_option
+@mpp_option
+@registry_option
+@device_option
+def evaluate(
+    data: Path,
+    ref: str,
+    group_by: str | None,
+    mapping: dict[str, str],
+    out: Path | None,
+    private: bool,
+    part: str | None,
+    fusion: FusionRule | None,
+    mpp: float | None,
+    registry: Path | None,
+    device: DeviceChoice,
+) -> None:
+    """Measure a model on labelled tiles.
+
+    DATA is a folder with one subfolder per class, or a CSV of path,label[,group].
+    """
+    from histovote.data.tile_store import unusable
+    from histovote.evaluation.report import summary_lines, write_report
+    from histovote.registry import Registry
+
+    models = Registry(registry)
+    version = models.resolve(ref)
+    labelled = read_tiles(data, group_by, part, mpp).match(version.card().classes, mapping)
+    if out:
+        check_writable(out)
+        private = private or out.resolve().is_relative_to(models.root.resolve())
+    outcomes = score_version(version, labelled, device, fusion, skip_unreadable=True)
+
+    notes = [*labelled.notes, *(f"The data's {ours} is counted as {theirs}." for ours, theirs in mapping.items())]
+    notes.insert(0, f"The model is {version}, {version.digest()}.")
+    title = str(version) if private else f"{version} on {data.resolve().name}"
+    with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
+        summary = write_report(out or Path(scratch), outcomes, title=title, notes=notes, private=private or not out)
+    click.echo("\n".join([f"{'Model':<14}{version}", *summary_lines(summary)]))
+    click.echo(
+        f"Report: {out / 'report.html'}" if out else "For plots and figures by class, add --out DIR.", err=not out
+    )
+    if outcomes.unreadable:
+        raise unusable(outcomes.unreadable, len(labelled))

@@ -1,0 +1,202 @@
+"""`histovote models`: look after a registry."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from histovote.cli.commands.models_import import import_
+from histovote.cli.options import device_option, registry_option
+from histovote.cli.terminal import printable
+from histovote.errors import ModelError, NotFoundError
+from histovote.names import DeviceChoice
+
+if TYPE_CHECKING:
+    from histovote.registry import Registry
+
+format_option = click.option("--format", "form", type=click.Choice(["table", "json"]), default="table")
+
+_MOVE_DEFAULT = "To promote a version, or roll back to one: histovote models alias NAME default VERSION"
+
+
+class _Commands(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        # For `promote`, click's own guess is `remove`.
+        if cmd_name in ("promote", "rollback"):
+            raise click.UsageError(f"No such command {cmd_name!r}. {_MOVE_DEFAULT}", ctx)
+        return super().get_command(ctx, cmd_name)
+
+
+@click.group(cls=_Commands)
+def models() -> None:
+    """List, promote, verify, carry and remove model versions.
+
+    REF is name@3, name@alias, or name alone for the alias `default`.
+    """
+
+
+models.add_command(import_)
+
+
+def _registry(root: Path | None) -> "Registry":
+    from histovote.registry import Registry
+
+    return Registry(root)
+
+
+@models.command("list")
+@format_option
+@registry_option
+def list_(form: str, registry: Path | None) -> None:
+    """List every version, with its aliases."""
+    from histovote.registry.listing import list_versions
+
+    store = _registry(registry)
+    rows = list_versions(store)
+    if form == "json":
+        click.echo(json.dumps([row.model_dump(mode="json") for row in rows], indent=2))
+        return
+    cells = [
+        (
+            f"{row.name}@{row.version}" if row.version else row.name,
+            ", ".join(row.aliases),
+            "bundled" if row.bundled else f"{row.created.astimezone():%Y-%m-%d %H:%M}" if row.created else "",
+            row.problem or ", ".join(row.classes),
+        )
+        for row in rows
+    ]
+    _echo_table([("VERSION", "ALIASES", "CREATED", "CLASSES"), *cells])
+    click.echo(f"\nRegistry: {store.root}", err=True)
+
+
+@models.command()
+@click.argument("ref")
+@format_option
+@registry_option
+def show(ref: str, form: str, registry: Path | None) -> None:
+    """Describe a version. --format json prints its whole card."""
+    from histovote.model.card import CARD_FILE
+    from histovote.registry.listing import describe_version
+
+    store = _registry(registry)
+    version = store.resolve(ref)
+    lines = describe_version(store, version)
+    if form == "json":
+        click.echo((version.folder / CARD_FILE).read_bytes(), nl=False)
+    else:
+        _echo_table(lines)
+
+
+@models.command()
+@click.argument("name")
+@click.argument("alias")
+@click.argument("version", type=click.IntRange(min=1), required=False)
+@click.option("--delete", is_flag=True, help="Drop the alias. It takes no VERSION.")
+@registry_option
+def alias(name: str, alias: str, version: int | None, delete: bool, registry: Path | None) -> None:
+    """Promote or roll back: point an alias at a version.
+
+    The version is checked first, and a running service follows.
+
+    To promote version 2 of lab: histovote models alias lab default 2
+    """
+    from histovote.registry.refs import DEFAULT_ALIAS
+
+    if delete == (version is not None):
+        raise click.UsageError(f"Give either a VERSION or --delete. {_MOVE_DEFAULT}")
+    store = _registry(registry)
+    before = store.aliases(name).get(alias)
+    if version is None:
+        store.remove_alias(name, alias)
+    else:
+        store.set_alias(name, alias, version)
+    now = f"version {version}" if version else "deleted"
+    click.echo(f"{name}@{alias} is {now}" + (f" (it was {before})." if before not in (None, version) else "."))
+    if version and before is None and alias != DEFAULT_ALIAS:
+        click.echo(f"That alias is new. Plain {name} still means {name}@{DEFAULT_ALIAS}, which has not moved.")
+
+
+@models.command()
+@click.argument("refs", metavar="[REF]...", nargs=-1)
+@registry_option
+@device_option
+def verify(refs: tuple[str, ...], registry: Path | None, device: DeviceChoice) -> None:
+    """Check hashes, paths and the self-test: of every version and alias, or of those named."""
+    store = _registry(registry)
+    passed = []
+    for ref, problem in _checked(store, list(refs) or _every_ref(store), device):
+        click.echo(printable(f"FAILED  {ref}: {problem}" if problem else f"ok      {ref}"))
+        passed.append(not problem)
+    if not all(passed):
+        raise ModelError("verify_failed", f"{passed.count(False)} of {len(passed)} failed.")
+
+
+def _every_ref(store: "Registry") -> list[str]:
+    refs = []
+    for name in store.names():
+        refs.append(name)  # It fails where the default is missing, or the folder or its index can't be read.
+        try:
+            refs += map(str, store.versions(name))
+            refs += (f"{name}@{alias}" for alias in store.aliases(name) if alias != "default")
+        except ModelError:
+            continue
+    return refs
+
+
+def _checked(store: "Registry", refs: list[str], device: DeviceChoice) -> Iterator[tuple[str, str | None]]:
+    seen = set()
+    for ref in refs:
+        try:
+            version = store.resolve(ref)
+            if (ref := str(version)) not in seen:
+                seen.add(ref)
+                version.verify(device)
+                yield ref, None
+        except (ModelError, NotFoundError) as error:
+            yield ref, error.message
+
+
+@models.command()
+@click.argument("ref")
+@click.option("--out", "-o", type=click.Path(path_type=Path), help="A file or a folder.  [default: NAME-VERSION.zip]")
+@click.option("--force", is_flag=True, help="Replace the file if it exists.")
+@registry_option
+def pack(ref: str, out: Path | None, force: bool, registry: Path | None) -> None:
+    """Write a version as one file, for `models import` elsewhere."""
+    from histovote.registry.pack import write_pack
+
+    version = _registry(registry).resolve(ref)
+    path = out or Path()
+    if path.is_dir():
+        path /= f"{version.name}-{version.number}.zip"
+    write_pack(version, path, overwrite=force)
+    click.echo(f"Packed {version} into {path} ({path.stat().st_size / 1e6:.1f} MB).\nDigest: {version.digest()}")
+
+
+@models.command()
+@click.argument("ref")
+@click.option("--all", "whole", is_flag=True, help="REF is a name: remove all of its versions and aliases.")
+@click.option("--yes", is_flag=True, help="Don't ask before --all.")
+@registry_option
+def remove(ref: str, whole: bool, yes: bool, registry: Path | None) -> None:
+    """Delete a version that no alias points to. Its number is never used again."""
+    store = _registry(registry)
+    if not whole:
+        click.echo(f"Removed {store.remove(ref)}.")
+        return
+    if "@" in ref:
+        raise click.UsageError("--all takes a model's name, without @.")
+    versions = ", ".join(map(str, store.versions(ref)))
+    if not yes:
+        click.confirm(f"Delete {versions} for good?", abort=True)
+    store.remove_model(ref)
+    click.echo(f"Removed {versions}.")
+
+
+def _echo_table(rows: Sequence[Sequence[str]]) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,0 +1,81 @@
+"""`histovote serve`."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from histovote.cli.options import device_option, model_option, registry_option
+from histovote.service.settings import Settings
+
+_COUNT = click.IntRange(min=1)
+_SECONDS = click.FloatRange(min=0, max=86_400, min_open=True)
+
+
+def _setting(name: str, kind: Any, help: str, **more: Any) -> Callable[[Any], Any]:
+    """An option that has its default from `Settings`, and a variable of its own name."""
+    return click.option(
+        f"--{name.replace('_', '-')}",
+        type=kind,
+        default=getattr(Settings, name),
+        envvar=f"HISTOVOTE_{name.upper()}",
+        show_envvar=True,
+        help=help,
+        **more,
+    )
+
+
+def _matching(pattern: str, rule: str) -> Callable[[click.Context, click.Parameter, str | None], str | None]:
+    def check(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+        # A secret that was mounted from a file often ends in a newline.
+        if value is not None and not re.fullmatch(pattern, value := value.strip()):
+            raise click.BadParameter(rule)
+        return value
+
+    return check
+
+
+@click.command(context_settings={"allow_extra_args": True})
+@_setting(
+    "host",
+    str,
+    "The address to listen on. 0.0.0.0 opens the service to the network.",
+    callback=_matching(r"\S+", "give an address, such as 127.0.0.1"),
+)
+@_setting("port", click.IntRange(0, 65535), "The port to listen on. 0 takes a free one.")
+@model_option
+@registry_option
+@device_option
+@_setting(
+    "api_key",
+    str,
+    "Require this key, except for probes and pages. Prefer the variable: other users can see a command line.",
+    callback=_matching(r"[!-~]+", "use one or more ASCII letters, digits and signs, with no spaces"),
+)
+@_setting(
+    "root_path",
+    str,
+    "The prefix that a proxy strips from each path, such as /histovote.",
+    callback=_matching(r"(/[A-Za-z0-9._~-]+)*/?", "give a path, such as /histovote"),
+)
+@_setting("max_body_mb", _COUNT, "The largest request body.")
+@_setting("max_files", _COUNT, "The most images in one request.")
+@_setting("upload_timeout", _SECONDS, "Seconds that one upload may take.", metavar="SECONDS")
+@_setting("queue_tiles", _COUNT, "Tiles in the queue before requests get a 503.")
+@_setting("queue_mb", _COUNT, "Uploads held in memory before requests get a 503.")
+@_setting("model_memory_mb", _COUNT, "Memory for loaded models. The least recently used makes room.")
+@_setting("poll_interval", _SECONDS, "Seconds between looks at the registry.", metavar="SECONDS")
+@_setting("shutdown_delay", click.IntRange(min=0), "Seconds to keep serving after SIGTERM, while not ready.")
+@_setting("log_level", click.Choice(["debug", "info", "warning", "error"], case_sensitive=False), "debug adds probes.")
+def serve(**options: Any) -> None:
+    """Classify tiles over HTTP, and on a web page.
+
+    Every model in the registry is served. --model picks the one that answers when none is named.
+    """
+    if extra := click.get_current_context().args:
+        raise click.UsageError(f"serve takes only options. To choose a model: --model {extra[0]}")
+
+    from histovote.service.process.server import run
+
+    run(Settings(**options))

@@ -1,0 +1,1 @@
+"""Labelled tiles: finding, downloading, storing and splitting them."""

@@ -1,0 +1,1 @@
+"""Finding tiles that are copies of each other."""

@@ -1,0 +1,26 @@
+"""Which tiles a model has seen, as 8-byte hashes in its version's folder. No pixel or name can be read from them."""
+
+from pathlib import Path
+
+import numpy as np
+
+from histovote.arrays import Flags
+from histovote.data.duplicates.search import Keys, exact_keys
+from histovote.data.tile_store import Rows, in_batches
+
+SEEN_FILE = "seen.npy"
+
+
+def write_seen(folder: Path, tiles: Rows) -> None:
+    """Record that these tiles trained or tuned the model in `folder`, beside any recorded before."""
+    np.save(folder / SEEN_FILE, np.unique(np.concatenate([_read(folder), *map(exact_keys, in_batches(tiles))])))
+
+
+def were_seen(folder: Path, keys: Keys) -> Flags:
+    """Which of these tiles the model saw, as they are, flipped or quarter-turned."""
+    return np.isin(keys, _read(folder))
+
+
+def _read(folder: Path) -> Keys:
+    path = folder / SEEN_FILE
+    return np.asarray(np.load(path) if path.exists() else [], np.uint64)

@@ -1,0 +1,187 @@
+"""The leak guard: finds tiles that are copies of each other, though turned, flipped, zoomed or saved again as JPEG.
+
+Exact copies share a hash. For the others, a forest of random-projection trees proposes each tile's nearest look-alikes
+in N log N time, and a correlation of the two textures decides.
+"""
+
+import hashlib
+import itertools
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from histovote.arrays import Floats, Indices, Pixels
+from histovote.data.duplicates import descriptor
+from histovote.data.groups import components
+from histovote.data.tile_store import RowFile, Rows, in_batches
+from histovote.runtime.threads import spread
+
+Keys = NDArray[np.uint64]
+
+_SAME = 0.88
+"""The correlation above which two textures are one."""
+_CLOSE = 0.55
+"""A pair whose first, coarse correlation is lower gets no finer search."""
+_PROPOSE = 0.65
+"""The least cosine between two descriptions that is worth a correlation."""
+
+# Each tile is described in several views: for every third step of stretch, these steps of zoom.
+_ZOOMS = {
+    stretch: range(0, descriptor.MAX_ZOOM + 1 - 5 * stretch // 3, 3)
+    for stretch in range(0, descriptor.MAX_STRETCH + 1, 3)
+}
+_VIEWS = np.array([(stretch, zoom) for stretch, zooms in _ZOOMS.items() for zoom in zooms])
+_PROPOSALS = 12
+_MISSES = 3
+_TREES = 8
+_LEAF = 1024
+_STEP = 64
+
+
+def find_copies(tiles: Rows) -> Indices:
+    """A number for each tile, shared by its copies."""
+    return link_copies(in_batches(tiles))[1]
+
+
+def link_copies(batches: Iterable[Pixels]) -> tuple[Keys, Indices]:
+    """Each tile's exact key and the number of its set of copies, in one pass over the tiles."""
+    keys: list[Keys] = []
+
+    def thumbnails() -> Iterator[Pixels]:
+        for batch in batches:
+            keys.append(exact_keys(batch))
+            yield from spread(descriptor.thumbnails, _chunks(batch, _STEP // 2))
+
+    with tempfile.TemporaryDirectory(prefix="histovote-") as folder:
+        stored = RowFile.write(Path(folder) / "thumbnails.npy", thumbnails())
+        _, firsts, owners = np.unique(np.concatenate(keys), return_index=True, return_inverse=True)
+        return np.concatenate(keys), _merge(stored.view(firsts))[owners]
+
+
+def exact_keys(tiles: Pixels) -> Keys:
+    """A hash of each tile that flips and quarter turns don't change."""
+    return np.array([_exact_key(tile) for tile in tiles], np.uint64)
+
+
+def _exact_key(tile: Pixels) -> int:
+    """Hashes the one of the eight orientations whose top row sorts first, trying all that tie."""
+    turns = [np.rot90(side, turn) for side in (tile, tile.transpose(1, 0, 2)) for turn in range(4)]
+    tops = [turn[0].tobytes() for turn in turns]
+    least = min(tops)
+    pixels = min(turn.tobytes() for turn, top in zip(turns, tops, strict=True) if top == least)
+    return int.from_bytes(hashlib.sha256(pixels).digest()[:8])
+
+
+def _merge(small: RowFile) -> Indices:
+    """In each round every set tries its best proposal, until it has failed a few times. That bounds the work."""
+    pairs = _propose(small)
+    sets, misses = np.arange(len(small)), np.zeros(len(small), np.intp)
+    while len(pairs := pairs[sets[pairs[:, 0]] != sets[pairs[:, 1]]]):
+        asking, best = np.unique(sets[pairs[:, :2]], return_index=True)
+        hopeful = misses[asking] < _MISSES
+        if not hopeful.any():
+            break
+        misses[asking] += 1
+        tried = np.unique(best[hopeful] // 2)
+        # Batches of like stretches are sampled together.
+        batches = _chunks(pairs[tried[np.lexsort(pairs[tried, 2:4].T)]], _STEP)
+        links = sets[np.concatenate(spread(lambda batch: _confirm(small, batch), batches))[:, :2]]
+        merged = components(links[:, 0], links[:, 1], len(misses))
+        misses = np.where(np.bincount(merged) > 1, 0, np.bincount(merged, misses))
+        sets, pairs = merged[sets], np.delete(pairs, tried, axis=0)
+    return sets
+
+
+def _propose(small: RowFile) -> Indices:
+    """`[n,5]`, best first: two tiles that may be copies, each one's stretch, and how much closer the second is."""
+    vectors = np.empty((len(small), len(_VIEWS), descriptor.DESCRIPTION), np.int8)
+
+    def describe(rows: Indices) -> None:
+        batch = small[rows]
+        views = [descriptor.describe(descriptor.sample(batch, stretch), zooms) for stretch, zooms in _ZOOMS.items()]
+        vectors[rows] = np.rint(np.concatenate(views, axis=1) * 127)
+
+    spread(describe, _chunks(np.arange(len(small)), _STEP))
+    flat = vectors.reshape(-1, descriptor.DESCRIPTION)
+    points = np.flatnonzero(flat.any(axis=1))
+
+    def search(tree: int) -> Indices:
+        leaves = _leaves(flat, points, np.random.default_rng(tree))
+        return _best_of_each(np.concatenate([_nearest(flat, leaf) for leaf in leaves]))
+
+    found = np.concatenate(spread(search, range(_TREES if len(points) > _LEAF else 1)))
+    tiles, views = np.divmod(_best_of_each(found)[:, :2], len(_VIEWS))
+    stretches, zooms = np.moveaxis(_VIEWS[views], 2, 0)
+    return np.column_stack([tiles, stretches, zooms[:, 0] - zooms[:, 1]])
+
+
+def _best_of_each(found: Indices) -> Indices:
+    """Of rows from `_nearest`: each pair of tiles once, best first, and only if it is among a tile's best few."""
+    found = found[np.argsort(-found[:, 2], kind="stable")]
+    tiles = found[:, :2] // len(_VIEWS)
+    once = np.sort(np.unique(tiles[:, 0] << 32 | tiles[:, 1], return_index=True)[1])
+    ends = tiles[once].ravel()
+    order = np.argsort(ends, kind="stable")
+    ranks = np.arange(len(ends)) - ends[order].searchsorted(ends[order])
+    return np.asarray(found[once[np.unique(order[ranks < _PROPOSALS] // 2)]])
+
+
+def _leaves(vectors: NDArray[np.int8], points: Indices, random: np.random.Generator) -> Iterator[Indices]:
+    if len(points) <= _LEAF:
+        yield points
+        return
+    direction = random.standard_normal(vectors.shape[1], np.float32)
+    heights = np.concatenate([vectors[chunk] @ direction for chunk in _chunks(points, 4096)])
+    for half in np.array_split(points[np.argpartition(heights, len(points) // 2)], 2):
+        yield from _leaves(vectors, half, random)
+
+
+def _nearest(vectors: NDArray[np.int8], leaf: Indices) -> Indices:
+    """`[n,3]`: pairs of points and their product. Each point has two, or a set of copies would fall into pairs."""
+    tiles = leaf // len(_VIEWS)
+    near: Floats = vectors[leaf].astype(np.float32)
+    products = near @ near.T
+    products[tiles[:, None] == tiles] = 0
+    found, ours = [np.empty((0, 3), np.intp)], np.arange(len(leaf))
+    for _ in range(min(2, len(leaf))):
+        theirs = products[ours].argmax(axis=1)
+        close = products[ours, theirs] > _PROPOSE * 127**2
+        ours, theirs = ours[close], theirs[close]
+        found.append(
+            np.column_stack([*np.sort([leaf[ours], leaf[theirs]], axis=0), products[ours, theirs].astype(int)])
+        )
+        products[ours, theirs] = 0
+    return np.concatenate(found)
+
+
+def _confirm(small: RowFile, pairs: Indices) -> Indices:
+    """The pairs that are copies."""
+    close = pairs[_best_likeness(small, pairs, (0,)) > _CLOSE]
+    same = close[_best_likeness(small, close, (-1, 0, 1)) > _SAME]
+    # Drawn shapes match their own mirror image, and each other. Tissue does neither.
+    own = descriptor.sample(small[same[:, 0]], 0)
+    return np.asarray(same[descriptor.likeness(own, own, np.zeros(len(own), np.intp))[1] < _SAME])
+
+
+def _best_likeness(small: RowFile, pairs: Indices, nudges: tuple[int, ...]) -> Floats:
+    """Each pair's best correlation, over these changes to its two stretches and its zoom."""
+    firsts, seconds = (
+        [_sample(small[pairs[:, side]], pairs[:, 2 + side] + nudge) for nudge in nudges] for side in (0, 1)
+    )
+    tries = itertools.product(firsts, seconds, nudges)
+    return np.asarray(np.max([descriptor.likeness(a, b, pairs[:, 4] + nudge) for a, b, nudge in tries], axis=(0, 1)))
+
+
+def _sample(batch: Pixels, stretches: Indices) -> Floats:
+    stretches = np.clip(stretches, 0, descriptor.MAX_STRETCH)
+    order = np.argsort(stretches, kind="stable")
+    parts = [descriptor.sample(batch[stretches == stretch], stretch) for stretch in sorted({0, *stretches.tolist()})]
+    return np.asarray(np.concatenate(parts)[np.argsort(order)])
+
+
+def _chunks(rows: NDArray[Any], size: int) -> list[NDArray[Any]]:
+    return np.array_split(rows, range(size, len(rows), size))

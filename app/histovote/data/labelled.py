@@ -1,0 +1,151 @@
+"""Labelled tiles: where each is, its class, and what is known of its origin. No pixels are read here."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from histovote.arrays import Indices
+from histovote.data.class_names import class_name, name_classes, tidy
+from histovote.data.discovery import list_tiles
+from histovote.data.tables import Part, Row
+from histovote.errors import InputError, UsageError
+from histovote.imaging.resample import check_mpp
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    paths: tuple[Path, ...]
+    labels: Indices
+    classes: tuple[str, ...]
+    groups: tuple[str, ...] | None = None
+    parts: tuple[Part, ...] | None = None
+    mpp: tuple[float | None, ...] | None = None
+    root: Path = Path()
+    notes: tuple[str, ...] = ()
+    """What the user should know about how the data was read. They may hold class names, never a tile's name."""
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def subset(self, indices: Indices | Sequence[int]) -> "Labelled":
+        """These tiles, in this order. The classes stay as they are."""
+        chosen = np.asarray(indices, dtype=np.intp)
+
+        def pick(values: tuple[_T, ...] | None) -> tuple[_T, ...] | None:
+            return None if values is None else tuple(values[index] for index in chosen)
+
+        return replace(
+            self,
+            paths=tuple(self.paths[index] for index in chosen),
+            labels=self.labels[chosen],
+            groups=pick(self.groups),
+            parts=pick(self.parts),
+            mpp=pick(self.mpp),
+        )
+
+    def part(self, name: str) -> "Labelled":
+        """The tiles of one ready-made part."""
+        chosen = [index for index, part in enumerate(self.parts or ()) if part == name]
+        if not chosen:
+            raise UsageError("no_part", f"The data has no ready-made {name} part.")
+        note = f"Only the data's {name} part is used: {len(chosen):,} of {len(self):,} tiles."
+        return replace(self.subset(chosen), notes=(*self.notes, note))
+
+    def at_scale(self, mpp: float) -> "Labelled":
+        """With every image taken to have this mpp."""
+        note = f"Every image is taken to have {check_mpp(mpp):g} mpp."
+        return replace(self, mpp=(mpp,) * len(self), notes=(*self.notes, note))
+
+    def match(self, classes: Sequence[str], mapping: Mapping[str, str] | None = None) -> "Labelled":
+        """Relabel by name to a model's classes. `mapping` renames the data's classes first."""
+        renamed = {
+            self.classes[_find(ours, self.classes, "The data")]: classes[_find(theirs, classes, "The model")]
+            for ours, theirs in (mapping or {}).items()
+        }
+        # An imported model may keep the numeric prefixes that the data's classes have lost.
+        bare = [class_name(name) for name in classes]
+        places = {name: place for place, name in enumerate(bare) if bare.count(name) == 1}
+        places |= {tidy(name): place for place, name in enumerate(classes)}
+        moves = np.array([places.get(tidy(renamed.get(name, name)), -1) for name in self.classes], dtype=np.intp)
+        unknown = [self.classes[label] for label in np.unique(self.labels) if moves[label] < 0]
+        if unknown:
+            raise InputError(
+                "unknown_class",
+                f"The model has no class {', '.join(map(repr, unknown))}. Its classes are {', '.join(classes)}. "
+                f"Say which is which with --map {unknown[0]}=CLASS, or rename the folder.",
+            )
+        return replace(self, labels=moves[self.labels], classes=tuple(classes))
+
+    def names(self) -> list[str]:
+        """Each tile's path from the data's root, with forward slashes."""
+        return [_relative(path, self.root) for path in self.paths]
+
+
+def read_labelled(path: Path | str, group_by: str | None = None) -> Labelled:
+    """Read class folders or a CSV. `group_by` finds each tile's group in its path, and overrides a CSV's groups."""
+    path = Path(path)
+    if not path.exists():
+        raise InputError("not_found", f"There is no folder or CSV at {path}.")
+    root = path if path.is_dir() else path.parent
+    rows, notes = list_tiles(path)
+    if group_by is not None:
+        groups = _find_groups([_relative(row.path, root) for row in rows], group_by)
+        if any(row.group for row in rows):
+            notes.append("--group-by gives the groups, in place of the CSV's.")
+        rows = [replace(row, group=group) for row, group in zip(rows, groups, strict=True)]
+    classes, names, naming = name_classes((row.label, row.part) for row in rows)
+    places = {name: place for place, name in enumerate(classes)}
+    return Labelled(
+        paths=tuple(row.path for row in rows),
+        labels=np.array([places[names[row.label]] for row in rows], dtype=np.intp),
+        classes=classes,
+        groups=_all_or_none([row.group for row in rows], rows, "group"),
+        parts=_all_or_none([row.part for row in rows], rows, "split"),
+        mpp=tuple(row.mpp for row in rows) if any(row.mpp for row in rows) else None,
+        root=root,
+        notes=(*notes, *naming),
+    )
+
+
+def _find_groups(names: list[str], group_by: str) -> list[str]:
+    try:
+        pattern = re.compile(group_by)
+    except re.error as error:
+        raise UsageError("bad_regex", f"--group-by {group_by} is not a regular expression: {error}.") from error
+    groups = [(found[min(1, pattern.groups)] or "") if (found := pattern.search(name)) else "" for name in names]
+    if missed := [name for name, group in zip(names, groups, strict=True) if not group]:
+        raise UsageError(
+            "no_group",
+            f"--group-by {group_by} finds no group in {len(missed):,} of {len(names):,} paths, such as {missed[0]}.",
+        )
+    return groups
+
+
+def _all_or_none(values: list[_T | None], rows: list[Row], column: str) -> tuple[_T, ...] | None:
+    given = tuple(value for value in values if value is not None)
+    if given and len(given) < len(values):
+        raise InputError(
+            "bad_csv",
+            f"{len(values) - len(given):,} of {len(values):,} tiles have no {column}, such as "
+            f"{rows[values.index(None)].path}. Give every tile one in the CSV, or none.",
+        )
+    return given or None
+
+
+def _find(name: str, classes: Sequence[str], owner: str) -> int:
+    known = [tidy(each) for each in classes]
+    for spelling in (tidy(name), class_name(name)):
+        if spelling in known:
+            return known.index(spelling)
+    raise UsageError("unknown_class", f"{owner} has no class {name!r}. Its classes are {', '.join(classes)}.")
+
+
+def _relative(path: Path, root: Path) -> str:
+    depth = len(root.parts)
+    return "/".join(path.parts[depth:]) if path.parts[:depth] == root.parts and depth else path.as_posix()

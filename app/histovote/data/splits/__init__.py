@@ -1,0 +1,1 @@
+"""Splitting labelled tiles for training, calibration and testing."""

@@ -1,0 +1,177 @@
+"""Stratified splits and folds that keep each group, and each set of copies, on one side."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from histovote.arrays import Indices
+from histovote.data.duplicates.search import find_copies
+from histovote.data.groups import gather, join, numbered
+from histovote.data.labelled import Labelled
+from histovote.data.splits.stratify import Unit, deal
+from histovote.data.tile_store import Rows
+from histovote.errors import InputError, UsageError
+
+_FOLD_ATTEMPTS = 50
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    train: Indices
+    validation: Indices
+    test: Indices
+    notes: tuple[str, ...] = ()
+    """What the user and the report should say about it. They name no tile and no group."""
+
+
+def split_tiles(
+    data: Labelled,
+    tiles: Rows,
+    *,
+    validation: float,
+    test: float,
+    seed: int,
+    by_group: bool = True,
+    leak_guard: bool = True,
+) -> Split:
+    """Hold out these shares of the tiles. Training always has every class; a ready-made part is taken as it is."""
+    _check_shares(validation, test)
+    units, notes = _find_units(data, tiles, by_group, leak_guard)
+    ready: dict[str, list[Unit]] = {"train": units}
+    if data.parts:
+        ready = _follow_parts(data, data.parts, units, notes)
+        validation = 0 if "validation" in ready else validation
+        test = 0 if "test" in ready else test
+    shares = (1 - validation - test, validation, test)
+    dealt = deal(ready.get("train", []), shares, str(seed), first_has_all=True)
+    held_out = ready.get("validation", dealt[1]), ready.get("test", dealt[2])
+    return _finish(data, (dealt[0], *held_out), shares, notes)
+
+
+def fold_tiles(
+    data: Labelled,
+    tiles: Rows,
+    *,
+    folds: int,
+    validation: float,
+    seed: int,
+    by_group: bool = True,
+    leak_guard: bool = True,
+) -> list[Split]:
+    """Splits whose test parts cover every tile once. Each takes `validation` of its other tiles for validation."""
+    _check_shares(validation)
+    if folds < 2:
+        raise UsageError("bad_split", f"Cross-validation needs 2 folds or more, not {folds}.")
+    units, notes = _find_units(data, tiles, by_group, leak_guard)
+    if len(units) < folds:
+        raise InputError(
+            "cannot_split", f"{folds} folds need {folds} separate tiles or groups; there are {len(units)}."
+        )
+    if data.parts:
+        notes.append("Cross-validation ignores the ready-made train and test parts.")
+    hopeless = 1 in Counter(label for unit in units for label in unit.counts).values()
+    for attempt in range(1 if hopeless else _FOLD_ATTEMPTS):
+        parts = deal(units, [1.0] * folds, f"{seed}:folds:{attempt}", first_has_all=False)
+        spread = Counter(label for part in parts for label in _labels(part))
+        confined = [data.classes[label] for label in sorted(spread) if spread[label] < 2]
+        if not confined:
+            break
+    else:
+        raise InputError(
+            "cannot_split",
+            f"No {folds} folds keep every class in training: all tiles of {', '.join(confined)} fall in one fold. "
+            "Each class needs two groups or more (two different tiles, where there are no groups).",
+        )
+    splits = []
+    for fold, tested in enumerate(parts):
+        rest = [unit for other, part in enumerate(parts) if other != fold for unit in part]
+        trained, validated = deal(rest, (1 - validation, validation), f"{seed}:{fold}", first_has_all=True)
+        splits.append(_finish(data, (trained, validated, tested), (1, validation, 1), notes, f"Fold {fold + 1}: "))
+    return splits
+
+
+def _check_shares(*shares: float) -> None:
+    if not (min(shares) >= 0 and sum(shares) < 1):
+        given = " and ".join(map(str, shares))
+        raise UsageError("bad_split", f"Held-out shares must be 0 or more and add up to less than 1, not {given}.")
+
+
+def _find_units(data: Labelled, tiles: Rows, by_group: bool, leak_guard: bool) -> tuple[list[Unit], list[str]]:
+    """The smallest sets of tiles that share no group and no copy with each other."""
+    owners, notes = np.arange(len(data)), []
+    if leak_guard:
+        owners = find_copies(tiles)
+        sizes = np.bincount(owners)
+        copied = sizes[sizes > 1]
+        notes.append(
+            f"The leak guard found {copied.sum():,} tiles in {len(copied):,} sets of copies, and kept each set on one "
+            "side of the split."
+            if len(copied)
+            else "The leak guard found no copies among the tiles."
+        )
+        if torn := sum(len(set(data.labels[each].tolist())) > 1 for each in gather(owners) if len(each) > 1):
+            notes.append(f"Sets of copies whose tiles have different labels: {torn:,}.")
+    else:
+        notes.append("The leak guard was off: copies of a tile may be on both sides of the split.")
+    if data.groups and by_group:
+        owners = join(owners, numbered(data.groups))
+    elif data.groups:
+        notes.append("The split ignores the groups: a group's tiles may be on both sides of it.")
+    return [_unit(data, indices) for indices in gather(owners)], notes
+
+
+def _unit(data: Labelled, indices: list[int]) -> Unit:
+    key = min(data.paths[index].stem for index in indices)
+    return Unit(key, indices, Counter(data.labels[indices].tolist()))
+
+
+def _follow_parts(data: Labelled, parts: Sequence[str], units: list[Unit], notes: list[str]) -> dict[str, list[Unit]]:
+    """Sort units into ready-made parts. The test part is never changed: what leaks into it is left out."""
+    ready: dict[str, list[Unit]] = defaultdict(list)
+    dropped = 0
+    for unit in units:
+        found = {parts[index] for index in unit.tiles}
+        part = next(part for part in ("test", "validation", "train") if part in found)
+        kept = [index for index in unit.tiles if parts[index] == part]
+        ready[part].append(_unit(data, kept))
+        dropped += len(unit.tiles) - len(kept)
+    notes.append(f"The data's own parts are used: {', '.join(sorted(set(parts)))}.")
+    if dropped:
+        notes.append(
+            f"{dropped:,} training or validation tiles were left out, since each is a copy of a held-out tile or "
+            "shares a group with one."
+        )
+    if lacking := _lacking(data, ready.get("train", [])):
+        cause = f" {notes[-1]}" if dropped else ""
+        raise InputError("cannot_split", f"The ready-made train part has no tiles of {lacking}.{cause}")
+    return dict(ready)
+
+
+def _finish(
+    data: Labelled, parts: Sequence[list[Unit]], shares: Sequence[float], notes: list[str], fold: str = ""
+) -> Split:
+    gaps = []
+    for name, units, share in zip(("training", "validation", "test"), parts, shares, strict=True):
+        if share and not units:
+            raise InputError(
+                "cannot_split",
+                f"{fold}Too few separate tiles or groups ({sum(map(len, parts))}) to keep every class in training and "
+                f"still have a {name} part. Give each class three groups or more (without groups, three tiles that "
+                "are not copies of each other).",
+            )
+        if units and (lacking := _lacking(data, units)):
+            gaps.append(f"{fold}The {name} part has no tiles of {lacking}.")
+    train, validation, test = (
+        np.array(sorted(index for unit in units for index in unit.tiles), dtype=np.intp) for units in parts
+    )
+    return Split(train, validation, test, (*notes, *gaps))
+
+
+def _labels(units: Sequence[Unit]) -> set[int]:
+    return {label for unit in units for label in unit.counts}
+
+
+def _lacking(data: Labelled, units: Sequence[Unit]) -> str:
+    return ", ".join(data.classes[label] for label in sorted(set(data.labels.tolist()) - _labels(units)))

@@ -1,0 +1,99 @@
+"""What a model, its rules and its members said of labelled tiles: all that a report is computed from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from histovote.arrays import Flags, Floats, Indices
+from histovote.data.duplicates.search import Keys
+from histovote.data.groups import join, numbered
+from histovote.errors import InputError
+
+MODEL = "model"
+"""The predictor that is served. The others are `rule:NAME`, `member:NAME`, `baseline:NAME` and `COLOUR`."""
+COLOUR = "colour"
+
+
+@dataclass(frozen=True, eq=False)
+class Outcomes:
+    """One row for each time that a tile was tested."""
+
+    classes: tuple[str, ...]
+    predictors: tuple[str, ...]
+    fusion: str
+    """The rule that `MODEL` used."""
+    truth: Indices
+    probabilities: Floats
+    """`[N,P,C]`: calibrated for the model and the rules, raw for the members."""
+    labels: Indices
+    """`[N,P]`: the likeliest class, whatever the verdict."""
+    verdicts: NDArray[np.str_]
+    plausible: Flags
+    """`[N,C]`. A row is empty where the model has no conformal sets."""
+    ids: Keys
+    """A hash of each image's pixels, the same for every model."""
+    copies: Keys
+    """Shared by the copies of one image."""
+    seen: Flags
+    """Which tiles trained or tuned the model."""
+    folds: Indices
+    repeats: Indices
+    trained: Indices
+    """How many tiles the row's model trained on. 0 when it was evaluated after the event."""
+    paths: tuple[str, ...]
+    groups: tuple[str, ...] | None = None
+    grouped: bool = False
+    """Whether the tested groups are known to have been kept out of training."""
+    unreadable: tuple[str, ...] = ()
+    """Why each tile that has no row could not be used."""
+    coverage: float | None = None
+    """The share of tiles whose plausible classes are meant to hold the true one."""
+
+    def __len__(self) -> int:
+        return len(self.truth)
+
+    def of(self, predictor: str) -> tuple[Floats, Indices]:
+        """One predictor's probabilities and labels."""
+        column = self.predictors.index(predictor)
+        return self.probabilities[:, column], self.labels[:, column]
+
+    def originals(self) -> Indices:
+        """Numbers the rows so that a tile's copies and its repeated tests share one number."""
+        return join(numbered(self.ids), numbered(self.copies))
+
+    def units(self) -> Indices:
+        """Numbers the rows that are not independent alike: as `originals`, and each group's too."""
+        return join(self.originals(), numbered(self.groups)) if self.groups else self.originals()
+
+    @classmethod
+    def pool(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
+        """Join folds and repeats. A member that some of them lack is left out."""
+        first = parts[0]
+        if any(part.classes != first.classes for part in parts):
+            raise InputError("cannot_pool", "Only outcomes with the same classes can be pooled.")
+        predictors = tuple(name for name in first.predictors if all(name in part.predictors for part in parts))
+
+        def rows(part: Outcomes, field: str) -> Any:
+            values = getattr(part, field)
+            by_predictor = field in ("probabilities", "labels")
+            return values[:, [part.predictors.index(name) for name in predictors]] if by_predictor else values
+
+        arrays: dict[str, Any] = {field: np.concatenate([rows(p, field) for p in parts]) for field in first._arrays()}
+        groups = tuple(group for part in parts for group in part.groups or ())
+        return cls(
+            classes=first.classes,
+            predictors=predictors,
+            fusion=" or ".join(sorted({part.fusion for part in parts})),
+            paths=tuple(path for part in parts for path in part.paths),
+            groups=groups if all(part.groups for part in parts) else None,
+            grouped=all(part.grouped for part in parts),
+            unreadable=tuple(problem for part in parts for problem in part.unreadable),
+            coverage=first.coverage,
+            **arrays,
+        )
+
+    def _arrays(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}

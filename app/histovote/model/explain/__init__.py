@@ -1,0 +1,1 @@
+"""Evidence maps: where in an image the members found a class."""

@@ -1,0 +1,1 @@
+"""Out-of-distribution tests, which reject tiles that a model does not know."""

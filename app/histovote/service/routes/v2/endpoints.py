@@ -1,0 +1,219 @@
+"""The Open Inference Protocol, for the clients of Triton, KServe and MLServer."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, Any
+
+import numpy as np
+from fastapi import APIRouter, Path, Request, Response
+
+from histovote.arrays import Floats, Pixels
+from histovote.model.card import Card
+from histovote.model.model import Model
+from histovote.model.results import Result
+from histovote.records import Record
+from histovote.service.errors import ProtocolErrorBody, Refusal, documented
+from histovote.service.images import Options
+from histovote.service.routes.models import answering
+from histovote.service.routes.predict import Ref
+from histovote.service.routes.v2 import tensors
+from histovote.service.routes.v2.tensors import Datatype, InferRequest, InferResponse, RequestParameters, bad_request
+from histovote.service.service import service_of
+from histovote.service.uploads import read_body
+
+router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
+
+Selector = Annotated[str, Path(description="A version's number, or an alias.")]
+
+_MEMBER = "probabilities_"
+_QUICK_JSON_BYTES = 16_384
+_PARSER = ThreadPoolExecutor(1, "histovote-json")
+"""Tensors in JSON are parsed one at a time, since each needs many times its own size."""
+
+_LOOK_UP = documented(401, 404, 422, 503, body=ProtocolErrorBody)
+_BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+_INFER: dict[str, Any] = {
+    "description": f"With binary tensors, the header `{tensors.LENGTH_HEADER}` gives the length of the JSON. "
+    "An image that can't be used fails the request.",
+    "response_model": InferResponse,
+    "responses": {
+        200: {"content": _BINARY},
+        **_LOOK_UP,
+        **documented(400, 408, 413, 415, 500, body=ProtocolErrorBody),
+    },
+    "openapi_extra": {
+        "requestBody": {
+            "required": True,
+            "content": {"application/json": {"schema": {"$ref": "#/components/schemas/InferRequest"}}, **_BINARY},
+        }
+    },
+}
+
+
+class ServerMetadata(Record):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class TensorMetadata(Record):
+    name: str
+    datatype: Datatype
+    shape: list[int]
+
+
+class ModelMetadata(Record):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    """A request sends one of these."""
+    outputs: list[TensorMetadata]
+    classes: list[str]
+    """The order of the probabilities."""
+
+
+@router.get("", responses=documented(401, body=ProtocolErrorBody))
+async def server_metadata(request: Request) -> ServerMetadata:
+    return ServerMetadata(name="histovote", version=request.app.version, extensions=["binary_tensor_data"])
+
+
+@router.get("/health/live")
+async def server_live() -> dict[str, bool]:
+    return {"live": True}
+
+
+@router.get("/health/ready", responses=documented(503, body=ProtocolErrorBody))
+async def server_ready(request: Request) -> dict[str, bool]:
+    if reason := service_of(request).unready:
+        raise Refusal(503, "not_ready", reason)
+    return {"live": True, "ready": True}
+
+
+@router.get("/models/{ref}", responses=_LOOK_UP)
+async def model_metadata(request: Request, ref: Ref) -> ModelMetadata:
+    service = service_of(request)
+    version = await answering(service, ref)
+    card, versions = await asyncio.to_thread(lambda: (version.card(), service.registry.versions(version.name)))
+    return ModelMetadata(
+        name=card.name,
+        versions=[str(each.number) for each in versions],
+        platform="ensemble",
+        inputs=[
+            TensorMetadata(name="tiles", datatype="UINT8", shape=[-1, card.tile_size, card.tile_size, 3]),
+            TensorMetadata(name="images", datatype="BYTES", shape=[-1]),
+        ],
+        outputs=_outputs(card, cascade=False),
+        classes=card.classes,
+    )
+
+
+@router.get("/models/{name}/versions/{version}", responses=_LOOK_UP)
+async def version_metadata(request: Request, name: str, version: Selector) -> ModelMetadata:
+    return await model_metadata(request, f"{name}@{version}")
+
+
+@router.get("/models/{ref}/ready", responses=_LOOK_UP)
+async def model_ready(request: Request, ref: Ref) -> dict[str, str | bool]:
+    """Loads the model if need be, so this also warms one before its first request."""
+    await server_ready(request)
+    async with service_of(request).residents.use(ref) as model:
+        return {"name": model.card.name, "ready": True}
+
+
+@router.get("/models/{name}/versions/{version}/ready", responses=_LOOK_UP)
+async def version_ready(request: Request, name: str, version: Selector) -> dict[str, str | bool]:
+    return await model_ready(request, f"{name}@{version}")
+
+
+@router.post("/models/{ref}/infer", **_INFER)
+async def model_infer(request: Request, ref: Ref) -> Response:
+    service = service_of(request)
+    if misplaced := request.query_params.keys() & Options.model_fields:
+        raise bad_request(f"`{min(misplaced)}` goes in the request's `parameters`, not in the query.")
+    with service.admit(request) as ticket:
+        body = await read_body(request, ticket, service.settings)
+        asked, images = await _parse(body, request.headers.get(tensors.LENGTH_HEADER), service.settings.max_files)
+        del body  # Encoded images are copies.
+        options = asked.parameters or RequestParameters()
+        async with service.working(request, ticket, ref, len(images)) as model:
+            wanted = _wanted(asked, options, model.card)
+            _check_tiles(images, model.card)
+            results = await service.classify(model, [(None, image) for image in images], options, ticket)
+    # A tensor has no place for an error, and a row of zeros would read as the first class.
+    for result in results:
+        if result.error:
+            raise Refusal(400, result.error.code, f"Element {result.index}: {result.error.message}")
+    return _respond(model, asked.id, options, wanted, results)
+
+
+@router.post("/models/{name}/versions/{version}/infer", **_INFER)
+async def version_infer(request: Request, name: str, version: Selector) -> Response:
+    return await model_infer(request, f"{name}@{version}")
+
+
+async def _parse(body: bytes, header: str | None, max_images: int) -> tuple[InferRequest, Pixels | list[bytes]]:
+    length = tensors.json_length(body, header)
+    if length <= _QUICK_JSON_BYTES:
+        return tensors.read_request(body, length, max_images)
+    return await asyncio.get_running_loop().run_in_executor(_PARSER, tensors.read_request, body, length, max_images)
+
+
+def _outputs(card: Card, cascade: bool) -> list[TensorMetadata]:
+    """The cascade leaves most members with no answer, so it offers none of theirs."""
+    floats = ["probabilities", *(_MEMBER + member.name for member in card.members if not cascade)]
+    return [
+        *(TensorMetadata(name=name, datatype="FP32", shape=[-1, len(card.classes)]) for name in floats),
+        *(TensorMetadata(name=name, datatype="BYTES", shape=[-1]) for name in ("label", "verdict", "reason")),
+    ]
+
+
+def _wanted(asked: InferRequest, options: RequestParameters, card: Card) -> dict[str, bool]:
+    """Each output to send, and whether to send it as binary."""
+    offered = [output.name for output in _outputs(card, options.cascade)]
+    if not asked.outputs:
+        return dict.fromkeys(offered, options.binary_data_output)
+    wanted = {}
+    for output in asked.outputs:
+        if output.name not in offered:
+            raise bad_request(f"The outputs{' in the cascade' * options.cascade} are {', '.join(offered)}.")
+        binary = output.parameters.binary_data if output.parameters else None
+        wanted[output.name] = options.binary_data_output if binary is None else binary
+    return wanted
+
+
+def _check_tiles(images: Pixels | list[bytes], card: Card) -> None:
+    side = card.tile_size
+    if isinstance(images, np.ndarray) and images.shape[1:] != (side, side, 3):
+        raise bad_request(
+            f"The shape of `tiles` must be [N, {side}, {side}, 3], not {list(images.shape)}. "
+            "For other sizes, send encoded files as `images`."
+        )
+
+
+def _column(name: str, results: Sequence[Result]) -> Floats | list[str]:
+    if name in ("label", "verdict", "reason"):
+        return [getattr(result, name) or "" for result in results]
+    votes: Sequence[Any] = results
+    if name.startswith(_MEMBER):
+        votes = [result.members[name.removeprefix(_MEMBER)] for result in results if result.members]
+    return np.array([list(vote.probabilities.values()) for vote in votes], np.float32)
+
+
+def _respond(
+    model: Model, id: str | None, options: RequestParameters, wanted: dict[str, bool], results: Sequence[Result]
+) -> Response:
+    outputs = [tensors.write_tensor(name, _column(name, results), binary) for name, binary in wanted.items()]
+    answer = InferResponse(
+        model_name=model.card.name,
+        model_version=str(model.card.version),
+        id=id or "",
+        parameters={"digest": model.digest, "fusion": model.rule(options.fusion)},
+        outputs=[tensor for tensor, _ in outputs],
+    )
+    head = answer.model_dump_json(exclude_none=True).encode()
+    if not any(wanted.values()):
+        return Response(head, media_type="application/json")
+    body = b"".join([head, *(raw for _, raw in outputs)])
+    return Response(body, headers={tensors.LENGTH_HEADER: str(len(head))}, media_type="application/octet-stream")

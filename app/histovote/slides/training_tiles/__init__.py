@@ -1,0 +1,1 @@
+"""Cutting labelled tiles from annotated slides."""

@@ -1,0 +1,102 @@
+"""Each test runs on the GPU where there is one, and always with the CPU's provider standing in for CUDA's."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from histovote.errors import DeviceError
+from histovote.model.engine import served_files
+from histovote.model.model import Model
+from histovote.runtime import cuda
+from histovote.runtime.cuda import CudaMembers, Tuning, plan_batches
+from histovote.runtime.devices import why_no_gpu, why_no_libraries
+from tests.synthetic import make_tiles
+
+TILES = make_tiles(40)[0]
+OUTPUTS = ("probabilities", "features", "class_maps")
+
+needs_gpu = pytest.mark.skipif(bool(why_no_gpu() or why_no_libraries()), reason="needs a GPU")
+
+
+@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=needs_gpu)])
+def load(request, model, monkeypatch):
+    if request.param == "stand-in":
+        monkeypatch.setattr(cuda, "PROVIDER", "CPUExecutionProvider")
+        monkeypatch.setattr(cuda, "MEMORY", "cpu")
+    loaded = []
+
+    def load(**tuning):
+        loaded.append(CudaMembers(served_files(model.folder, model.card, "cuda"), TILES.shape[1], Tuning(**tuning)))
+        return loaded[-1]
+
+    yield load
+    for members in loaded:
+        members.close()
+
+
+def assert_like_the_cpu(found, model, tiles, members=(0, 1, 2)):
+    for ours, theirs in zip(found, model.engine.run(tiles, members, OUTPUTS), strict=True):
+        for name in OUTPUTS:
+            # The GPU multiplies in TF32, which keeps ten bits.
+            np.testing.assert_allclose(ours[name], theirs[name], atol=0.05 * np.abs(theirs[name]).max(initial=0))
+
+
+@given(st.integers(1, 1000))
+def test_a_plan_covers_every_tile_with_little_padding(count):
+    plan = list(plan_batches(count, (4, 32, 128)))
+    assert [start for start, _ in plan] == [0, *np.cumsum([size for _, size in plan[:-1]])]
+    assert 0 <= sum(plan[-1]) - count < min(plan[-1][1], 64)
+    assert len(plan) <= count // 128 + 3
+
+
+@pytest.mark.parametrize("capture", [True, False])
+def test_any_number_of_tiles_gets_the_cpus_answers(load, model, capture):
+    members = load(capture=capture)
+    for count in (0, 1, 5, 33, 160, 2):
+        tiles = TILES[::-1][:count] if count % 2 else TILES[:count]
+        assert_like_the_cpu(members.run(tiles, range(3), OUTPUTS), model, tiles)
+    assert_like_the_cpu(members.run(TILES[:3], [2], OUTPUTS), model, TILES[:3], [2])
+    assert members.captured == {size: [capture] * 3 for size in Tuning.sizes}
+
+
+def test_threads_may_run_one_model_while_another_loads(load, model):
+    members = load()
+    with ThreadPoolExecutor(6) as callers:
+        other = callers.submit(lambda: load().warm())
+        runs = list(callers.map(lambda start: members.run(TILES[start : 2 * start], range(3), OUTPUTS), range(30)))
+        other.result()
+    for start, found in enumerate(runs):
+        assert_like_the_cpu(found, model, TILES[start : 2 * start])
+
+
+def test_a_batch_size_that_does_not_fit_is_given_up(load, model, monkeypatch, caplog):
+    real, threads = cuda._Batch, set()
+
+    def small_gpu(paths, shape, tuning):
+        threads.add(threading.current_thread())
+        if shape[0] > 32:
+            raise MemoryError("out of memory")
+        return real(paths, shape, tuning)
+
+    monkeypatch.setattr(cuda, "_Batch", small_gpu)
+    assert_like_the_cpu(load().run(TILES, range(3), OUTPUTS), model, TILES)
+    assert "can't run batches of 128 tiles" in caplog.text
+    assert len(threads) == 1
+
+
+def test_a_failed_run_raises(load):
+    with pytest.raises(DeviceError, match="CUDA failed"):
+        load().run(TILES[:2, :8], range(3), OUTPUTS)
+
+
+@needs_gpu
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_a_model_on_the_gpu_gives_the_cpus_labels(model, device):
+    with Model.open(model.folder, device) as on_gpu:
+        assert on_gpu.device == "cuda"
+        labels = [[result.members["large"].label for result in each.predict(TILES)] for each in (on_gpu, model)]
+    assert labels[0] == labels[1]

@@ -1,0 +1,111 @@
+"""Reads a recipe file and applies `--set` to it."""
+
+import copy
+import difflib
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from histovote.errors import UsageError
+from histovote_train.config.settings import Augment, MemberSettings, Recipe, SplitSettings
+
+Table = dict[str, Any]
+
+_BUILT_IN = Path(__file__).parent / "recipes"
+
+# Each setting's last word, and the key that `--set` takes for it.
+_KEYS = {
+    word: f"{table}{word}"
+    for table, record in (("split.", SplitSettings), ("augment.", Augment), ("", MemberSettings), ("", Recipe))
+    for word in record.model_fields
+} | {"only": "only"}
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
+
+
+def load_recipe(name_or_file: str | Path, changes: Iterable[str] = ()) -> Recipe:
+    """A built-in recipe or a TOML file, with changes of the form `KEY=VALUE`.
+
+    A member setting at the top of the file holds for every member that doesn't give its own. As a change, it holds
+    for every member. `only` keeps some of the members.
+    """
+    table = _read(recipe_path(name_or_file))
+    members = table.get("members")
+    if not isinstance(members, dict) or not all(isinstance(own, dict) for own in members.values()):
+        raise UsageError("bad_recipe", f"{name_or_file} needs a [members.NAME] table for each member.")
+    shared = {key: table.pop(key) for key in list(table) if key in MemberSettings.model_fields}
+    table["members"] = {name: _merged(shared, own) for name, own in members.items()}
+    for change in changes:
+        _apply(table, change)
+    if "only" in table:
+        table["members"] = _chosen(table["members"], table.pop("only"))
+    try:
+        return Recipe.model_validate(table)
+    except ValidationError as error:
+        raise bad_settings(error) from error
+
+
+def bad_settings(error: ValidationError) -> UsageError:
+    """Says which key is wrong, in a recipe's own terms."""
+    first = error.errors()[0]
+    key = ".".join(map(str, first["loc"]))
+    if first["type"] != "extra_forbidden":
+        return UsageError("bad_recipe", f"Recipe setting {key}: {first['msg']}, not {first['input']!r}.")
+    near = difflib.get_close_matches(str(first["loc"][-1]), _KEYS, n=1, cutoff=0.7)
+    guess = f" Did you mean {_KEYS[near[0]]}?" if near and first["loc"][0] != "options" else ""
+    return UsageError("bad_recipe", f"Recipe setting {key}: no such setting.{guess}")
+
+
+def recipe_path(name_or_file: str | Path) -> Path:
+    path = _BUILT_IN / f"{name_or_file}.toml" if name_or_file in recipe_names() else Path(name_or_file)
+    if not path.is_file():
+        raise UsageError("bad_recipe", f"{name_or_file} is neither a file nor one of: {', '.join(recipe_names())}.")
+    return path
+
+
+def _read(path: Path) -> Table:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise UsageError("bad_recipe", f"{path} is not TOML in UTF-8: {error}") from error
+
+
+def _merged(base: Table, over: Table) -> Table:
+    result = copy.deepcopy(base)
+    for key, value in over.items():
+        both_tables = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = _merged(result[key], value) if both_tables else value
+    return result
+
+
+def _apply(table: Table, change: str) -> None:
+    key, equals, text = change.partition("=")
+    if not equals:
+        raise UsageError("bad_recipe", f"--set takes KEY=VALUE, not {change!r}.")
+    path = key.strip().split(".")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text.strip()  # Shells eat quotes, so a bare word is a string.
+    if path == ["members"]:
+        raise UsageError("bad_recipe", f"To keep some of the members, use --set only={text}.")
+    if path[0] == "members" and len(path) > 2:
+        _chosen(table["members"], path[1])
+    for part in reversed(path):
+        value = {part: value}
+    if path[0] in MemberSettings.model_fields:
+        value = {"members": dict.fromkeys(table["members"], value)}
+    table.update(_merged(table, value))
+
+
+def _chosen(members: Table, only: Any) -> Table:
+    names = [str(name).strip() for name in (only if isinstance(only, list) else str(only).split(","))]
+    for name in names:
+        if name not in members:
+            raise UsageError("bad_recipe", f"The recipe has no member {name!r}. It has: {', '.join(members)}.")
+    return {name: own for name, own in members.items() if name in names}

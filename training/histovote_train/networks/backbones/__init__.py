@@ -1,0 +1,1 @@
+"""The backbones, and the table that names them."""
