@@ -60,13 +60,20 @@ def parse(**changes):
     return parse_card(json.dumps(FORMAT_1 | changes).encode())
 
 
-def test_format_1_opens_and_is_written_back_unchanged():
-    assert json.loads(card_bytes(parse())) == FORMAT_1
+def test_format_1_opens_whole_and_is_written_in_the_latest_format():
+    assert parse().model_dump(mode="json", exclude_unset=True) == FORMAT_1
+    assert parse_card(card_bytes(parse())) == parse().model_copy(update={"format": 2})
+
+
+@pytest.mark.parametrize(("format", "abstain", "abstains"), [(1, True, True), (1, False, False), (2, True, False)])
+def test_only_format_1_says_in_its_recipe_which_members_abstain(format, abstain, abstains):
+    recipe = {"members": {FORMAT_1["members"][0]["name"]: {"abstain": abstain}}}
+    assert parse(format=format, recipe=recipe).members[0].abstains == abstains
 
 
 def test_a_later_format_asks_for_an_upgrade_whatever_else_it_holds():
-    with pytest.raises(ModelError, match=r"format 2.*Upgrade") as caught:
-        parse_card(b'{"format": 2, "ensemble": []}')
+    with pytest.raises(ModelError, match=r"format 3.*Upgrade") as caught:
+        parse_card(b'{"format": 3, "ensemble": []}')
     assert caught.value.code == "card_too_new"
 
 

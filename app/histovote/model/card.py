@@ -1,7 +1,7 @@
 """The card, `card.json`: all that is needed to run and judge a version.
 
-Every later release must open format 1. So a field may be added only with a new format number, and none may
-change its meaning. `metrics`, `recipe` and `data` are free-form, and nothing that runs a model reads them.
+Every release opens all earlier formats. So a field may be added only with a new format number, its default must
+give an older card's behaviour, and no field may change its meaning. `metrics`, `recipe` and `data` are free-form.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ from histovote.names import FusionRule, Precision
 from histovote.records import Record
 
 CARD_FILE = "card.json"
-FORMAT = 1
+FORMAT = 2
 
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Name = Annotated[str, StringConstraints(min_length=1)]
@@ -39,9 +39,21 @@ class Graph(Record):
     """One member at one precision."""
 
     file: InnerPath
+    encoder_file: InnerPath | None = None
+    """The encoder's graph, for a member that has one. `file` is then the head, which takes the encoder's outputs."""
     expected: list[list[float]] = Field(default_factory=list)
     """Its probabilities on the self-test tiles. Sealing fills them in."""
     gate: Gate | None = None
+
+
+class Encoder(Record):
+    """The frozen network under a head. The version's folder holds its graphs too."""
+
+    name: Name
+    digest: str
+    input_size: int = Field(ge=8, le=4096)
+    """Tiles of another size are resized to this."""
+    licence: str | None = None
 
 
 class Member(Record):
@@ -51,24 +63,38 @@ class Member(Record):
     graphs: dict[Precision, Graph]
     """Always float32; a lower precision only where it passed the gate."""
     description: str = ""
+    encoder: Encoder | None = None
+    abstains: bool = False
+    """Whether it was trained to give every class the same probability on colours that it does not know."""
 
     @model_validator(mode="after")
-    def _has_float32(self) -> Self:
+    def _has_its_graphs(self) -> Self:
         if "float32" not in self.graphs:
             raise ValueError(f"member {self.name!r} has no float32 graph")
+        if any((graph.encoder_file is None) != (self.encoder is None) for graph in self.graphs.values()):
+            raise ValueError(
+                f"member {self.name!r} needs an encoder_file in each graph if it has an encoder, else none"
+            )
         return self
 
 
 class Card(Record):
     """One version of a model."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
+    """The format that the card was read in. It is always written in the latest."""
     name: Name
     version: int = Field(default=0, ge=0)
     """0 until it is published."""
     created: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
     classes: list[Name] = Field(min_length=2)
     """In the order of every graph's probabilities."""
+    ordinal: bool = False
+    """Whether the classes are grades, listed from the lowest to the highest."""
+    organ: str | None = None
+    """The organ or tissue that the model is for."""
+    class_descriptions: dict[Name, str] = Field(default_factory=dict)
+    """What each class means, for those that say."""
     tile_size: int = Field(ge=8, le=4096)
     mpp: float | None = Field(default=None, gt=0)
     """A tile's micrometres per pixel. Without one, whole images are resized to a tile."""
@@ -93,18 +119,25 @@ class Card(Record):
         for kind, names in (("class", self.classes), ("member", [member.name for member in self.members])):
             if len(set(names)) < len(names):
                 raise ValueError(f"each {kind} needs a name of its own, but they are {names}")
+        if unknown := [name for name in self.class_descriptions if name not in self.classes]:
+            raise ValueError(f"{unknown[0]!r} has a description, but the classes are {self.classes}")
         return self
+
+    @property
+    def graph_files(self) -> list[str]:
+        """Every ONNX file, once."""
+        graphs = [graph for member in self.members for graph in member.graphs.values()]
+        return list(dict.fromkeys(file for graph in graphs for file in (graph.encoder_file, graph.file) if file))
 
     @property
     def run_files(self) -> list[str]:
         """The files that the card names in order to run."""
-        graphs = [graph.file for member in self.members for graph in member.graphs.values()]
-        return graphs + (self.trust.files if self.trust else [])
+        return self.graph_files + (self.trust.files if self.trust else [])
 
 
 def card_bytes(card: Card) -> bytes:
     """What `card.json` holds for this card."""
-    return (card.model_dump_json(indent=1) + "\n").encode()
+    return (card.model_copy(update={"format": FORMAT}).model_dump_json(indent=1) + "\n").encode()
 
 
 def write_card(folder: Path, card: Card) -> None:
@@ -146,7 +179,20 @@ def parse_card(data: bytes, where: str = CARD_FILE) -> Card:
             f"{where} has card format {found}, and this histovote reads up to format {FORMAT}. Upgrade histovote.",
         )
     try:
-        return Card.model_validate(fields)
+        card = Card.model_validate(fields)
     except ValidationError as error:
         faults = [f"{'.'.join(map(str, fault['loc'])) or 'card'}: {fault['msg']}" for fault in error.errors()[:3]]
         raise ModelError("bad_card", f"{where} is not a valid card: {'; '.join(faults)}.") from error
+    return _from_format_1(card) if card.format == 1 else card
+
+
+def _from_format_1(card: Card) -> Card:
+    """Format 1 says which members abstain only in its copy of the recipe."""
+
+    def migrated(member: Member) -> Member:
+        match card.recipe.get("members"):
+            case {member.name: {"abstain": True}}:
+                return member.model_copy(update={"abstains": True})
+        return member
+
+    return card.model_copy(update={"members": [migrated(member) for member in card.members]})

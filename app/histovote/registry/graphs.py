@@ -14,7 +14,7 @@ from histovote.registry.contents import check_path
 
 def check_graphs(folder: Path, card: Card, files: set[str]) -> None:
     """Refuse a version whose graphs would read anything but `files`, its own."""
-    for file in {graph.file for member in card.members for graph in member.graphs.values()}:
+    for file in card.graph_files:
         # The runtime picks its parser by the suffix, and its other format would get past these checks.
         if not file.endswith(".onnx"):
             raise ModelError("bad_graph", f"The graph {file} is not named *.onnx.")
