@@ -16,9 +16,9 @@ import numpy as np
 
 from histovote.arrays import Indices, Pixels
 from histovote.data.duplicates.search import find_copies
-from histovote.data.labelled import Labelled, read_labelled
+from histovote.data.labelled import LabelledTiles, read_labelled
 from histovote.data.splits.partition import split_tiles
-from histovote.data.tile_store import RowFile, store_tiles
+from histovote.data.tile_store import DiskArray, store_tiles
 
 
 @click.command()
@@ -32,7 +32,7 @@ def main(path: Path, tile_size: int, grow: int | None) -> None:
         truth = np.unique(data.groups, return_inverse=True)[1] if data.groups else None
         if grow:
             truth = np.arange(grow) - (np.arange(grow) % 10 == 9)
-            tiles = RowFile.write(Path(folder) / "grown.npy", _blends(tiles, truth))
+            tiles = DiskArray.write(Path(folder) / "grown.npy", _blends(tiles, truth))
         start, cpu = time.perf_counter(), time.process_time()
         found = find_copies(tiles)
         print(
@@ -53,13 +53,13 @@ def _pairs(sets: Indices) -> int:
     return int((sizes * (sizes - 1) // 2).sum())
 
 
-def _leak(data: Labelled, tiles: RowFile, truth: Indices, guard: bool) -> float:
+def _leak(data: LabelledTiles, tiles: DiskArray, truth: Indices, guard: bool) -> float:
     ungrouped = replace(data, groups=None)
     splits = [split_tiles(ungrouped, tiles, validation=0.1, test=0.2, seed=seed, leak_guard=guard) for seed in range(5)]
     return float(np.mean([np.isin(truth[split.test], truth[split.train]).mean() for split in splits]))
 
 
-def _blends(tiles: RowFile, truth: Indices) -> Iterator[Pixels]:
+def _blends(tiles: DiskArray, truth: Indices) -> Iterator[Pixels]:
     """Each is a blend of three random tiles, randomly shifted. A copy is turned, and has noise added."""
     size = tiles.shape[1]
     for number, original in enumerate(truth):

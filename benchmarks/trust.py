@@ -49,7 +49,7 @@ def answer_rows(model: Model, tiles: Pixels, labels: Indices) -> Iterator[list[s
         scores = model.score(tiles, cascade)
         for rule in [model.card.fusion] if cascade else FUSION_RULES:
             judged = model.judge(scores, rule)
-            measured = metrics.measure(model.classes, labels, judged.probabilities, judged.labels, bootstrap)
+            measured = metrics.compute_metrics(model.classes, labels, judged.probabilities, judged.labels, bootstrap)
             right, confident = judged.labels == labels, judged.verdicts == "confident"
             covered = np.nan if judged.plausible is None else judged.plausible[np.arange(len(labels)), labels].mean()
             shares = [right.mean(), covered, confident.mean(), right[confident].mean()]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from histovote.data.labelled import read_labelled
-from histovote.data.tile_store import RowFile, fingerprint, in_batches, store_tiles
+from histovote.data.tile_store import DiskArray, fingerprint, in_batches, store_tiles
 from histovote.errors import InputError
 from tests.synthetic import write_dataset
 
@@ -14,7 +14,7 @@ ROWS = np.arange(120, dtype=np.float32).reshape(20, 2, 3)
 
 @pytest.mark.parametrize("index", [3, -1, slice(2, 9), slice(None, None, -3), [], [5, 6, 7, 2, 2], np.arange(20) > 9])
 def test_rows_are_read_as_numpy_would(tmp_path, index):
-    rows = pickle.loads(pickle.dumps(RowFile.write(tmp_path / "rows.npy", np.array_split(ROWS, 3))))
+    rows = pickle.loads(pickle.dumps(DiskArray.write(tmp_path / "rows.npy", np.array_split(ROWS, 3))))
     np.testing.assert_array_equal(rows[index], ROWS[index], strict=True)
     np.testing.assert_array_equal(rows.view(slice(None, None, -1))[index], ROWS[::-1][index], strict=True)
     np.testing.assert_array_equal(np.load(rows.path), ROWS)
@@ -22,20 +22,20 @@ def test_rows_are_read_as_numpy_would(tmp_path, index):
 
 def test_a_failed_write_leaves_nothing(tmp_path):
     with pytest.raises(ValueError, match="follows"):
-        RowFile.write(tmp_path / "rows.npy", [ROWS, ROWS[:, :1]])
+        DiskArray.write(tmp_path / "rows.npy", [ROWS, ROWS[:, :1]])
     assert not list(tmp_path.iterdir())
 
 
 def test_a_truncated_file_is_noticed(tmp_path):
-    path = RowFile.write(tmp_path / "rows.npy", [ROWS]).path
+    path = DiskArray.write(tmp_path / "rows.npy", [ROWS]).path
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(InputError, match="ends early"):
-        RowFile(path)[19]
+        DiskArray(path)[19]
 
 
 def test_memory_does_not_hold_the_rows(tmp_path):
     tracemalloc.start()
-    rows = RowFile.write(tmp_path / "rows.npy", (np.ones((1, 2**20), np.uint8) for _ in range(120)))
+    rows = DiskArray.write(tmp_path / "rows.npy", (np.ones((1, 2**20), np.uint8) for _ in range(120)))
     assert sum(map(len, in_batches(rows))) == 120
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from histovote.data.labelled import Labelled
-from histovote.evaluation.predictions import Outcomes
+from histovote.data.labelled import LabelledTiles
+from histovote.evaluation.predictions import Predictions
 from histovote.model.fusion import softmax
 
 
 def make_labelled(labels, groups=None, parts=None):
-    return Labelled(
+    return LabelledTiles(
         paths=tuple(Path(f"tile{number}.png") for number in range(len(labels))),
         labels=np.array(labels, np.intp),
         classes=tuple(f"c{label}" for label in range(max(labels) + 1)),
@@ -48,4 +48,4 @@ def make_outcomes(tiles=200, classes=3, members=2, groups=None, skill=2.5, seed=
         "paths": tuple(f"SMITH-{number}.png" for number in range(tiles)),
         "groups": tuple(f"JONES-{number * groups // tiles}" for number in range(tiles)) if groups else None,
     }
-    return Outcomes(**made | fields)
+    return Predictions(**made | fields)

@@ -6,14 +6,14 @@ from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
 from histovote.evaluation.intervals import Bootstrap
-from histovote.evaluation.metrics import BINS, measure
+from histovote.evaluation.metrics import BINS, compute_metrics
 from histovote.model.fusion import softmax
 
 
 def measured(truth, probabilities, units=None):
     classes = [str(label) for label in range(probabilities.shape[1])]
     bootstrap = Bootstrap(np.arange(len(truth)) if units is None else units)
-    return measure(classes, truth, probabilities, probabilities.argmax(axis=1), bootstrap)
+    return compute_metrics(classes, truth, probabilities, probabilities.argmax(axis=1), bootstrap)
 
 
 def answers(random, tiles, classes, skill=1.5, tied=False):

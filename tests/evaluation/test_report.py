@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from histovote.evaluation.predictions import Outcomes
+from histovote.evaluation.predictions import Predictions
 from histovote.evaluation.report import summary_lines, write_report
 from tests.evaluation.made import make_outcomes
 
@@ -109,7 +109,7 @@ def test_folds_name_the_classes_that_they_lack(tmp_path):
 
 def test_repeating_the_same_tiles_does_not_narrow_the_interval(tmp_path):
     once = make_outcomes()
-    again = Outcomes.pool([replace(once, repeats=np.full(200, repeat)) for repeat in range(5)])
+    again = Predictions.pool([replace(once, repeats=np.full(200, repeat)) for repeat in range(5)])
     first, second = (report(tmp_path, outcomes)[0] for outcomes in (once, again))
     assert (second["tiles"], len(second["runs"])) == (200, 5)
     assert second["accuracy_interval"] == first["accuracy_interval"]

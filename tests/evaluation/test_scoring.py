@@ -11,7 +11,7 @@ from histovote.data.splits.partition import fold_tiles
 from histovote.data.tile_store import store_tiles
 from histovote.errors import InputError
 from histovote.evaluation.colour_baseline import colour_features, crossed_baseline
-from histovote.evaluation.predictions import Outcomes
+from histovote.evaluation.predictions import Predictions
 from histovote.evaluation.scoring import score_labelled
 from histovote.model.model import Model
 from tests.evaluation.made import make_outcomes
@@ -71,7 +71,7 @@ def test_folds_pool(model, folder, tmp_path):
     for fold, split in enumerate(fold_tiles(data, tiles, folds=3, validation=0.2, seed=0)):
         training = tiles.view(split.train), data.labels[split.train]
         parts.append(score_labelled(model, data.subset(split.test), training=training, fold=fold))
-    pooled = Outcomes.pool(parts)
+    pooled = Predictions.pool(parts)
     assert sorted(pooled.paths) == sorted(map(str, data.paths))
     assert (pooled.grouped, pooled.units().max(), np.bincount(pooled.folds).tolist()) == (True, 5, [8, 8, 8])
     assert (pooled.of("colour")[1] == pooled.truth).mean() > 0.8
@@ -79,11 +79,11 @@ def test_folds_pool(model, folder, tmp_path):
 
 def test_pooling_keeps_the_members_that_all_runs_have():
     first, second = make_outcomes(members=2), make_outcomes(members=1, seed=1)
-    pooled = Outcomes.pool([first, second])
+    pooled = Predictions.pool([first, second])
     assert pooled.predictors == second.predictors
     assert pooled.of("colour")[1].tolist() == [*first.of("colour")[1], *second.of("colour")[1]]
     with pytest.raises(InputError, match="same classes"):
-        Outcomes.pool([first, replace(second, classes=("a", "b", "c"))])
+        Predictions.pool([first, replace(second, classes=("a", "b", "c"))])
 
 
 def test_the_colour_baseline_is_blind_to_shape():

@@ -15,7 +15,7 @@ from histovote.calibration.fit import fit_trust, shortfalls
 from histovote.data.duplicates.hashes import write_seen
 from histovote.data.splits.partition import Split
 from histovote.errors import ModelError
-from histovote.evaluation.predictions import Outcomes
+from histovote.evaluation.predictions import Predictions
 from histovote.evaluation.scoring import score_labelled
 from histovote.model.card import Card, Member
 from histovote.model.model import Model
@@ -36,7 +36,7 @@ _GATE_TILES = 1000
 class Assembled:
     folder: Path
     card: Card
-    outcomes: Outcomes
+    outcomes: Predictions
     """On the split's test tiles, at the precision that a CPU serves."""
     history: dict[str, History]
     notes: list[str]

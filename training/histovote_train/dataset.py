@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Indices, Pixels, evenly
-from histovote.data.labelled import Labelled
+from histovote.data.labelled import LabelledTiles
 from histovote.data.splits.partition import Split
-from histovote.data.tile_store import RowFile, Rows, fingerprint, in_batches, read_each, store_tiles
+from histovote.data.tile_store import DiskArray, Rows, fingerprint, in_batches, read_each, store_tiles
 from histovote.errors import InputError
 from histovote.imaging.decode import read_image
 from histovote.imaging.stain import StainTarget, fit_target, normalise
@@ -24,8 +24,8 @@ _STAIN_SAMPLE = 256
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    data: Labelled
-    tiles: RowFile
+    data: LabelledTiles
+    tiles: DiskArray
     mpp: float | None
     fingerprint: str
     image_mpp: float | None
@@ -36,7 +36,7 @@ class Dataset:
         return self.tiles.shape[1]
 
 
-def store_dataset(data: Labelled, recipe: Recipe, folder: Path) -> Dataset:
+def store_dataset(data: LabelledTiles, recipe: Recipe, folder: Path) -> Dataset:
     """Reads every image, so that all unreadable ones are listed before any training."""
     if len(data.classes) < 2:
         raise InputError("one_class", f"Training needs two classes or more. The data has only {data.classes[0]!r}.")
@@ -66,7 +66,7 @@ def start_run(dataset: Dataset, recipe: Recipe, split: Split, folder: Path) -> t
     if recipe.stain != "none":
         stain = fit_target(recipe.stain, sample(tiles.view(split.train), _STAIN_SAMPLE))
         normalised = (normalise(batch, stain) for batch in in_batches(tiles))
-        tiles = RowFile.write(tiles.path.with_name("normalised.npy"), normalised)
+        tiles = DiskArray.write(tiles.path.with_name("normalised.npy"), normalised)
     groups = None if data.groups is None else np.unique(data.groups, return_inverse=True)[1]
 
     def examples(chosen: Indices) -> Examples:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from histovote.data.labelled import Labelled
-from histovote.evaluation.predictions import Outcomes
+from histovote.data.labelled import LabelledTiles
+from histovote.evaluation.predictions import Predictions
 from histovote.evaluation.report import REPORT_FOLDER, write_report
 from histovote.registry import Registry, Version
 from histovote_train.assembly import Assembled, assemble
@@ -24,7 +24,7 @@ class Trained:
     report: Path
 
 
-def train(data: Labelled, recipe: Recipe, name: str, registry: Registry, out: Path | None = None) -> Trained:
+def train(data: LabelledTiles, recipe: Recipe, name: str, registry: Registry, out: Path | None = None) -> Trained:
     """Publishes the next version of `name`. `out` gets a copy of its report that shows and names tiles."""
     with workspace(registry, name) as work:
         dataset = _store(data, recipe, work)
@@ -40,7 +40,7 @@ def train(data: Labelled, recipe: Recipe, name: str, registry: Registry, out: Pa
 
 
 def cross_validate(
-    data: Labelled, recipe: Recipe, name: str, registry: Registry, out: Path, *, folds: int | None, repeats: int
+    data: LabelledTiles, recipe: Recipe, name: str, registry: Registry, out: Path, *, folds: int | None, repeats: int
 ) -> Trained:
     """Trains and tests a whole model for each fold of each repeat, and reports on their pooled answers."""
     results: list[Assembled] = []
@@ -52,14 +52,14 @@ def cross_validate(
                 say(f"Run {len(results) + 1} of {repeats * (folds or 1)}")
                 results.append(assemble(name, dataset, seeded, split, work, fold=fold, repeat=repeat))
         notes = list(dict.fromkeys(note for done in results for note in done.notes))
-        pooled = Outcomes.pool([done.outcomes for done in results])
+        pooled = Predictions.pool([done.outcomes for done in results])
         metrics = write_report(
             out, pooled, title=name, history=results[0].history, notes=[*dataset.data.notes, *notes], private=False
         )
     return Trained(None, metrics, notes, out)
 
 
-def _store(data: Labelled, recipe: Recipe, work: Path) -> Dataset:
+def _store(data: LabelledTiles, recipe: Recipe, work: Path) -> Dataset:
     say(f"Reading {len(data):,} tiles of {', '.join(data.classes)}")
     dataset = store_dataset(data, recipe, work)
     if dataset.mpp:

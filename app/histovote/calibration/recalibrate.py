@@ -12,9 +12,9 @@ from histovote.arrays import Indices
 from histovote.calibration.fit import fit_trust, shortfalls, tiles_needed
 from histovote.data.duplicates.hashes import SEEN_FILE, were_seen, write_seen
 from histovote.data.duplicates.search import exact_keys
-from histovote.data.labelled import Labelled
+from histovote.data.labelled import LabelledTiles
 from histovote.data.splits.partition import split_tiles
-from histovote.data.tile_store import RowFile, fingerprint, in_batches, store_tiles
+from histovote.data.tile_store import DiskArray, fingerprint, in_batches, store_tiles
 from histovote.errors import InputError
 from histovote.evaluation.report import REPORT_FOLDER, write_report
 from histovote.evaluation.scoring import score_labelled
@@ -39,7 +39,7 @@ class Recalibrated:
 
 
 def recalibrate(
-    model: Model, data: Labelled, registry: Registry, name: str, *, coverage: float = 0.99, seed: int = 0
+    model: Model, data: LabelledTiles, registry: Registry, name: str, *, coverage: float = 0.99, seed: int = 0
 ) -> Recalibrated:
     """Publish `model` as the next version of `name`, calibrated on most of `data` and measured on the rest."""
     needed = tiles_needed(coverage)
@@ -89,7 +89,7 @@ def _copy_members(model: Model, draft: Path) -> Path:
     return draft
 
 
-def _unseen(folder: Path, tiles: RowFile) -> tuple[Indices, list[str]]:
+def _unseen(folder: Path, tiles: DiskArray) -> tuple[Indices, list[str]]:
     """Members are too sure of the tiles that they learnt from, and calibrating on those would promise too much."""
     fresh = np.flatnonzero(~were_seen(folder, np.concatenate([exact_keys(batch) for batch in in_batches(tiles)])))
     seen = len(tiles) - len(fresh)
@@ -101,7 +101,7 @@ def _unseen(folder: Path, tiles: RowFile) -> tuple[Indices, list[str]]:
     return fresh, notes
 
 
-def _split(data: Labelled, tiles: RowFile, needed: int, seed: int) -> tuple[Indices, Indices, list[str]]:
+def _split(data: LabelledTiles, tiles: DiskArray, needed: int, seed: int) -> tuple[Indices, Indices, list[str]]:
     """Tiles to fit on and tiles to measure on. Measuring never takes tiles that the conformal sets need."""
     least = needed if len(data) >= needed else 1
     spare = min(TEST_SHARE * len(data), len(data) - least - len(data.classes))

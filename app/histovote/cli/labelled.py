@@ -11,8 +11,8 @@ from histovote.errors import UsageError
 from histovote.names import DeviceChoice, FusionRule
 
 if TYPE_CHECKING:
-    from histovote.data.labelled import Labelled
-    from histovote.evaluation.predictions import Outcomes
+    from histovote.data.labelled import LabelledTiles
+    from histovote.evaluation.predictions import Predictions
     from histovote.registry import Version
 
 
@@ -37,7 +37,7 @@ map_option: Callable[[Any], Any] = click.option(
 )
 
 
-def read_tiles(path: Path, group_by: str | None, part: str | None = None, mpp: float | None = None) -> "Labelled":
+def read_tiles(path: Path, group_by: str | None, part: str | None = None, mpp: float | None = None) -> "LabelledTiles":
     """Read the tiles, by default a ready-made test part, and tell the user how they were read."""
     from histovote.data.labelled import read_labelled
 
@@ -55,11 +55,11 @@ def read_tiles(path: Path, group_by: str | None, part: str | None = None, mpp: f
 
 def score_version(
     version: "Version",
-    data: "Labelled",
+    data: "LabelledTiles",
     device: DeviceChoice,
     fusion: FusionRule | None = None,
     skip_unreadable: bool = False,
-) -> "Outcomes":
+) -> "Predictions":
     """Score the tiles, with a progress bar on a terminal."""
     from tqdm import tqdm
 

@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True, eq=False)
-class Labelled:
+class LabelledTiles:
     paths: tuple[Path, ...]
     labels: Indices
     classes: tuple[str, ...]
@@ -33,7 +33,7 @@ class Labelled:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def subset(self, indices: Indices | Sequence[int]) -> "Labelled":
+    def subset(self, indices: Indices | Sequence[int]) -> "LabelledTiles":
         """These tiles, in this order. The classes stay as they are."""
         chosen = np.asarray(indices, dtype=np.intp)
 
@@ -49,7 +49,7 @@ class Labelled:
             mpp=pick(self.mpp),
         )
 
-    def part(self, name: str) -> "Labelled":
+    def part(self, name: str) -> "LabelledTiles":
         """The tiles of one ready-made part."""
         chosen = [index for index, part in enumerate(self.parts or ()) if part == name]
         if not chosen:
@@ -57,12 +57,12 @@ class Labelled:
         note = f"Only the data's {name} part is used: {len(chosen):,} of {len(self):,} tiles."
         return replace(self.subset(chosen), notes=(*self.notes, note))
 
-    def at_scale(self, mpp: float) -> "Labelled":
+    def at_scale(self, mpp: float) -> "LabelledTiles":
         """With every image taken to have this mpp."""
         note = f"Every image is taken to have {check_mpp(mpp):g} mpp."
         return replace(self, mpp=(mpp,) * len(self), notes=(*self.notes, note))
 
-    def match(self, classes: Sequence[str], mapping: Mapping[str, str] | None = None) -> "Labelled":
+    def match(self, classes: Sequence[str], mapping: Mapping[str, str] | None = None) -> "LabelledTiles":
         """Relabel by name to a model's classes. `mapping` renames the data's classes first."""
         renamed = {
             self.classes[_find(ours, self.classes, "The data")]: classes[_find(theirs, classes, "The model")]
@@ -87,7 +87,7 @@ class Labelled:
         return [_relative(path, self.root) for path in self.paths]
 
 
-def read_labelled(path: Path | str, group_by: str | None = None) -> Labelled:
+def read_labelled(path: Path | str, group_by: str | None = None) -> LabelledTiles:
     """Read class folders or a CSV. `group_by` finds each tile's group in its path, and overrides a CSV's groups."""
     path = Path(path)
     if not path.exists():
@@ -101,7 +101,7 @@ def read_labelled(path: Path | str, group_by: str | None = None) -> Labelled:
         rows = [replace(row, group=group) for row, group in zip(rows, groups, strict=True)]
     classes, names, naming = name_classes((row.label, row.part) for row in rows)
     places = {name: place for place, name in enumerate(classes)}
-    return Labelled(
+    return LabelledTiles(
         paths=tuple(row.path for row in rows),
         labels=np.array([places[names[row.label]] for row in rows], dtype=np.intp),
         classes=classes,

@@ -6,7 +6,7 @@ import numpy as np
 
 from histovote.data.duplicates.search import link_copies
 from histovote.data.groups import gather
-from histovote.data.labelled import Labelled
+from histovote.data.labelled import LabelledTiles
 from histovote.data.tile_store import read_each
 from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile
@@ -15,7 +15,7 @@ _TILE_SIZE = 150
 _SHOWN = 5
 
 
-def count_lines(data: Labelled) -> list[str]:
+def count_lines(data: LabelledTiles) -> list[str]:
     """A table of tiles and groups by class."""
     width = max(map(len, (*data.classes, "class")))
     lines = [f"{'class':<{width}}  {'tiles':>8}  {'groups':>8}"]
@@ -30,7 +30,7 @@ def count_lines(data: Labelled) -> list[str]:
     return lines
 
 
-def copy_lines(data: Labelled) -> list[str]:
+def copy_lines(data: LabelledTiles) -> list[str]:
     """Reads every tile, and names the first few sets of copies. Raises InputError if any tile is unreadable."""
     batches = read_each(data, lambda path, _: to_tile(read_image(path), _TILE_SIZE, None))
     sets = [tiles for tiles in gather(link_copies(map(np.stack, batches))[1]) if len(tiles) > 1]

@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 from numpy.typing import ArrayLike, NDArray
 
 from histovote.arrays import Pixels
-from histovote.data.labelled import Labelled
+from histovote.data.labelled import LabelledTiles
 from histovote.errors import InputError
 from histovote.files import replacing, writing
 from histovote.imaging.decode import read_image
@@ -25,7 +25,7 @@ _T = TypeVar("_T")
 _BATCH_BYTES = 16 << 20
 
 
-class RowFile:
+class DiskArray:
     """A `.npy` file whose rows are fetched with plain reads: the pages of a mapping would count as our memory.
 
     It holds no open file, so it is safe in threads and can be pickled.
@@ -42,7 +42,7 @@ class RowFile:
         self._rows = np.arange(shape[0])
 
     @classmethod
-    def write(cls, path: Path, batches: Iterable[NDArray[Any]]) -> "RowFile":
+    def write(cls, path: Path, batches: Iterable[NDArray[Any]]) -> "DiskArray":
         """Join batches along their first axis. The file appears only when it is whole."""
         path = Path(path)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -80,7 +80,7 @@ class RowFile:
                     raise InputError("truncated", f"{self.path} ends early. Delete it, and run again.")
         return out.view(self.dtype).reshape(*chosen.shape, *self._row_shape)
 
-    def view(self, indices: ArrayLike | slice) -> "RowFile":
+    def view(self, indices: ArrayLike | slice) -> "DiskArray":
         """These rows, in this order, without reading them."""
         view = copy.copy(self)
         view._rows = self._choose(indices)
@@ -93,7 +93,7 @@ class RowFile:
         return np.asarray(self._rows[wanted if wanted.size else wanted.astype(np.intp)])
 
 
-Rows = RowFile | NDArray[Any]
+Rows = DiskArray | NDArray[Any]
 
 
 def in_batches(rows: Rows) -> Iterator[NDArray[Any]]:
@@ -102,7 +102,7 @@ def in_batches(rows: Rows) -> Iterator[NDArray[Any]]:
     return (rows[start : start + step] for start in range(0, len(rows), step))
 
 
-def read_each(data: Labelled, read: Callable[[Path, float | None], _T], step: int = 64) -> Iterator[list[_T]]:
+def read_each(data: LabelledTiles, read: Callable[[Path, float | None], _T], step: int = 64) -> Iterator[list[_T]]:
     """`read(path, mpp)` of every tile, in parallel, in batches. Ends in one error that lists all unreadable tiles."""
 
     def attempt(index: int) -> _T | InputError:
@@ -127,16 +127,16 @@ def unusable(problems: Sequence[str], total: int) -> InputError:
     return InputError("unreadable_tiles", "\n  ".join([heading, *problems]))
 
 
-def store_tiles(data: Labelled, path: Path, tile_size: int, mpp: float | None) -> RowFile:
+def store_tiles(data: LabelledTiles, path: Path, tile_size: int, mpp: float | None) -> DiskArray:
     """Decode every tile once, at a model's size and scale."""
 
     def read(source: Path, own_mpp: float | None) -> Pixels:
         return to_tile(read_image(source), tile_size, mpp, own_mpp)
 
-    return RowFile.write(path, map(np.stack, read_each(data, read)))
+    return DiskArray.write(path, map(np.stack, read_each(data, read)))
 
 
-def fingerprint(data: Labelled, tiles: Rows) -> str:
+def fingerprint(data: LabelledTiles, tiles: Rows) -> str:
     """A hash of the pixels and their classes, whatever the files' names, formats and order."""
     pixels = (tile for batch in in_batches(tiles) for tile in batch)
     hashes = sorted(

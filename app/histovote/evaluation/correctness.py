@@ -12,7 +12,7 @@ import numpy as np
 from histovote.arrays import Flags, Indices
 from histovote.data.groups import numbered
 from histovote.errors import InputError
-from histovote.evaluation.predictions import Outcomes
+from histovote.evaluation.predictions import Predictions
 
 ANSWERS_FILE = "answers.npz"
 
@@ -37,7 +37,7 @@ class Answers:
     """How many of the tiles had trained the model."""
 
     @classmethod
-    def of(cls, outcomes: Outcomes) -> "Answers":
+    def of(cls, outcomes: Predictions) -> "Answers":
         names = np.array(outcomes.classes)[outcomes.truth]
         order = np.lexsort((names, outcomes.ids, outcomes.repeats))
         rows = zip(*(column[order].tolist() for column in (outcomes.repeats, outcomes.ids, names)), strict=True)

@@ -45,7 +45,7 @@ class Metrics(Record):
     detail: Detail | None
 
 
-def measure(
+def compute_metrics(
     classes: Sequence[str], truth: Indices, probabilities: Floats, labels: Indices, bootstrap: Bootstrap
 ) -> Metrics:
     size, ones, right = len(classes), np.ones(len(truth)), labels == truth

@@ -18,7 +18,7 @@ COLOUR = "colour"
 
 
 @dataclass(frozen=True, eq=False)
-class Outcomes:
+class Predictions:
     """One row for each time that a tile was tested."""
 
     classes: tuple[str, ...]
@@ -69,14 +69,14 @@ class Outcomes:
         return join(self.originals(), numbered(self.groups)) if self.groups else self.originals()
 
     @classmethod
-    def pool(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
+    def pool(cls, parts: Sequence["Predictions"]) -> "Predictions":
         """Join folds and repeats. A member that some of them lack is left out."""
         first = parts[0]
         if any(part.classes != first.classes for part in parts):
             raise InputError("cannot_pool", "Only outcomes with the same classes can be pooled.")
         predictors = tuple(name for name in first.predictors if all(name in part.predictors for part in parts))
 
-        def rows(part: Outcomes, field: str) -> Any:
+        def rows(part: Predictions, field: str) -> Any:
             values = getattr(part, field)
             by_predictor = field in ("probabilities", "labels")
             return values[:, [part.predictors.index(name) for name in predictors]] if by_predictor else values

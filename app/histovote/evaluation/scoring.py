@@ -12,10 +12,10 @@ from histovote.arrays import Indices, Pixels
 from histovote.data.duplicates.hashes import were_seen
 from histovote.data.duplicates.search import link_copies
 from histovote.data.groups import join, numbered
-from histovote.data.labelled import Labelled
+from histovote.data.labelled import LabelledTiles
 from histovote.data.tile_store import Rows, unusable
 from histovote.evaluation.colour_baseline import colour_features, crossed_baseline, trained_baseline
-from histovote.evaluation.predictions import COLOUR, MODEL, Outcomes
+from histovote.evaluation.predictions import COLOUR, MODEL, Predictions
 from histovote.imaging.picture import Picture
 from histovote.imaging.windows import Windows, to_tile
 from histovote.model.describe import Prepared
@@ -28,7 +28,7 @@ from histovote.names import FUSION_RULES, FusionRule
 
 def score_labelled(
     model: Model,
-    data: Labelled,
+    data: LabelledTiles,
     *,
     fusion: FusionRule | None = None,
     training: tuple[Rows, Indices] | None = None,
@@ -37,7 +37,7 @@ def score_labelled(
     repeat: int = 0,
     skip_unreadable: bool = False,
     progress: Callable[[int], object] | None = None,
-) -> Outcomes:
+) -> Predictions:
     """Classify every tile as the service would. Classes are matched to the model's by name.
 
     `training` gives the tiles and labels that the model learnt from: the colour baseline learns from them too, and
@@ -72,7 +72,7 @@ def score_labelled(
         predictors.append(COLOUR)
         found["probabilities"] = np.concatenate([found["probabilities"], baseline[:, None]], axis=1)
         found["labels"] = np.column_stack([found["labels"], baseline.argmax(axis=1)])
-    return Outcomes(
+    return Predictions(
         classes=data.classes,
         predictors=tuple(predictors),
         fusion=rule,
@@ -92,7 +92,7 @@ def score_labelled(
 
 
 def _prepare(
-    model: Model, data: Labelled, problems: list[str], progress: Callable[[int], object] | None
+    model: Model, data: LabelledTiles, problems: list[str], progress: Callable[[int], object] | None
 ) -> Iterator[list[Prepared]]:
     scales: dict[Any, float | None] = dict(zip(data.paths, data.mpp, strict=True)) if data.mpp else {}
     for batch in prepare_ahead(data.paths, lambda path: model.prepare(path, scales.get(path))):
@@ -110,7 +110,7 @@ def _middle(model: Model, windows: Windows) -> Pixels:
 
 
 def _answer(model: Model, images: Sequence[Prepared], served: FusionRule) -> dict[str, NDArray[Any]]:
-    """These images' columns of `Outcomes`."""
+    """These images' columns of `Predictions`."""
     scores = Scores.join([model.score(tiles) for tiles in tile_batches([image.windows for image in images])])
     results = {rule: model.describe(images, scores, fusion=rule) for rule in FUSION_RULES}
     answers: list[list[Any]] = [

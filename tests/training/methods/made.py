@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from histovote.data.tile_store import RowFile
+from histovote.data.tile_store import DiskArray
 from histovote_train.config.recipe import load_recipe
 from histovote_train.fitting.examples import Examples
 from histovote_train.run import Run
@@ -19,7 +19,7 @@ TINY = ["weights=random", "stages=1", f"input_size={SIZE}", "epochs=2", "batch_s
 def make_run(folder, name, *changes):
     def examples(part, per_class, seed):
         tiles, labels = make_tiles(per_class, CLASSES, SIZE, seed)
-        return Examples(RowFile.write(folder / f"{part}.npy", [tiles]), labels)
+        return Examples(DiskArray.write(folder / f"{part}.npy", [tiles]), labels)
 
     recipe = load_recipe(name, [*TINY, *changes])
     return Run(recipe, CLASSES, SIZE, examples("train", 8, 0), examples("validation", 4, 1), folder / "run")

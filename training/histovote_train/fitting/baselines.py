@@ -7,7 +7,7 @@ import numpy as np
 
 from histovote.arrays import Floats
 from histovote.data.tile_store import Rows, in_batches
-from histovote.evaluation.predictions import Outcomes
+from histovote.evaluation.predictions import Predictions
 from histovote.imaging.stain import StainTarget, normalise
 from histovote.model.fusion import softmax
 from histovote_train.fitting.loop import forward
@@ -18,8 +18,8 @@ def probabilities(network: keras.Model, inputs: Rows, name: str) -> Floats:
 
 
 def with_baselines(
-    outcomes: Outcomes, baselines: dict[str, keras.Model], tiles: Rows, stain: StainTarget | None
-) -> Outcomes:
+    outcomes: Predictions, baselines: dict[str, keras.Model], tiles: Rows, stain: StainTarget | None
+) -> Predictions:
     """Adds a predictor `baseline:NAME` for each network. `tiles` are the outcomes' own, not yet normalised."""
     if not baselines:
         return outcomes

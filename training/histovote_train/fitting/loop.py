@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from histovote.arrays import Floats
-from histovote.data.tile_store import RowFile, Rows
+from histovote.data.tile_store import DiskArray, Rows
 from histovote.errors import ModelError
 from histovote_train.config.settings import Augment, MemberSettings
 from histovote_train.fitting import checkpoint
@@ -113,5 +113,5 @@ def as_features(frozen: keras.Model, examples: Examples, path: Path, name: str) 
     """The examples, with what `frozen` makes of their inputs. It is computed once, and kept at `path`."""
     if not path.exists():
         say(f"{name}: computing the frozen features of {len(examples):,} tiles")
-        RowFile.write(path, forward(frozen, examples.inputs, name))
-    return replace(examples, inputs=RowFile(path))
+        DiskArray.write(path, forward(frozen, examples.inputs, name))
+    return replace(examples, inputs=DiskArray(path))

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from histovote.arrays import Floats, Indices, Pixels
 from histovote.data.duplicates import descriptor
 from histovote.data.groups import components
-from histovote.data.tile_store import RowFile, Rows, in_batches
+from histovote.data.tile_store import DiskArray, Rows, in_batches
 from histovote.runtime.threads import spread
 
 Keys = NDArray[np.uint64]
@@ -57,7 +57,7 @@ def link_copies(batches: Iterable[Pixels]) -> tuple[Keys, Indices]:
             yield from spread(descriptor.thumbnails, _chunks(batch, _STEP // 2))
 
     with tempfile.TemporaryDirectory(prefix="histovote-") as folder:
-        stored = RowFile.write(Path(folder) / "thumbnails.npy", thumbnails())
+        stored = DiskArray.write(Path(folder) / "thumbnails.npy", thumbnails())
         _, firsts, owners = np.unique(np.concatenate(keys), return_index=True, return_inverse=True)
         return np.concatenate(keys), _merge(stored.view(firsts))[owners]
 
@@ -76,7 +76,7 @@ def _exact_key(tile: Pixels) -> int:
     return int.from_bytes(hashlib.sha256(pixels).digest()[:8])
 
 
-def _merge(small: RowFile) -> Indices:
+def _merge(small: DiskArray) -> Indices:
     """In each round every set tries its best proposal, until it has failed a few times. That bounds the work."""
     pairs = _propose(small)
     sets, misses = np.arange(len(small)), np.zeros(len(small), np.intp)
@@ -96,7 +96,7 @@ def _merge(small: RowFile) -> Indices:
     return sets
 
 
-def _propose(small: RowFile) -> Indices:
+def _propose(small: DiskArray) -> Indices:
     """`[n,5]`, best first: two tiles that may be copies, each one's stretch, and how much closer the second is."""
     vectors = np.empty((len(small), len(_VIEWS), descriptor.DESCRIPTION), np.int8)
 
@@ -158,7 +158,7 @@ def _nearest(vectors: NDArray[np.int8], leaf: Indices) -> Indices:
     return np.concatenate(found)
 
 
-def _confirm(small: RowFile, pairs: Indices) -> Indices:
+def _confirm(small: DiskArray, pairs: Indices) -> Indices:
     """The pairs that are copies."""
     close = pairs[_best_likeness(small, pairs, (0,)) > _CLOSE]
     same = close[_best_likeness(small, close, (-1, 0, 1)) > _SAME]
@@ -167,7 +167,7 @@ def _confirm(small: RowFile, pairs: Indices) -> Indices:
     return np.asarray(same[descriptor.likeness(own, own, np.zeros(len(own), np.intp))[1] < _SAME])
 
 
-def _best_likeness(small: RowFile, pairs: Indices, nudges: tuple[int, ...]) -> Floats:
+def _best_likeness(small: DiskArray, pairs: Indices, nudges: tuple[int, ...]) -> Floats:
     """Each pair's best correlation, over these changes to its two stretches and its zoom."""
     firsts, seconds = (
         [_sample(small[pairs[:, side]], pairs[:, 2 + side] + nudge) for nudge in nudges] for side in (0, 1)

@@ -9,7 +9,7 @@ import numpy as np
 from histovote.arrays import Indices
 from histovote.data.duplicates.search import find_copies
 from histovote.data.groups import gather, join, numbered
-from histovote.data.labelled import Labelled
+from histovote.data.labelled import LabelledTiles
 from histovote.data.splits.stratify import Unit, deal
 from histovote.data.tile_store import Rows
 from histovote.errors import InputError, UsageError
@@ -27,7 +27,7 @@ class Split:
 
 
 def split_tiles(
-    data: Labelled,
+    data: LabelledTiles,
     tiles: Rows,
     *,
     validation: float,
@@ -51,7 +51,7 @@ def split_tiles(
 
 
 def fold_tiles(
-    data: Labelled,
+    data: LabelledTiles,
     tiles: Rows,
     *,
     folds: int,
@@ -98,7 +98,7 @@ def _check_shares(*shares: float) -> None:
         raise UsageError("bad_split", f"Held-out shares must be 0 or more and add up to less than 1, not {given}.")
 
 
-def _find_units(data: Labelled, tiles: Rows, by_group: bool, leak_guard: bool) -> tuple[list[Unit], list[str]]:
+def _find_units(data: LabelledTiles, tiles: Rows, by_group: bool, leak_guard: bool) -> tuple[list[Unit], list[str]]:
     """The smallest sets of tiles that share no group and no copy with each other."""
     owners, notes = np.arange(len(data)), []
     if leak_guard:
@@ -122,12 +122,14 @@ def _find_units(data: Labelled, tiles: Rows, by_group: bool, leak_guard: bool) -
     return [_unit(data, indices) for indices in gather(owners)], notes
 
 
-def _unit(data: Labelled, indices: list[int]) -> Unit:
+def _unit(data: LabelledTiles, indices: list[int]) -> Unit:
     key = min(data.paths[index].stem for index in indices)
     return Unit(key, indices, Counter(data.labels[indices].tolist()))
 
 
-def _follow_parts(data: Labelled, parts: Sequence[str], units: list[Unit], notes: list[str]) -> dict[str, list[Unit]]:
+def _follow_parts(
+    data: LabelledTiles, parts: Sequence[str], units: list[Unit], notes: list[str]
+) -> dict[str, list[Unit]]:
     """Sort units into ready-made parts. The test part is never changed: what leaks into it is left out."""
     ready: dict[str, list[Unit]] = defaultdict(list)
     dropped = 0
@@ -150,7 +152,7 @@ def _follow_parts(data: Labelled, parts: Sequence[str], units: list[Unit], notes
 
 
 def _finish(
-    data: Labelled, parts: Sequence[list[Unit]], shares: Sequence[float], notes: list[str], fold: str = ""
+    data: LabelledTiles, parts: Sequence[list[Unit]], shares: Sequence[float], notes: list[str], fold: str = ""
 ) -> Split:
     gaps = []
     for name, units, share in zip(("training", "validation", "test"), parts, shares, strict=True):
@@ -173,5 +175,5 @@ def _labels(units: Sequence[Unit]) -> set[int]:
     return {label for unit in units for label in unit.counts}
 
 
-def _lacking(data: Labelled, units: Sequence[Unit]) -> str:
+def _lacking(data: LabelledTiles, units: Sequence[Unit]) -> str:
     return ", ".join(data.classes[label] for label in sorted(set(data.labels.tolist()) - _labels(units)))

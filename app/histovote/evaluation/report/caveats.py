@@ -4,7 +4,7 @@ import numpy as np
 
 from histovote.evaluation.intervals import Estimate
 from histovote.evaluation.metrics import Metrics
-from histovote.evaluation.predictions import COLOUR, MODEL, Outcomes
+from histovote.evaluation.predictions import COLOUR, MODEL, Predictions
 
 _FEW_UNITS = 10
 _FEW_CLASS_GROUPS = 3
@@ -13,7 +13,11 @@ _COLOUR_MARGIN = 0.03
 
 
 def list_caveats(
-    outcomes: Outcomes, metrics: dict[str, Metrics], coverage: Estimate, units: int, class_groups: dict[str, int] | None
+    outcomes: Predictions,
+    metrics: dict[str, Metrics],
+    coverage: Estimate,
+    units: int,
+    class_groups: dict[str, int] | None,
 ) -> list[str]:
     caveats = [_seen(outcomes), _independence(outcomes), _size(outcomes, units)]
     caveats += [_colour(outcomes, metrics[MODEL], metrics.get(COLOUR)), _coverage(outcomes.coverage, coverage)]
@@ -33,7 +37,7 @@ def list_caveats(
     return [caveat for caveat in caveats if caveat]
 
 
-def _seen(outcomes: Outcomes) -> str | None:
+def _seen(outcomes: Predictions) -> str | None:
     unseen = ~outcomes.seen
     if unseen.all():
         return None
@@ -46,7 +50,7 @@ def _seen(outcomes: Outcomes) -> str | None:
     )
 
 
-def _independence(outcomes: Outcomes) -> str | None:
+def _independence(outcomes: Predictions) -> str | None:
     if outcomes.grouped:
         return None
     if not outcomes.groups:
@@ -60,7 +64,7 @@ def _independence(outcomes: Outcomes) -> str | None:
     return "These figures hold for new slides or patients only if none of these groups gave the model training tiles."
 
 
-def _size(outcomes: Outcomes, units: int) -> str | None:
+def _size(outcomes: Predictions, units: int) -> str | None:
     if units == 1:
         return "All the tiles are from one group or one image, so there are no intervals."
     if outcomes.groups and units < _FEW_UNITS:
@@ -73,7 +77,7 @@ def _size(outcomes: Outcomes, units: int) -> str | None:
     )
 
 
-def _colour(outcomes: Outcomes, model: Metrics, colour: Metrics | None) -> str | None:
+def _colour(outcomes: Predictions, model: Metrics, colour: Metrics | None) -> str | None:
     ours, theirs = model.accuracy.value or 0, (colour.accuracy.value or 0) if colour else 0
     if not colour or theirs < ours - _COLOUR_MARGIN:
         return None

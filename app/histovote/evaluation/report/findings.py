@@ -10,8 +10,8 @@ import numpy as np
 from histovote.arrays import Flags
 from histovote.data.groups import numbered
 from histovote.evaluation.intervals import Bootstrap, Estimate
-from histovote.evaluation.metrics import Metrics, measure
-from histovote.evaluation.predictions import MODEL, Outcomes
+from histovote.evaluation.metrics import Metrics, compute_metrics
+from histovote.evaluation.predictions import MODEL, Predictions
 from histovote.evaluation.report.caveats import list_caveats
 from histovote.names import VERDICTS
 from histovote.records import Record
@@ -86,12 +86,15 @@ class Findings(Record):
     history: dict[str, list[dict[str, float]]]
 
 
-def gather_findings(outcomes: Outcomes, title: str, history: History, notes: Sequence[str], private: bool) -> Findings:
+def gather_findings(
+    outcomes: Predictions, title: str, history: History, notes: Sequence[str], private: bool
+) -> Findings:
     """If `private`, no tile or group is named."""
     firsts = np.unique(numbered(outcomes.paths), return_index=True)[1]
     bootstrap = Bootstrap(outcomes.units(), len(outcomes) / len(firsts))
     metrics = {
-        name: measure(outcomes.classes, outcomes.truth, *outcomes.of(name), bootstrap) for name in outcomes.predictors
+        name: compute_metrics(outcomes.classes, outcomes.truth, *outcomes.of(name), bootstrap)
+        for name in outcomes.predictors
     }
     class_groups = None
     if outcomes.groups:
@@ -128,7 +131,7 @@ def gather_findings(outcomes: Outcomes, title: str, history: History, notes: Seq
     )
 
 
-def _served(outcomes: Outcomes, bootstrap: Bootstrap) -> Served:
+def _served(outcomes: Predictions, bootstrap: Bootstrap) -> Served:
     right = outcomes.of(MODEL)[1] == outcomes.truth
     sizes = outcomes.plausible.sum(axis=1)
     return Served(
@@ -140,7 +143,7 @@ def _served(outcomes: Outcomes, bootstrap: Bootstrap) -> Served:
     )
 
 
-def _slice(outcomes: Outcomes, name: str, rows: Flags) -> Slice:
+def _slice(outcomes: Predictions, name: str, rows: Flags) -> Slice:
     truth = outcomes.truth[rows]
     lacks = [outcomes.classes[label] for label in np.setdiff1d(outcomes.truth, truth)]
     return Slice(
@@ -148,7 +151,7 @@ def _slice(outcomes: Outcomes, name: str, rows: Flags) -> Slice:
     )
 
 
-def _runs(outcomes: Outcomes) -> list[Slice]:
+def _runs(outcomes: Predictions) -> list[Slice]:
     if not np.ptp(outcomes.folds):
         return []
     pattern = "repeat {0}, fold {1}" if np.ptp(outcomes.repeats) else "fold {1}"
@@ -158,12 +161,12 @@ def _runs(outcomes: Outcomes) -> list[Slice]:
     ]
 
 
-def _repeats(outcomes: Outcomes) -> list[Slice]:
+def _repeats(outcomes: Predictions) -> list[Slice]:
     repeats = np.unique(outcomes.repeats).tolist() if np.ptp(outcomes.repeats) else []
     return [_slice(outcomes, f"repeat {repeat + 1}", outcomes.repeats == repeat) for repeat in repeats]
 
 
-def _worst_groups(outcomes: Outcomes, private: bool) -> list[Slice]:
+def _worst_groups(outcomes: Predictions, private: bool) -> list[Slice]:
     if not outcomes.groups:
         return []
     names, groups = np.unique(outcomes.groups, return_inverse=True)
@@ -175,7 +178,7 @@ def _worst_groups(outcomes: Outcomes, private: bool) -> list[Slice]:
     ]
 
 
-def _mistakes(outcomes: Outcomes, private: bool) -> list[Mistake]:
+def _mistakes(outcomes: Predictions, private: bool) -> list[Mistake]:
     probabilities, labels = outcomes.of(MODEL)
     sureness = probabilities[np.arange(len(labels)), labels]
     wrong = np.flatnonzero(labels != outcomes.truth)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from histovote.evaluation.predictions import MODEL, Outcomes
+from histovote.evaluation.predictions import MODEL, Predictions
 from histovote.evaluation.report.findings import Findings
 from histovote.spreadsheet import csv_text
 
@@ -39,7 +39,7 @@ def confusion_rows(findings: Findings) -> Rows:
                 yield from ((predictor, truth, label, count, share) for label, count, share in cells if count)
 
 
-def prediction_rows(outcomes: Outcomes) -> Rows:
+def prediction_rows(outcomes: Predictions) -> Rows:
     """`label` is the likeliest class, whatever the verdict. The last columns are each other predictor's."""
     classes = outcomes.classes
     probabilities, labels = outcomes.of(MODEL)

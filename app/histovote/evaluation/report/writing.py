@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from histovote.evaluation.correctness import ANSWERS_FILE, Answers
-from histovote.evaluation.predictions import MODEL, Outcomes
+from histovote.evaluation.predictions import MODEL, Predictions
 from histovote.evaluation.report.findings import Findings, History, gather_findings
 from histovote.evaluation.report.page import render_page
 from histovote.evaluation.report.summary import summarise
@@ -22,7 +22,7 @@ _ANSWERS_BYTES = 150_000
 
 def write_report(
     folder: Path,
-    outcomes: Outcomes,
+    outcomes: Predictions,
     *,
     title: str,
     history: History | None = None,

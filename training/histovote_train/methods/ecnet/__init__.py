@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import layers
 
-from histovote.data.tile_store import RowFile
+from histovote.data.tile_store import DiskArray
 from histovote.errors import UsageError
 from histovote_train.config.settings import Augment, MemberSettings, Recipe
 from histovote_train.fitting.examples import Examples
@@ -60,11 +60,11 @@ def _check_members(recipe: Recipe, options: Options) -> None:
 
 
 def _masked(masking: keras.Model, examples: Examples, part: str) -> Examples:
-    assert isinstance(examples.inputs, RowFile)
+    assert isinstance(examples.inputs, DiskArray)
     say(f"Finding the nuclei of {len(examples):,} tiles")
     batches = (batch.round().astype(np.uint8) for batch in forward(masking, examples.inputs, "nuclei"))
     # Beside the run's other copies of the tiles, which are deleted when it stops.
-    return replace(examples, inputs=RowFile.write(examples.inputs.path.with_name(f"masked-{part}.npy"), batches))
+    return replace(examples, inputs=DiskArray.write(examples.inputs.path.with_name(f"masked-{part}.npy"), batches))
 
 
 def _build(
