@@ -27,8 +27,8 @@ from histovote.evaluation.intervals import Bootstrap
 from histovote.imaging.files import find_images
 from histovote.model.describe import Prepared
 from histovote.model.model import Model
-from histovote.model.ood.image_stats import measure
-from histovote.model.ood.rejection import probe, read_probes, reject
+from histovote.model.ood.image_stats import image_stats
+from histovote.model.ood.rejection import probe_scores, read_probes, reject
 from histovote.model.results import Result
 from histovote.names import FUSION_RULES
 from histovote.registry import Registry
@@ -141,7 +141,7 @@ def cost_rows(model: Model, tiles: Pixels) -> Iterator[list[str]]:
         scores = model.score(batch)
         results = model.describe(images, scores)
         steps = [
-            lambda: reject(measure(batch), probe(weights, features) if weights else None, rejection),  # noqa: B023
+            lambda: reject(image_stats(batch), probe_scores(weights, features) if weights else None, rejection),  # noqa: B023
             lambda: model.describe(images, scores),  # noqa: B023
             lambda: [result.model_dump_json() for result in results],  # noqa: B023
         ]
@@ -164,7 +164,7 @@ def main(data: Path, ref: str, registry: Path | None, labs: Sequence[Path], awkw
     header = ["Rule", "Accuracy", "Coverage", "Confident", "Right when confident", "Rejected", "ECE", "First alone"]
     print(table(header, answer_rows(model, tiles, labels)), end="\n\n")
 
-    tissue = tiles[measure(tiles).marks > 0.3][:CROPS]
+    tissue = tiles[image_stats(tiles).marks > 0.3][:CROPS]
     foreign = {name: crops(files, model.card.tile_size) for name, files in PICTURES.items()}
     sets = [*foreign.items(), ("All of those", [crop for found in foreign.values() for crop in found]), *spoilt(tissue)]
     sets += [("Colour photographs, in a tile's colours", in_these_colours(foreign["Colour photographs"], tissue))]

@@ -12,8 +12,8 @@ from histovote.imaging.stain import normalise
 from histovote.model.card import Card
 from histovote.model.engine import Engine
 from histovote.model.fusion import floored_log, softmax
-from histovote.model.ood.image_stats import Looks, measure
-from histovote.model.ood.rejection import doubt, probe, read_probes, reject
+from histovote.model.ood.image_stats import ImageStats, image_stats
+from histovote.model.ood.rejection import probe_scores, read_probes, reject, stain_penalty
 from histovote.model.scores import Scores
 from histovote.model.trust import Cascade, Rejection
 from histovote.runtime.threads import pool
@@ -46,20 +46,20 @@ class Scorer:
             return self._score_in_turn(*self._prepare(tiles), self._cascade)
         stained = self._stain(tiles)
         # An idle thread measures the looks while the members run.
-        measuring = pool().submit(measure, tiles)
+        measuring = pool().submit(image_stats, tiles)
         reading = self._read(stained, range(len(self._card.members)))
-        return self._score_together(reading, measure(tiles) if measuring.cancel() else measuring.result())
+        return self._score_together(reading, image_stats(tiles) if measuring.cancel() else measuring.result())
 
     def score_with_maps(self, tiles: Pixels) -> tuple[Scores, dict[int, Floats]]:
-        tiles, looks = self._prepare(tiles)
+        tiles, stats = self._prepare(tiles)
         reading = self._read(tiles, range(len(self._card.members)), "class_maps")
-        return self._score_together(reading, looks), reading.maps
+        return self._score_together(reading, stats), reading.maps
 
     def survey(self, tiles: Pixels) -> tuple[Scores, Flags]:
         """Every member's scores, and which tiles the first finds familiar: what a cascade is fitted on."""
-        tiles, looks = self._prepare(tiles)
+        tiles, stats = self._prepare(tiles)
         reading = self._read(tiles, range(len(self._card.members)))
-        return self._score_together(reading, looks), self._is_familiar(reading, looks)
+        return self._score_together(reading, stats), self._is_familiar(reading, stats)
 
     def check_probes(self, tiles: Pixels) -> None:
         """Raise ModelError unless the probes fit the members' features."""
@@ -72,9 +72,9 @@ class Scorer:
         if not found or found != wanted or (probes.first_limit is not None and 0 not in found):
             raise ModelError("self_test_failed", f"The probes in {probes.file} don't fit the members' features.")
 
-    def _prepare(self, tiles: Pixels) -> tuple[Pixels, Looks]:
+    def _prepare(self, tiles: Pixels) -> tuple[Pixels, ImageStats]:
         # Looks come from the tiles as they were, since normalising paints anything in H&E's colours.
-        return self._stain(tiles), measure(tiles)
+        return self._stain(tiles), image_stats(tiles)
 
     def _stain(self, tiles: Pixels) -> Pixels:
         side = self._card.tile_size
@@ -82,30 +82,34 @@ class Scorer:
             raise InputError("bad_pixels", f"Tiles must be uint8 [N,{side},{side},3], not {tiles.dtype} {tiles.shape}.")
         return normalise(tiles, self._card.stain) if self._card.stain else tiles
 
-    def _score_together(self, reading: Reading, looks: Looks) -> Scores:
-        strangeness = probe(self._probes, reading.features) if self._probes else None
-        rejections = reject(looks, strangeness, self._rejection)
-        return Scores(reading.probabilities, rejections, looks.blank, np.zeros_like(looks.blank))
+    def _score_together(self, reading: Reading, stats: ImageStats) -> Scores:
+        outlier_scores = probe_scores(self._probes, reading.features) if self._probes else None
+        rejections = reject(stats, outlier_scores, self._rejection)
+        return Scores(reading.probabilities, rejections, stats.blank, np.zeros_like(stats.blank))
 
-    def _score_in_turn(self, tiles: Pixels, looks: Looks, cascade: Cascade) -> Scores:
+    def _score_in_turn(self, tiles: Pixels, stats: ImageStats, cascade: Cascade) -> Scores:
         first = self._read(tiles, [0])
         members = np.zeros((len(tiles), len(self._card.members), len(self._card.classes)), np.float32)
         members[:, :1] = first.probabilities
         sure = sureness(members[:, 0], cascade.temperature) >= cascade.sure
-        strangeness = np.full(len(tiles), -np.inf, np.float32)
-        if len(rest := np.flatnonzero(~(sure & self._is_familiar(first, looks)))):
+        outlier_scores = np.full(len(tiles), -np.inf, np.float32)
+        if len(rest := np.flatnonzero(~(sure & self._is_familiar(first, stats)))):
             others = self._read(tiles[rest], range(1, len(self._card.members)))
             members[rest, 1:] = others.probabilities
             if self._probes:
                 features = {member: values[rest] for member, values in first.features.items()} | others.features
-                strangeness[rest] = probe(self._probes, features)
-        return Scores(members, reject(looks, strangeness, self._rejection), looks.blank, np.ones(len(tiles), np.bool_))
+                outlier_scores[rest] = probe_scores(self._probes, features)
+        return Scores(
+            members, reject(stats, outlier_scores, self._rejection), stats.blank, np.ones(len(tiles), np.bool_)
+        )
 
-    def _is_familiar(self, reading: Reading, looks: Looks) -> Flags:
-        familiar: Flags = reject(looks, None, self._rejection) == 0
+    def _is_familiar(self, reading: Reading, stats: ImageStats) -> Flags:
+        familiar: Flags = reject(stats, None, self._rejection) == 0
         if self._rejection.probes and (limit := self._rejection.probes.first_limit) is not None:
-            strangeness = probe(self._probes, {0: reading.features[0]}) + doubt(looks, self._rejection)
-            familiar &= looks.blank | (strangeness <= limit)
+            outlier_scores = probe_scores(self._probes, {0: reading.features[0]}) + stain_penalty(
+                stats, self._rejection
+            )
+            familiar &= stats.blank | (outlier_scores <= limit)
         return familiar
 
     def _read(self, tiles: Pixels, members: Sequence[int], *more: str) -> Reading:

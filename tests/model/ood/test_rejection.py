@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from histovote.model.integrity import self_test_tiles
 from histovote.model.model import Model
-from histovote.model.ood.image_stats import measure
+from histovote.model.ood.image_stats import image_stats
 from tests.synthetic import CLASSES, MEMBERS, make_tile, make_tiles, write_version
 
 TISSUES = CLASSES[:3]
@@ -91,14 +91,14 @@ def test_a_flat_colour_is_not_glass(model, colour):
 def test_a_line_of_print_is_not_glass_wherever_it_falls(top):
     page = Image.new("RGB", (150, 150), "white")
     ImageDraw.Draw(page).text((5, top), "Page 12 of the report", "black", ImageFont.load_default(14))
-    assert not measure(np.asarray(page)[None]).blank[0]
+    assert not image_stats(np.asarray(page)[None]).blank[0]
 
 
 @pytest.mark.parametrize(("colour", "side"), [((40, 40, 40), 6), ((75, 40, 120), 12)], ids=["dust", "nucleus"])
 def test_glass_with_a_speck_is_still_glass(colour, side):
     tile = np.full((150, 150, 3), 240, np.uint8)
     tile[40 : 40 + side, 40 : 40 + side] = colour
-    assert measure(tile[None]).blank[0]
+    assert image_stats(tile[None]).blank[0]
 
 
 def test_members_without_features_still_reject_by_looks(tmp_path):
@@ -124,11 +124,11 @@ def test_the_cascade_spares_the_other_members_only_on_sure_and_familiar_tiles(mo
 
 def test_the_looks_of_format_1_never_change():
     expected = [[0.958, 0.0, 56.671, 0.582, 0.0, 0.175, 0.164], [0.595, 0.0, 47.096, 0.603, 0.0, 0.117, 0.129]]
-    np.testing.assert_allclose(np.array(astuple(measure(self_test_tiles(150)[:2])), float).T, expected, atol=2e-3)
+    np.testing.assert_allclose(np.array(astuple(image_stats(self_test_tiles(150)[:2])), float).T, expected, atol=2e-3)
 
 
 @given(side=st.integers(8, 200), low=st.integers(0, 255), span=st.integers(0, 255), count=st.integers(0, 2))
 def test_any_tile_has_finite_looks(side, low, span, count):
     tiles = np.random.default_rng(0).integers(low, min(255, low + span) + 1, (count, side, side, 3)).astype(np.uint8)
     with np.errstate(all="raise"):
-        assert np.isfinite(np.array(astuple(measure(tiles)), float)).all()
+        assert np.isfinite(np.array(astuple(image_stats(tiles)), float)).all()

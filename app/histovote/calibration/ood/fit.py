@@ -1,4 +1,4 @@
-"""Fitting what a model rejects: limits on a tile's looks, and probes on the members' features."""
+"""Fitting what a model rejects: limits on a tile's stats, and probes on the members' features."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Flags, Floats, Indices, Pixels
-from histovote.calibration.ood.synthetic_outliers import STRANGERS, as_another_lab
+from histovote.calibration.ood.synthetic_outliers import OUTLIERS, as_another_lab
 from histovote.data.tile_store import Rows, in_batches
 from histovote.imaging.stain import normalise
 from histovote.model.model import Model
-from histovote.model.ood.image_stats import BLANK_MARKS, measure
-from histovote.model.ood.rejection import probe
+from histovote.model.ood.image_stats import BLANK_MARKS, image_stats
+from histovote.model.ood.rejection import probe_scores
 from histovote.model.trust import Probes, Rejection
 
 PROBES_FILE = "trust.npz"
@@ -35,10 +35,10 @@ _RIDGE = 1e-4
 
 def fit_rejection(model: Model, tiles: Rows, labels: Indices, folder: Path, seed: int) -> Rejection:
     """Rejection that passes these tiles and their like. The probes' weights are written into `folder`."""
-    looks = [measure(batch) for batch in in_batches(tiles)]
+    stats = [image_stats(batch) for batch in in_batches(tiles)]
 
     def joined(name: str) -> Floats:
-        return np.concatenate([getattr(part, name) for part in looks])
+        return np.concatenate([getattr(part, name) for part in stats])
 
     blank = joined("blank").astype(np.bool_)
     limits = {f"min_{name}": _unless_broken(limit, joined(name)[~blank] < limit) for name, limit in FLOORS.items()}
@@ -78,22 +78,22 @@ def _fit_probes(
     count = len(chosen)
     made = np.arange(max(count, _MIN_MADE))
     sources = np.concatenate([np.arange(count), made % count, made % count])
-    kinds = np.concatenate([np.full(count + len(made), _TISSUE), made % len(STRANGERS)])
+    kinds = np.concatenate([np.full(count + len(made), _TISSUE), made % len(OUTLIERS)])
 
     def examples() -> Iterator[Pixels]:
         for row, (source, kind) in enumerate(zip(sources, kinds, strict=True)):
             tile = tiles[chosen[source : source + 1]][0]
-            yield tile if row < count else (as_another_lab if kind == _TISSUE else STRANGERS[kind])(tile, rng)
+            yield tile if row < count else (as_another_lab if kind == _TISSUE else OUTLIERS[kind])(tile, rng)
 
     features = _features(model, examples())
     # The limits come from scores of tiles that the scoring probes were not fitted on.
     together, first = np.zeros((2, len(kinds)), np.float32)
     for fold in range(_FOLDS):
-        held = sources // len(STRANGERS) % _FOLDS == fold
+        held = sources // len(OUTLIERS) % _FOLDS == fold
         fitted = {member: _ridge(values[~held], kinds[~held]) for member, values in features.items()}
-        together[held] = probe(fitted, {member: values[held] for member, values in features.items()})
+        together[held] = probe_scores(fitted, {member: values[held] for member, values in features.items()})
         if 0 in features:
-            first[held] = probe(fitted, {0: features[0][held]})
+            first[held] = probe_scores(fitted, {0: features[0][held]})
     typical, highest = np.quantile(together[kinds == _TISSUE], [0.5, 0.998]).tolist()
     # The fewer the tiles, the further the next may lie beyond them.
     limit = max(MIN_LIMIT, highest + (highest - typical) * 15 / count)
@@ -122,7 +122,7 @@ def _ridge(features: Floats, kinds: Indices) -> Floats:
     tissue = features[kinds == _TISSUE].astype(np.float64)
     centre = tissue.mean(0)
     spread = np.sqrt(features.var(0) + 0.1 * features.var(0).mean() + 1e-12)
-    means = np.stack([features[kinds == kind].mean(0) for kind in range(len(STRANGERS))])
+    means = np.stack([features[kinds == kind].mean(0) for kind in range(len(OUTLIERS))])
     within = (features - np.vstack([means, centre])[kinds]) / spread / np.sqrt(len(features))
     gaps = ((means - centre) / spread).T
     ridge = _RIDGE * max(features.shape[1], 256)

@@ -96,7 +96,7 @@ def _pattern(tile: Pixels, rng: Generator) -> Pixels:
     return _scanned(_image((dark + light) / 2 + field[..., None] * (light - dark) / 2), rng)
 
 
-STRANGERS: tuple[Callable[[Pixels, Generator], Pixels], ...] = (_shapes, _text, _smooth, _pattern)
+OUTLIERS: tuple[Callable[[Pixels, Generator], Pixels], ...] = (_shapes, _text, _smooth, _pattern)
 """Each kind gets a probe of its own."""
 
 

@@ -1,4 +1,4 @@
-"""A few numbers that say how a tile looks, whatever the members make of it: marked or blank, its stain, its focus.
+"""A few numbers that say how a tile stats, whatever the members make of it: marked or blank, its stain, its focus.
 
 They come from a sparse grid of lines, so they cost microseconds. Cards hold limits on them, so their definitions
 are part of card format 1.
@@ -37,7 +37,7 @@ _ROUNDING = 0.5
 
 
 @dataclass(frozen=True, eq=False)
-class Looks:
+class ImageStats:
     """One value a tile."""
 
     marks: Floats
@@ -56,14 +56,14 @@ class Looks:
     """Change across 1 pixel as a share of that across 4. It is 1 for white noise."""
 
 
-def measure(tiles: Pixels) -> Looks:
+def image_stats(tiles: Pixels) -> ImageStats:
     if len(tiles) <= _CHUNK:
-        return _measure(tiles)
-    parts = [vars(_measure(tiles[start : start + _CHUNK])) for start in range(0, len(tiles), _CHUNK)]
-    return Looks(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+        return _chunk_stats(tiles)
+    parts = [vars(_chunk_stats(tiles[start : start + _CHUNK])) for start in range(0, len(tiles), _CHUNK)]
+    return ImageStats(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
 
 
-def _measure(tiles: Pixels) -> Looks:
+def _chunk_stats(tiles: Pixels) -> ImageStats:
     count, side = tiles.shape[:2]
     step = max(1, side // LINES)
     picked, along = slice(step // 2, None, step), slice(1, None, max(1, side // 48))
@@ -85,7 +85,7 @@ def _measure(tiles: Pixels) -> Looks:
     if blank.any():
         blank[blank] = _ink(tiles[blank, ::2, ::2]) <= BLANK_INK
     detail, grain = _focus(lines)
-    return Looks(marks, blank, colour, _stain(densities), _brown(densities), detail, grain)
+    return ImageStats(marks, blank, colour, _stain(densities), _brown(densities), detail, grain)
 
 
 def _marks(density: Floats) -> Floats:

@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from histovote.arrays import Floats
 from histovote.errors import ModelError
-from histovote.model.ood.image_stats import Looks
+from histovote.model.ood.image_stats import ImageStats
 from histovote.model.ood.reasons import REASON_CODES
 from histovote.model.trust import Rejection
 
 CLEAR_STAIN = 0.3
-"""Below this, colours cast doubt: from there down to their own limit, they add up to `DOUBT` to the probes' score."""
+"""Below this, a weak stain adds to the probes' score: the most, `MAX_STAIN_PENALTY`, at the stain's own limit."""
 
-DOUBT = 0.25
+MAX_STAIN_PENALTY = 0.25
 
 
 def read_probes(path: Path) -> dict[int, Floats]:
@@ -32,39 +32,41 @@ def read_probes(path: Path) -> dict[int, Floats]:
         raise ModelError("corrupt_file", f"Can't read {path}: {error}.") from error
 
 
-def probe(weights: Mapping[int, Floats], features: Mapping[int, Floats]) -> Floats:
+def probe_scores(weights: Mapping[int, Floats], features: Mapping[int, Floats]) -> Floats:
     """`[N]`: how strange these members find each tile, on the probe that they score it highest on."""
     # Row by row: one large product would wake BLAS's threads, which then spin on the members' cores.
     total = sum(features[member][:, None] @ weights[member][:-1] + weights[member][-1] for member in features)
-    strangeness: Floats = np.asarray(total).max((1, 2)) / len(features)
-    return strangeness
+    outlier_scores: Floats = np.asarray(total).max((1, 2)) / len(features)
+    return outlier_scores
 
 
-def doubt(looks: Looks, rejection: Rejection) -> Floats:
-    """`[N]`: what a tile's colours add to its strangeness."""
+def stain_penalty(stats: ImageStats, rejection: Rejection) -> Floats:
+    """`[N]`: what a tile's colours add to its outlier_scores."""
     if rejection.min_stain is None:
-        return np.zeros_like(looks.stain)
-    weakness = (CLEAR_STAIN - looks.stain) / np.float32(CLEAR_STAIN - rejection.min_stain)
-    added: Floats = DOUBT * np.clip(weakness, 0, 1)
+        return np.zeros_like(stats.stain)
+    weakness = (CLEAR_STAIN - stats.stain) / np.float32(CLEAR_STAIN - rejection.min_stain)
+    added: Floats = MAX_STAIN_PENALTY * np.clip(weakness, 0, 1)
     return added
 
 
-def reject(looks: Looks, strangeness: Floats | None, rejection: Rejection) -> NDArray[np.uint8]:
+def reject(stats: ImageStats, outlier_scores: Floats | None, rejection: Rejection) -> NDArray[np.uint8]:
     """`[N]`: each tile's reason, as an index into `REASONS`. Where several apply, the plainest is given."""
-    reasons = np.zeros(len(looks.blank), np.uint8)
-    if rejection.probes and strangeness is not None:
-        reasons[strangeness + doubt(looks, rejection) > rejection.probes.limit] = REASON_CODES.index("unfamiliar")
+    reasons = np.zeros(len(stats.blank), np.uint8)
+    if rejection.probes and outlier_scores is not None:
+        reasons[outlier_scores + stain_penalty(stats, rejection) > rejection.probes.limit] = REASON_CODES.index(
+            "unfamiliar"
+        )
     for reason, values, limit, breaks in (
-        ("blur", looks.detail, rejection.min_detail, np.less),
-        ("stain", looks.brown, rejection.max_brown, np.greater),
-        ("stain", looks.stain, rejection.min_stain, np.less),
-        ("colourless", looks.colour, rejection.min_colour, np.less),
-        ("noise", looks.grain, rejection.max_grain, np.greater),
+        ("blur", stats.detail, rejection.min_detail, np.less),
+        ("stain", stats.brown, rejection.max_brown, np.greater),
+        ("stain", stats.stain, rejection.min_stain, np.less),
+        ("colourless", stats.colour, rejection.min_colour, np.less),
+        ("noise", stats.grain, rejection.max_grain, np.greater),
     ):
         if limit is not None:
             reasons[breaks(values, limit)] = REASON_CODES.index(reason)
     # Glass has no stain, focus or texture to judge: the only question is whether the model has a class for it.
-    reasons[looks.blank] = 0
+    reasons[stats.blank] = 0
     if rejection.min_marks is not None:
-        reasons[looks.blank & (looks.marks < rejection.min_marks)] = REASON_CODES.index("blank")
+        reasons[stats.blank & (stats.marks < rejection.min_marks)] = REASON_CODES.index("blank")
     return reasons
