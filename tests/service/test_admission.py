@@ -12,7 +12,7 @@ from histovote.imaging.decode import Picture
 from histovote.model.model import Model
 from histovote.service.admission import Admission
 from histovote.service.batcher import Batcher
-from histovote.service.errors import Refusal
+from histovote.service.errors import HttpError
 from histovote.service.uploads import Upload
 from tests.serving import encode, form, wait_for
 from tests.synthetic import make_tile
@@ -27,10 +27,10 @@ def test_budgets_are_never_passed_and_all_comes_back(requests):
     admission = Admission(max_bytes=1000, max_tiles=160)
     with ExitStack() as stack:
         for size, tiles in requests:
-            with suppress(Refusal):
-                ticket = stack.enter_context(admission.admit(size))
-                ticket.add_bytes(size)
-                ticket.add_images(tiles)
+            with suppress(HttpError):
+                reservation = stack.enter_context(admission.admit(size))
+                reservation.add_bytes(size)
+                reservation.add_images(tiles)
             assert admission.bytes.used <= 1000
             assert admission.tiles.used <= 160
     assert admission.bytes.used == admission.tiles.used == 0
@@ -42,11 +42,11 @@ def test_large_requests_leave_room_for_a_small_one(size, tiles):
     with ExitStack() as stack:
 
         def enter(size, tiles):
-            ticket = stack.enter_context(admission.admit(size))
-            ticket.add_bytes(size)
-            ticket.add_images(tiles)
+            reservation = stack.enter_context(admission.admit(size))
+            reservation.add_bytes(size)
+            reservation.add_images(tiles)
 
-        with pytest.raises(Refusal):
+        with pytest.raises(HttpError):
             for _ in range(20):
                 enter(size, tiles)
         enter(5, 1)
@@ -59,7 +59,7 @@ def test_a_body_larger_than_the_queue_and_a_small_one_do_not_shut_each_other_out
         large.add_bytes(2000)
         with admission.admit(50) as late:
             late.add_bytes(50)
-        with pytest.raises(Refusal), admission.admit(500):
+        with pytest.raises(HttpError), admission.admit(500):
             pass
 
 
@@ -141,7 +141,7 @@ def test_nor_does_one_when_two_regions_fail_together(client, monkeypatch):
             return await original(self, job)
         await both.wait()
         job.waiting.clear()
-        job.error = Refusal(500, "inference_failed", "Inference failed.")
+        job.error = HttpError(500, "inference_failed", "Inference failed.")
         raise job.error
 
     original = Batcher.run

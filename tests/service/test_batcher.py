@@ -6,7 +6,7 @@ from histovote.model.model import Model
 from histovote.runtime.threads import cpu_budget
 from histovote.service.admission import Admission
 from histovote.service.batcher import MAX_BATCH, Batcher
-from histovote.service.errors import Refusal
+from histovote.service.errors import HttpError
 from histovote.service.images import Job, Options
 from histovote.service.monitoring.metrics import Metrics
 from tests.serving import assert_same, encode, wait_for
@@ -22,8 +22,8 @@ class Rig:
         self.batcher = Batcher(device, Metrics())
 
     async def run(self, images, **options):
-        with Admission(10**9, 10**9).admit(0) as ticket:
-            job = Job(self.model, [(n, None, image) for n, image in enumerate(images)], Options(**options), ticket)
+        with Admission(10**9, 10**9).admit(0) as reservation:
+            job = Job(self.model, [(n, None, image) for n, image in enumerate(images)], Options(**options), reservation)
             return sorted(await self.batcher.run(job), key=lambda result: result.index)
 
     async def submit(self, images, **options):
@@ -129,7 +129,7 @@ def test_a_fault_fails_only_its_own_batch(model, gate, monkeypatch):
         doomed = await rig.submit([TILE] * 3 * ROUND, cascade=True)
         tasks.append(await rig.submit([TILE] * ROUND))
         gate.opened.set()
-        with pytest.raises(Refusal) as refusal:
+        with pytest.raises(HttpError) as refusal:
             await doomed
         assert (refusal.value.status, refusal.value.code) == (500, "inference_failed")
         return await asyncio.gather(*tasks, rig.run([TILE]))

@@ -119,7 +119,7 @@ def test_a_lost_device_shows_in_readiness_until_it_is_back(client, monkeypatch):
 
 
 def test_a_gpu_that_is_lost_while_idle_shows_in_readiness(client, monkeypatch):
-    engine = client.app.state.service.residents.default.engine
+    engine = client.app.state.service.models.default.engine
     monkeypatch.setattr("histovote.service.service._GPU_CHECK_SECONDS", 0)
     monkeypatch.setattr(engine, "run", lambda *_, **__: 1 / 0)
     monkeypatch.setattr(engine, "device", "cuda")

@@ -1,5 +1,5 @@
 """The HTTP service.
 
-A request passes `gateway` and reaches a module of `routes`. That has `uploads` read it within the bounds of
-`admission`, and `service` classify it: `residents` lends the model, and `batcher` runs it.
+A request passes `middleware` and reaches a module of `routes`. There `uploads` reads its body within the limits of
+`admission`, `model_cache` gives the model, and `batcher` runs it.
 """

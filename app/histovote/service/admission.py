@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from histovote.service.errors import Refusal
+from histovote.service.errors import HttpError
 
 MAX_WINDOWS = 50_000
 MAX_REGION_PIXELS = 1_000_000_000
@@ -27,7 +27,7 @@ class Budget:
         """Refuse an amount unless as much again, up to a share, stays free: large requests leave room for small."""
         others = self.used - held
         if others and others + amount + min(amount, self.share) > self.limit:
-            raise Refusal(503, "overloaded", "The service is at its limit. Try again shortly.")
+            raise HttpError(503, "overloaded", "The service is at its limit. Try again shortly.")
 
     def grow(self, held: int, amount: int) -> int:
         """Raise a request's holding to `amount`, if that is more, and return it."""
@@ -42,23 +42,23 @@ class Admission:
     def __init__(self, max_bytes: int, max_tiles: int) -> None:
         self.bytes = Budget(max_bytes)
         self.tiles = Budget(max_tiles)
-        self.most_bytes = max_bytes - 2 * self.bytes.share
+        self.max_request_bytes = max_bytes - 2 * self.bytes.share
         """The most that one request is charged, so that a body larger than the queue doesn't shut out small ones."""
         self.lock = threading.Lock()
 
     @contextmanager
-    def admit(self, length: int) -> Iterator["Ticket"]:
+    def admit(self, length: int) -> Iterator["Reservation"]:
         """Refuse now a body that would not fit. Bytes are charged only as they arrive, so a stall holds none."""
-        self.bytes.check(min(max(1, length), self.most_bytes))
+        self.bytes.check(min(max(1, length), self.max_request_bytes))
         self.tiles.check(min(1 + length // (3 * _TILE_PIXELS), self.tiles.share))
-        ticket = Ticket(self)
+        reservation = Reservation(self)
         try:
-            yield ticket
+            yield reservation
         finally:
-            ticket.release()
+            reservation.release()
 
 
-class Ticket:
+class Reservation:
     """What one request holds. Any thread may add to it, which raises the refusal if there is no room."""
 
     def __init__(self, admission: Admission) -> None:
@@ -70,7 +70,9 @@ class Ticket:
 
     def add_bytes(self, size: int) -> None:
         with self._admission.lock:
-            self._bytes = self._admission.bytes.grow(self._bytes, min(self._bytes + size, self._admission.most_bytes))
+            self._bytes = self._admission.bytes.grow(
+                self._bytes, min(self._bytes + size, self._admission.max_request_bytes)
+            )
 
     def add_images(self, count: int) -> None:
         """Charge a tile for each."""
@@ -103,5 +105,5 @@ class Ticket:
             self._tiles = budget.grow(self._tiles, min(self._images + self._windows + expected, budget.share))
 
 
-def _too_much(limit: str) -> Refusal:
-    return Refusal(413, "too_much_work", f"The images come to over {limit}. Send fewer in each request.")
+def _too_much(limit: str) -> HttpError:
+    return HttpError(413, "too_much_work", f"The images come to over {limit}. Send fewer in each request.")

@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from histovote.errors import HistovoteError
-from histovote.service.middleware import Gateway, handle_error
+from histovote.service.middleware import RequestMiddleware, handle_error
 from histovote.service.routes import docs, explain, health, models, page, predict, preview
 from histovote.service.routes.v2 import endpoints
 from histovote.service.routes.v2.tensors import InferRequest
@@ -42,7 +42,7 @@ def create_app(settings: Settings) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service = service
-    app.add_middleware(Gateway, api_key=settings.api_key, metrics=service.metrics)
+    app.add_middleware(RequestMiddleware, api_key=settings.api_key, metrics=service.metrics)
     for kind in (HistovoteError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, handle_error)
     for group in (predict, explain, preview, models, health, endpoints, docs, page):

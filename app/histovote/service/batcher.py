@@ -23,9 +23,9 @@ from histovote.model.results import Result, failed
 from histovote.model.scores import Scores
 from histovote.names import Device, FusionRule
 from histovote.runtime.threads import cpu_budget, pool, spread
-from histovote.service.errors import Refusal
+from histovote.service.errors import HttpError
 from histovote.service.images import Item, Job, Turn
-from histovote.service.monitoring.logs import log, trace
+from histovote.service.monitoring.logs import log, traceback_fields
 from histovote.service.monitoring.metrics import Metrics
 
 TILE_PIXELS = 1024 * 1024
@@ -60,7 +60,7 @@ class Batcher:
             await job.done.wait()
         except asyncio.CancelledError:
             with self._lock:
-                self._abandon(job, Refusal(503, "cancelled", "The request was cancelled."))
+                self._abandon(job, HttpError(503, "cancelled", "The request was cancelled."))
             # The caller must hold the model, and its place in the queue, until no thread is using them.
             await job.done.wait()
             raise
@@ -182,11 +182,11 @@ class Batcher:
         job = item.job
         with self._lock:
             try:
-                job.ticket.add_windows(count)
+                job.reservation.add_windows(count)
                 if job.options.grid:
-                    job.ticket.add_bytes(count * _GRID_BYTES)
-            except Refusal as refusal:
-                self._abandon(job, refusal)
+                    job.reservation.add_bytes(count * _GRID_BYTES)
+            except HttpError as error:
+                self._abandon(job, error)
             if not job.error:
                 job.waiting.extendleft((item, number) for number in range(count, 0, -1))
                 self._enqueue(job, count)
@@ -194,8 +194,8 @@ class Batcher:
     def _fail(self, turns: list[Turn], error: Exception) -> None:
         # The runtime's own errors say what ails the device, and it is never told a file's name.
         detail = {"message": str(error)[:500]} if type(error).__module__.startswith("onnxruntime") else {}
-        log("batch_failed", logging.ERROR, tiles=len(turns), **detail, **trace(error))
+        log("batch_failed", logging.ERROR, tiles=len(turns), **detail, **traceback_fields(error))
         with self._lock:
             self.faults += 1
             for item, _ in turns:
-                self._abandon(item.job, Refusal(500, "inference_failed", "Inference failed. The log has the cause."))
+                self._abandon(item.job, HttpError(500, "inference_failed", "Inference failed. The log has the cause."))

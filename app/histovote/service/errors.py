@@ -30,8 +30,8 @@ _MEANINGS = {
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": str(RETRY_SECONDS)}}
 
 
-class Refusal(HistovoteError):
-    """A request that the service itself turns down."""
+class HttpError(HistovoteError):
+    """An error with its HTTP status."""
 
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(code, message)
@@ -55,22 +55,22 @@ class ProtocolErrorBody(Record):
     error: str
 
 
-def as_refusal(error: Exception, registry: Path) -> Refusal:
+def to_http_error(error: Exception, registry: Path) -> HttpError:
     """Say in HTTP's terms what went wrong. Nothing here quotes a request's body."""
     match error:
-        case Refusal():
+        case HttpError():
             return error
         case NotFoundError():
-            return Refusal(404, error.code, error.message)
+            return HttpError(404, error.code, error.message)
         case ModelError() | DeviceError():
-            return Refusal(503, error.code, without_folders(error.message, registry))
+            return HttpError(503, error.code, without_folders(error.message, registry))
         case HistovoteError():
-            return Refusal(422, error.code, error.message)
+            return HttpError(422, error.code, error.message)
         case RequestValidationError():
-            return Refusal(422, "bad_option", summarise(error.errors()))
+            return HttpError(422, "bad_option", summarise(error.errors()))
         case HTTPException():
-            return Refusal(error.status_code, error.detail.lower().replace(" ", "_"), f"{error.detail}. See /docs.")
-    return Refusal(500, "internal_error", "The service failed. Its log has the details, under this request's id.")
+            return HttpError(error.status_code, error.detail.lower().replace(" ", "_"), f"{error.detail}. See /docs.")
+    return HttpError(500, "internal_error", "The service failed. Its log has the details, under this request's id.")
 
 
 def without_folders(message: str, registry: Path) -> str:
@@ -80,17 +80,17 @@ def without_folders(message: str, registry: Path) -> str:
     return message
 
 
-def summarise(faults: Any) -> str:
+def summarise(errors: Any) -> str:
     """The first of pydantic's complaints, without the value that it complains of."""
-    place = ".".join(str(step)[:40] for step in faults[0]["loc"])
-    return f"{place}: {faults[0]['msg']}".removeprefix(": ")
+    place = ".".join(str(step)[:40] for step in errors[0]["loc"])
+    return f"{place}: {errors[0]['msg']}".removeprefix(": ")
 
 
-def respond(path: str, refusal: Refusal, headers: Mapping[str, str] | None = None) -> Response:
-    body: Record = ErrorBody(error=Cause(code=refusal.code, message=refusal.message))
+def error_response(path: str, error: HttpError, headers: Mapping[str, str] | None = None) -> Response:
+    body: Record = ErrorBody(error=Cause(code=error.code, message=error.message))
     if path == "/v2" or path.startswith("/v2/"):
-        body = ProtocolErrorBody(error=refusal.message)
-    return json_response(body, refusal.status, {**_HEADERS.get(refusal.status, {}), **(headers or {})})
+        body = ProtocolErrorBody(error=error.message)
+    return json_response(body, error.status, {**_HEADERS.get(error.status, {}), **(headers or {})})
 
 
 def json_response(body: Record, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -98,7 +98,7 @@ def json_response(body: Record, status: int = 200, headers: Mapping[str, str] | 
     return Response(body.__pydantic_serializer__.to_json(body), status, headers, "application/json")
 
 
-def documented(*statuses: int, body: type[Record] = ErrorBody) -> dict[int | str, dict[str, Any]]:
+def openapi_errors(*statuses: int, body: type[Record] = ErrorBody) -> dict[int | str, dict[str, Any]]:
     """The OpenAPI entries of the errors that a route can give."""
     entries: dict[int | str, dict[str, Any]] = {}
     for status in statuses:

@@ -17,7 +17,7 @@ from histovote.model.results import Result
 from histovote.model.scores import Scores
 from histovote.names import FusionRule
 from histovote.records import Record
-from histovote.service.admission import Ticket
+from histovote.service.admission import Reservation
 
 Mpp = Annotated[float, Field(ge=MIN_MPP, le=MAX_MPP)]
 
@@ -55,11 +55,11 @@ class Job:
     """Made on the event loop. From then on it changes only under the batcher's lock."""
 
     def __init__(
-        self, model: Model, images: Iterable[tuple[int, str | None, Source]], options: Options, ticket: Ticket
+        self, model: Model, images: Iterable[tuple[int, str | None, Source]], options: Options, reservation: Reservation
     ) -> None:
         self.model = model
         self.options = options
-        self.ticket = ticket
+        self.reservation = reservation
         self.waiting: deque[Turn] = deque((Item(self, *image), 0) for image in images)
         self.running = 0
         self.queued_at: float | None = time.perf_counter()

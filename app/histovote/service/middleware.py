@@ -13,8 +13,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from histovote.service.errors import Refusal, as_refusal, respond
-from histovote.service.monitoring.logs import log, trace
+from histovote.service.errors import HttpError, error_response, to_http_error
+from histovote.service.monitoring.logs import log, traceback_fields
 from histovote.service.monitoring.metrics import Metrics
 
 KEY_HEADER = "X-API-Key"
@@ -36,22 +36,24 @@ def route_path(scope: Scope) -> str:
     return path.removeprefix(scope.get("app_root_path", scope.get("root_path", "")))
 
 
-def note(scope: Scope, **fields: object) -> None:
+def add_log_fields(scope: Scope, **fields: object) -> None:
     """Add fields to a request's line in the log."""
     scope["histovote.log"].update(fields)
 
 
 async def handle_error(request: Request, error: Exception) -> Response:
-    refusal = as_refusal(error, request.app.state.service.registry.root)
-    note(request.scope, error=refusal.code)
+    http_error = to_http_error(error, request.app.state.service.registry.root)
+    add_log_fields(request.scope, error=http_error.code)
     # A traceback's frames hold the uploads and often the error, and such a cycle could keep them for hours.
     link: BaseException | None = error
     while link:
         link.__traceback__, link = None, link.__context__
-    return respond(route_path(request.scope), refusal, error.headers if isinstance(error, HTTPException) else None)
+    return error_response(
+        route_path(request.scope), http_error, error.headers if isinstance(error, HTTPException) else None
+    )
 
 
-class Gateway:
+class RequestMiddleware:
     """Plain ASGI middleware."""
 
     def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
@@ -71,8 +73,8 @@ class Gateway:
                 self._check_key(exchange.headers)
             await self._app(scope, exchange.receive, exchange.send)
         except Exception as error:
-            if not isinstance(error, Refusal):
-                fields.update(trace(error))
+            if not isinstance(error, HttpError):
+                fields.update(traceback_fields(error))
             if not exchange.status:
                 response = await handle_error(Request(scope), error)
                 await response(scope, exchange.receive, exchange.send)
@@ -99,7 +101,7 @@ class Gateway:
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         offers = [headers.get(KEY_HEADER.lower().encode(), b""), token.strip() if scheme.lower() == b"bearer" else b""]
         if not any(hmac.compare_digest(offer, self._key) for offer in offers):
-            raise Refusal(401, "unauthorized", f"Send the API key as `{KEY_HEADER}` or `Authorization: Bearer`.")
+            raise HttpError(401, "unauthorized", f"Send the API key as `{KEY_HEADER}` or `Authorization: Bearer`.")
 
 
 class _Exchange:

@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 from histovote.errors import HistovoteError, ModelError, NotFoundError
 from histovote.model.model import Model
 from histovote.registry import Version
-from histovote.service.model_loader import Loader, Target
-from histovote.service.monitoring.logs import log, trace
+from histovote.service.model_loader import ModelLoader, Target
+from histovote.service.monitoring.logs import log, traceback_fields
 from histovote.service.monitoring.metrics import Metrics
-from histovote.service.process.allocator import return_freed
+from histovote.service.process.allocator import release_free_memory
 from histovote.service.settings import MB
 
 
 @dataclass(eq=False)
-class _Resident:
+class _Entry:
     target: Target
     model: Model
     size: int
@@ -27,10 +27,10 @@ class _Resident:
     closed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Residents:
+class ModelCache:
     """Used from the event loop alone. A version closes once no ref points to it and no request is using it."""
 
-    def __init__(self, loader: Loader, default_ref: str, max_bytes: int, metrics: Metrics) -> None:
+    def __init__(self, loader: ModelLoader, default_ref: str, max_bytes: int, metrics: Metrics) -> None:
         """Load the default model, or raise why it can't be."""
         self.default_ref = default_ref
         self.stale: dict[str, str] = {}
@@ -39,7 +39,7 @@ class Residents:
         self._max_bytes = max_bytes
         self._metrics = metrics
         self._loading = asyncio.Lock()
-        self._open: list[_Resident] = []
+        self._open: list[_Entry] = []
         target = loader.find(default_ref)
         size = loader.measure(target.version)
         self._refs = {default_ref: self._admit(target, loader.open(target.version), size)}
@@ -51,21 +51,21 @@ class Residents:
 
     def serving(self) -> dict[str, Version]:
         """The version behind each ref that has been asked for, and is still loaded."""
-        return {ref: resident.target.version for ref, resident in self._refs.items()}
+        return {ref: entry.target.version for ref, entry in self._refs.items()}
 
     @asynccontextmanager
     async def use(self, ref: str) -> AsyncIterator[Model]:
         """The model for a ref, loaded if need be. It stays open for the block, whatever the registry does."""
         if ref not in self._refs:
             await self._point(ref, await asyncio.to_thread(self._loader.find, ref))
-        resident = self._refs[ref]
-        resident.users += 1
-        resident.last_used = time.monotonic()
+        entry = self._refs[ref]
+        entry.users += 1
+        entry.last_used = time.monotonic()
         try:
-            yield resident.model
+            yield entry.model
         finally:
-            resident.users -= 1
-            self._close_if_unused(resident)
+            entry.users -= 1
+            self._close_if_unused(entry)
 
     async def follow(self, seconds: float) -> None:
         """Keep every ref in step with the registry, for ever."""
@@ -96,19 +96,26 @@ class Residents:
         if ref in self._refs and self.stale.get(ref) != message:
             self.stale[ref] = message
             model = str(self._refs[ref].target.version)
-            log("model_kept", logging.ERROR, ref=ref, model=model, message=message, **{} if foreseen else trace(error))
+            log(
+                "model_kept",
+                logging.ERROR,
+                ref=ref,
+                model=model,
+                message=message,
+                **{} if foreseen else traceback_fields(error),
+            )
 
     async def _point(self, ref: str, target: Target) -> None:
         """Make a ref serve a target. The old version answers until the new one is warm."""
-        resident = self._find(target)
-        if resident is None:
+        entry = self._find(target)
+        if entry is None:
             size = await asyncio.to_thread(self._loader.measure, target.version)
             async with self._loading:
-                resident = self._find(target)
-                if resident is None:
+                entry = self._find(target)
+                if entry is None:
                     await self._make_room(ref, target.version, size)
-                    resident = self._admit(target, await asyncio.to_thread(self._loader.open, target.version), size)
-        old, self._refs[ref] = self._refs.get(ref), resident
+                    entry = self._admit(target, await asyncio.to_thread(self._loader.open, target.version), size)
+        old, self._refs[ref] = self._refs.get(ref), entry
         if old:
             self._close_if_unused(old)
 
@@ -133,27 +140,27 @@ class Residents:
                     self._forget(name)
                 await evicted.closed.wait()
 
-    def _find(self, target: Target) -> _Resident | None:
+    def _find(self, target: Target) -> _Entry | None:
         return next((each for each in self._refs.values() if each.target == target), None)
 
-    def _admit(self, target: Target, model: Model, size: int) -> _Resident:
-        self._open.append(resident := _Resident(target, model, size))
+    def _admit(self, target: Target, model: Model, size: int) -> _Entry:
+        self._open.append(entry := _Entry(target, model, size))
         self._publish_sizes()
-        return resident
+        return entry
 
     def _forget(self, ref: str) -> None:
         self.stale.pop(ref, None)
-        if resident := self._refs.pop(ref, None):
-            self._close_if_unused(resident)
+        if entry := self._refs.pop(ref, None):
+            self._close_if_unused(entry)
 
-    def _close_if_unused(self, resident: _Resident) -> None:
-        if not resident.users and resident not in self._refs.values():
-            self._open.remove(resident)
-            resident.model.close()
-            return_freed()
-            resident.closed.set()
+    def _close_if_unused(self, entry: _Entry) -> None:
+        if not entry.users and entry not in self._refs.values():
+            self._open.remove(entry)
+            entry.model.close()
+            release_free_memory()
+            entry.closed.set()
             self._publish_sizes()
-            log("model_unloaded", model=str(resident.target.version))
+            log("model_unloaded", model=str(entry.target.version))
 
     def _publish_sizes(self) -> None:
         self._metrics.loaded.clear()

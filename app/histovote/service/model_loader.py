@@ -13,7 +13,7 @@ from histovote.registry import Registry, Version
 from histovote.registry.refs import parse_ref
 from histovote.service.monitoring.logs import log
 from histovote.service.monitoring.metrics import Metrics
-from histovote.service.process.allocator import return_freed
+from histovote.service.process.allocator import release_free_memory
 from histovote.service.settings import MB
 
 _RETRY_SECONDS = 30
@@ -32,7 +32,7 @@ class Target:
     """When the card was written. It tells apart two versions of one number, if a registry is deleted and made anew."""
 
 
-class Loader:
+class ModelLoader:
     def __init__(self, registry: Registry, device: DeviceChoice, metrics: Metrics) -> None:
         self._registry = registry
         self._device = device
@@ -76,10 +76,10 @@ class Loader:
             self._metrics.loads.labels("refused").inc()
             log("model_refused", logging.ERROR, model=str(version), error=error.code, message=error.message)
             raise
-        return_freed()
+        release_free_memory()
         self._refused.pop(version, None)
         self._metrics.loads.labels("loaded").inc()
-        self._metrics.introduce(model.card)
+        self._metrics.start_counters(model.card)
         log("model_loaded", model=str(version), device=model.device, seconds=round(time.monotonic() - started, 2))
         return model
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 
 from histovote.errors import InputError
 from histovote.imaging.decode import MAX_PIXELS, Picture, peek_size, read_image
-from histovote.service.admission import Ticket
+from histovote.service.admission import Reservation
 
 _LANES = ((8_000_000, 2), (MAX_PIXELS, 1))
 """The most pixels of an image in each lane, and how many it holds at once. A snapshot never waits for a region."""
@@ -22,10 +22,10 @@ class Regions:
         ]
 
     @asynccontextmanager
-    async def decode(self, data: bytes, ticket: Ticket) -> AsyncIterator[Picture]:
+    async def decode(self, data: bytes, reservation: Reservation) -> AsyncIterator[Picture]:
         """Wait for room, and keep it for the block. Raises InputError, or the 503 if the queue is full."""
         size = await asyncio.to_thread(count_pixels, [data])
-        ticket.expect_pixels(size)
+        reservation.expect_pixels(size)
         room, threads = next((room, threads) for pixels, room, threads in self._lanes if size <= pixels)
         async with room:
             yield await asyncio.get_running_loop().run_in_executor(threads, read_image, data)

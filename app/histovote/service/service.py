@@ -15,12 +15,12 @@ from histovote.model.integrity import self_test
 from histovote.model.model import Model
 from histovote.model.results import Result, failed
 from histovote.registry import Registry
-from histovote.service.admission import Admission, Ticket
+from histovote.service.admission import Admission, Reservation
 from histovote.service.batcher import Batcher
 from histovote.service.images import Job, Options
-from histovote.service.middleware import note
-from histovote.service.model_cache import Residents
-from histovote.service.model_loader import Loader
+from histovote.service.middleware import add_log_fields
+from histovote.service.model_cache import ModelCache
+from histovote.service.model_loader import ModelLoader
 from histovote.service.monitoring.logs import log
 from histovote.service.monitoring.metrics import Metrics
 from histovote.service.regions import Regions, count_pixels
@@ -41,39 +41,43 @@ class Service:
         self.registry = Registry(settings.registry)
         self.metrics = Metrics()
         self.admission = Admission(settings.queue_mb * MB, settings.queue_tiles)
-        loader = Loader(self.registry, settings.device, self.metrics)
-        self.residents = Residents(loader, settings.ref, settings.model_memory_mb * MB, self.metrics)
-        self.batcher = Batcher(self.residents.default.device, self.metrics)
+        loader = ModelLoader(self.registry, settings.device, self.metrics)
+        self.models = ModelCache(loader, settings.ref, settings.model_memory_mb * MB, self.metrics)
+        self.batcher = Batcher(self.models.default.device, self.metrics)
         self.regions = Regions()
         self.stopping = False
-        self.suspect = False
+        self.needs_self_test = False
         """Set when inference fails outside the batcher, to have the device tested."""
         self._fault: str | None = None
         self.metrics.queue_tiles.set_function(lambda: self.admission.tiles.used)
         self.metrics.queue_bytes.set_function(lambda: self.admission.bytes.used)
-        self.metrics.ready.set_function(lambda: self.unready is None)
+        self.metrics.ready.set_function(lambda: self.not_ready_reason is None)
 
     @property
-    def unready(self) -> str | None:
+    def not_ready_reason(self) -> str | None:
         """Why no more requests should be sent here. A full queue is no reason: it empties by itself."""
         return "The service is shutting down." if self.stopping else self._fault
 
-    def admit(self, request: Request) -> AbstractContextManager[Ticket]:
+    def admit(self, request: Request) -> AbstractContextManager[Reservation]:
         """Refuse a request before its body is read, or hold its place for the block."""
         return self.admission.admit(declared_length(request, self.settings))
 
     @asynccontextmanager
-    async def working(self, request: Request, ticket: Ticket, ref: str, images: int) -> AsyncIterator[Model]:
+    async def use_model(
+        self, request: Request, reservation: Reservation, ref: str, images: int
+    ) -> AsyncIterator[Model]:
         """Charge for the images of a body that has been read, and lend the model until the client leaves."""
-        ticket.add_images(images)
+        reservation.add_images(images)
         # In this order, a client that leaves can't interrupt a load.
-        async with self.residents.use(ref) as model, while_connected(request):
-            note(request.scope, model=f"{model.card.name}@{model.card.version}", images=images)
+        async with self.models.use(ref) as model, while_connected(request):
+            add_log_fields(request.scope, model=f"{model.card.name}@{model.card.version}", images=images)
             yield model
 
-    async def classify(self, model: Model, images: Sequence[Named], options: Options, ticket: Ticket) -> list[Result]:
+    async def classify(
+        self, model: Model, images: Sequence[Named], options: Options, reservation: Reservation
+    ) -> list[Result]:
         """A result for each image, in order."""
-        job = Job(model, ((index, *image) for index, image in enumerate(images)), options, ticket)
+        job = Job(model, ((index, *image) for index, image in enumerate(images)), options, reservation)
         results = sorted(await self.batcher.run(job), key=lambda result: result.index)
         regions = deque(
             (index, name, data)
@@ -81,22 +85,22 @@ class Service:
             if result.error and result.error.code == "too_large" and isinstance(data, bytes)
         )
         if regions:
-            for result in await self._classify_regions(model, regions, options, ticket):
+            for result in await self._classify_regions(model, regions, options, reservation):
                 results[result.index] = result
         self.metrics.count_results(model.card, results)
         return results
 
     async def _classify_regions(
-        self, model: Model, regions: deque[tuple[int, str | None, bytes]], options: Options, ticket: Ticket
+        self, model: Model, regions: deque[tuple[int, str | None, bytes]], options: Options, reservation: Reservation
     ) -> list[Result]:
         """Two at a time, so that one is decoded while the other is scored."""
-        ticket.expect_pixels(await asyncio.to_thread(count_pixels, [data for _, _, data in regions]))
+        reservation.expect_pixels(await asyncio.to_thread(count_pixels, [data for _, _, data in regions]))
         results: list[Result] = []
 
         async def classify(index: int, name: str | None, data: bytes) -> list[Result]:
             try:
-                async with self.regions.decode(data, ticket) as picture:
-                    return await self.batcher.run(Job(model, [(index, name, picture)], options, ticket))
+                async with self.regions.decode(data, reservation) as picture:
+                    return await self.batcher.run(Job(model, [(index, name, picture)], options, reservation))
             except InputError as error:
                 return [failed(index, name, error)]
 
@@ -109,7 +113,7 @@ class Service:
                 group.create_task(work())
                 group.create_task(work())
         except ExceptionGroup as errors:
-            # A job holds its error, whose traceback holds the job. The gateway breaks that cycle for the first only.
+            # A job holds its error, whose traceback holds the job. The middleware breaks that cycle for the first only.
             for other in errors.exceptions[1:]:
                 other.__traceback__ = None
             raise errors.exceptions[0] from None
@@ -119,7 +123,7 @@ class Service:
     async def running(self) -> AsyncIterator[None]:
         """Follow the registry and watch the device."""
         seconds = self.settings.poll_interval
-        tasks = [asyncio.create_task(self.residents.follow(seconds)), asyncio.create_task(self._watch_device())]
+        tasks = [asyncio.create_task(self.models.follow(seconds)), asyncio.create_task(self._watch_device())]
         try:
             yield
         finally:
@@ -131,14 +135,14 @@ class Service:
         faults, checked = 0, time.monotonic()
         while True:
             await asyncio.sleep(0.25)
-            due = self.residents.default.device == "cuda" and time.monotonic() - checked > _GPU_CHECK_SECONDS
-            if due or self._fault or self.suspect or faults != self.batcher.faults:
-                faults, self.suspect = self.batcher.faults, False
+            due = self.models.default.device == "cuda" and time.monotonic() - checked > _GPU_CHECK_SECONDS
+            if due or self._fault or self.needs_self_test or faults != self.batcher.faults:
+                faults, self.needs_self_test = self.batcher.faults, False
                 await self._check_device()
                 checked = time.monotonic()
 
     async def _check_device(self) -> None:
-        async with self.residents.use(self.residents.default_ref) as model:
+        async with self.models.use(self.models.default_ref) as model:
             test = asyncio.get_running_loop().run_in_executor(None, self_test, model.engine, model.card)
             if not (await asyncio.wait([test], timeout=_HUNG_SECONDS))[0]:
                 self._report(f"The {model.device} device does not answer.")

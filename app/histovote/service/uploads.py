@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import multipart
 from starlette.requests import Request
 
-from histovote.service.admission import Ticket
-from histovote.service.errors import Refusal
+from histovote.service.admission import Reservation
+from histovote.service.errors import HttpError
 from histovote.service.settings import MB, Settings
 
 FIELD = "files"
@@ -46,28 +46,28 @@ class Upload(NamedTuple):
 def declared_length(request: Request, settings: Settings) -> int:
     """The length that a request gives for its body (0 if it gives none), refused at once if it is past the limit."""
     if request.headers.get("content-encoding", "identity").lower() != "identity":
-        raise Refusal(415, "compressed_body", "The service takes no Content-Encoding. Send the body uncompressed.")
+        raise HttpError(415, "compressed_body", "The service takes no Content-Encoding. Send the body uncompressed.")
     length = int(request.headers.get("content-length", 0))
     _check_size(length, settings)
     return length
 
 
-async def read_body(request: Request, ticket: Ticket, settings: Settings) -> bytes:
+async def read_body(request: Request, reservation: Reservation, settings: Settings) -> bytes:
     body = io.BytesIO()
-    await _receive(request, ticket, settings, body.write)
+    await _receive(request, reservation, settings, body.write)
     return body.getvalue()
 
 
-async def read_uploads(request: Request, ticket: Ticket, settings: Settings) -> list[Upload]:
+async def read_uploads(request: Request, reservation: Reservation, settings: Settings) -> list[Upload]:
     """The files of a multipart body, or any other body as one file."""
     kind, options = multipart.parse_options_header(request.headers.get("content-type", ""))
     if kind == "multipart/form-data":
-        uploads = await _read_form(request, ticket, settings, options.get("boundary", ""))
+        uploads = await _read_form(request, reservation, settings, options.get("boundary", ""))
     else:
-        data = await read_body(request, ticket, settings)
+        data = await read_body(request, reservation, settings)
         uploads = [Upload(None, data)] if data or kind else []
     if not uploads:
-        raise Refusal(422, "no_files", f"Send images in the multipart field `{FIELD}`, or one image as the body.")
+        raise HttpError(422, "no_files", f"Send images in the multipart field `{FIELD}`, or one image as the body.")
     return uploads
 
 
@@ -87,14 +87,14 @@ async def while_connected(request: Request) -> AsyncIterator[None]:
             finally:
                 watcher.cancel()
     except TimeoutError:
-        raise Refusal(CLIENT_GONE, "client_gone", "The client left before its answer was ready.") from None
+        raise HttpError(CLIENT_GONE, "client_gone", "The client left before its answer was ready.") from None
 
 
-def ended_early() -> Refusal:
-    return Refusal(400, "incomplete_body", "The body ended early, so none of it was used.")
+def ended_early() -> HttpError:
+    return HttpError(400, "incomplete_body", "The body ended early, so none of it was used.")
 
 
-async def _read_form(request: Request, ticket: Ticket, settings: Settings, boundary: str) -> list[Upload]:
+async def _read_form(request: Request, reservation: Reservation, settings: Settings, boundary: str) -> list[Upload]:
     uploads: list[Upload] = []
     name, part = "", io.BytesIO()
 
@@ -112,9 +112,9 @@ async def _read_form(request: Request, ticket: Ticket, settings: Settings, bound
     try:
         # Latin-1 keeps a name's bytes as they came. As UTF-8, one name in a Windows code page would fail every file.
         parser = multipart.PushMultipartParser(boundary, header_charset="latin-1")
-        await _receive(request, ticket, settings, feed)
+        await _receive(request, reservation, settings, feed)
     except multipart.MultipartError as error:
-        raise Refusal(400, "bad_multipart", f"The multipart body is malformed: {error.args[0]}.") from None
+        raise HttpError(400, "bad_multipart", f"The multipart body is malformed: {error.args[0]}.") from None
     try:
         parser.close()
     except multipart.MultipartError:
@@ -122,7 +122,9 @@ async def _read_form(request: Request, ticket: Ticket, settings: Settings, bound
     return uploads
 
 
-async def _receive(request: Request, ticket: Ticket, settings: Settings, feed: Callable[[bytes], object]) -> None:
+async def _receive(
+    request: Request, reservation: Reservation, settings: Settings, feed: Callable[[bytes], object]
+) -> None:
     loop = asyncio.get_running_loop()
     deadline = loop.time() + settings.upload_timeout
     size, more = 0, True
@@ -137,10 +139,10 @@ async def _receive(request: Request, ticket: Ticket, settings: Settings, feed: C
                 if chunk := message.get("body", b""):
                     size += len(chunk)
                     _check_size(size, settings)
-                    ticket.add_bytes(len(chunk))
+                    reservation.add_bytes(len(chunk))
                     feed(chunk)
     except TimeoutError:
-        raise Refusal(
+        raise HttpError(
             408,
             "upload_timeout",
             f"An upload must end within {settings.upload_timeout:g} s (--upload-timeout), "
@@ -150,7 +152,7 @@ async def _receive(request: Request, ticket: Ticket, settings: Settings, feed: C
 
 def _check_size(size: int, settings: Settings) -> None:
     if size > settings.max_body_mb * MB:
-        raise Refusal(
+        raise HttpError(
             413,
             "body_too_large",
             f"The body is over {settings.max_body_mb:,} MB (--max-body-mb). Send fewer files in each request, "
@@ -161,12 +163,12 @@ def _check_size(size: int, settings: Settings) -> None:
 def _check_part(part: multipart.MultipartSegment, earlier: int, settings: Settings) -> None:
     # To skip a stray field would drop a file, or an option such as the mpp, without a word.
     if part.name != FIELD:
-        raise Refusal(
+        raise HttpError(
             422, "unknown_field", f"The only form field is `{FIELD}`. Options go in the query, as in ?mpp=0.25."
         )
     if earlier == settings.max_files:
         raise too_many_files(settings.max_files)
 
 
-def too_many_files(limit: int) -> Refusal:
-    return Refusal(413, "too_many_files", f"A request may hold {limit:,} images (--max-files).")
+def too_many_files(limit: int) -> HttpError:
+    return HttpError(413, "too_many_files", f"A request may hold {limit:,} images (--max-files).")

@@ -21,7 +21,7 @@ def log(event: str, level: int = logging.INFO, **fields: Any) -> None:
     _LOGGER.log(level, event, extra={"fields": fields})
 
 
-def trace(error: BaseException) -> dict[str, Any]:
+def traceback_fields(error: BaseException) -> dict[str, Any]:
     """Where an unforeseen error arose. Its message is left out, since it might quote an upload's name."""
     frames = traceback.walk_tb(error.__traceback__)
     return {
@@ -48,7 +48,7 @@ class _JsonLines(logging.Handler):
         else:
             line |= {"event": "library", "logger": record.name, "message": record.getMessage()}
         if record.exc_info and record.exc_info[1]:
-            line |= trace(record.exc_info[1])
+            line |= traceback_fields(record.exc_info[1])
         self._lines.append(json.dumps(line) + "\n")
 
     def write_until_stopped(self) -> None:

@@ -46,7 +46,7 @@ class Metrics:
         self.queue_bytes = gauge("queue_bytes", "Bytes of uploads held.")
         self.ready = gauge("ready", "1 while the service is ready.")
 
-    def introduce(self, card: Card) -> None:
+    def start_counters(self, card: Card) -> None:
         """Start a version's counters at 0: a rate can't see the first count of a series that begins at 1."""
         for verdict in VERDICTS:
             self._verdicts.labels(card.name, card.version, verdict)

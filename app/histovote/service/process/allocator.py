@@ -10,14 +10,14 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
 
-def fix_thresholds() -> None:
+def set_malloc_thresholds() -> None:
     """Reuse a batch's memory without faulting it in again, and give back a region's or a model's when it is freed."""
     if _GLIBC:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2 * MB)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 8 * MB)
 
 
-def return_freed() -> None:
+def release_free_memory() -> None:
     """Give free pages back to the system. Without this, a few swaps leave the process twice its size."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)

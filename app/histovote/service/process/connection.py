@@ -9,7 +9,7 @@ import asyncio
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from histovote.service.errors import Refusal, respond
+from histovote.service.errors import HttpError, error_response
 from histovote.service.middleware import route_path
 from histovote.service.uploads import STALL_SECONDS, ended_early
 
@@ -32,7 +32,7 @@ class Connection(HttpToolsProtocol):
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserError:
-            self._refuse(Refusal(400, "bad_request", _BAD_HTTP))
+            self._refuse(HttpError(400, "bad_request", _BAD_HTTP))
         except httptools.HttpParserUpgrade as upgrade:
             self._decline_upgrade(data[upgrade.args[0] :])
 
@@ -57,7 +57,7 @@ class Connection(HttpToolsProtocol):
         """Parse the request again, as if it had made no offer."""
         headers = [header for header in self.headers if header[0] != b"upgrade"]
         if len(headers) == len(self.headers):  # The method CONNECT.
-            return self._refuse(Refusal(400, "bad_request", _BAD_HTTP))
+            return self._refuse(HttpError(400, "bad_request", _BAD_HTTP))
         line = b"%s %s HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
         self.parser = httptools.HttpRequestParser(self)
         return self.data_received(line + _head(headers) + rest)
@@ -70,10 +70,10 @@ class Connection(HttpToolsProtocol):
         if self._headers_due:
             self._headers_due.cancel()
 
-    def _refuse(self, refusal: Refusal) -> None:
+    def _refuse(self, error: HttpError) -> None:
         path = route_path(dict(self.scope)) if self.scope and "path" in self.scope else ""
-        response = respond(path, refusal, {"Connection": "close"})
-        self.transport.write(STATUS_LINE[refusal.status] + _head(response.raw_headers) + response.body)
+        response = error_response(path, error, {"Connection": "close"})
+        self.transport.write(STATUS_LINE[error.status] + _head(response.raw_headers) + response.body)
         self.transport.close()
 
 

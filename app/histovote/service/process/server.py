@@ -12,7 +12,7 @@ import uvicorn
 from histovote.errors import HistovoteError
 from histovote.service.app import create_app
 from histovote.service.monitoring.logs import json_logs, log
-from histovote.service.process.allocator import fix_thresholds
+from histovote.service.process.allocator import set_malloc_thresholds
 from histovote.service.process.connection import Connection
 from histovote.service.service import Service
 from histovote.service.settings import Settings
@@ -35,7 +35,7 @@ class _Server(uvicorn.Server):
 def run(settings: Settings) -> None:
     """Serve until SIGTERM or Ctrl+C."""
     with json_logs(settings.log_level), _listen(settings.host, settings.port) as listener:
-        fix_thresholds()
+        set_malloc_thresholds()
         app = create_app(settings)
         config = uvicorn.Config(
             app,

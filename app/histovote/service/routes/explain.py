@@ -16,7 +16,7 @@ from histovote.names import FusionRule
 from histovote.records import Record
 from histovote.runtime.threads import pool
 from histovote.service.batcher import MAX_BATCH
-from histovote.service.errors import ErrorBody, documented, json_response
+from histovote.service.errors import ErrorBody, json_response, openapi_errors
 from histovote.service.images import Mpp
 from histovote.service.routes.predict import Ref
 from histovote.service.routes.preview import ONE_UPLOAD_OPENAPI, PNG_CONTENT, read_one_upload
@@ -52,7 +52,7 @@ _OPERATION: dict[str, Any] = {
             "description": "The maps. A PNG has the headers `X-Label` (its class, percent-encoded) and `X-Verdict`.",
             "content": PNG_CONTENT,
         },
-        **documented(400, 401, 404, 408, 413, 415, 500, 503),
+        **openapi_errors(400, 401, 404, 408, 413, 415, 500, 503),
         422: {"model": ErrorBody, "description": "The image can't be used, an option is wrong, or there is no map."},
     },
 }
@@ -60,20 +60,20 @@ _OPERATION: dict[str, Any] = {
 
 @router.post("/explain", summary="Map the evidence with the default model", **_OPERATION)
 async def explain(request: Request, question: Annotated[Question, Query()]) -> Response:
-    return await explain_with(request, service_of(request).residents.default_ref, question)
+    return await explain_with(request, service_of(request).models.default_ref, question)
 
 
 @router.post("/models/{ref}/explain", summary="Map the evidence with a named model", **_OPERATION)
 async def explain_with(request: Request, ref: Ref, question: Annotated[Question, Query()]) -> Response:
     service = service_of(request)
-    with service.admit(request) as ticket:
-        name, data = await read_one_upload(request, ticket, service.settings)
-        async with service.working(request, ticket, ref, 1) as model:
+    with service.admit(request) as reservation:
+        name, data = await read_one_upload(request, reservation, service.settings)
+        async with service.use_model(request, reservation, ref, 1) as model:
             check_choice(model.card, question.label, question.member)
-            async with service.regions.decode(data, ticket) as picture:
+            async with service.regions.decode(data, reservation) as picture:
                 image = Prepared(0, name, model.prepare(picture, question.mpp))
                 check_size(image)
-                ticket.add_windows(len(image.windows) - 1)
+                reservation.add_windows(len(image.windows) - 1)
                 # A batch at a time, so that other requests get their turns, and a client that leaves ends the work.
                 starts = range(0, len(image.windows), MAX_BATCH[model.device])
                 parts = [await _on_pool(_score, service, model, image, start) for start in starts]
@@ -86,7 +86,7 @@ def _score(service: Service, model: Model, image: Prepared, start: int) -> Part:
     try:
         part = model.score_with_maps(tiles)
     except Exception:
-        service.suspect = True
+        service.needs_self_test = True
         raise
     service.metrics.count_batch(model.card, len(tiles), time.perf_counter() - started)
     return part

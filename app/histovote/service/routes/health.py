@@ -8,7 +8,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_late
 from histovote.model.results import Identity
 from histovote.names import Device
 from histovote.records import Record
-from histovote.service.errors import documented, json_response
+from histovote.service.errors import json_response, openapi_errors
 from histovote.service.service import service_of
 
 router = APIRouter(tags=["Operations"])
@@ -42,7 +42,7 @@ async def live() -> Liveness:
 async def ready(request: Request) -> Response:
     """Whether to send work here, and the device in use."""
     service = service_of(request)
-    model, reason = service.residents.default, service.unready
+    model, reason = service.models.default, service.not_ready_reason
     body = Readiness(
         status="not_ready" if reason else "ready", device=model.device, model=model.identity, reason=reason
     )
@@ -52,7 +52,7 @@ async def ready(request: Request) -> Response:
 @router.get(
     "/metrics",
     response_class=Response,
-    responses={200: {"description": "Prometheus's text format.", "content": {"text/plain": {}}}, **documented(401)},
+    responses={200: {"description": "Prometheus's text format.", "content": {"text/plain": {}}}, **openapi_errors(401)},
 )
 async def metrics(request: Request) -> Response:
     """Requests, queue and compute time, batch sizes, verdicts and classes."""

@@ -11,7 +11,7 @@ from histovote.errors import HistovoteError, ModelError, NotFoundError
 from histovote.model.card import Card, read_card_and_digest
 from histovote.records import Record
 from histovote.registry import Registry, Version
-from histovote.service.errors import documented, json_response, without_folders
+from histovote.service.errors import json_response, openapi_errors, without_folders
 from histovote.service.routes.predict import Ref
 from histovote.service.service import Service, service_of
 
@@ -61,23 +61,23 @@ class CardAndDigest(Card):
     """The hash of the card, as every answer of this version gives it."""
 
 
-@router.get("", response_model=Listing, responses=documented(401, 503))
+@router.get("", response_model=Listing, responses=openapi_errors(401, 503))
 async def list_models(request: Request) -> Response:
     """The registry's models, and the versions that are loaded."""
     service = service_of(request)
     entries = await asyncio.to_thread(lambda: [_entry(service.registry, name) for name in service.registry.names()])
-    stale = {ref: without_folders(why, service.registry.root) for ref, why in service.residents.stale.items()}
+    stale = {ref: without_folders(why, service.registry.root) for ref, why in service.models.stale.items()}
     serving = [
         Served(ref=ref, name=version.name, version=version.number, stale=stale.get(ref))
-        for ref, version in service.residents.serving().items()
+        for ref, version in service.models.serving().items()
     ]
-    return json_response(Listing(default=service.residents.default_ref, models=entries, serving=serving))
+    return json_response(Listing(default=service.models.default_ref, models=entries, serving=serving))
 
 
-@router.get("/{ref}", response_model=CardAndDigest, responses=documented(401, 404, 422, 503))
+@router.get("/{ref}", response_model=CardAndDigest, responses=openapi_errors(401, 404, 422, 503))
 async def read_card(request: Request, ref: Ref) -> Response:
     """The card of the version that answers for this ref. Asking does not load it."""
-    version = await answering(service_of(request), ref)
+    version = await resolve_version(service_of(request), ref)
     card, digest = await asyncio.to_thread(read_card_and_digest, version.folder)
     return json_response(CardAndDigest(**dict(card), digest=digest))
 
@@ -85,17 +85,17 @@ async def read_card(request: Request, ref: Ref) -> Response:
 @router.get(
     "/{ref}/report",
     response_class=Response,
-    responses={200: {"description": "The report.", "content": {"text/html": {}}}, **documented(401, 404, 422, 503)},
+    responses={200: {"description": "The report.", "content": {"text/html": {}}}, **openapi_errors(401, 404, 422, 503)},
 )
 async def read_report(request: Request, ref: Ref) -> Response:
     """The evaluation report that was published with the version."""
-    version = await answering(service_of(request), ref)
+    version = await resolve_version(service_of(request), ref)
     return HTMLResponse(await asyncio.to_thread(_report, version), headers=_SANDBOX)
 
 
-async def answering(service: Service, ref: str) -> Version:
+async def resolve_version(service: Service, ref: str) -> Version:
     """The version that is loaded for a ref, or else the one that a request would load."""
-    return service.residents.serving().get(ref) or await asyncio.to_thread(service.registry.resolve, ref)
+    return service.models.serving().get(ref) or await asyncio.to_thread(service.registry.resolve, ref)
 
 
 def _entry(registry: Registry, name: str) -> Entry:

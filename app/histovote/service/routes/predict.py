@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from histovote.model.results import Prediction
-from histovote.service.errors import ErrorBody, documented, json_response
+from histovote.service.errors import ErrorBody, json_response, openapi_errors
 from histovote.service.images import Options
 from histovote.service.routes.examples import PREDICTION
 from histovote.service.service import service_of
@@ -25,7 +25,7 @@ _OPERATION: dict[str, Any] = {
             "description": "At least one file was classified.",
             "content": {"application/json": {"example": PREDICTION}},
         },
-        **documented(400, 401, 404, 408, 413, 415, 500, 503),
+        **openapi_errors(400, 401, 404, 408, 413, 415, 500, 503),
         422: {
             "model": Prediction | ErrorBody,
             "description": "Every file failed, an option is wrong, or no file came.",
@@ -36,15 +36,15 @@ _OPERATION: dict[str, Any] = {
 
 @router.post("/predict", summary="Classify images with the default model", **_OPERATION)
 async def predict(request: Request, options: Annotated[Options, Query()]) -> Response:
-    return await predict_with(request, service_of(request).residents.default_ref, options)
+    return await predict_with(request, service_of(request).models.default_ref, options)
 
 
 @router.post("/models/{ref}/predict", summary="Classify images with a named model", **_OPERATION)
 async def predict_with(request: Request, ref: Ref, options: Annotated[Options, Query()]) -> Response:
     service = service_of(request)
-    with service.admit(request) as ticket:
-        uploads = await read_uploads(request, ticket, service.settings)
-        async with service.working(request, ticket, ref, len(uploads)) as model:
-            results = await service.classify(model, uploads, options, ticket)
+    with service.admit(request) as reservation:
+        uploads = await read_uploads(request, reservation, service.settings)
+        async with service.use_model(request, reservation, ref, len(uploads)) as model:
+            results = await service.classify(model, uploads, options, reservation)
     prediction = Prediction(model=model.identity, fusion=model.rule(options.fusion), results=results)
     return json_response(prediction, 200 if any(result.status == "ok" for result in results) else 422)

@@ -7,8 +7,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from histovote.imaging.preview import MAX_SIDE, png_bytes, shrink
-from histovote.service.admission import Ticket
-from histovote.service.errors import ErrorBody, Refusal, documented
+from histovote.service.admission import Reservation
+from histovote.service.errors import ErrorBody, HttpError, openapi_errors
 from histovote.service.service import service_of
 from histovote.service.settings import Settings
 from histovote.service.uploads import FIELD, UPLOADS_OPENAPI, Upload, read_uploads, while_connected
@@ -20,10 +20,10 @@ ONE_UPLOAD_OPENAPI = deepcopy(UPLOADS_OPENAPI)
 ONE_UPLOAD_OPENAPI["requestBody"]["content"]["multipart/form-data"]["schema"]["properties"][FIELD]["maxItems"] = 1
 
 
-async def read_one_upload(request: Request, ticket: Ticket, settings: Settings) -> Upload:
-    first, *others = await read_uploads(request, ticket, settings)
+async def read_one_upload(request: Request, reservation: Reservation, settings: Settings) -> Upload:
+    first, *others = await read_uploads(request, reservation, settings)
     if others:
-        raise Refusal(422, "one_image", f"This route takes one image a request, not {len(others) + 1:,}.")
+        raise HttpError(422, "one_image", f"This route takes one image a request, not {len(others) + 1:,}.")
     return first
 
 
@@ -34,7 +34,7 @@ async def read_one_upload(request: Request, ticket: Ticket, settings: Settings) 
     response_class=Response,
     responses={
         200: {"description": "The image. `X-Width` and `X-Height` give its own size.", "content": PNG_CONTENT},
-        **documented(400, 401, 408, 413, 415, 503),
+        **openapi_errors(400, 401, 408, 413, 415, 503),
         422: {"model": ErrorBody, "description": "The image can't be read, or an option is wrong."},
     },
 )
@@ -44,10 +44,10 @@ async def preview(
 ) -> Response:
     """Send one image of any format that can be classified. It comes back upright, in 8-bit RGB."""
     service = service_of(request)
-    with service.admit(request) as ticket:
-        upload = await read_one_upload(request, ticket, service.settings)
-        ticket.add_images(1)
-        async with while_connected(request), service.regions.decode(upload.data, ticket) as picture:
+    with service.admit(request) as reservation:
+        upload = await read_one_upload(request, reservation, service.settings)
+        reservation.add_images(1)
+        async with while_connected(request), service.regions.decode(upload.data, reservation) as picture:
             png = await asyncio.to_thread(lambda: png_bytes(shrink(picture.pixels, side)))
     height, width = picture.pixels.shape[:2]
     return Response(png, headers={"X-Width": str(width), "X-Height": str(height)}, media_type="image/png")

@@ -13,9 +13,9 @@ from histovote.model.card import Card
 from histovote.model.model import Model
 from histovote.model.results import Result
 from histovote.records import Record
-from histovote.service.errors import ProtocolErrorBody, Refusal, documented
+from histovote.service.errors import HttpError, ProtocolErrorBody, openapi_errors
 from histovote.service.images import Options
-from histovote.service.routes.models import answering
+from histovote.service.routes.models import resolve_version
 from histovote.service.routes.predict import Ref
 from histovote.service.routes.v2 import tensors
 from histovote.service.routes.v2.tensors import Datatype, InferRequest, InferResponse, RequestParameters, bad_request
@@ -31,7 +31,7 @@ _QUICK_JSON_BYTES = 16_384
 _PARSER = ThreadPoolExecutor(1, "histovote-json")
 """Tensors in JSON are parsed one at a time, since each needs many times its own size."""
 
-_LOOK_UP = documented(401, 404, 422, 503, body=ProtocolErrorBody)
+_LOOK_UP = openapi_errors(401, 404, 422, 503, body=ProtocolErrorBody)
 _BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _INFER: dict[str, Any] = {
     "description": f"With binary tensors, the header `{tensors.LENGTH_HEADER}` gives the length of the JSON. "
@@ -40,7 +40,7 @@ _INFER: dict[str, Any] = {
     "responses": {
         200: {"content": _BINARY},
         **_LOOK_UP,
-        **documented(400, 408, 413, 415, 500, body=ProtocolErrorBody),
+        **openapi_errors(400, 408, 413, 415, 500, body=ProtocolErrorBody),
     },
     "openapi_extra": {
         "requestBody": {
@@ -74,7 +74,7 @@ class ModelMetadata(Record):
     """The order of the probabilities."""
 
 
-@router.get("", responses=documented(401, body=ProtocolErrorBody))
+@router.get("", responses=openapi_errors(401, body=ProtocolErrorBody))
 async def server_metadata(request: Request) -> ServerMetadata:
     return ServerMetadata(name="histovote", version=request.app.version, extensions=["binary_tensor_data"])
 
@@ -84,17 +84,17 @@ async def server_live() -> dict[str, bool]:
     return {"live": True}
 
 
-@router.get("/health/ready", responses=documented(503, body=ProtocolErrorBody))
+@router.get("/health/ready", responses=openapi_errors(503, body=ProtocolErrorBody))
 async def server_ready(request: Request) -> dict[str, bool]:
-    if reason := service_of(request).unready:
-        raise Refusal(503, "not_ready", reason)
+    if reason := service_of(request).not_ready_reason:
+        raise HttpError(503, "not_ready", reason)
     return {"live": True, "ready": True}
 
 
 @router.get("/models/{ref}", responses=_LOOK_UP)
 async def model_metadata(request: Request, ref: Ref) -> ModelMetadata:
     service = service_of(request)
-    version = await answering(service, ref)
+    version = await resolve_version(service, ref)
     card, versions = await asyncio.to_thread(lambda: (version.card(), service.registry.versions(version.name)))
     return ModelMetadata(
         name=card.name,
@@ -118,7 +118,7 @@ async def version_metadata(request: Request, name: str, version: Selector) -> Mo
 async def model_ready(request: Request, ref: Ref) -> dict[str, str | bool]:
     """Loads the model if need be, so this also warms one before its first request."""
     await server_ready(request)
-    async with service_of(request).residents.use(ref) as model:
+    async with service_of(request).models.use(ref) as model:
         return {"name": model.card.name, "ready": True}
 
 
@@ -132,19 +132,19 @@ async def model_infer(request: Request, ref: Ref) -> Response:
     service = service_of(request)
     if misplaced := request.query_params.keys() & Options.model_fields:
         raise bad_request(f"`{min(misplaced)}` goes in the request's `parameters`, not in the query.")
-    with service.admit(request) as ticket:
-        body = await read_body(request, ticket, service.settings)
+    with service.admit(request) as reservation:
+        body = await read_body(request, reservation, service.settings)
         asked, images = await _parse(body, request.headers.get(tensors.LENGTH_HEADER), service.settings.max_files)
         del body  # Encoded images are copies.
         options = asked.parameters or RequestParameters()
-        async with service.working(request, ticket, ref, len(images)) as model:
+        async with service.use_model(request, reservation, ref, len(images)) as model:
             wanted = _wanted(asked, options, model.card)
             _check_tiles(images, model.card)
-            results = await service.classify(model, [(None, image) for image in images], options, ticket)
+            results = await service.classify(model, [(None, image) for image in images], options, reservation)
     # A tensor has no place for an error, and a row of zeros would read as the first class.
     for result in results:
         if result.error:
-            raise Refusal(400, result.error.code, f"Element {result.index}: {result.error.message}")
+            raise HttpError(400, result.error.code, f"Element {result.index}: {result.error.message}")
     return _respond(model, asked.id, options, wanted, results)
 
 

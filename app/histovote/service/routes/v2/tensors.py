@@ -16,7 +16,7 @@ from pydantic_core import from_json
 
 from histovote.arrays import Floats, Pixels
 from histovote.records import Record
-from histovote.service.errors import Refusal, summarise
+from histovote.service.errors import HttpError, summarise
 from histovote.service.images import Options
 from histovote.service.settings import MB
 from histovote.service.uploads import too_many_files
@@ -90,8 +90,8 @@ class InferResponse(Record):
     outputs: list[Tensor]
 
 
-def bad_request(message: str) -> Refusal:
-    return Refusal(400, "bad_tensor", message)
+def bad_request(message: str) -> HttpError:
+    return HttpError(400, "bad_tensor", message)
 
 
 def json_length(body: bytes, header: str | None) -> int:
@@ -100,7 +100,7 @@ def json_length(body: bytes, header: str | None) -> int:
         raise bad_request(f"{LENGTH_HEADER} must be a number of bytes, and no more than the body's {len(body):,}.")
     length = len(body) if header is None else int(header)
     if length > MAX_JSON_BYTES:
-        raise Refusal(413, "body_too_large", f"The JSON is over {MAX_JSON_BYTES // MB} MB. Send binary tensors.")
+        raise HttpError(413, "body_too_large", f"The JSON is over {MAX_JSON_BYTES // MB} MB. Send binary tensors.")
     return length
 
 
@@ -108,7 +108,7 @@ def read_request(body: bytes, length: int, max_images: int) -> tuple[InferReques
     """A request without its data, and its tiles or its encoded images."""
     head = body[:length]
     if head.count(b"[") + head.count(b"{") > MAX_JSON_LISTS:
-        raise Refusal(
+        raise HttpError(
             413, "body_too_large", f"The JSON nests over {MAX_JSON_LISTS:,} lists. Send flat or binary tensors."
         )
     try:
