@@ -142,7 +142,7 @@ def test_no_entry_is_a_link(empty, packed):
         ({"files": {"small.onnx": None}}, "lacks 'small.onnx'"),
         ({"files": {"extra": b""}}, "does not list"),
         ({"files": {"small.onnx": b"\xff" * 9}, "edit": dict}, "not an ONNX file"),
-        ({"edit": lambda card: card.update(format=2)}, "Upgrade histovote"),
+        ({"edit": lambda card: card.update(format=3)}, "Upgrade histovote"),
         ({"edit": lambda card: card.update(version=10**9)}, "nine digits"),
         ({"edit": lambda card: card["members"][0]["graphs"]["float32"]["expected"].reverse()}, "self-test"),
         ({"method": zipfile.ZIP_BZIP2}, "not deflated"),

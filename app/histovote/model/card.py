@@ -73,7 +73,7 @@ class Member(Record):
             raise ValueError(f"member {self.name!r} has no float32 graph")
         if any((graph.encoder_file is None) != (self.encoder is None) for graph in self.graphs.values()):
             raise ValueError(
-                f"member {self.name!r} needs an encoder_file in each graph if it has an encoder, else none"
+                f"member {self.name!r} must have an encoder and its files, or neither"
             )
         return self
 
