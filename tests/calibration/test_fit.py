@@ -98,6 +98,28 @@ def test_trust_holds_on_new_tiles_under_every_rule_and_the_cascade(model, tmp_pa
         assert accuracies[1] >= accuracies[0] - 0.005
 
 
+@pytest.mark.parametrize(("per_class", "coverage"), [(3, 0.9), (5, 0.95), (15, 0.98), (50, 0.99)])
+def test_few_tiles_get_verdicts_at_the_coverage_that_they_support(model, tmp_path, per_class, coverage):
+    tiles, labels = make_tiles(per_class)
+    fitted = refitted(model, tmp_path, tiles, labels, out_of_fold=model.score(tiles).members, passes=200)
+    assert fitted.card.trust.coverage == coverage
+    assert {result.verdict for result in fitted.predict(make_tiles(2, seed=1)[0], mpp=0.5)} == {"confident"}
+    said = f"for {coverage:.0%} of tiles" in " ".join(shortfalls(fitted.card.trust, fitted.card, labels))
+    assert said == (coverage < 0.99)
+
+
+def test_out_of_fold_probabilities_are_used_in_place_of_running_the_members(model, tmp_path, monkeypatch):
+    tiles, labels = make_tiles(100)
+    unsure = model.score(tiles).members
+    unsure[::5] = np.roll(unsure[::5], 1, axis=2)
+    counts, run = [], model.engine.run
+    monkeypatch.setattr(model.engine, "run", lambda batch, *more: counts.append(len(batch)) or run(batch, *more))
+    fitted = refitted(model, tmp_path, tiles, labels, out_of_fold=unsure, passes=200)
+    assert sum(counts) <= 205
+    assert fitted.judge(fitted.score(tiles)).probabilities.max(1).mean() < 0.85
+    assert model.judge(model.score(tiles)).probabilities.max(1).mean() > 0.98
+
+
 def test_a_fit_is_repeatable(model, tmp_path):
     tiles, labels = make_tiles(10)
     fits = [(fit_trust(model, tiles, labels, tmp_path), (tmp_path / "trust.npz").read_bytes()) for _ in range(2)]
@@ -107,7 +129,7 @@ def test_a_fit_is_repeatable(model, tmp_path):
 @pytest.mark.parametrize("count", [1, 8])
 def test_a_handful_of_tiles_gives_what_it_can_and_says_what_is_missing(model, tmp_path, count):
     tiles, labels = (part[:count] for part in make_tiles(2))
-    fitted = refitted(model, tmp_path, tiles, labels)
+    fitted = refitted(model, tmp_path, tiles, labels, coverage=0.99)
     results = fitted.predict([*make_tiles(1, seed=1)[0], tiles[0][..., [0, 2, 1]]], cascade=True)
     assert [result.verdict for result in results] == ["uncertain"] * 4 + ["rejected"]
     assert all(result.plausible is None for result in results)

@@ -11,17 +11,22 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Flags, Floats, Indices
+from histovote.calibration.members import member_probabilities
 from histovote.calibration.ood.fit import MIN_TILES, fit_rejection
 from histovote.data.tile_store import Rows, in_batches
 from histovote.errors import InputError, UsageError
 from histovote.model.card import Card
 from histovote.model.fusion import evidence, floored_log, softmax
 from histovote.model.model import Model
+from histovote.model.ood.image_stats import ImageStats, image_stats
+from histovote.model.ood.rejection import reject
 from histovote.model.scores import Scores
-from histovote.model.scoring import Scorer, sureness
+from histovote.model.scoring import sureness
 from histovote.model.trust import Calibration, Cascade, Trust
 from histovote.model.verdicts import calibrated
 from histovote.names import FUSION_RULES
+
+COVERAGES = (0.99, 0.98, 0.95, 0.9)
 
 MIN_SURE = 0.85
 """However well the first member agrees with the rest, it never answers alone with less."""
@@ -45,26 +50,46 @@ def tiles_needed(coverage: float) -> int:
     return max(1, math.ceil(coverage / (1 - coverage) - 1e-9))
 
 
-def fit_trust(model: Model, tiles: Rows, labels: Indices, folder: Path, coverage: float = 0.99, seed: int = 0) -> Trust:
-    """Fit temperatures, conformal thresholds, rejection and the cascade. Arrays are written into `folder`.
+def supported_coverage(tiles: int) -> float:
+    """The highest of `COVERAGES` that this many calibration tiles can promise, or else the lowest."""
+    return next((coverage for coverage in COVERAGES if tiles_needed(coverage) <= tiles), COVERAGES[-1])
 
-    `tiles` are at the model's size, before any stain normalisation.
+
+def fit_trust(
+    model: Model,
+    tiles: Rows,
+    labels: Indices,
+    folder: Path,
+    coverage: float | None = None,
+    seed: int = 0,
+    *,
+    out_of_fold: Floats | None = None,
+    passes: int = 3000,
+) -> Trust:
+    """Fit temperatures, conformal thresholds, the cascade, rejection and the scale check. Arrays go into `folder`.
+
+    `tiles` are at the model's size, before any stain normalisation. Either no member was trained on them, or
+    `out_of_fold` holds `[N,M,C]` probabilities from cross-validation. `coverage` defaults to the highest that the
+    number of tiles supports. To fit the probes, the members run on at most `passes` altered copies of tiles.
     """
+    coverage = supported_coverage(len(labels)) if coverage is None else coverage
     tiles_needed(coverage)
     if not len(labels):
         raise InputError("no_tiles", "There are no tiles to calibrate on.")
-    rejection = fit_rejection(model, tiles, labels, folder, seed)
-    trust = Trust(tiles=len(labels), coverage=coverage, rules=dict.fromkeys(FUSION_RULES, Calibration()))
-    trust = trust.model_copy(update={"rejection": rejection})
-    scorer = Scorer(model.engine, folder, model.card.model_copy(update={"trust": trust}))
-    parts = [scorer.survey(batch) for batch in in_batches(tiles)]
-    scores, familiar = Scores.join([part[0] for part in parts]), np.concatenate([part[1] for part in parts])
+    stats = ImageStats.join([image_stats(batch) for batch in in_batches(tiles)])
+    rejection = fit_rejection(model, tiles, labels, stats, folder, seed, passes)
+    trust = Trust(
+        tiles=len(labels), coverage=coverage, rules=dict.fromkeys(FUSION_RULES, Calibration()), rejection=rejection
+    )
+    members = member_probabilities(model, tiles) if out_of_fold is None else out_of_fold.astype(np.float32)
+    scores = Scores(members, reject(stats, None, rejection), stats.blank, np.zeros_like(stats.blank))
+    familiar = scores.rejections == 0
 
     rules = {
         rule: Calibration(temperature=fit_temperature(evidence(scores.members, rule), labels)) for rule in trust.rules
     }
     trust, in_turn = trust.model_copy(update={"rules": rules}), None
-    # The cascade would let strangers through, if only the members that it spares could tell them.
+    # The cascade would let outliers through, if only the members that it spares could tell them.
     guarded = not rejection.probes or rejection.probes.first_limit is not None
     if len(model.card.members) > 1 and len(labels) >= MIN_CASCADE_TILES and guarded:
         cascade = _fit_cascade(scores, familiar, labels, calibrated(scores, model.card.fusion, trust), coverage)
@@ -88,6 +113,12 @@ def shortfalls(trust: Trust, card: Card, labels: Indices) -> list[str]:
             f"{trust.coverage * 100:g}% coverage needs {needed:,} calibration tiles, and there were {trust.tiles:,}. "
             "So `plausible` is null and no answer is `confident`. Run `histovote calibrate` with more tiles, or with "
             "a lower --coverage."
+        )
+    elif trust.coverage < COVERAGES[0] and trust.coverage == supported_coverage(trust.tiles):
+        notes.append(
+            f"With {trust.tiles:,} calibration tiles, the true class is among the plausible ones for "
+            f"{trust.coverage:.0%} of tiles. To raise that coverage to {COVERAGES[0]:.0%}, give at least "
+            f"{tiles_needed(COVERAGES[0])} tiles."
         )
     if lacking := [name for label, name in enumerate(card.classes) if label not in labels]:
         notes.append(f"The calibration tiles have no {', '.join(lacking)}: coverage says nothing of such tiles.")

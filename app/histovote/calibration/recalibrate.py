@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from histovote.arrays import Indices
-from histovote.calibration.fit import fit_trust, shortfalls, tiles_needed
+from histovote.calibration.fit import fit_trust, shortfalls, supported_coverage, tiles_needed
 from histovote.data.duplicates.hashes import SEEN_FILE, were_seen, write_seen
 from histovote.data.duplicates.search import exact_keys
 from histovote.data.labelled import LabelledTiles
@@ -39,10 +39,9 @@ class Recalibrated:
 
 
 def recalibrate(
-    model: Model, data: LabelledTiles, registry: Registry, name: str, *, coverage: float = 0.99, seed: int = 0
+    model: Model, data: LabelledTiles, registry: Registry, name: str, *, coverage: float | None = None, seed: int = 0
 ) -> Recalibrated:
     """Publish `model` as the next version of `name`, calibrated on most of `data` and measured on the rest."""
-    needed = tiles_needed(coverage)
     registry.check_publishable(name)
     data, card = data.match(model.classes), model.card
     with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
@@ -50,6 +49,7 @@ def recalibrate(
         tiles = store_tiles(data, Path(scratch) / "tiles.npy", card.tile_size, card.mpp)
         fresh, notes = _unseen(draft, tiles)
         data, tiles = data.subset(fresh), tiles.view(fresh)
+        needed = tiles_needed(supported_coverage(len(data)) if coverage is None else coverage)
         fit, test, split_notes = _split(data, tiles, needed, seed)
 
         trust = fit_trust(model, tiles.view(fit), data.labels[fit], draft, coverage, seed)

@@ -30,18 +30,18 @@ class Cascade(Record):
 
 
 class Probes(Record):
-    """Linear probes on the members' features, which tell tissue (about 0) from other textures (about 1)."""
+    """Linear probes on the members' features, which score the model's own kind of tissue low and other tiles high."""
 
     file: InnerPath
     """A NumPy archive. Under each probed member's number it holds `[F+1,K]`: K probes' weights, then their biases."""
     limit: float
-    """A tile is rejected when the members' mean score passes this on any probe."""
+    """A tile fails when the members' mean score passes this on any probe."""
     first_limit: float | None = None
-    """The first member may answer alone only below this, on its own probes. None if it has no features."""
+    """The limit for the first member's own score, for the cascade. None if that member has no features."""
 
 
 class Rejection(Record):
-    """Limits on a tile's looks and features. A limit is None where the calibration tiles themselves broke it."""
+    """Limits on a tile's image statistics and features. A limit is None where the calibration tiles broke it."""
 
     min_marks: float | None = None
     """Glass with fewer marks is rejected. None for a model that has a class for glass."""
@@ -63,6 +63,8 @@ class Trust(Record):
     rules: dict[FusionRule, Calibration]
     rejection: Rejection | None = None
     cascade: Cascade | None = None
+    scale: Probes | None = None
+    """Probes for tissue that is more or less magnified than the model's. None for a model with no mpp."""
 
     @model_validator(mode="after")
     def _has_every_rule(self) -> Self:
@@ -72,4 +74,4 @@ class Trust(Record):
 
     @property
     def files(self) -> list[str]:
-        return [self.rejection.probes.file] if self.rejection and self.rejection.probes else []
+        return [probes.file for probes in (self.rejection and self.rejection.probes, self.scale) if probes]

@@ -1,17 +1,16 @@
 """Fitting what a model rejects: limits on a tile's stats, and probes on the members' features."""
 
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from histovote.arrays import Flags, Floats, Indices, Pixels
+from histovote.calibration.members import member_features, member_probabilities
 from histovote.calibration.ood.synthetic_outliers import OUTLIERS, as_another_lab
-from histovote.data.tile_store import Rows, in_batches
-from histovote.imaging.stain import normalise
+from histovote.data.tile_store import Rows
 from histovote.model.model import Model
-from histovote.model.ood.image_stats import BLANK_MARKS, image_stats
+from histovote.model.ood.image_stats import BLANK_MARKS, ImageStats
 from histovote.model.ood.rejection import probe_scores
 from histovote.model.trust import Probes, Rejection
 
@@ -33,18 +32,15 @@ _RIDGE = 1e-4
 """For each feature, since wider members need more."""
 
 
-def fit_rejection(model: Model, tiles: Rows, labels: Indices, folder: Path, seed: int) -> Rejection:
+def fit_rejection(
+    model: Model, tiles: Rows, labels: Indices, stats: ImageStats, folder: Path, seed: int, passes: int
+) -> Rejection:
     """Rejection that passes these tiles and their like. The probes' weights are written into `folder`."""
-    stats = [image_stats(batch) for batch in in_batches(tiles)]
-
-    def joined(name: str) -> Floats:
-        return np.concatenate([getattr(part, name) for part in stats])
-
-    blank = joined("blank").astype(np.bool_)
-    limits = {f"min_{name}": _unless_broken(limit, joined(name)[~blank] < limit) for name, limit in FLOORS.items()}
-    limits |= {f"max_{name}": _unless_broken(limit, joined(name)[~blank] > limit) for name, limit in CEILINGS.items()}
-    probes = _fit_probes(model, tiles, labels, blank, folder, np.random.default_rng(seed))
-    return Rejection(min_marks=_min_marks(model, joined("marks"), blank, labels), probes=probes, **limits)
+    tissue = {name: getattr(stats, name)[~stats.blank] for name in FLOORS | CEILINGS}
+    limits = {f"min_{name}": _unless_broken(limit, tissue[name] < limit) for name, limit in FLOORS.items()}
+    limits |= {f"max_{name}": _unless_broken(limit, tissue[name] > limit) for name, limit in CEILINGS.items()}
+    probes = _fit_probes(model, tiles, labels, stats.blank, folder, np.random.default_rng(seed), passes)
+    return Rejection(min_marks=_min_marks(model, stats.marks, stats.blank, labels), probes=probes, **limits)
 
 
 def _unless_broken(limit: float, broken: Flags) -> float | None:
@@ -58,7 +54,7 @@ def _min_marks(model: Model, marks: Floats, blank: Flags, labels: Indices) -> fl
         return None
     side = model.card.tile_size
     glass = np.full((1, side, side, 3), 240, np.uint8)
-    if model.score(glass).members.sum(1).argmax() not in labels:
+    if member_probabilities(model, glass).sum(1).argmax() not in labels:
         # These tiles say nothing of the class that glass falls in, so an earlier finding stands.
         earlier = model.card.trust and model.card.trust.rejection
         return earlier.min_marks if earlier else None
@@ -66,17 +62,17 @@ def _min_marks(model: Model, marks: Floats, blank: Flags, labels: Indices) -> fl
 
 
 def _fit_probes(
-    model: Model, tiles: Rows, labels: Indices, blank: Flags, folder: Path, rng: np.random.Generator
+    model: Model, tiles: Rows, labels: Indices, blank: Flags, folder: Path, rng: np.random.Generator, passes: int
 ) -> Probes | None:
     marked = np.flatnonzero(~blank)
-    if len(marked) < MIN_TILES or not _features(model, iter(tiles[:1])):
+    if len(marked) < MIN_TILES or not member_features(model, iter(tiles[:1])):
         return None
     # Rare classes get as much say as common ones.
     weights = 1 / np.bincount(labels)[labels[marked]]
-    chosen = rng.choice(marked, min(len(marked), MAX_TILES), replace=False, p=weights / weights.sum())
+    chosen = rng.choice(marked, min(len(marked), MAX_TILES, passes // 3), replace=False, p=weights / weights.sum())
     # Every chosen tile as it is, then as other labs might show it, then strangers made from it.
     count = len(chosen)
-    made = np.arange(max(count, _MIN_MADE))
+    made = np.arange(max(count, min(_MIN_MADE, passes // 3)))
     sources = np.concatenate([np.arange(count), made % count, made % count])
     kinds = np.concatenate([np.full(count + len(made), _TISSUE), made % len(OUTLIERS)])
 
@@ -85,7 +81,7 @@ def _fit_probes(
             tile = tiles[chosen[source : source + 1]][0]
             yield tile if row < count else (as_another_lab if kind == _TISSUE else OUTLIERS[kind])(tile, rng)
 
-    features = _features(model, examples())
+    features = member_features(model, examples())
     # The limits come from scores of tiles that the scoring probes were not fitted on.
     together, first = np.zeros((2, len(kinds)), np.float32)
     for fold in range(_FOLDS):
@@ -102,19 +98,6 @@ def _fit_probes(
     # One member is a poorer judge than all, so it passes on every tile that it finds at all unusual.
     first_limit = min(limit, float(np.quantile(first[kinds == _TISSUE], 0.97))) if 0 in features else None
     return Probes(file=PROBES_FILE, limit=limit, first_limit=first_limit)
-
-
-def _features(model: Model, tiles: Iterator[Pixels]) -> dict[int, Floats]:
-    """The features of each member that has any."""
-    parts = []
-    while batch := list(islice(tiles, 64)):
-        stained = normalise(np.stack(batch), model.card.stain) if model.card.stain else np.stack(batch)
-        parts.append(model.engine.run(stained))
-    return {
-        member: np.concatenate([part[member]["features"] for part in parts])
-        for member, output in enumerate(parts[0])
-        if "features" in output
-    }
 
 
 def _ridge(features: Floats, kinds: Indices) -> Floats:

@@ -14,7 +14,12 @@ from histovote.names import DeviceChoice
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @model_option
 @click.option("--name", help="The model to publish under.  [default: REF's own, or NAME-calibrated for a bundled one]")
-@click.option("--coverage", default=0.99, metavar="SHARE", help="How often `plausible` must hold the true class.")
+@click.option(
+    "--coverage",
+    type=float,
+    metavar="SHARE",
+    help="How often `plausible` must hold the true class.  [default: 0.99, or less with under 99 tiles]",
+)
 @group_by_option
 @map_option
 @mpp_option
@@ -25,7 +30,7 @@ def calibrate(
     data: Path,
     ref: str,
     name: str | None,
-    coverage: float,
+    coverage: float | None,
     group_by: str | None,
     mapping: dict[str, str],
     mpp: float | None,

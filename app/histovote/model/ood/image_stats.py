@@ -4,7 +4,9 @@ They come from a sparse grid of lines, so they cost microseconds. Cards hold lim
 are part of card format 1.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Self
 
 import numpy as np
 
@@ -55,12 +57,15 @@ class ImageStats:
     grain: Floats
     """Change across 1 pixel as a share of that across 4. It is 1 for white noise."""
 
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+
 
 def image_stats(tiles: Pixels) -> ImageStats:
     if len(tiles) <= _CHUNK:
         return _chunk_stats(tiles)
-    parts = [vars(_chunk_stats(tiles[start : start + _CHUNK])) for start in range(0, len(tiles), _CHUNK)]
-    return ImageStats(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+    return ImageStats.join([_chunk_stats(tiles[start : start + _CHUNK]) for start in range(0, len(tiles), _CHUNK)])
 
 
 def _chunk_stats(tiles: Pixels) -> ImageStats:

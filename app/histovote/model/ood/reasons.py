@@ -11,3 +11,9 @@ REASONS = {
 }
 
 REASON_CODES = tuple(REASONS)
+
+WRONG_SCALE = (
+    "The image states no scale, and its tissue does not look like the scale that was assumed. "
+    "Give its mpp (micrometres per pixel): about 0.25 at 40x, 0.5 at 20x, 1 at 10x and 2 at 5x."
+)
+"""Why a tile that is not rejected is not `confident` either."""
