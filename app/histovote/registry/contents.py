@@ -1,12 +1,14 @@
 """What a version's folder may hold: plain files with portable names."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from histovote.errors import ModelError
 from histovote.model.paths import check_inside
 from histovote.registry.refs import is_windows_device
+
+ENCODERS_IN_VERSION = "encoders"
 
 
 def check_path(path: str) -> None:
@@ -31,9 +33,27 @@ def plain_files(folder: Path, prefix: str = "") -> Iterator[str]:
             yield relative
 
 
-def copy_files(source: Path, target: Path) -> None:
-    """Copy contents but not permissions: drafts lie in private folders, and a service may run as another user."""
+def is_encoder_file(path: str) -> bool:
+    """Whether this file of a version belongs to an encoder, and so may be shared with other versions."""
+    return path.startswith(f"{ENCODERS_IN_VERSION}/")
+
+
+def try_link(source: Path, target: Path) -> bool:
+    """Make a hard link, and say whether that could be done."""
+    try:
+        target.hardlink_to(source)
+    except OSError:  # They are on two disks, or on one that has no hard links.
+        return False
+    return True
+
+
+def copy_files(source: Path, target: Path, link: Callable[[Path, Path], bool] = try_link) -> None:
+    """Copy a version's files, but for those of its encoders that `link` can supply.
+
+    Permissions are not copied: drafts lie in private folders, and a service may run as another user.
+    """
     for relative in plain_files(source):
         check_path(relative)
         (target / relative).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / relative, target / relative)
+        if not (is_encoder_file(relative) and link(source / relative, target / relative)):
+            shutil.copyfile(source / relative, target / relative)

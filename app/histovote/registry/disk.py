@@ -1,6 +1,7 @@
 """Changes to a registry's folder that survive other writers, a kill and a full disk."""
 
 import logging
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,11 +13,20 @@ from histovote.files import writing
 
 @contextmanager
 def reading(what: str) -> Iterator[None]:
-    """The same for reading. `what` is no path, since the service passes these messages to its clients."""
+    """Report a failed read as a `ModelError`. `what` is no path, since the service shows it to its clients."""
     try:
         yield
     except OSError as error:
         raise ModelError("read_failed", f"Can't read {what}: {error.strerror or error}.") from error
+
+
+def subfolders(folder: Path) -> list[str]:
+    with reading(f"the registry's folder {folder.name!r}"):
+        try:
+            with os.scandir(folder) as entries:
+                return [entry.name for entry in entries if entry.is_dir()]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
 
 @contextmanager
@@ -27,10 +37,10 @@ def index_lock(root: Path) -> Iterator[None]:
 
 
 @contextmanager
-def staging(root: Path) -> Iterator[Path]:
+def staging(root: Path, name: str = ".staging") -> Iterator[Path]:
     """Lend one writer at a time a free, hidden path in the registry, and delete what is put there."""
-    place = root / ".staging"
-    with _lock(root, ".staging.lock"):
+    place = root / name
+    with _lock(root, f"{name}.lock"):
         _delete(place)  # A killed writer may have left it.
         try:
             yield place

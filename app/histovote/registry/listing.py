@@ -53,6 +53,7 @@ def describe_version(registry: Registry, version: Version) -> list[tuple[str, st
     trust = card.trust
     scale = f"at {card.mpp:g} mpp" if card.mpp else "with no mpp: whole images are resized"
     members = [f"{member.name} ({', '.join(member.graphs)})" for member in card.members]
+    encoders = {member.encoder.digest: member.encoder for member in card.members if member.encoder}
     return [
         ("version", str(version)),
         ("aliases", ", ".join(_aliases_of(version, registry.aliases(version.name))) or "none"),
@@ -62,6 +63,7 @@ def describe_version(registry: Registry, version: Version) -> list[tuple[str, st
         ("tile", f"{card.tile_size} px, {scale}"),
         ("stain", card.stain.method if card.stain else "not normalised"),
         ("members", ", ".join(members)),
+        *(("encoder", f"{each.name}, licence: {each.licence or 'not stated'}") for each in encoders.values()),
         ("fusion", card.fusion),
         ("trust", f"fitted on {trust.tiles:,} tiles for {trust.coverage:.1%} coverage" if trust else "not calibrated"),
         *_scalars(card.metrics, "metrics"),

@@ -12,8 +12,9 @@ from histovote.errors import ModelError, UsageError
 from histovote.files import replacing, writing
 from histovote.model.card import CARD_FILE, Card, parse_card, write_card
 from histovote.registry import disk
-from histovote.registry.contents import check_path
+from histovote.registry.contents import check_path, is_encoder_file
 from histovote.registry.registry import Registry
+from histovote.registry.sharing import SharedFiles
 from histovote.registry.version import Version
 
 MAX_BYTES = 16 << 30
@@ -70,8 +71,11 @@ def import_pack(registry: Registry, path: Path, name: str | None = None) -> Vers
         renamed = card if name is None else card.model_copy(update={"name": name})
 
         def fill(draft: Path, number: int) -> None:
+            shared = SharedFiles(registry)
             for relative, entry in entries.items():
                 (draft / relative).parent.mkdir(parents=True, exist_ok=True)
+                if is_encoder_file(relative) and shared.link(card.files[relative], draft / relative):
+                    continue
                 with (draft / relative).open("xb") as file:
                     file.writelines(_read(archive, entry, path))
             if (renamed.name, number) != (card.name, card.version):

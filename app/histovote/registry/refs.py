@@ -25,13 +25,13 @@ def is_windows_device(text: str) -> bool:
     return bool(_WINDOWS_DEVICE.fullmatch(text))
 
 
-def check_name(name: str) -> None:
+def check_name(name: str, kind: str = "a model") -> None:
     if is_windows_device(name):
-        raise UsageError("bad_name", f"{name!r} can't name a model, because Windows reserves it.")
+        raise UsageError("bad_name", f"{name!r} can't name {kind}, because Windows reserves it.")
     if not is_name(name):
         raise UsageError(
             "bad_name",
-            f"{name!r} can't name a model. Use up to 64 letters, digits, '.', '_' and '-', "
+            f"{name!r} can't name {kind}. Use up to 64 letters, digits, '.', '_' and '-', "
             "with a letter or a digit at each end.",
         )
 

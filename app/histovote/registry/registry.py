@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 import platformdirs
 
 from histovote.errors import ModelError, NotFoundError, UsageError
-from histovote.files import flush, move_durably
+from histovote.files import flush, hash_file, move_durably
 from histovote.model.card import Card
 from histovote.names import DeviceChoice
 from histovote.registry import disk
 from histovote.registry.contents import copy_files, plain_files
+from histovote.registry.encoder_store import EncoderStore
 from histovote.registry.index import read_index, write_index
 from histovote.registry.refs import DEFAULT_ALIAS, check_alias, check_name, is_name, is_number, parse_ref
+from histovote.registry.sharing import SharedFiles
 from histovote.registry.version import Version, running
 
 if TYPE_CHECKING:
@@ -31,6 +33,10 @@ class Registry:
     def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
         chosen = root or os.environ.get("HISTOVOTE_REGISTRY") or _default_root()
         self.root = Path(chosen).expanduser().absolute()
+
+    @property
+    def encoders(self) -> EncoderStore:
+        return EncoderStore(self.root, BUNDLED)
 
     def names(self) -> list[str]:
         """Every model that has a version, the bundled ones included."""
@@ -88,7 +94,8 @@ class Registry:
         from histovote.registry.graphs import check_graphs
 
         def fill(draft: Path, number: int) -> None:
-            copy_files(folder, draft)
+            shared = SharedFiles(self)
+            copy_files(folder, draft, lambda source, target: shared.link(hash_file(source), target))
             check_graphs(draft, card, set(plain_files(draft)))  # Sealing runs the graphs.
             with running(card.name):
                 seal(draft, card.model_copy(update={"version": number}))
@@ -201,17 +208,8 @@ def _default_root() -> Path:
     return platformdirs.user_data_path("histovote", appauthor=False) / "registry"
 
 
-def _subfolders(folder: Path) -> list[str]:
-    with disk.reading(f"the registry's folder {folder.name!r}"):
-        try:
-            with os.scandir(folder) as entries:
-                return [entry.name for entry in entries if entry.is_dir()]
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-
-
 def _names(root: Path) -> list[str]:
-    return [name for name in _subfolders(root) if is_name(name) and _may_hold_versions(root / name)]
+    return [name for name in disk.subfolders(root) if is_name(name) and _may_hold_versions(root / name)]
 
 
 def _may_hold_versions(model_folder: Path) -> bool:
@@ -222,7 +220,7 @@ def _may_hold_versions(model_folder: Path) -> bool:
 
 
 def _numbers(model_folder: Path) -> list[int]:
-    return sorted(int(name) for name in _subfolders(model_folder) if is_number(name))
+    return sorted(int(name) for name in disk.subfolders(model_folder) if is_number(name))
 
 
 def _listed(items: Iterable[object]) -> str:

@@ -1,0 +1,121 @@
+"""One encoder's place on disk: its record, `encoder.json`, and its graphs."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, PositiveInt, ValidationError, model_validator
+
+from histovote.errors import ModelError
+from histovote.files import hash_file
+from histovote.model.card import Encoder, Name, Sha256, digest_of
+from histovote.model.paths import InnerPath
+from histovote.names import Precision
+from histovote.records import Record
+from histovote.registry.contents import ENCODERS_IN_VERSION, plain_files, try_link
+from histovote.registry.disk import reading
+
+RECORD_FILE = "encoder.json"
+
+
+class EncoderGraph(Record):
+    """An encoder at one precision."""
+
+    file: InnerPath
+    cosine: float | None = None
+    """The lowest cosine between its embeddings and float32's, if that was measured."""
+
+
+class EncoderRecord(Record):
+    """What `encoder.json` holds."""
+
+    format: Literal[1] = 1
+    name: Name
+    description: str = ""
+    source: str = ""
+    """Where the weights came from."""
+    licence: str | None = None
+    input_size: int = Field(default=224, ge=8, le=4096)
+    embedding_size: PositiveInt
+    graphs: dict[Precision, EncoderGraph]
+    files: dict[InnerPath, Sha256] = Field(default_factory=dict)
+    """The SHA-256 of every file but this record, by the name that the graphs know it by."""
+    borrowed: dict[InnerPath, InnerPath] = Field(default_factory=dict)
+    """For a bundled encoder: those of `files` that lie in a bundled model, with their paths below `models/`."""
+
+    @model_validator(mode="after")
+    def _has_float32(self) -> Self:
+        if "float32" not in self.graphs:
+            raise ValueError("it has no float32 graph")
+        return self
+
+
+@dataclass(frozen=True)
+class StoredEncoder:
+    """An encoder in a registry."""
+
+    folder: Path
+    record: EncoderRecord
+    digest: str
+    """The SHA-256 of its record, which holds every other file's hash."""
+    bundled: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def paths(self) -> dict[str, Path]:
+        """Where each of the record's `files` lies."""
+        borrowed = self.record.borrowed if self.bundled else {}
+        return {
+            name: self.folder.parents[1] / borrowed[name] if name in borrowed else self.folder / name
+            for name in self.record.files
+        }
+
+    def for_card(self) -> Encoder:
+        """How a member on this encoder describes it."""
+        record = self.record
+        return Encoder(name=record.name, digest=self.digest, input_size=record.input_size, licence=record.licence)
+
+    def put_into(self, version_folder: Path) -> dict[Precision, str]:
+        """Give a draft version this encoder's files, and return each precision's `Graph.encoder_file`.
+
+        The files may be hard links, so they must not be written to.
+        """
+        inner = f"{ENCODERS_IN_VERSION}/{self.name}"
+        for name, path in self.paths.items():
+            target = version_folder / inner / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.unlink(missing_ok=True)
+            # A link to a bundled file would let damage to a version reach the installed package.
+            if self.bundled or not try_link(path, target):
+                shutil.copyfile(path, target)
+        return {precision: f"{inner}/{graph.file}" for precision, graph in self.record.graphs.items()}
+
+
+def read_encoder(folder: Path, *, bundled: bool = False) -> StoredEncoder:
+    what = f"the {RECORD_FILE} of the encoder {folder.name}"
+    with reading(what):
+        data = (folder / RECORD_FILE).read_bytes()
+    try:
+        record = EncoderRecord.model_validate_json(data)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = " ".join([*map(str, fault["loc"]), fault["msg"]])
+        raise ModelError("bad_encoder", f"Can't read {what}: {cause}. It is damaged or too new.") from error
+    if record.name != folder.name:
+        raise ModelError("bad_encoder", f"The folder of the encoder {folder.name} holds the encoder {record.name}.")
+    return StoredEncoder(folder, record, digest_of(data), bundled)
+
+
+def write_record(folder: Path, record: EncoderRecord) -> EncoderRecord:
+    """Give the record the hash of each file in `folder` and of each borrowed one, and write it there."""
+    paths = {name: folder / name for name in plain_files(folder) if name != RECORD_FILE}
+    paths |= {name: folder.parents[1] / path for name, path in record.borrowed.items()}
+    if missing := [graph.file for graph in record.graphs.values() if graph.file not in paths]:
+        raise ModelError("missing_file", f"The encoder's record names {missing[0]}, which is not in {folder}.")
+    record = record.model_copy(update={"files": {name: hash_file(paths[name]) for name in sorted(paths)}})
+    (folder / RECORD_FILE).write_bytes(record.model_dump_json(indent=1).encode() + b"\n")
+    return record
