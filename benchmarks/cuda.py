@@ -29,12 +29,13 @@ from benchmarks.serving.client import form_request, load
 from benchmarks.serving.process import free_port, launch
 from histovote.arrays import Floats, Indices, Pixels
 from histovote.model.card import Card
-from histovote.model.engine import run_graph, served_files
+from histovote.model.members import served_files, served_precisions
 from histovote.model.model import Model
 from histovote.names import DEFAULT_MODEL
 from histovote.registry import Registry, Version
-from histovote.runtime.cuda import CudaMembers, Tuning
-from histovote.runtime.devices import PROVIDER, why_no_gpu, why_no_libraries
+from histovote.runtime.cpu import run_graph
+from histovote.runtime.cuda import PROVIDER, CudaEngine, Tuning, load_libraries, why_no_gpu
+from histovote.runtime.graph_file import GraphFile
 
 BATCHES = {"1": [1], "32": [32], "256": [256], "1,000": [1000], "ragged": [1, 3, 7, 12, 25, 33, 50, 100, 150, 200]}
 SECONDS_TO_LOAD = 45
@@ -96,11 +97,11 @@ def compare(job: Job, run: Callable[[Pixels], list[Floats]], sizes: tuple[int, .
 def engine(job: Job, **changes: Any) -> tuple[Timer, str]:
     tuning, started = replace(Tuning(), **changes), time.perf_counter()
     files = served_files(job.version.folder, job.card, "cuda")
-    members = CudaMembers(files, job.card.tile_size, tuning)
+    members = CudaEngine([GraphFile.at(file) for file in files], job.card.tile_size, tuning)
     first = time.perf_counter() - started
     members.warm()
     note = f"loaded in {first:.1f} s, warm in {time.perf_counter() - started:.1f} s; CUDA graphs: {members.captured}"
-    run = partial(members.run, members=range(len(files)), outputs=["probabilities", "features"])
+    run = partial(members.run, outputs=["probabilities", "features"])
     gate = compare(job, lambda tiles: [each["probabilities"] for each in run(tiles)], tuning.sizes)
     return timer(run, job), f"{[file.name for file in files]} {note}\n{gate}"
 
@@ -154,7 +155,8 @@ def predict(job: Job, *, files: bool) -> tuple[Timer, str]:
     with Model.open(job.version.folder, "cpu") as on_cpu:
         pairs = list(zip(model.predict(job.tiles), on_cpu.predict(job.tiles), strict=True))
     same = np.mean([(ours.label, ours.verdict) == (theirs.label, theirs.verdict) for ours, theirs in pairs])
-    note = f"auto took {model.device}, {model.engine.precisions}; {same:.2%} of labels and verdicts are the CPU's"
+    precisions = served_precisions(model.card, model.device)
+    note = f"auto took {model.device}, {precisions}; {same:.2%} of labels and verdicts are the CPU's"
     return timer(lambda tiles: model.predict(tiffs[: len(tiles)] if files else tiles), job), note
 
 
@@ -206,8 +208,8 @@ def contend(name: str, pipe: Connection) -> None:
     logging.basicConfig(level=logging.INFO, format=f"[{name}] %(message)s")
     job = pipe.recv()
     try:
-        if "PyTorch" not in name and (problem := why_no_libraries()):
-            print(f"[{name}] {problem}", flush=True)
+        if "PyTorch" not in name:
+            load_libraries()
         tiles_a_second, note = CONTENDERS[name](job)
         tiles = np.resize(job.tiles, (1000, *job.tiles.shape[1:]))
         pipe.send(note)

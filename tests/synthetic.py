@@ -12,9 +12,9 @@ from PIL import Image
 
 from histovote.calibration.fit import fit_trust
 from histovote.model.card import Card, Graph, Member, read_card
-from histovote.model.engine import run_graph
 from histovote.model.integrity import seal
 from histovote.model.model import Model
+from histovote.runtime.cpu import run_graph
 
 CLASSES = ("tumor", "stroma", "lympho", "empty")
 MEMBERS = ("small", "medium", "large")

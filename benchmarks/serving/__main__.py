@@ -16,7 +16,7 @@ from benchmarks.serving.over_http import CASE_NAMES, time_server
 from benchmarks.serving.report import Results, plot, tables
 from benchmarks.serving.servers import SERVERS
 from benchmarks.serving.workload import prepare
-from histovote.model.engine import served_precisions
+from histovote.model.members import served_precisions
 from histovote.names import DEFAULT_MODEL
 
 

@@ -10,7 +10,8 @@ from benchmarks.serving.over_http import Figures
 from benchmarks.serving.servers import HISTOVOTE
 from benchmarks.serving.workload import Workload
 from benchmarks.serving.yardstick import time_yardstick
-from histovote.runtime.cpu import CpuMembers
+from histovote.runtime.cpu import CpuEngine
+from histovote.runtime.graph_file import GraphFile
 
 CLI_FILES = 4000
 
@@ -18,8 +19,8 @@ CLI_FILES = 4000
 def time_engine(work: Workload, seconds: float) -> Figures:
     """Tiles/s, and milliseconds for one tile."""
     tiles, card = work.tiles[:200], work.card
-    floats = CpuMembers(
-        [work.version.folder / member.graphs["float32"].file for member in card.members], card.tile_size
+    floats = CpuEngine(
+        [GraphFile(work.version.folder, member.graphs["float32"].file) for member in card.members], card.tile_size
     )
     run_floats = partial(floats.run, tiles[:64], range(len(card.members)), ["probabilities", "features"])
     with work.version.open("cpu") as model:

@@ -16,7 +16,7 @@ import onnxruntime
 from benchmarks.serving.client import form_request, tensor_request
 from benchmarks.serving.process import Running, free_port, launch
 from benchmarks.serving.workload import Workload
-from histovote.model.engine import served_files
+from histovote.model.members import served_files
 from histovote.runtime.threads import cpu_budget
 
 HISTOVOTE = str(Path(sysconfig.get_path("scripts"), "histovote"))

@@ -4,10 +4,10 @@ import pytest
 from onnx import TensorProto
 
 from histovote.errors import HistovoteError, ModelError
-from histovote.model.engine import run_graph
 from histovote.registry.onnx_import import network
 from histovote.registry.onnx_import.publish import import_onnx
 from histovote.registry.onnx_import.settings import PRESETS, Preprocessing, Settings
+from histovote.runtime.cpu import run_graph
 from tests.registry import networks
 from tests.registry.networks import SIZE, write_network
 from tests.registry.test_graphs import keep_weights_in

@@ -9,17 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from histovote.errors import DeviceError
-from histovote.model.engine import served_files
+from histovote.model.members import served_files
 from histovote.model.model import Model
 from histovote.runtime import cuda
-from histovote.runtime.cuda import CudaMembers, Tuning, plan_batches
-from histovote.runtime.devices import why_no_gpu, why_no_libraries
+from histovote.runtime.cuda import CudaEngine, Tuning, plan_batches, why_no_gpu
+from histovote.runtime.graph_file import GraphFile
 from tests.synthetic import make_tiles
 
 TILES = make_tiles(40)[0]
 OUTPUTS = ("probabilities", "features", "class_maps")
 
-needs_gpu = pytest.mark.skipif(bool(why_no_gpu() or why_no_libraries()), reason="needs a GPU")
+needs_gpu = pytest.mark.skipif(bool(why_no_gpu()), reason="needs a GPU")
 
 
 @pytest.fixture(params=["stand-in", pytest.param("gpu", marks=needs_gpu)])
@@ -27,15 +27,8 @@ def load(request, model, monkeypatch):
     if request.param == "stand-in":
         monkeypatch.setattr(cuda, "PROVIDER", "CPUExecutionProvider")
         monkeypatch.setattr(cuda, "MEMORY", "cpu")
-    loaded = []
-
-    def load(**tuning):
-        loaded.append(CudaMembers(served_files(model.folder, model.card, "cuda"), TILES.shape[1], Tuning(**tuning)))
-        return loaded[-1]
-
-    yield load
-    for members in loaded:
-        members.close()
+    graphs = [GraphFile.at(path) for path in served_files(model.folder, model.card, "cuda")]
+    return lambda **tuning: CudaEngine(graphs, TILES.shape[1], Tuning(**tuning))
 
 
 def assert_like_the_cpu(found, model, tiles, members=(0, 1, 2)):

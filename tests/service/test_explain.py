@@ -4,9 +4,9 @@ import socket
 import numpy as np
 import pytest
 import schemathesis
+from histovote.model.engine import Engine
 from PIL import Image
 
-from histovote.model.engine import Engine
 from histovote.model.explain import maps as evidence
 from tests.model.mapless import write_version_without_a_map
 from tests.serving import assert_same, encode, form, wait_for

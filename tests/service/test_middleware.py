@@ -1,8 +1,8 @@
 import re
 
 import pytest
-
 from histovote.model.engine import Engine
+
 from histovote.service.service import Service
 from tests.serving import encode, form, metric, wait_for
 from tests.synthetic import make_tile

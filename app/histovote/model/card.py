@@ -72,9 +72,7 @@ class Member(Record):
         if "float32" not in self.graphs:
             raise ValueError(f"member {self.name!r} has no float32 graph")
         if any((graph.encoder_file is None) != (self.encoder is None) for graph in self.graphs.values()):
-            raise ValueError(
-                f"member {self.name!r} must have an encoder and its files, or neither"
-            )
+            raise ValueError(f"member {self.name!r} must have an encoder and its files, or neither")
         return self
 
 

@@ -8,10 +8,12 @@ import numpy as np
 from histovote.arrays import Floats, Pixels
 from histovote.errors import ModelError
 from histovote.files import hash_file
-from histovote.model.card import CARD_FILE, Card, Graph, write_card
-from histovote.model.engine import Engine, run_graph
+from histovote.model.card import CARD_FILE, Card, Graph, Member, write_card
+from histovote.model.members import Members, served_precisions
 from histovote.model.paths import check_inside
 from histovote.names import Precision
+from histovote.runtime.engine import Engine
+from histovote.runtime.graph_file import changed_file
 
 TEST_TILES = 4
 
@@ -52,8 +54,10 @@ def seal(folder: Path, card: Card) -> Card:
         raise ModelError("missing_file", f"The card names {missing[0]}, which is not in {folder}.")
     tiles = self_test_tiles(card.tile_size)
 
-    def answered(graph: Graph) -> Graph:
-        probabilities = run_graph(folder / graph.file, tiles).get("probabilities")
+    def answered(member: Member, precision: Precision) -> Graph:
+        graph = member.graphs[precision]
+        alone = Members(folder, card.model_copy(update={"members": [member]}), "cpu", files, [precision])
+        probabilities = alone.run(tiles)[0].get("probabilities")
         if probabilities is None or not _are_probabilities(probabilities, len(card.classes)):
             raise ModelError(
                 "bad_graph", f"{graph.file} does not give `probabilities` over {len(card.classes)} classes."
@@ -61,7 +65,7 @@ def seal(folder: Path, card: Card) -> Card:
         return graph.model_copy(update={"expected": [[float(f"{p:.4g}") for p in row] for row in probabilities]})
 
     members = [
-        member.model_copy(update={"graphs": {precision: answered(graph) for precision, graph in member.graphs.items()}})
+        member.model_copy(update={"graphs": {precision: answered(member, precision) for precision in member.graphs}})
         for member in card.members
     ]
     sealed = card.model_copy(update={"files": files, "members": members})
@@ -90,13 +94,13 @@ def check_files(folder: Path, card: Card) -> None:
         except OSError as error:
             raise ModelError("missing_file", f"Can't read {path}: {error.strerror}.") from error
         if found != expected:
-            raise ModelError("corrupt_file", f"{path} does not match its hash in the card: it is corrupt or changed.")
+            raise changed_file(path)
 
 
 def self_test(engine: Engine, card: Card) -> None:
     """Raise ModelError unless each member, on this device and at the precision served, answers as it did."""
     outputs = engine.run(self_test_tiles(card.tile_size), outputs=("probabilities",))
-    for member, precision, output in zip(card.members, engine.precisions, outputs, strict=True):
+    for member, precision, output in zip(card.members, served_precisions(card, engine.device), outputs, strict=True):
         found, expected = output["probabilities"], np.array(member.graphs[precision].expected, np.float32)
         if (
             found.shape != expected.shape

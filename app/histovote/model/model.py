@@ -8,37 +8,46 @@ from typing import Self
 import numpy as np
 
 from histovote.arrays import Floats, Pixels
+from histovote.errors import ModelError
 from histovote.imaging.decode import Source, read_image
 from histovote.imaging.resample import check_mpp
 from histovote.imaging.windows import Windows, cut_windows
 from histovote.model.card import Card, card_bytes, digest_of, read_card_and_digest
 from histovote.model.describe import Prepared, describe
-from histovote.model.engine import Engine
 from histovote.model.explain.maps import Evidence, explain
 from histovote.model.fusion import check_rule
 from histovote.model.integrity import check_files, self_test
+from histovote.model.members import Members
 from histovote.model.results import Identity, Result
 from histovote.model.scores import Scores
 from histovote.model.scoring import Scorer
 from histovote.model.streaming import answer_ahead, tile_batches
 from histovote.model.verdicts import Judgement, judge
 from histovote.names import Device, DeviceChoice, FusionRule
+from histovote.runtime.engine import Engine, on_device
 
 
 class Model:
     """An ensemble, ready to classify. Any thread may call it."""
 
-    def __init__(self, folder: Path, card: Card, device: DeviceChoice = "auto", digest: str | None = None) -> None:
-        """Load without any check, as for a draft in training. `open` is for published versions."""
+    def __init__(
+        self, folder: Path, card: Card, device: DeviceChoice | Engine = "auto", digest: str | None = None
+    ) -> None:
+        """Load a draft in training, whose files are not checked. `open` is for published versions.
+
+        In place of a device, an Engine that already holds the members may be given.
+        """
         self.folder = folder
         self.card = card
         self.digest = digest or digest_of(card_bytes(card))
         self.identity = Identity(name=card.name, version=card.version, digest=self.digest)
-        self.engine = Engine(folder, card, device)
-        self._scorer = Scorer(self.engine, folder, card)
+        hashes = card.files if digest else None
+        engine = on_device(partial(Members, folder, card, hashes=hashes), device) if isinstance(device, str) else device
+        self.device: Device = engine.device
+        self._loaded: Scorer | None = Scorer(engine, folder, card)
 
     @classmethod
-    def open(cls, folder: Path, device: DeviceChoice = "auto") -> Self:
+    def open(cls, folder: Path, device: DeviceChoice | Engine = "auto") -> Self:
         """Load the version in `folder`, if its files match their hashes and its members pass the self-test."""
         card, digest = read_card_and_digest(folder)
         check_files(folder, card)
@@ -52,8 +61,14 @@ class Model:
         return model
 
     @property
-    def device(self) -> Device:
-        return self.engine.device
+    def engine(self) -> Engine:
+        return self._scorer.engine
+
+    @property
+    def _scorer(self) -> Scorer:
+        if (scorer := self._loaded) is None:
+            raise ModelError("model_closed", "This model has been closed. Load it again.")
+        return scorer
 
     @property
     def classes(self) -> list[str]:
@@ -61,7 +76,7 @@ class Model:
 
     def close(self) -> None:
         """Free the members' memory."""
-        self.engine.close()
+        self._loaded = None
 
     def __enter__(self) -> Self:
         return self

@@ -10,12 +10,12 @@ from histovote.arrays import Flags, Floats, Pixels
 from histovote.errors import InputError, ModelError
 from histovote.imaging.stain import normalise
 from histovote.model.card import Card
-from histovote.model.engine import Engine
 from histovote.model.fusion import floored_log, softmax
 from histovote.model.ood.image_stats import ImageStats, image_stats
 from histovote.model.ood.rejection import probe_scores, read_probes, reject, stain_penalty
 from histovote.model.scores import Scores
 from histovote.model.trust import Cascade, Rejection
+from histovote.runtime.engine import Engine
 from histovote.runtime.threads import pool
 
 
@@ -35,7 +35,7 @@ class Scorer:
     """Turns tiles into `Scores`, as a card says."""
 
     def __init__(self, engine: Engine, folder: Path, card: Card) -> None:
-        self._engine = engine
+        self.engine = engine
         self._card = card
         self._cascade = card.trust and card.trust.cascade
         self._rejection = (card.trust and card.trust.rejection) or Rejection()
@@ -65,7 +65,7 @@ class Scorer:
         """Raise ModelError unless the probes fit the members' features."""
         if not (probes := self._rejection.probes):
             return
-        outputs = self._engine.run(tiles)
+        outputs = self.engine.run(tiles)
         kinds = max((weights.shape[-1:] for weights in self._probes.values()), default=())
         wanted = {n: (out["features"].shape[1] + 1, *kinds) for n, out in enumerate(outputs) if "features" in out}
         found = {member: weights.shape for member, weights in self._probes.items()}
@@ -113,7 +113,7 @@ class Scorer:
         return familiar
 
     def _read(self, tiles: Pixels, members: Sequence[int], *more: str) -> Reading:
-        outputs = self._engine.run(tiles, members, ("probabilities", "features")[: 2 if self._probes else 1] + more)
+        outputs = self.engine.run(tiles, members, ("probabilities", "features")[: 2 if self._probes else 1] + more)
         features = {
             member: output["features"]
             for member, output in zip(members, outputs, strict=True)

@@ -11,6 +11,8 @@ import numpy as np
 import onnxruntime
 
 from histovote.arrays import Floats, Pixels
+from histovote.names import Device
+from histovote.runtime.graph_file import GraphFile, session_options
 from histovote.runtime.threads import cpu_budget, spread
 
 Outputs = dict[str, Floats]
@@ -19,24 +21,32 @@ CHUNK_PIXELS = 100_000
 """The most pixels in one run: 4 tiles of 150 px. This also bounds the memory that a session's arena keeps."""
 
 
-def session_options() -> onnxruntime.SessionOptions:
-    """What sessions share on any device: no thread pool of their own, and no log, since errors are raised too."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 4
-    return options
-
-
 class CpuGraph:
-    """One ONNX file, or its bytes, loaded on the CPU."""
+    """One ONNX graph, loaded on the CPU."""
 
-    def __init__(self, graph: Path | bytes) -> None:
-        self.session = onnxruntime.InferenceSession(graph, session_options(), ["CPUExecutionProvider"])
-        self.outputs: list[str] = [output.name for output in self.session.get_outputs()]
+    def __init__(self, graph: GraphFile | Path | bytes) -> None:
+        options, providers = session_options(), ["CPUExecutionProvider"]
+        if isinstance(graph, bytes):
+            self.session = onnxruntime.InferenceSession(graph, options, providers)
+        else:
+            self.session = (GraphFile.at(graph) if isinstance(graph, Path) else graph).session(options, providers)
+        self.inputs: list[str] = [each.name for each in self.session.get_inputs()]
+        self.outputs: list[str] = [each.name for each in self.session.get_outputs()]
 
     def run(self, tiles: Pixels) -> Outputs:
         """Every output, for any number of tiles."""
         return run_graphs([self], tiles, self.outputs)[0]
+
+    def feed(self, values: Outputs, outputs: Sequence[str]) -> Outputs:
+        """Those of `outputs` that the graph has, in one run on those of `values` that it takes."""
+        names = [name for name in outputs if name in self.outputs]
+        inputs = {name: values[name] for name in self.inputs}
+        return dict(zip(names, self.session.run(names, inputs), strict=True)) if names else {}
+
+
+def run_graph(path: Path, tiles: Pixels) -> Outputs:
+    """Every output of one ONNX file."""
+    return CpuGraph(path).run(tiles)
 
 
 def run_graphs(graphs: Sequence[CpuGraph], tiles: Pixels, outputs: Sequence[str]) -> list[Outputs]:
@@ -63,19 +73,23 @@ def run_graphs(graphs: Sequence[CpuGraph], tiles: Pixels, outputs: Sequence[str]
     ]
 
 
-class CpuMembers:
-    """A model's members on the CPU, the cheapest first."""
+class CpuEngine:
+    """The Engine for the CPU. Give it the cheapest graph first."""
 
-    def __init__(self, paths: Sequence[Path], tile_size: int) -> None:
-        self._graphs = [CpuGraph(path) for path in paths]
+    device: Device = "cpu"
+
+    def __init__(self, graphs: Sequence[GraphFile], tile_size: int) -> None:
+        self._graphs = [CpuGraph(graph) for graph in graphs]
         self._tile_size = tile_size
 
-    def run(self, tiles: Pixels, members: Sequence[int], outputs: Sequence[str]) -> list[Outputs]:
-        return run_graphs([self._graphs[index] for index in members], tiles, outputs)
+    def run(
+        self,
+        tiles: Pixels,
+        graphs: Sequence[int] | None = None,
+        outputs: Sequence[str] = ("probabilities", "features"),
+    ) -> list[Outputs]:
+        return run_graphs(self._graphs if graphs is None else [self._graphs[n] for n in graphs], tiles, outputs)
 
     def warm(self) -> None:
         blank = np.zeros((cpu_budget(), self._tile_size, self._tile_size, 3), np.uint8)
-        run_graphs(self._graphs, blank, ["probabilities"])
-
-    def close(self) -> None:
-        self._graphs = []
+        run_graphs(self._graphs, blank, [graph.outputs[0] for graph in self._graphs])

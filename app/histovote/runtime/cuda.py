@@ -4,11 +4,16 @@ A new batch size makes cuDNN plan every convolution again, so each member has a 
 The members share one uint8 upload, and each replays its kernels as one CUDA graph, on a stream of its own.
 """
 
+import contextlib
+import ctypes
+import io
 import logging
+import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,14 +21,16 @@ import onnxruntime
 from onnxruntime import OrtValue
 
 from histovote.arrays import Pixels
-from histovote.errors import DeviceError
-from histovote.runtime.cpu import Outputs, session_options
-from histovote.runtime.devices import PROVIDER
+from histovote.errors import DeviceError, ModelError
+from histovote.names import Device
+from histovote.runtime.cpu import Outputs
+from histovote.runtime.graph_file import GraphFile, session_options
 
 log = logging.getLogger(__name__)
 
 Answer = TypeVar("Answer")
 
+PROVIDER = "CUDAExecutionProvider"
 MEMORY = "cuda"
 
 # ONNX Runtime keeps a CUDA graph for the thread that captured it, and a capture fails if any other thread uses CUDA
@@ -42,6 +49,31 @@ class Tuning:
     """The layout that tensor cores read."""
 
 
+@cache
+def why_no_gpu() -> str | None:
+    """What rules a GPU out, or None. It asks the driver, since the runtime lists CUDA even where there is none."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return "no NVIDIA driver is installed (a container needs --gpus all)"
+    count = ctypes.c_int(0)
+    if (status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) or not count.value:
+        return f"the NVIDIA driver finds no usable GPU (CUDA status {status}; see nvidia-smi and CUDA_VISIBLE_DEVICES)"
+    return None
+
+
+@cache
+def load_libraries() -> None:
+    """Load the CUDA libraries, from pip's packages or the system. Only making a session shows whether they work."""
+    if PROVIDER not in onnxruntime.get_available_providers():
+        raise RuntimeError(
+            "this ONNX Runtime has no CUDA. Uninstall onnxruntime, then reinstall onnxruntime-gpu"
+        )
+    # It prints, and that would end up among the results of `histovote predict`.
+    with contextlib.redirect_stdout(io.StringIO()):
+        onnxruntime.preload_dlls()
+
+
 def plan_batches(count: int, sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
     """The start and size of each run. Two runs of a smaller size cost less than one mostly of padding."""
     start = 0
@@ -54,7 +86,7 @@ def plan_batches(count: int, sizes: Sequence[int]) -> Iterator[tuple[int, int]]:
 class _BoundGraph:
     """One member at one batch size, bound to buffers that never move."""
 
-    def __init__(self, path: Path, tiles: OrtValue, tuning: Tuning, capture: bool) -> None:
+    def __init__(self, graph: GraphFile, tiles: OrtValue, tuning: Tuning, capture: bool) -> None:
         size = tiles.shape()[0]
         options = session_options()
         options.add_free_dimension_override_by_name("N", size)
@@ -65,7 +97,7 @@ class _BoundGraph:
             "cudnn_conv_algo_search": "HEURISTIC",
             "arena_extend_strategy": "kSameAsRequested",
         }
-        self.session = onnxruntime.InferenceSession(path, options, [(PROVIDER, settings)], enable_fallback=False)
+        self.session = graph.session(options, [(PROVIDER, settings)])
         if PROVIDER not in self.session.get_providers():
             raise RuntimeError("ONNX Runtime could not start its CUDA provider")
         self.captured = capture
@@ -83,20 +115,20 @@ class _BoundGraph:
 class _Batch:
     """Every member at one batch size."""
 
-    def __init__(self, paths: Sequence[Path], shape: tuple[int, ...], tuning: Tuning) -> None:
+    def __init__(self, graphs: Sequence[GraphFile], shape: tuple[int, ...], tuning: Tuning) -> None:
         self.shape = shape
         self.tiles = OrtValue.ortvalue_from_numpy(np.zeros(shape, np.uint8), MEMORY, 0)
-        self.graphs = [self._bind(path, tuning) for path in paths]
+        self.graphs = [self._bind(graph, tuning) for graph in graphs]
         self.no_wait = onnxruntime.RunOptions()
         self.no_wait.add_run_config_entry("disable_synchronize_execution_providers", "1")
 
-    def _bind(self, path: Path, tuning: Tuning) -> _BoundGraph:
+    def _bind(self, graph: GraphFile, tuning: Tuning) -> _BoundGraph:
         if tuning.capture:
             try:
-                return _BoundGraph(path, self.tiles, tuning, capture=True)
+                return _BoundGraph(graph, self.tiles, tuning, capture=True)
             except Exception as error:  # Such as a graph with an operator that runs only on the CPU.
-                log.info("%s runs without a CUDA graph: %s", path.name, error)
-        return _BoundGraph(path, self.tiles, tuning, capture=False)
+                log.info("%s runs without a CUDA graph: %s", graph.name, error)
+        return _BoundGraph(graph, self.tiles, tuning, capture=False)
 
     def run(self, tiles: Pixels, members: Sequence[int], outputs: Sequence[str]) -> list[Outputs]:
         count = len(tiles)
@@ -115,22 +147,30 @@ class _Batch:
         ]
 
 
-class CudaMembers:
-    """A model's members on the first visible GPU. Raises DeviceError whenever CUDA fails: it never falls back."""
+class CudaEngine:
+    """The Engine for the first visible GPU. Raises DeviceError whenever CUDA fails: it never falls back."""
 
-    def __init__(self, paths: Sequence[Path], tile_size: int, tuning: Tuning | None = None) -> None:
-        self._paths, self._tile_size, self._tuning = paths, tile_size, tuning or Tuning()
+    device: Device = "cuda"
+
+    def __init__(self, graphs: Sequence[GraphFile], tile_size: int, tuning: Tuning | None = None) -> None:
+        self._graphs, self._tile_size, self._tuning = graphs, tile_size, tuning or Tuning()
         self._sizes = list(self._tuning.sizes)
         self._batches: dict[int, _Batch] = {}
-        _on_gpu_thread(self._load, self._sizes[0])
+        weakref.finalize(self, _gpu_thread.submit, self._batches.clear).atexit = False
+        _on_gpu_thread(self._start)
 
     @property
     def captured(self) -> dict[int, list[bool]]:
         """For each batch size that is loaded, which members replay a CUDA graph."""
         return {size: [graph.captured for graph in batch.graphs] for size, batch in self._batches.items()}
 
-    def run(self, tiles: Pixels, members: Sequence[int], outputs: Sequence[str]) -> list[Outputs]:
-        runs = _on_gpu_thread(self._run, tiles, members, outputs)
+    def run(
+        self,
+        tiles: Pixels,
+        graphs: Sequence[int] | None = None,
+        outputs: Sequence[str] = ("probabilities", "features"),
+    ) -> list[Outputs]:
+        runs = _on_gpu_thread(self._run, tiles, range(len(self._graphs)) if graphs is None else graphs, outputs)
         return [
             {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
             for parts in zip(*runs, strict=True)
@@ -140,14 +180,20 @@ class CudaMembers:
         for size in list(self._sizes):
             _on_gpu_thread(self._load, size)
 
-    def close(self) -> None:
-        _on_gpu_thread(self._batches.clear)
+    def _start(self) -> None:
+        load_libraries()
+        try:
+            self._load(self._sizes[0])
+        except ModelError:
+            raise
+        except Exception as error:
+            raise RuntimeError(f"{error}. If its libraries are missing, install histovote[cuda]") from error
 
     def _load(self, size: int) -> bool:
         """Whether this batch size works. One that a small GPU has no room for is given up."""
         if size in self._sizes and size not in self._batches:
             try:
-                self._batches[size] = _Batch(self._paths, (size, self._tile_size, self._tile_size, 3), self._tuning)
+                self._batches[size] = _Batch(self._graphs, (size, self._tile_size, self._tile_size, 3), self._tuning)
             except Exception as error:
                 if size == self._sizes[0]:
                     raise
@@ -165,5 +211,7 @@ class CudaMembers:
 def _on_gpu_thread(function: Callable[..., Answer], *arguments: Any) -> Answer:
     try:
         return _gpu_thread.submit(function, *arguments).result()
+    except ModelError:
+        raise
     except Exception as error:  # ONNX Runtime's errors share no base class.
         raise DeviceError("gpu_failed", f"CUDA failed: {error}") from error

@@ -7,8 +7,7 @@ import pytest
 import tensorflow as tf
 
 from histovote.errors import ModelError
-from histovote.model.engine import run_graph
-from histovote.runtime.cpu import CpuGraph
+from histovote.runtime.cpu import CpuGraph, run_graph
 from histovote_train.export import export_member
 from histovote_train.export import member as exporting
 from tests.training.export.networks import HELD_OUT, HELD_OUT_LABELS, SIZE, TILES, TRUNKS, network

@@ -13,7 +13,7 @@ import tensorflow as tf
 import tf2onnx
 
 from histovote.errors import ModelError
-from histovote.runtime.cpu import session_options
+from histovote.runtime.graph_file import session_options
 from histovote_train.export.class_maps import class_maps, dense_head
 from histovote_train.export.colour import widen_colour_maths
 from histovote_train.export.draft import OPSET, Draft
