@@ -1,7 +1,7 @@
 """What the commands that take labelled tiles share."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,7 @@ import click
 
 from histovote.errors import UsageError
 from histovote.names import DeviceChoice, FusionRule
+from histovote.progress import Progress
 
 if TYPE_CHECKING:
     from histovote.data.labelled import LabelledTiles
@@ -37,11 +38,54 @@ map_option: Callable[[Any], Any] = click.option(
 )
 
 
-def read_tiles(path: Path, group_by: str | None, part: str | None = None, mpp: float | None = None) -> "LabelledTiles":
-    """Read the tiles, by default a ready-made test part, and tell the user how they were read."""
-    from histovote.data.labelled import read_labelled
+def _parse_columns(_: click.Context, __: click.Parameter, pairs: Sequence[str]) -> dict[str, str]:
+    columns: dict[str, str] = {}
+    for pair in pairs:
+        role, sign, heading = (text.strip() for text in pair.partition("="))
+        if not sign:
+            raise click.BadParameter(f"{pair!r} is not ROLE=HEADER, such as label=grade.")
+        if columns.setdefault(role.lower(), heading) != heading:
+            raise click.BadParameter(f"{role!r} is given twice.")
+    return columns
 
-    data = read_labelled(path, group_by)
+
+column_option: Callable[[Any], Any] = click.option(
+    "--column",
+    "columns",
+    metavar="ROLE=HEADER",
+    multiple=True,
+    callback=_parse_columns,
+    help="Which column of a CSV holds the path, label, group, mpp or split. Repeat it for more.",
+)
+exclude_option: Callable[[Any], Any] = click.option(
+    "--exclude",
+    metavar="GLOB",
+    multiple=True,
+    help="Leave out the paths below DATA that match, as in '*/label/*'. Repeat it for more.",
+)
+grades_option: Callable[[Any], Any] = click.option(
+    "--grades",
+    metavar="LOWEST,...,HIGHEST",
+    callback=lambda _, __, text: tuple(filter(None, map(str.strip, (text or "").split(",")))),
+    help="The classes are grades, in this order. The report then has weighted kappa.",
+)
+
+
+def read_tiles(
+    path: Path,
+    group_by: str | None,
+    part: str | None = None,
+    mpp: float | None = None,
+    *,
+    exclude: Sequence[str] = (),
+    columns: Mapping[str, str] | None = None,
+    grades: Sequence[str] = (),
+) -> "LabelledTiles":
+    """Read the tiles, by default a ready-made test part, and tell the user how they were read."""
+    with Progress({"Listing the tiles": 1}):
+        from histovote.data.labelled import read_labelled
+
+        data = read_labelled(path, group_by, exclude=exclude, columns=columns, grades=grades)
     if part is None and data.parts:
         part = next((name for name in ("test", "validation") if name in data.parts), None)
     if part and part != "all":

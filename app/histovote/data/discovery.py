@@ -1,34 +1,120 @@
 """One row per tile, from class folders, from a CSV, or from class folders with a CSV inside."""
 
+import fnmatch
+import re
 from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from histovote.data.class_names import class_name
-from histovote.data.tables import PARTS, Part, Row, read_csv
-from histovote.errors import InputError
-from histovote.imaging.files import IMAGE_SUFFIXES, find_images
+from histovote.data.masks import check_no_masks
+from histovote.data.tables import top_lines
+from histovote.data.tile_table import PARTS, Part, Row, read_tile_table
+from histovote.errors import InputError, UsageError
+from histovote.imaging.files import IMAGE_SUFFIXES, find_images, is_junk
 
 LABELS_FILE = "labels.csv"
 
+_Listing = tuple[list[Row], list[str]]
 
-def list_tiles(path: Path) -> tuple[list[Row], list[str]]:
+
+def list_tiles(path: Path, exclude: Sequence[str], columns: Mapping[str, str]) -> _Listing:
     """The tiles of a folder or a CSV, and notes for the user on how they were read."""
-    if not path.is_dir():
-        if path.suffix.lower() in IMAGE_SUFFIXES | {".xlsx", ".xls", ".ods", ".zip"}:
+    root = path if path.is_dir() else path.parent
+    is_excluded = _matcher(exclude, root)
+    images = cache(lambda: find_images(root))
+    try:
+        if path.is_dir():
+            rows, notes = _list_folder(path, images(), is_excluded, columns)
+        elif path.suffix.lower() in IMAGE_SUFFIXES | {".xlsx", ".xls", ".ods", ".zip"}:
             raise InputError("bad_csv", f"{path} is not a CSV. Give a folder of class folders, or a CSV of path,label.")
-        return read_csv(path)
-    images = find_images(path)
-    file = next((child for child in sorted(path.iterdir()) if child.name.lower() == LABELS_FILE), None)
-    if file is None:
-        return _list_folders(path, images)
+        else:
+            rows, notes = read_tile_table(path, columns, images, is_excluded)
+    except InputError as error:
+        # Masks have their tiles' names, and their folders look like classes.
+        if error.code in ("ambiguous_name", "bad_layout"):
+            check_no_masks(root, [image for image in images() if not is_excluded(image)])
+        raise
+    if not rows:
+        raise InputError("no_tiles", f"--exclude leaves none of the tiles of {path}.")
+    check_no_masks(root, [row.path for row in rows])
+    if exclude:
+        notes.append(f"Images that --exclude leaves out: {sum(map(is_excluded, images())):,}.")
+    return rows, notes
 
-    listed, notes = read_csv(file)
-    if not _describes_folders(listed, images, path):
+
+def _matcher(globs: Sequence[str], root: Path) -> Callable[[Path], bool]:
+    """A glob matches a path below `root`, its end, or one of its folders. `*` also matches slashes."""
+    tidied = [
+        glob.replace("\\", "/").removeprefix("./").removeprefix(f"{root.as_posix()}/").strip("/") for glob in globs
+    ]
+    forms = [form for glob in tidied for form in (glob, f"*/{glob}", f"*/{glob}/*")]
+    pattern = re.compile("|".join(map(fnmatch.translate, forms)))
+    return lambda path: bool(globs and pattern.match(f"/{relative_name(path, root)}"))
+
+
+def relative_name(path: Path, root: Path) -> str:
+    """A path from `root`, with forward slashes. One that lies elsewhere stays whole."""
+    depth = len(root.parts)
+    return "/".join(path.parts[depth:]) if path.parts[:depth] == root.parts and depth else path.as_posix()
+
+
+def _list_folder(
+    root: Path, found: list[Path], is_excluded: Callable[[Path], bool], columns: Mapping[str, str]
+) -> _Listing:
+    images = [image for image in found if not is_excluded(image)]
+    if found and not images:
+        return [], []
+    tables, failure = _read_tables(root, found, is_excluded, columns)
+    if len(tables) != 1:
+        several = f"{' and '.join(file.name for file in tables)} each list tiles. To use one, give it as DATA."
+        if tables:
+            failure = InputError("several_tables", several)
+        if columns:
+            raise failure or UsageError("bad_column", f"--column needs a CSV, and none in {root} lists its tiles.")
+        if failure and len({image.parts[len(root.parts)] for image in images if image.parent != root}) < 2:
+            raise failure
+        rows, notes = _list_class_folders(root, images)
+        return rows, [
+            *notes,
+            "The folders give the classes, and no CSV is used. To use one, give it as DATA.",
+        ] if failure else notes
+
+    ((file, (listed, notes)),) = tables.items()
+    if not _describes_folders(listed, images, root):
+        if unlisted := len(set(images) - {row.path for row in listed}):
+            notes.append(f"Images that it does not list, and are left out: {unlisted:,}.")
         return listed, [f"{file.name} gives the tiles and their classes.", *notes]
-    rows, folder_notes = _list_folders(path, images)
+    rows, folder_notes = _list_class_folders(root, images)
     rows, join_notes = _join(rows, listed, file)
     return rows, [*folder_notes, *join_notes, *notes]
+
+
+def _read_tables(
+    root: Path, images: list[Path], is_excluded: Callable[[Path], bool], columns: Mapping[str, str]
+) -> tuple[dict[Path, _Listing], InputError | None]:
+    """`labels.csv`, or else each CSV in `root` that labels most of its images. And why one that might can't be read."""
+    files = [file for file in sorted(root.iterdir()) if file.suffix.lower() in (".csv", ".tsv")]
+    files = [file for file in files if not (is_junk(file.name) or is_excluded(file))]
+    if named := [file for file in files if file.name.lower() == LABELS_FILE]:
+        return {named[0]: read_tile_table(named[0], columns, lambda: images, is_excluded)}, None
+    tables, failure, kept = {}, None, {image for image in images if not is_excluded(image)}
+    for file in files:
+        try:
+            # A model's answers have paths and labels too.
+            if not any("verdict" in cells for _, (_, cells) in top_lines(file)):
+                rows, notes = read_tile_table(file, columns, lambda: images, is_excluded)
+                if 2 * sum(row.path in kept for row in rows) > len(kept):
+                    tables[file] = rows, notes
+                else:
+                    failure = InputError(
+                        "no_tiles", f"{file.name} lists under half of the images. Give it as DATA to use it."
+                    )
+        except InputError as error:
+            failure = error
+    return tables, failure
 
 
 def _describes_folders(listed: list[Row], images: list[Path], root: Path) -> bool:
@@ -41,7 +127,7 @@ def _describes_folders(listed: list[Row], images: list[Path], root: Path) -> boo
     return 2 * sum(agree) > len(agree)
 
 
-def _join(rows: list[Row], listed: list[Row], file: Path) -> tuple[list[Row], list[str]]:
+def _join(rows: list[Row], listed: list[Row], file: Path) -> _Listing:
     """Add the CSV's groups, scales and parts. People relabel a tile by moving it, so a moved one is known by name."""
     by_path = {row.path: row for row in listed}
     counts = Counter(row.path.name for row in listed)
@@ -65,7 +151,7 @@ def _join(rows: list[Row], listed: list[Row], file: Path) -> tuple[list[Row], li
     return joined, notes
 
 
-def _list_folders(root: Path, images: list[Path]) -> tuple[list[Row], list[str]]:
+def _list_class_folders(root: Path, images: list[Path]) -> _Listing:
     """The tiles under `CLASS/`, `PART/CLASS/` or `CLASS/PART/`, at any depth, and notes for the user."""
     places = sorted(path.parts[len(root.parts) :] for path in images)
     tops = {place[0] for place in places if len(place) > 1}

@@ -1,4 +1,4 @@
-"""Labelled tiles: where each is, its class, and what is known of its origin. No pixels are read here."""
+"""Labelled tiles: where each is, its class, and what is known of its origin."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,8 +10,8 @@ import numpy as np
 
 from histovote.arrays import Indices
 from histovote.data.class_names import class_name, name_classes, tidy
-from histovote.data.discovery import list_tiles
-from histovote.data.tables import Part, Row
+from histovote.data.discovery import list_tiles, relative_name
+from histovote.data.tile_table import Part, Row
 from histovote.errors import InputError, UsageError
 from histovote.imaging.resample import check_mpp
 
@@ -29,9 +29,25 @@ class LabelledTiles:
     root: Path = Path()
     notes: tuple[str, ...] = ()
     """What the user should know about how the data was read. They may hold class names, never a tile's name."""
+    grades: tuple[str, ...] = ()
+    """Where the classes have an order: their names, from the lowest grade to the highest."""
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    @property
+    def ordinal(self) -> bool:
+        return bool(self.grades)
+
+    def in_order(self, grades: Sequence[str]) -> "LabelledTiles":
+        """With the classes as grades in this order, lowest first. A grade may have no tiles."""
+        names = tuple(tidy(name) if tidy(name) in self.classes else class_name(name) for name in grades)
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise UsageError("bad_grades", f"--grades has {twice[0]!r} twice.")
+        _check_graded(self.classes, names, "data")
+        classes = tuple(name for name in names if name in self.classes)
+        places = np.array([classes.index(name) for name in self.classes], dtype=np.intp)
+        return replace(self, labels=places[self.labels], classes=classes, grades=names)
 
     def subset(self, indices: Indices | Sequence[int]) -> "LabelledTiles":
         """These tiles, in this order. The classes stay as they are."""
@@ -72,7 +88,11 @@ class LabelledTiles:
         bare = [class_name(name) for name in classes]
         places = {name: place for place, name in enumerate(bare) if bare.count(name) == 1}
         places |= {tidy(name): place for place, name in enumerate(classes)}
-        moves = np.array([places.get(tidy(renamed.get(name, name)), -1) for name in self.classes], dtype=np.intp)
+
+        def place_of(name: str) -> int:
+            return places.get(tidy(renamed.get(name, name)), -1)
+
+        moves = np.array([place_of(name) for name in self.classes], dtype=np.intp)
         unknown = [self.classes[label] for label in np.unique(self.labels) if moves[label] < 0]
         if unknown:
             raise InputError(
@@ -80,37 +100,63 @@ class LabelledTiles:
                 f"The model has no class {', '.join(map(repr, unknown))}. Its classes are {', '.join(classes)}. "
                 f"Say which is which with --map {unknown[0]}=CLASS, or rename the folder.",
             )
-        return replace(self, labels=moves[self.labels], classes=tuple(classes))
+        grades = tuple(dict.fromkeys(classes[place] for place in map(place_of, self.grades) if place >= 0))
+        if self.grades:
+            _check_graded(classes, grades, "model")
+        return replace(self, labels=moves[self.labels], classes=tuple(classes), grades=grades)
 
     def names(self) -> list[str]:
         """Each tile's path from the data's root, with forward slashes."""
-        return [_relative(path, self.root) for path in self.paths]
+        return [relative_name(path, self.root) for path in self.paths]
 
 
-def read_labelled(path: Path | str, group_by: str | None = None) -> LabelledTiles:
-    """Read class folders or a CSV. `group_by` finds each tile's group in its path, and overrides a CSV's groups."""
+def read_labelled(
+    path: Path | str,
+    group_by: str | None = None,
+    *,
+    exclude: Sequence[str] = (),
+    columns: Mapping[str, str] | None = None,
+    grades: Sequence[str] = (),
+) -> LabelledTiles:
+    """Read class folders or a CSV.
+
+    `group_by` finds each tile's group in its path, and overrides a CSV's groups. `exclude` holds globs of paths to
+    leave out, `columns` a CSV's heading for each role, and `grades` the classes in order, lowest first.
+    """
     path = Path(path)
     if not path.exists():
         raise InputError("not_found", f"There is no folder or CSV at {path}.")
     root = path if path.is_dir() else path.parent
-    rows, notes = list_tiles(path)
+    rows, notes = list_tiles(path, [exclude] if isinstance(exclude, str) else exclude, columns or {})
     if group_by is not None:
-        groups = _find_groups([_relative(row.path, root) for row in rows], group_by)
+        groups = _find_groups([relative_name(row.path, root) for row in rows], group_by)
         if any(row.group for row in rows):
             notes.append("--group-by gives the groups, in place of the CSV's.")
         rows = [replace(row, group=group) for row, group in zip(rows, groups, strict=True)]
     classes, names, naming = name_classes((row.label, row.part) for row in rows)
     places = {name: place for place, name in enumerate(classes)}
-    return LabelledTiles(
+    # Read apart, `P1` and `p1` could fall on both sides of a split.
+    spellings = {tidy(row.group): row.group for row in reversed(rows) if row.group}
+    data = LabelledTiles(
         paths=tuple(row.path for row in rows),
         labels=np.array([places[names[row.label]] for row in rows], dtype=np.intp),
         classes=classes,
-        groups=_all_or_none([row.group for row in rows], rows, "group"),
+        groups=_all_or_none([row.group and spellings[tidy(row.group)] for row in rows], rows, "group"),
         parts=_all_or_none([row.part for row in rows], rows, "split"),
         mpp=tuple(row.mpp for row in rows) if any(row.mpp for row in rows) else None,
         root=root,
         notes=(*notes, *naming),
     )
+    return data.in_order(grades) if grades else data
+
+
+def _check_graded(classes: Sequence[str], grades: Sequence[str], owner: str) -> None:
+    if missing := [name for name in classes if name not in grades]:
+        raise UsageError(
+            "bad_grades",
+            f"--grades lacks {', '.join(map(repr, missing))}. List all of the {owner}'s classes, from the lowest grade "
+            f"to the highest, with commas between. They are {', '.join(classes)}.",
+        )
 
 
 def _find_groups(names: list[str], group_by: str) -> list[str]:
@@ -144,8 +190,3 @@ def _find(name: str, classes: Sequence[str], owner: str) -> int:
         if spelling in known:
             return known.index(spelling)
     raise UsageError("unknown_class", f"{owner} has no class {name!r}. Its classes are {', '.join(classes)}.")
-
-
-def _relative(path: Path, root: Path) -> str:
-    depth = len(root.parts)
-    return "/".join(path.parts[depth:]) if path.parts[:depth] == root.parts and depth else path.as_posix()

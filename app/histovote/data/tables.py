@@ -1,127 +1,151 @@
-"""A CSV of tiles, as people type it and as spreadsheets save it."""
+"""The one CSV reader, for tables as people type them and as spreadsheets save them."""
 
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from histovote.errors import HistovoteError, InputError
-from histovote.imaging.files import IMAGE_SUFFIXES
-from histovote.imaging.resample import check_mpp
+from histovote.errors import InputError, UsageError
 
-Part = Literal["train", "validation", "test"]
+Headings = Mapping[str, Sequence[str]]
+"""For each role, patterns for its column's heading, best first. A heading is matched in lower case, without its
+spaces and punctuation. Two columns that match one pattern are ambiguous."""
+Line = tuple[int, list[str]]
 
-PARTS: dict[str, Part] = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-# Each column, and the headings that it answers to, best first.
-_HEADINGS = {
-    "path": ("path", "filepath", "file", "filename", "imagepath", "image", "tile"),
-    "label": ("label", "class", "classname", "category"),
-    "group": ("group", "groupid", "patient", "patientid", "case", "caseid", "slide", "slideid"),
-    "mpp": ("mpp",),
-    "split": ("split",),
-}
-# Read as names, these would make a class of unlabelled tiles, or one group of unrelated ones.
-_MISSING = frozenset({"NA", "N/A", "#N/A", "NAN", "NULL", "#REF!", "#VALUE!", "?"})
+GROUP_HEADINGS = (
+    *(
+        "group",
+        "groupid",
+        "patient",
+        "patientid",
+        "(patient|subject|participant|donor)(id|no|nr|num|number|code|name)?",
+    ),
+    *("case", "caseid", "case(no|nr|num|number|code|name)"),
+)
+"""For a column of patients."""
+MISSING = frozenset({"NA", "N/A", "#N/A", "NAN", "NULL", "#REF!", "#VALUE!", "?"})
+"""What spreadsheets and people write, in any case, for no value."""
+
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
-    """One tile, before its label is tidied."""
+@dataclass(frozen=True)
+class Table:
+    file: Path
+    header: list[str]
+    """Empty where the file has none."""
+    columns: dict[str, int]
+    """The place of each role that was found."""
+    lines: list[Line]
+    """Each line's number and its cells, which are trimmed, and as many as the header's."""
 
-    path: Path
-    label: str
-    group: str | None = None
-    mpp: float | None = None
-    part: Part | None = None
+    def records(self) -> Iterator[tuple[int, dict[str, str]]]:
+        """Each line's number, and its cells by role."""
+        for number, cells in self.lines:
+            yield number, {role: cells[place] for role, place in self.columns.items()}
+
+    def error(self, number: int, problem: str) -> InputError:
+        return InputError("bad_csv", f"{self.file}, line {number}: {problem}")
 
 
-def read_csv(file: Path) -> tuple[list[Row], list[str]]:
-    """The tiles of a CSV of `path,label[,group][,mpp][,split]`, and notes for the user."""
+def read_table(
+    file: Path, headings: Headings, required: Collection[str], chosen: Mapping[str, str] | None = None
+) -> Table:
+    """Read a CSV whose header has the `required` roles. Titles, empty lines and repeats of the header are skipped.
+
+    `chosen` holds the user's `--column ROLE=HEADER` choices; an empty one leaves the role out. It is None for a
+    command that has no such option.
+    """
+    patterns = dict(headings)
+    for role, heading in (chosen or {}).items():
+        if role not in headings:
+            raise UsageError("bad_column", f"--column has no role {role!r}. The roles are {', '.join(headings)}.")
+        patterns[role] = [re.escape(_plain(heading))] if heading else []
+    named = [role for role, heading in (chosen or {}).items() if heading]
+    found = [
+        (delimiter, number, cells, _find_columns(cells, patterns, named))
+        for delimiter, (number, cells) in top_lines(file)
+    ]
+    wanted = dict.fromkeys([*required, *named])
+    nothing: tuple[str, int, list[str], dict[str, list[int]]] = ("", 0, [], {})
+    # The delimiter and the header are those that give the most roles.
+    delimiter, start, header, places = max(
+        found, key=lambda each: (len(wanted.keys() & each[3]), len(each[3]), len(each[2]), -each[1]), default=nothing
+    )
+
+    def advice(role: str) -> str:
+        return f"Head one {role!r}." if chosen is None else f"Say which with --column {role}=HEADER."
+
+    if missing := [role for role in wanted if role not in places]:
+        what = repr(chosen[missing[0]]) if chosen and missing[0] in named else f"for the {missing[0]}"
+        has = f"Its columns are {', '.join(map(repr, header))}. {advice(missing[0])}" if header else "It is empty."
+        raise InputError("no_header", f"{file} has no header with a column {what}. {has}")
+    for role, rivals in places.items():
+        if len(rivals) > 1:
+            names = " or ".join(repr(header[place]) for place in rivals)
+            raise InputError("ambiguous_column", f"In {file}, the {role} could be {names}. {advice(role)}")
+    return read_lines(file, delimiter, {role: rivals[0] for role, rivals in places.items()}, header, start)
+
+
+def top_lines(file: Path) -> list[tuple[str, Line]]:
+    """The lines that could be the header, as each delimiter would split them."""
+    top = "\n".join(_read_text(file).split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN])
+    return [(delimiter, line) for delimiter in _DELIMITERS for line in _split(top, delimiter, file)]
+
+
+def read_lines(
+    file: Path, delimiter: str, columns: dict[str, int], header: Sequence[str] = (), start: int = 0
+) -> Table:
+    """The table below line `start`, whose columns are known."""
+    table = Table(file, list(header), columns, [])
+    width = len(header or columns)
+    for number, cells in _split(_read_text(file), delimiter, file):
+        if number <= start or cells == table.header:
+            continue
+        if any(cells[width:]):
+            problem = f"it has more cells than the first line. Put quotes round a name with {delimiter!r} in it."
+            raise table.error(number, problem)
+        cells = cells[:width] + [""] * (width - len(cells))
+        if any("\n" in cells[place] for place in columns.values()):
+            raise table.error(number, "a cell runs over several lines. Look for a quote that is not closed.")
+        table.lines.append((number, cells))
+    return table
+
+
+def _read_text(file: Path) -> str:
     try:
-        columns, lines, notes = _read_table(file.read_text(encoding="utf-8-sig"), file)
-        rows = [_read_row(cells, columns, file, number) for number, cells in lines]
+        return file.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError("bad_csv", f"{file} is not UTF-8 text. In a spreadsheet, save it as 'CSV UTF-8'.") from error
-    except (csv.Error, OSError) as error:
-        raise InputError("bad_csv", f"Can't read {file}: {error}") from error
-    if not rows:
-        raise InputError("no_tiles", f"{file} lists no tiles.")
-    first: dict[Path, Row] = {}
-    for row, (number, _) in zip(rows, lines, strict=True):
-        if first.setdefault(row.path, row) != row:
-            raise InputError("bad_csv", f"{file}, line {number}: an earlier line says something else of {row.path}.")
-    if len(first) < len(rows):
-        notes.append(f"Lines that repeat another, and are left out: {len(rows) - len(first):,}.")
-    return list(first.values()), notes
+    except OSError as error:
+        raise InputError("bad_csv", f"Can't read {file}: {error.strerror}.") from error
 
 
-def _read_table(text: str, file: Path) -> tuple[dict[str, int], list[tuple[int, list[str]]], list[str]]:
-    """Where each column is, and the numbered lines of data. The delimiter is the one that gives a header."""
-    top = "\n".join(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN])
-    for delimiter in _DELIMITERS:
-        for header, cells in _lines(top, delimiter):
-            columns = _find_columns(cells)
-            if "path" in columns and "label" in columns:
-                lines = [(number, row) for number, row in _lines(text, delimiter) if number > header and row != cells]
-                if long := next((number for number, row in lines if any(row[len(cells) :])), None):
-                    problem = f"it has more cells than the header. Put quotes round a name with {delimiter!r} in it."
-                    raise InputError("bad_csv", f"{file}, line {long}: {problem}")
-                heading = cells[columns["group"]] if "group" in columns else "group"
-                notes = [f"The column {heading!r} gives the groups."] if heading.lower() != "group" else []
-                return columns, lines, notes
-    for delimiter in _DELIMITERS:
-        _, cells = next(_lines(top, delimiter), (0, []))
-        if len(cells) in (2, 3) and Path(cells[0]).suffix.lower() in IMAGE_SUFFIXES:
-            return dict(zip(_HEADINGS, range(len(cells)), strict=False)), list(_lines(text, delimiter)), []
-    raise InputError("no_header", f"{file} has no header with the columns path and label (then group, mpp, split).")
-
-
-def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _split(text: str, delimiter: str, file: Path) -> Iterator[Line]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        if any(stripped := [cell.strip() for cell in cells]):
-            yield reader.line_num, stripped
+    try:
+        for cells in reader:
+            if any(trimmed := [cell.strip() for cell in cells]):
+                yield reader.line_num, trimmed
+    except csv.Error as error:
+        raise InputError("bad_csv", f"Can't read {file}, line {reader.line_num}: {error}.") from error
 
 
-def _find_columns(cells: Sequence[str]) -> dict[str, int]:
-    headings = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
-    found = {column: [headings.index(way) for way in ways if way in headings] for column, ways in _HEADINGS.items()}
-    return {column: places[0] for column, places in found.items() if places}
+def _plain(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.casefold()) or heading
 
 
-def _read_row(cells: list[str], columns: dict[str, int], file: Path, number: int) -> Row:
-    def refuse(problem: str) -> InputError:
-        return InputError("bad_csv", f"{file}, line {number}: {problem}")
-
-    values = {column: cells[place] if place < len(cells) else "" for column, place in columns.items()}
-    for column in ("path", "label"):
-        if not values[column]:
-            raise refuse(f"the {column} is empty. Fill it in, or delete the line.")
-    for column in ("label", "group"):
-        if values.get(column, "").upper() in _MISSING:
-            raise refuse(
-                f"the {column} is {values[column]!r}, which usually means none. Give it a name, or delete the line."
-            )
-    if any("\n" in value for value in values.values()):
-        raise refuse("a cell runs over several lines. Look for a quote that is not closed.")
-    split = values.get("split", "").lower()
-    if split and split not in PARTS:
-        raise refuse(f"the split {values['split']!r} is not train, validation or test.")
-    mpp = None
-    if values.get("mpp"):
-        try:
-            mpp = float(values["mpp"].replace(",", "."))
-            check_mpp(mpp)
-        except (ValueError, HistovoteError) as error:
-            raise refuse(f"{values['mpp']!r} is no mpp. Give micrometres per pixel, such as 0.5.") from error
-    path = file.parent / values["path"].replace("\\", "/")
-    return Row(path, values["label"], values.get("group") or None, mpp, PARTS.get(split))
+def _find_columns(cells: Sequence[str], patterns: Headings, first: Collection[str]) -> dict[str, list[int]]:
+    """The columns that match each role's best pattern. A column serves one role, and the `first` roles choose first."""
+    free = {place: _plain(cell) for place, cell in enumerate(cells)}
+    found = {}
+    for role in sorted(patterns, key=lambda role: role not in first):
+        for pattern in patterns[role]:
+            if places := [place for place, heading in free.items() if re.fullmatch(pattern, heading)]:
+                found[role] = places
+                free = {place: heading for place, heading in free.items() if place not in places}
+                break
+    return found

@@ -13,7 +13,7 @@ from scipy.optimize import minimize
 
 from histovote.arrays import Floats, Indices, Pixels, evenly
 from histovote.data.groups import gather
-from histovote.data.splits.stratify import Unit, deal
+from histovote.data.splits.stratify import Unit, stratify
 from histovote.data.tile_store import Rows
 from histovote.model.fusion import floored_log, softmax
 
@@ -42,7 +42,7 @@ def crossed_baseline(features: Floats, labels: Indices, owners: Indices, classes
     if len(units) < 2 or len(set(labels.tolist())) < 2:
         return None
     probabilities = np.empty((len(labels), classes), np.float32)
-    for fold in filter(None, deal(units, [1.0] * _FOLDS, "colour", first_has_all=False)):
+    for fold in filter(None, stratify(units, [1.0] * _FOLDS, "colour", first_has_all=False)):
         tested = [tile for unit in fold for tile in unit.tiles]
         rest = np.setdiff1d(np.arange(len(labels)), tested)
         rest = rest[evenly(len(rest), _MOST_TILES)]

@@ -10,7 +10,7 @@ from histovote.arrays import Indices
 from histovote.data.duplicates.search import find_copies
 from histovote.data.groups import gather, join, numbered
 from histovote.data.labelled import LabelledTiles
-from histovote.data.splits.stratify import Unit, deal
+from histovote.data.splits.stratify import Unit, stratify
 from histovote.data.tile_store import Rows
 from histovote.errors import InputError, UsageError
 
@@ -35,19 +35,23 @@ def split_tiles(
     seed: int,
     by_group: bool = True,
     leak_guard: bool = True,
+    copies: Indices | None = None,
 ) -> Split:
-    """Hold out these shares of the tiles. Training always has every class; a ready-made part is taken as it is."""
+    """Hold out these shares of the tiles. Training always has every class; a ready-made part is taken as it is.
+
+    `copies` is what `find_copies(tiles)` gives, for a caller that has it already.
+    """
     _check_shares(validation, test)
-    units, notes = _find_units(data, tiles, by_group, leak_guard)
+    units, notes = _find_units(data, tiles, by_group, leak_guard, copies)
     ready: dict[str, list[Unit]] = {"train": units}
     if data.parts:
         ready = _follow_parts(data, data.parts, units, notes)
         validation = 0 if "validation" in ready else validation
         test = 0 if "test" in ready else test
     shares = (1 - validation - test, validation, test)
-    dealt = deal(ready.get("train", []), shares, str(seed), first_has_all=True)
-    held_out = ready.get("validation", dealt[1]), ready.get("test", dealt[2])
-    return _finish(data, (dealt[0], *held_out), shares, notes)
+    drawn = stratify(ready.get("train", []), shares, str(seed), first_has_all=True)
+    held_out = ready.get("validation", drawn[1]), ready.get("test", drawn[2])
+    return _finish(data, (drawn[0], *held_out), shares, notes)
 
 
 def fold_tiles(
@@ -59,21 +63,22 @@ def fold_tiles(
     seed: int,
     by_group: bool = True,
     leak_guard: bool = True,
+    copies: Indices | None = None,
 ) -> list[Split]:
     """Splits whose test parts cover every tile once. Each takes `validation` of its other tiles for validation."""
     _check_shares(validation)
     if folds < 2:
         raise UsageError("bad_split", f"Cross-validation needs 2 folds or more, not {folds}.")
-    units, notes = _find_units(data, tiles, by_group, leak_guard)
+    units, notes = _find_units(data, tiles, by_group, leak_guard, copies)
     if len(units) < folds:
         raise InputError(
             "cannot_split", f"{folds} folds need {folds} separate tiles or groups; there are {len(units)}."
         )
     if data.parts:
         notes.append("Cross-validation ignores the ready-made train and test parts.")
-    hopeless = 1 in Counter(label for unit in units for label in unit.counts).values()
-    for attempt in range(1 if hopeless else _FOLD_ATTEMPTS):
-        parts = deal(units, [1.0] * folds, f"{seed}:folds:{attempt}", first_has_all=False)
+    impossible = 1 in Counter(label for unit in units for label in unit.counts).values()
+    for attempt in range(1 if impossible else _FOLD_ATTEMPTS):
+        parts = stratify(units, [1.0] * folds, f"{seed}:folds:{attempt}", first_has_all=False)
         spread = Counter(label for part in parts for label in _labels(part))
         confined = [data.classes[label] for label in sorted(spread) if spread[label] < 2]
         if not confined:
@@ -87,7 +92,7 @@ def fold_tiles(
     splits = []
     for fold, tested in enumerate(parts):
         rest = [unit for other, part in enumerate(parts) if other != fold for unit in part]
-        trained, validated = deal(rest, (1 - validation, validation), f"{seed}:{fold}", first_has_all=True)
+        trained, validated = stratify(rest, (1 - validation, validation), f"{seed}:{fold}", first_has_all=True)
         splits.append(_finish(data, (trained, validated, tested), (1, validation, 1), notes, f"Fold {fold + 1}: "))
     return splits
 
@@ -98,11 +103,13 @@ def _check_shares(*shares: float) -> None:
         raise UsageError("bad_split", f"Held-out shares must be 0 or more and add up to less than 1, not {given}.")
 
 
-def _find_units(data: LabelledTiles, tiles: Rows, by_group: bool, leak_guard: bool) -> tuple[list[Unit], list[str]]:
+def _find_units(
+    data: LabelledTiles, tiles: Rows, by_group: bool, leak_guard: bool, copies: Indices | None
+) -> tuple[list[Unit], list[str]]:
     """The smallest sets of tiles that share no group and no copy with each other."""
     owners, notes = np.arange(len(data)), []
     if leak_guard:
-        owners = find_copies(tiles)
+        owners = find_copies(tiles) if copies is None else copies
         sizes = np.bincount(owners)
         copied = sizes[sizes > 1]
         notes.append(
@@ -111,8 +118,8 @@ def _find_units(data: LabelledTiles, tiles: Rows, by_group: bool, leak_guard: bo
             if len(copied)
             else "The leak guard found no copies among the tiles."
         )
-        if torn := sum(len(set(data.labels[each].tolist())) > 1 for each in gather(owners) if len(each) > 1):
-            notes.append(f"Sets of copies whose tiles have different labels: {torn:,}.")
+        if conflicts := sum(len(set(data.labels[each].tolist())) > 1 for each in gather(owners) if len(each) > 1):
+            notes.append(f"Sets of copies whose tiles have different labels: {conflicts:,}.")
     else:
         notes.append("The leak guard was off: copies of a tile may be on both sides of the split.")
     if data.groups and by_group:

@@ -1,6 +1,6 @@
-"""Deals units (tiles that must stay together) to parts, in proportion for every class.
+"""Assigns units (tiles that must stay together) to parts, in proportion for every class.
 
-Chance comes from SHA-256 and the sums are plain Python, so a seed gives the same deal on every platform and with
+Chance comes from SHA-256 and the sums are plain Python, so a seed gives the same parts on every platform and with
 every version of NumPy.
 """
 
@@ -20,7 +20,7 @@ class Unit:
     """Its tiles by class."""
 
 
-def deal(units: Sequence[Unit], shares: Sequence[float], salt: str, *, first_has_all: bool) -> list[list[Unit]]:
+def stratify(units: Sequence[Unit], shares: Sequence[float], salt: str, *, first_has_all: bool) -> list[list[Unit]]:
     """Give each unit to the part that is furthest behind in its classes (the Sainte-Laguë rule).
 
     Large units go first, so that small ones can even things out. A part whose share is zero gets nothing.
@@ -48,11 +48,11 @@ def deal(units: Sequence[Unit], shares: Sequence[float], salt: str, *, first_has
     for part in takers:
         for label in sorted(totals):
             if not held[part][label]:
-                _lend(parts, held, part, label)
+                _fill_gap(parts, held, part, label)
     return parts
 
 
-def _lend(parts: list[list[Unit]], held: list[Counter[int]], taker: int, label: int) -> None:
+def _fill_gap(parts: list[list[Unit]], held: list[Counter[int]], taker: int, label: int) -> None:
     """Move the smallest unit with this class that its own part can spare without losing a class."""
     spare = [
         (len(unit.tiles), giver, place)

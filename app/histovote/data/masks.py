@@ -1,0 +1,57 @@
+"""Tells segmentation masks from tiles. Public sets often ship the two side by side."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from histovote.arrays import evenly
+from histovote.errors import InputError
+from histovote.imaging.decode import read_image
+
+_WORD = r"(?:masks?|labels?|lbls?|gts?|ground.?truths?|ann|anno|annotations?|seg|segmentations?)"
+_FOLDER = re.compile(rf"(?:.*[^a-z])?{_WORD}(?:[^a-z].*)?", re.IGNORECASE)
+_ENDING = re.compile(rf"[-_. ]{_WORD}$", re.IGNORECASE)
+_SAMPLE = 5
+_MAIN_COLOURS = 8
+
+
+def check_no_masks(root: Path, images: Sequence[Path]) -> None:
+    """Raise InputError if some images are named as masks are, and a sample of them shows no tissue."""
+    suspects = defaultdict(list)
+    for image in images:
+        if glob := _mask_glob(image, root):
+            suspects[glob].append(image)
+    masks = {
+        glob: paths
+        for glob, paths in suspects.items()
+        if np.mean([_is_mask(paths[place]) for place in evenly(len(paths), _SAMPLE)]) > 0.5
+    }
+    if masks:
+        options = " ".join(f"--exclude '{glob}'" for glob in list(masks)[:_SAMPLE])
+        raise InputError(
+            "masks",
+            f"{sum(map(len, masks.values())):,} of {len(images):,} images look like masks, not tiles, such as "
+            f"{next(iter(masks.values()))[0]}. Leave them out with {options}",
+        )
+
+
+def _mask_glob(image: Path, root: Path) -> str | None:
+    folders = image.relative_to(root).parts[:-1] if image.is_relative_to(root) else ()
+    if folder := next(filter(_FOLDER.fullmatch, reversed(folders)), None):
+        return f"*/{re.sub(r'[0-9]+', '*', folder)}/*"
+    return f"*{ending[0]}.*" if (ending := _ENDING.search(image.stem)) else None
+
+
+def _is_mask(path: Path) -> bool:
+    """A mask is grey, or nearly all of it has one of a few colours."""
+    try:
+        pixels = read_image(path).pixels
+    except InputError as error:
+        return error.code == "greyscale"
+    step = max(1, len(pixels) // 128)
+    colours = pixels[::step, ::step].reshape(-1, 3)
+    counts = np.sort(np.unique(colours @ np.array([1 << 16, 1 << 8, 1]), return_counts=True)[1])
+    return bool(counts[-_MAIN_COLOURS:].sum() > 0.7 * len(colours) or not np.ptp(colours, axis=1).any())
