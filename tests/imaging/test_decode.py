@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from histovote.errors import InputError
-from histovote.imaging.decode import Picture, peek_size, read_image
+from histovote.imaging.decode import Picture, read_header, read_image
 from tests.imaging.writers import DEEP, PLANES, TILE, gap, imagej, ome, pages, pillow, retag, tiff, with_alpha
 
 SMALL = TILE[::2, ::2]
@@ -98,7 +98,7 @@ def test_every_layout_gives_the_tile(name):
     assert (picture.pixels.dtype, picture.pixels.shape, picture.mpp) == (np.uint8, TILE.shape, None)
     assert picture.pixels.flags.c_contiguous
     assert gap(picture.pixels, TILE) <= (0 if name in EXACT else 5)
-    assert peek_size(FILES[name]) == TILE.shape[:2]
+    assert read_header(FILES[name]).size == TILE.shape[:2]
 
 
 def test_subsampled_ycbcr_tiff_is_converted():
@@ -243,3 +243,22 @@ def test_awkward_files(real_data):
         elif expected in right:
             picture = read_image(folder / name)
             assert (gap(picture.pixels, read_image(folder / right[expected]).pixels), picture.mpp) == (0, None), name
+
+
+@pytest.mark.parametrize("side", [48, 1000], ids=["small", "kept-open"])
+@pytest.mark.parametrize("kind", ["TIFF", "BMP"])
+def test_a_header_decodes_later_without_opening_its_file_again(tmp_path, kind, side):
+    pixels = np.resize(TILE, (side, side + 16, 3))
+    (path := tmp_path / "image").write_bytes(pillow(kind, pixels))
+    header = read_header(path)
+    assert (header.size, header.pixel_count) == ((side, side + 16), side * (side + 16))
+    if os.name == "posix":
+        path.unlink()
+    np.testing.assert_array_equal(read_image(header).pixels, pixels)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P"])
+@pytest.mark.parametrize("side", [17, 150, 700, 730])
+def test_pngs_of_one_or_many_chunks_match_pillow(mode, side):
+    image = Image.fromarray(np.random.default_rng(side).integers(0, 256, (side, side, 3), np.uint8)).convert(mode)
+    np.testing.assert_array_equal(read_image(pillow("PNG", image, compress_level=1)).pixels, image.convert("RGB"))

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from histovote.errors import InputError
-from histovote.imaging.decode import peek_size, read_image
+from histovote.imaging.decode import read_header, read_image
 from tests.imaging.writers import DEEP, PLANES, TILE, imagej, ome, pages, pillow, png_claiming, retag, tiff, with_alpha
 
 GREY = TILE[..., 1]
@@ -158,7 +158,7 @@ OVERSIZED = {
 @pytest.mark.parametrize("name", OVERSIZED)
 def test_an_oversized_file_is_refused_from_its_header(name):
     with pytest.raises(InputError, match="histovote slide"):
-        peek_size(OVERSIZED[name])
+        read_header(OVERSIZED[name])
     tracemalloc.start()
     try:
         assert refusal(OVERSIZED[name]).code == "too_large"
@@ -168,7 +168,7 @@ def test_an_oversized_file_is_refused_from_its_header(name):
 
 
 def test_a_5000_pixel_region_is_within_the_limit():
-    assert peek_size(png_claiming(5000, 5000)) == (5000, 5000)
+    assert read_header(png_claiming(5000, 5000)).size == (5000, 5000)
 
 
 @pytest.mark.parametrize("source", [*WHOLE.values(), TILE, Image.fromarray(TILE)], ids=[*WHOLE, "array", "pillow"])

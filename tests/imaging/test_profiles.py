@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
-from histovote.imaging.decode import peek_size, read_image
+from histovote.imaging.decode import read_header, read_image
 from tests.imaging.writers import TILE, gap, pillow, tiff
 
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
@@ -40,7 +40,7 @@ def test_pixels_are_turned_as_a_viewer_turns_them(kind, orientation):
         data = pillow(kind, exif=exif, **OPTIONS[kind])
         assert gap(read_image(Image.open(io.BytesIO(data))).pixels, shown) < 2
     assert gap(read_image(data).pixels, shown) < 2
-    assert peek_size(data) == shown.shape[:2]
+    assert read_header(data).size == shown.shape[:2]
 
 
 def test_broken_exif_is_ignored():

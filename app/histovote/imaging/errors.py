@@ -1,6 +1,11 @@
 """The errors that several formats share, so that one cause always reads the same."""
 
+import os
+from typing import BinaryIO
+
 from histovote.errors import InputError
+
+_ENDINGS = {"PNG": b"IEND", "JPEG": b"\xff\xd9", "JPEG 2000": b"\xff\xd9"}
 
 
 def greyscale() -> InputError:
@@ -20,6 +25,26 @@ def z_stack(found: str) -> InputError:
 
 def truncated(kind: str) -> InputError:
     return InputError("truncated", f"The {kind} file is truncated: it ends too early. Copy or export it again.")
+
+
+def decoding_error(kind: str, cause: Exception, file: BinaryIO | None = None) -> InputError:
+    """What to report when a library fails on a file of this format."""
+    if file and _ends_early(file, kind):
+        return truncated(kind)
+    detail = repr(str(cause)[:120]) if str(cause) else type(cause).__name__
+    return InputError("corrupt", f"The {kind} file is corrupt or truncated, and can't be decoded: {detail}.")
+
+
+def _ends_early(file: BinaryIO, kind: str) -> bool:
+    """Whether a file lacks the ending that its format or its own header calls for."""
+    if kind in ("WebP", "BMP"):
+        file.seek(4 if kind == "WebP" else 2)
+        stated = int.from_bytes(file.read(4), "little") + (8 if kind == "WebP" else 0)
+        return file.seek(0, os.SEEK_END) < stated
+    if kind in _ENDINGS:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 16))
+        return _ENDINGS[kind] not in file.read()
+    return False
 
 
 def check_channels(count: int) -> None:

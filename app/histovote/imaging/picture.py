@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import BinaryIO
 
 from histovote.arrays import Pixels
 from histovote.errors import InputError
+from histovote.imaging.errors import decoding_error
+from histovote.imaging.orientation import is_transposed, upright
 
 MAX_PIXELS = 50_000_000
 MIN_SIDE = 16
@@ -18,15 +21,37 @@ class Picture:
     mpp: float | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Header:
     """What is known of an image before any pixel is decoded, and the way to decode them."""
 
-    height: int
-    width: int
+    stored_height: int
+    stored_width: int
     load: Callable[[], Pixels]
     mpp: float | None = None
     orientation: int = 1
+    format: str = "image"
+    file: BinaryIO | None = None
+    """If decoding fails, the end of this file shows whether it was truncated."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The height and width of the decoded image."""
+        stored = self.stored_height, self.stored_width
+        return stored[::-1] if is_transposed(self.orientation) else stored
+
+    @property
+    def pixel_count(self) -> int:
+        return self.stored_height * self.stored_width
+
+    def decode(self) -> Picture:
+        """Decode to upright 8-bit RGB, or raise an InputError that names the cause."""
+        try:
+            return Picture(upright(self.load(), self.orientation), self.mpp)
+        except InputError:
+            raise
+        except Exception as error:  # Decoders raise every type there is.
+            raise decoding_error(self.format, error, self.file) from error
 
 
 def check_size(height: int, width: int, max_pixels: int) -> None:

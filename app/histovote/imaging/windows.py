@@ -27,6 +27,8 @@ MAX_ENLARGEMENT = 4.25
 
 MAX_RESAMPLED_PIXELS = 128_000_000
 
+_ZERO = np.broadcast_to(np.intp(0), 1)
+
 
 @dataclass(frozen=True, eq=False)
 class Windows:
@@ -63,7 +65,9 @@ class Windows:
         return boxes.reshape(-1, 4)
 
     def tiles(self, start: int = 0, stop: int | None = None) -> Pixels:
-        """`[n,T,T,3]`: the windows from `start` to `stop`, row by row."""
+        """`[n,T,T,3]`: the windows from `start` to `stop`, row by row. Don't write into it: it may be the image."""
+        if self.pixels.shape[:2] == self.field == (self.tile_size, self.tile_size):
+            return self.pixels[None][start:stop]
         numbers = range(len(self))[start:stop]
         tiles = np.empty((len(numbers), self.tile_size, self.tile_size, 3), np.uint8)
         for tile, number in zip(tiles, numbers, strict=True):
@@ -88,8 +92,7 @@ def cut_windows(
     if mpp is not None:
         check_mpp(mpp)
     if model_mpp is None:
-        corner = np.zeros(1, np.intp)
-        return Windows(picture.pixels, tile_size, corner, corner, (height, width), None, "none")
+        return Windows(picture.pixels, tile_size, _ZERO, _ZERO, (height, width), None, "none")
 
     source: MppSource = "request" if mpp else "file" if picture.mpp else "assumed"
     mpp = mpp or picture.mpp or assumed or model_mpp
@@ -113,6 +116,8 @@ def field_side(tile_size: int, model_mpp: float, mpp: float) -> int:
 
 def _starts(length: int, side: int) -> Indices:
     """Where the fewest windows that cover a length begin: overlapping evenly, or centred if a little is spare."""
+    if length <= side:
+        return _ZERO
     count = max(1, math.ceil(length / side - SPARE))
     margin = max(0, length - count * side) // 2
     overlap = max(0, count * side - length) / max(1, count - 1)
@@ -122,23 +127,25 @@ def _starts(length: int, side: int) -> Indices:
 def _check_scale(
     height: int, width: int, tile_size: int, side: int, model_mpp: float, mpp: float, source: MppSource
 ) -> None:
-    origin = "assumed" if source == "assumed" else f"from the {source}"
-    image = f"{width:,} x {height:,} pixels at {mpp:.3g} mpp ({origin})"
+    def image() -> str:
+        origin = "assumed" if source == "assumed" else f"from the {source}"
+        return f"{width:,} x {height:,} pixels at {mpp:.3g} mpp ({origin})"
+
     if mpp / model_mpp > MAX_ENLARGEMENT:
         raise InputError(
             "too_coarse",
-            f"The image is too coarse: {image}, and the model needs {model_mpp:.3g} mpp, or at worst "
+            f"The image is too coarse: {image()}, and the model needs {model_mpp:.3g} mpp, or at worst "
             f"{model_mpp * MAX_ENLARGEMENT:.3g}. If that scale is wrong, give the right mpp.",
         )
     if min(height, width) < side * MIN_COVER:
         raise InputError(
             "too_small",
-            f"The image is too small: {image}. The model looks at {side:,} x {side:,} such pixels, and needs "
+            f"The image is too small: {image()}. The model looks at {side:,} x {side:,} such pixels, and needs "
             f"{math.ceil(side * MIN_COVER):,} or more a side. If that scale is wrong, give the right mpp.",
         )
     if height * width * (tile_size / side) ** 2 > MAX_RESAMPLED_PIXELS:
         raise InputError(
             "too_large",
-            f"The image is too large: {image} is over {MAX_RESAMPLED_PIXELS // 10**6} megapixels at the model's "
+            f"The image is too large: {image()} is over {MAX_RESAMPLED_PIXELS // 10**6} megapixels at the model's "
             f"{model_mpp:.3g} mpp. Crop it, or use `histovote slide`.",
         )

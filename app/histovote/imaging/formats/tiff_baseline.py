@@ -1,6 +1,6 @@
 """The commonest TIFF, one page of plain 8-bit RGB, read by libtiff without the GIL.
 
-tifffile reads these too, but for a tile nearly all of its time is Python, which threads can't share.
+The tags are parsed by hand because tifffile takes several times as long for a tile: see `benchmarks.images`.
 """
 
 import struct
@@ -9,8 +9,6 @@ import imagecodecs
 
 from histovote.imaging.formats.tiff_metadata import resolution_mpp
 from histovote.imaging.picture import Header, check_size
-
-MAX_FILE_BYTES = 2**21
 
 _WIDTH, _HEIGHT, _DESCRIPTION, _OFFSETS, _COUNTS = 256, 257, 270, 273, 279
 _X_RESOLUTION, _Y_RESOLUTION, _UNIT = 282, 283, 296
@@ -37,7 +35,7 @@ def read_header(data: bytes, max_pixels: int) -> Header | None:
     except (struct.error, KeyError, ValueError, ZeroDivisionError):
         return None
     check_size(height, width, max_pixels)
-    return Header(height, width, lambda: imagecodecs.tiff_decode(data), resolution_mpp(resolution, unit))
+    return Header(height, width, lambda: imagecodecs.tiff_decode(data), resolution_mpp(resolution, unit), 1, "TIFF")
 
 
 def _read_tags(data: bytes) -> dict[int, tuple[int, ...]] | None:

@@ -12,7 +12,7 @@ from histovote.arrays import Pixels
 from histovote.errors import InputError
 from histovote.imaging import errors
 from histovote.imaging.formats import pillow
-from histovote.imaging.formats.plain import PARSERS
+from histovote.imaging.formats.common import PARSERS
 from histovote.imaging.orientation import is_transposed, upright
 from histovote.imaging.picture import MAX_PIXELS, check_bytes
 from histovote.imaging.samples import Alpha, Samples, to_rgb
