@@ -1,7 +1,7 @@
 """Finding the images in a folder."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from histovote.errors import InputError
@@ -21,11 +21,16 @@ def is_junk(name: str) -> bool:
 
 
 def find_images(folder: Path, suffixes: Collection[str] = IMAGE_SUFFIXES) -> list[Path]:
-    """Every image under a folder, sorted. Links are followed, except those that lead back up the tree."""
-    return sorted(_search(folder, suffixes, frozenset()))
+    """Every file with one of these suffixes under a folder, sorted."""
+    return find_files(folder, lambda path: path.suffix.lower() in suffixes)
 
 
-def _search(folder: Path, suffixes: Collection[str], above: frozenset[Path]) -> list[Path]:
+def find_files(folder: Path, wanted: Callable[[Path], bool]) -> list[Path]:
+    """Every wanted file under a folder, sorted. Links are followed, except those that lead back up the tree."""
+    return sorted(_search(folder, wanted, frozenset()))
+
+
+def _search(folder: Path, wanted: Callable[[Path], bool], above: frozenset[Path]) -> list[Path]:
     real = folder.resolve()
     if real in above:
         return []
@@ -37,7 +42,7 @@ def _search(folder: Path, suffixes: Collection[str], above: frozenset[Path]) -> 
     found = []
     for path, is_folder in entries:
         if is_folder:
-            found += _search(path, suffixes, above | {real})
-        elif path.suffix.lower() in suffixes:
+            found += _search(path, wanted, above | {real})
+        elif wanted(path):
             found.append(path)
     return found

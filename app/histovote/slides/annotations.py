@@ -1,34 +1,55 @@
-"""Reading the annotations that QuPath exports as GeoJSON."""
+"""The annotations that QuPath exports as GeoJSON, and the regions that they mark."""
 
-import json
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import shapely
-from shapely.geometry import shape
 
 from histovote.errors import InputError
+from histovote.slides.geojson import outlines
+from histovote.slides.geojson.objects import NO_ANSWER, class_name, kind_of, read_objects, too_large, was_reclassified
 from histovote.slides.outputs.file_names import stem
 
 IGNORE = "ignore*"
 """QuPath's class for what no analysis should see."""
 
-_NOT_DRAWN = {"tile", "cell", "detection", "root"}
-# QuPath 0.2 kept the kind of object in "id".
-_OLD_KINDS = {"PathTileObject": "tile", "PathCellObject": "cell", "PathDetectionObject": "detection"}
+MAX_ANNOTATIONS = 200_000
+MAX_NAMES = 2_000
+
+TileChoice = Literal["none", "reclassified", "all"]
+"""Which of a file's tile objects count as annotations."""
+
+_EMPTY = shapely.Polygon()
+_SHAPE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
 @dataclass(frozen=True)
 class Annotation:
     area: shapely.Geometry
     label: str | None
+    name: str | None = None
+    reclassified: bool = False
+    """Whether it is a tile of `histovote slide` that someone gave another class."""
 
     @property
     def ignored(self) -> bool:
         return (self.label or "").casefold() == IGNORE
+
+    @property
+    def tissue_class(self) -> str | None:
+        """QuPath marks with a star the classes, such as Region*, that are no kind of tissue."""
+        return None if (self.label or "").endswith("*") else self.label
+
+
+@dataclass(frozen=True)
+class Regions:
+    area: shapely.Geometry
+    """All that the annotations cover, less those of the class Ignore*. With those alone, all the rest."""
+    named: dict[str, shapely.Geometry]
+    """The parts of it that have a name, or else a class, in the file's order. They may overlap."""
 
 
 def annotation_files(place: Path, slides: Sequence[Path]) -> Callable[[Path], Path]:
@@ -50,39 +71,57 @@ def annotation_files(place: Path, slides: Sequence[Path]) -> Callable[[Path], Pa
     return find
 
 
-def read_annotations(file: Path) -> list[Annotation]:
-    """The areas that someone drew. Points, lines, and the tiles and cells that a program found are left out."""
-    try:
-        document = json.loads(file.read_bytes())
-    except OSError as error:
-        raise InputError("bad_geojson", f"Can't read {file}: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            "bad_geojson",
-            f"{file} is not JSON ({error}). In QuPath, use File > Export objects as GeoJSON, with no compression.",
-        ) from error
-    annotations, number = [], 0
-    for number, feature in enumerate(_features(document), 1):
+def read_annotations(file: Path, tiles: TileChoice = "none") -> list[Annotation]:
+    """The areas that someone drew. Points, lines, TMA cores, cells and other detections are left out."""
+    drawn: list[Annotation] = []
+    left_out: set[str] = set()
+    points = 0
+    for number, feature in enumerate(read_objects(file), 1):
         try:
-            annotation = _annotation(feature)
-        except (ValueError, TypeError, LookupError, AttributeError, shapely.errors.ShapelyError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+            found = _select(feature, tiles)
+            if isinstance(found, str):
+                left_out.add(found)
+                continue
+            annotation, polygons = found
+            if (points := points + sum(len(ring) for rings in polygons for ring in rings)) > outlines.MAX_POINTS:
+                raise too_large(file, f"over {outlines.MAX_POINTS:,} points")
+            drawn.append(replace(annotation, area=outlines.to_shape(polygons)))
+        except (*_SHAPE_ERRORS, shapely.errors.ShapelyError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)[:120].rstrip(".")
             raise InputError(
                 "bad_geojson", f"{file}: object {number} is not a valid GeoJSON shape: {cause}."
             ) from error
-        if annotation:
-            annotations.append(annotation)
+        if len(drawn) > MAX_ANNOTATIONS:
+            raise too_large(file, f"over {MAX_ANNOTATIONS:,} annotations")
+    if drawn and outlines.cross_too_often([each.area for each in drawn]):
+        raise too_large(file, f"outlines that cross or overlap over {outlines.MAX_CROSSINGS:,} times")
+    annotations = [replace(each, area=area) for each in drawn if (area := outlines.repair(each.area)).area]
     if not annotations:
-        found = "only points, lines, tiles or detections" if number else "no objects"
-        raise InputError("no_annotations", f"{file} has no annotation with an area: it holds {found}.")
+        raise _nothing_found(file, left_out | ({"shapes with no area"} if drawn else set()), tiles)
     return annotations
 
 
-def read_region(file: Path) -> shapely.Geometry:
-    """All that a file's annotations cover, less those of the class Ignore*. With those alone, all the rest."""
+def read_regions(file: Path) -> Regions:
     annotations = read_annotations(file)
-    wanted = [each.area for each in annotations if not each.ignored] or [shapely.box(0, 0, 2**31, 2**31)]
-    return shapely.union_all(wanted).difference(shapely.union_all([each.area for each in annotations if each.ignored]))
+    wanted = [each for each in annotations if not each.ignored]
+    ignored = shapely.STRtree([each.area for each in annotations if each.ignored])
+    by_name = defaultdict(list)
+    for each in wanted:
+        if name := each.name or each.tissue_class:
+            by_name[name].append(each.area)
+    if len(by_name) > MAX_NAMES:
+        raise too_large(file, f"over {MAX_NAMES:,} different names")
+
+    def join(areas: list[shapely.Geometry]) -> shapely.Geometry:
+        area = shapely.union_all(areas)
+        return area.difference(shapely.union_all(ignored.geometries[ignored.query(area)]))
+
+    whole = join([each.area for each in wanted] or [shapely.box(0, 0, 2**31, 2**31)])
+    return Regions(whole, {name: join(areas) for name, areas in by_name.items()})
+
+
+def read_region(file: Path) -> shapely.Geometry:
+    return read_regions(file).area
 
 
 def check_on_slide(area: shapely.Geometry, size: tuple[int, int]) -> None:
@@ -94,44 +133,34 @@ def check_on_slide(area: shapely.Geometry, size: tuple[int, int]) -> None:
         )
 
 
-def _features(document: Any) -> Iterator[Any]:
-    """The objects of a FeatureCollection, a list or one Feature, with those that a hierarchy nests in them."""
-    waiting = [document]
-    while waiting:
-        item = waiting.pop()
-        if isinstance(item, list):
-            waiting += reversed(item)
-        elif isinstance(item, dict) and "features" in item:
-            waiting.append(item["features"])
-        else:
-            yield item
-            if isinstance(item, dict) and isinstance(item.get("properties"), dict):
-                waiting.append(item["properties"].get("childObjects") or [])
-
-
-def _annotation(feature: Any) -> Annotation | None:
+def _select(feature: Any, tiles: TileChoice) -> tuple[Annotation, list[Any]] | str:
+    """An annotation with no area yet, and its polygons' coordinates. Or the words for an object that is left out."""
     if not isinstance(feature, dict):
-        raise TypeError(f"it is {json.dumps(feature)[:40]}")
-    properties = feature.get("properties") or {}
-    kind = properties.get("objectType") or properties.get("object_type") or _OLD_KINDS.get(str(feature.get("id")))
+        raise TypeError(f"it is {str(feature)[:40]!r}")
+    kind, properties = kind_of(feature), feature.get("properties") or {}
+    if kind not in ("annotation", "tile"):
+        return f"{kind}s"
+    label = class_name(properties.get("classification"))
+    reclassified = was_reclassified(properties, label)
+    # A model's answer stays one when a script turns its tile into an annotation.
+    is_tile = kind == "tile" or (tiles != "none" and reclassified is not None)
+    wanted = {"none": False, "reclassified": reclassified, "all": label not in NO_ANSWER}
+    if is_tile and not wanted[tiles]:
+        return "tiles"
     geometry = feature if "coordinates" in feature or "geometries" in feature else feature["geometry"]
-    if kind in _NOT_DRAWN or geometry is None:
-        return None
-    if "type" not in geometry:
-        raise KeyError("type")
-    drawn = shapely.force_2d(shape(geometry))
-    if not (abs(shapely.get_coordinates(drawn)) < 2**31).all():
-        raise ValueError("a coordinate is not a number of pixels")
-    # A freehand outline often crosses itself.
-    parts = shapely.get_parts(shapely.make_valid(drawn, method="structure", keep_collapsed=False))
-    area = shapely.union_all(parts[shapely.area(parts) > 0])
-    return Annotation(area, _label(properties.get("classification"))) if area.area else None
+    polygons = list(outlines.polygons_of(geometry)) if geometry else []
+    name = class_name(properties.get("name"))
+    return (Annotation(_EMPTY, label, name, bool(reclassified)), polygons) if polygons else "points or lines"
 
 
-def _label(classification: Any) -> str | None:
-    """A class as QuPath shows it. A derived class is a list of names from 0.4 on, and a chain of parents before."""
-    if isinstance(classification, dict):
-        names = classification.get("names") or [_label(classification.get("parentClass")), classification.get("name")]
-    else:
-        names = classification if isinstance(classification, list) else [classification]
-    return ": ".join(text for name in names if name is not None and (text := " ".join(str(name).split()))) or None
+def _nothing_found(file: Path, left_out: set[str], tiles: TileChoice) -> InputError:
+    if tiles == "reclassified" and "tiles" in left_out:
+        return InputError(
+            "no_annotations",
+            f"{file} has no annotation, and no tile whose class is known to differ from the model's answer. Set the "
+            "class of wrong tiles in QuPath, and export them with their measurements. If you have checked every tile, "
+            "add --all-tiles.",
+        )
+    kinds = sorted(left_out - {"roots"})
+    found = f"only {', '.join(kinds)}" if kinds else "no objects"
+    return InputError("no_annotations", f"{file} has no annotation with an area: it holds {found}.")

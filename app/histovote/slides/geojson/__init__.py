@@ -1,0 +1,1 @@
+"""Reading QuPath's GeoJSON, within limits on time and memory."""
