@@ -4,6 +4,7 @@ import pytest
 import tifffile
 from PIL import Image
 
+from histovote.errors import InputError
 from histovote.imaging.decode import read_image
 from histovote.imaging.formats.tiff import find_mpp
 from tests.imaging.writers import TILE, imagej, ome, pages, pillow, retag, tiff
@@ -75,3 +76,22 @@ def test_a_placeholder_is_no_scale(name):
 
 def test_an_overview_keeps_its_coarse_scale():
     assert read_image(ome(TILE, "YXS", PhysicalSizeX=32.0)).mpp == 32
+
+
+@pytest.mark.parametrize(
+    ("data", "code"),
+    [
+        (tiff(resolution=(20000, 40000), resolutionunit=3), "non_square_pixels"),
+        (pillow("PNG", dpi=(50800, 101600)), "non_square_pixels"),
+        (ome(PhysicalSizeX=0.5, PhysicalSizeY=0.25), "non_square_pixels"),
+        (tiff(description="<OME><Image</OME>", metadata=None), "corrupt"),
+        (ome(TILE, "YXS", PhysicalSizeX=0.25).replace(b'"0.25"', b'"0,25"'), "corrupt"),
+    ],
+    ids=["tags", "png", "ome", "xml", "number"],
+)
+def test_a_given_mpp_replaces_a_bad_scale(data, code):
+    with pytest.raises(InputError, match="mpp") as caught:
+        read_image(data)
+    assert caught.value.code == code
+    picture = read_image(data, mpp=0.3)
+    assert (picture.mpp, picture.pixels.tobytes()) == (0.3, TILE.tobytes())

@@ -29,9 +29,12 @@ for _library in ("tifffile", "imagecodecs"):
     logging.getLogger(_library).propagate = False
 
 
-def read_image(source: Source, max_pixels: int = MAX_PIXELS) -> Picture:
-    """Decode a source to upright 8-bit RGB, or raise an InputError that names the cause."""
-    return source if isinstance(source, Picture) else read_header(source, max_pixels).decode()
+def read_image(source: Source, max_pixels: int = MAX_PIXELS, mpp: float | None = None) -> Picture:
+    """Decode a source to upright 8-bit RGB, or raise an InputError that names the cause.
+
+    `mpp` replaces the file's own scale, even one that is corrupt or not square.
+    """
+    return read_header(source, max_pixels).decode(mpp)
 
 
 def peek_size(data: bytes) -> tuple[int, int]:

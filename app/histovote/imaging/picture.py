@@ -8,6 +8,7 @@ from histovote.arrays import Pixels
 from histovote.errors import InputError
 from histovote.imaging.errors import decoding_error
 from histovote.imaging.orientation import is_transposed, upright
+from histovote.imaging.resolution import Scale, to_mpp
 
 MAX_PIXELS = 50_000_000
 MIN_SIDE = 16
@@ -28,7 +29,7 @@ class Header:
     stored_height: int
     stored_width: int
     load: Callable[[], Pixels]
-    mpp: float | None = None
+    scale: Scale = None
     orientation: int = 1
     format: str = "image"
     file: BinaryIO | None = None
@@ -44,10 +45,15 @@ class Header:
     def pixel_count(self) -> int:
         return self.stored_height * self.stored_width
 
-    def decode(self) -> Picture:
-        """Decode to upright 8-bit RGB, or raise an InputError that names the cause."""
+    @property
+    def mpp(self) -> float | None:
+        return to_mpp(self.scale)
+
+    def decode(self, mpp: float | None = None) -> Picture:
+        """Decode to upright 8-bit RGB, or raise an InputError that names the cause. `mpp` replaces the file's own."""
+        mpp = mpp or self.mpp
         try:
-            return Picture(upright(self.load(), self.orientation), self.mpp)
+            return Picture(upright(self.load(), self.orientation), mpp)
         except InputError:
             raise
         except Exception as error:  # Decoders raise every type there is.

@@ -59,7 +59,7 @@ def read_header(file: BinaryIO, kind: str, size: int, max_pixels: int) -> Header
         samples = png.decode(data, image) if kind == "PNG" else getattr(imagecodecs, _CODECS[kind])(data)
         return to_rgb(samples, profile=image.info.get("icc_profile"))
 
-    return Header(image.height, image.width, load, pillow.find_mpp(image), pillow.find_orientation(image), kind, file)
+    return Header(image.height, image.width, load, pillow.find_scale(image), pillow.find_orientation(image), kind, file)
 
 
 def _check_scans(data: bytes, start: int) -> None:

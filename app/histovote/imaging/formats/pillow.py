@@ -9,7 +9,7 @@ from histovote.arrays import Pixels
 from histovote.imaging import errors
 from histovote.imaging.formats.tiff_metadata import read_metadata
 from histovote.imaging.picture import Header, check_size
-from histovote.imaging.resolution import density_mpp
+from histovote.imaging.resolution import Scale, density_mpp
 from histovote.imaging.samples import Alpha, to_rgb
 
 _Tag = ExifTags.Base
@@ -20,8 +20,8 @@ def read_header(image: Image.Image, max_pixels: int) -> Header:
     """An image keeps its file's scale only as it was opened: Pillow copies the dpi unchanged to a resized image."""
     check_size(image.height, image.width, max_pixels)
     check_colour(image)
-    mpp = find_mpp(image) if image.format else None
-    return Header(image.height, image.width, lambda: to_pixels(image), mpp, find_orientation(image))
+    scale = find_scale(image) if image.format else None
+    return Header(image.height, image.width, lambda: to_pixels(image), scale, find_orientation(image))
 
 
 def check_colour(image: Image.Image) -> None:
@@ -41,14 +41,16 @@ def to_pixels(image: Image.Image) -> Pixels:
     return to_rgb(samples, cmyk=image.mode == "CMYK", alpha=_ALPHA[image.mode], profile=profile)
 
 
-def find_mpp(image: Image.Image) -> float | None:
+def find_scale(image: Image.Image) -> Scale:
     if (tags := getattr(image, "tag_v2", None)) is not None:
         if sorted(image.size) != sorted((tags[_Tag.ImageWidth], tags[_Tag.ImageLength])):
             return None
         across, down = (float(tags.get(tag, 0)) for tag in (_Tag.XResolution, _Tag.YResolution))
         # Pillow reads text tags as Latin-1, and OME-XML is UTF-8.
         description = tags.get(_Tag.ImageDescription, "").encode("latin-1").decode(errors="replace")
-        return read_metadata(description, image.height, image.width, (across, down), tags.get(_Tag.ResolutionUnit)).mpp
+        return read_metadata(
+            description, image.height, image.width, (across, down), tags.get(_Tag.ResolutionUnit)
+        ).scale
     across, down = image.info.get("dpi", (0, 0))
     return density_mpp(float(across), float(down))
 

@@ -44,7 +44,7 @@ def read_header(file: BinaryIO, size: int, max_pixels: int) -> Header:
     def load() -> Pixels:
         return _join_channels(pages, order) if order else tiff_pages.read_colour(page, file)
 
-    return Header(height, width, load, metadata.mpp, tiff_pages.orientation(page), "TIFF")
+    return Header(height, width, load, metadata.scale, tiff_pages.orientation(page), "TIFF")
 
 
 def find_mpp(tiff: tifffile.TiffFile) -> float | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from xml.etree import ElementTree
 
 from histovote.imaging import errors
-from histovote.imaging.resolution import INCH, MICROMETRES, density_mpp, stated_mpp
+from histovote.imaging.resolution import INCH, MICROMETRES, BadScale, Scale, density_mpp, stated_mpp, to_mpp
 
 _RESOLUTION_UNITS = {2: INCH, 3: 1e4, 4: 1e3, 5: 1.0}
 """Inch and centimetre are TIFF's own; millimetre and micrometre are DNG's."""
@@ -28,18 +28,26 @@ class Channel:
 
 @dataclass(frozen=True)
 class Metadata:
-    mpp: float | None = None
+    scale: Scale = None
     channels: tuple[Channel, ...] = ()
     planes: int = 1
     """Focal planes and time points that may lie behind a single page."""
+
+    @property
+    def mpp(self) -> float | None:
+        return to_mpp(self.scale)
 
 
 def read_metadata(
     description: str, height: int, width: int, resolution: tuple[float, float], unit: int | None
 ) -> Metadata:
     """What the first page's description says of the image of this size. Its resolution tags are the last resort."""
-    metadata = _read_description(description, height, width, resolution)
-    return replace(metadata, mpp=metadata.mpp or resolution_mpp(resolution, unit))
+    try:
+        metadata = _read_description(description, height, width, resolution)
+    except (ElementTree.ParseError, ValueError) as error:
+        cause = f"The TIFF file's description, which holds its scale, is corrupt: {str(error)[:120]!r}. Give its mpp."
+        return Metadata(BadScale("corrupt", cause))
+    return replace(metadata, scale=metadata.scale or resolution_mpp(resolution, unit))
 
 
 def _read_description(description: str, height: int, width: int, resolution: tuple[float, float]) -> Metadata:
@@ -53,7 +61,7 @@ def _read_description(description: str, height: int, width: int, resolution: tup
     return Metadata()
 
 
-def resolution_mpp(resolution: tuple[float, float], unit: int | None) -> float | None:
+def resolution_mpp(resolution: tuple[float, float], unit: int | None) -> Scale:
     """The mpp from the resolution tags. Without a unit tag, TIFF means inches."""
     return density_mpp(*resolution, _RESOLUTION_UNITS.get(unit or 2, 0.0))
 
@@ -95,7 +103,7 @@ def _ome_channel(channel: ElementTree.Element) -> Channel:
 def _read_imagej(description: str, resolution: tuple[float, float]) -> Metadata:
     fields = dict(line.split("=", 1) for line in description.splitlines() if "=" in line)
     unit = MICROMETRES.get(fields.get("unit", "").strip().lower(), 0.0)
-    mpp = None
+    mpp: Scale = None
     if unit >= MICROMETRES["cm"]:
         mpp = density_mpp(*resolution, unit)
     elif min(resolution) > 0:
