@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from histovote.arrays import Pixels
+
 _BOUNDARY = b"0f3c9a51d7e24b68"
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 
@@ -23,11 +25,21 @@ def form_request(path: str, files: Sequence[bytes]) -> bytes:
     )
 
 
-def tensor_request(path: str, files: Sequence[bytes]) -> bytes:
+def files_request(path: str, files: Sequence[bytes]) -> bytes:
     """The files as one binary BYTES tensor, as tritonclient sends them."""
     data = b"".join(struct.pack("<I", len(file)) + file for file in files)
-    tensor = {"name": "files", "datatype": "BYTES", "shape": [len(files), 1]}
-    header = json.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": len(data)}}]}).encode()
+    return _infer(path, {"name": "files", "datatype": "BYTES", "shape": [len(files), 1]}, data, binary_output=False)
+
+
+def tiles_request(path: str, tiles: Pixels) -> bytes:
+    """Pixels as one binary tensor, with every output in binary, as tritonclient asks by default."""
+    tensor = {"name": "tiles", "datatype": "UINT8", "shape": tiles.shape}
+    return _infer(path, tensor, tiles.tobytes(), binary_output=True)
+
+
+def _infer(path: str, tensor: dict[str, object], data: bytes, binary_output: bool) -> bytes:
+    inputs = [tensor | {"parameters": {"binary_data_size": len(data)}}]
+    header = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": binary_output}}).encode()
     return _post(path, f"Inference-Header-Content-Length: {len(header)}", header + data)
 
 
@@ -59,6 +71,7 @@ def exchange(connection: socket.socket, request: bytes) -> bytes:
 
 @dataclass(frozen=True)
 class Load:
+    requests: int
     requests_a_second: float
     median_seconds: float
 
@@ -78,4 +91,4 @@ def load(port: int, requests: Sequence[bytes], clients: int, seconds: float) -> 
 
     with ThreadPoolExecutor(clients) as threads:
         times = list(itertools.chain(*threads.map(client, range(clients))))
-    return Load(len(times) / (time.perf_counter() - started), statistics.median(times))
+    return Load(len(times), len(times) / (time.perf_counter() - started), statistics.median(times))

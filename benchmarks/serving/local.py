@@ -1,4 +1,4 @@
-"""What runs without a server: the yardstick, the bare engine, Python and the CLI."""
+"""What runs without a server: the networks alone, Python and the CLI."""
 
 import subprocess
 import tempfile
@@ -7,27 +7,18 @@ from pathlib import Path
 
 from benchmarks.measure import median_seconds
 from benchmarks.serving.over_http import Figures
-from benchmarks.serving.servers import HISTOVOTE
+from benchmarks.serving.process import HISTOVOTE
 from benchmarks.serving.workload import Workload
-from benchmarks.serving.yardstick import time_yardstick
-from histovote.runtime.cpu import CpuEngine
-from histovote.runtime.graph_file import GraphFile
 
-CLI_FILES = 4000
+CLI_FILES = 2000
 
 
 def time_engine(work: Workload, seconds: float) -> Figures:
     """Tiles/s, and milliseconds for one tile."""
-    tiles, card = work.tiles[:200], work.card
-    floats = CpuEngine(
-        [GraphFile(work.version.folder, member.graphs["float32"].file) for member in card.members], card.tile_size
-    )
-    run_floats = partial(floats.run, tiles[:64], range(len(card.members)), ["probabilities", "features"])
+    tiles = work.images.tiles
     with work.version.open("cpu") as model:
         return {
-            "yardstick": time_yardstick(seconds),
-            "float32": 64 / median_seconds(run_floats, seconds),
-            "served": len(tiles) / median_seconds(partial(model.engine.run, tiles), seconds),
+            "tiles": len(tiles) / median_seconds(partial(model.engine.run, tiles), seconds),
             "latency": 1000 * median_seconds(partial(model.engine.run, tiles[:1]), seconds / 4),
         }
 
@@ -36,11 +27,11 @@ def time_python(work: Workload, seconds: float) -> Figures:
     """Tiles/s."""
     with work.version.open("cpu") as model:
         cases = {
-            "arrays": partial(model.predict, work.tiles),
-            "files": partial(model.predict, work.files["TIFF"]),
-            "cascade": partial(model.predict, work.files["TIFF"], cascade=True),
+            "arrays": partial(model.predict, work.images.tiles),
+            "files": partial(model.predict, work.images.files["TIFF"]),
+            "cascade": partial(model.predict, work.images.files["TIFF"], cascade=True),
         }
-        return {name: len(work.tiles) / median_seconds(case, seconds) for name, case in cases.items()}
+        return {name: len(work.images.tiles) / median_seconds(case, seconds) for name, case in cases.items()}
 
 
 def time_cli(work: Workload, seconds: float) -> Figures:
@@ -51,7 +42,7 @@ def time_cli(work: Workload, seconds: float) -> Figures:
         return median_seconds(run, seconds)
 
     with tempfile.TemporaryDirectory() as folder:
-        files = work.files["TIFF"]
+        files = work.images.files["TIFF"]
         for index in range(CLI_FILES):
             Path(folder, f"{index}.tif").write_bytes(files[index % len(files)])
         options = ["--format", "csv", *work.model_options]

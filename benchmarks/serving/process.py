@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.serving.client import connect, exchange
+
+HISTOVOTE = str(Path(sysconfig.get_path("scripts"), "histovote"))
 
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OTEL_SDK_DISABLED": "true", "DO_NOT_TRACK": "1"}
 
@@ -25,11 +28,20 @@ class Running:
     ready_seconds: float
     """From the start of the process to its first answer to a tile."""
 
-    def peak_megabytes(self) -> float:
-        """The sum of each process's largest resident size."""
-        family = [self.pid, *(child.pid for child in psutil.Process(self.pid).children(recursive=True))]
-        lines = [line for pid in family for line in Path(f"/proc/{pid}/status").read_text().splitlines()]
-        return sum(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
+    def megabytes(self) -> float:
+        """The resident memory of all its processes. Pages that they share count once."""
+        return sum(process.memory_full_info().pss for process in self._processes()) / 1e6
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self._processes())
+
+    def _processes(self) -> list[psutil.Process]:
+        return [parent := psutil.Process(self.pid), *parent.children(recursive=True)]
+
+
+def checkout_variables(checkout: Path | None) -> dict[str, str]:
+    """What makes `histovote` run the code of another checkout."""
+    return {"PYTHONPATH": f"{checkout.resolve()}/app:{checkout.resolve()}/training"} if checkout else {}
 
 
 def free_port() -> int:

@@ -1,29 +1,32 @@
 """Turns the figures into the tables and the plot of docs/benchmarks.md."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 
-from benchmarks.measure import table
-from benchmarks.serving.local import CLI_FILES
+import onnxruntime
+
+from benchmarks.measure import processor, table
+from benchmarks.serving.free_model import CALIBRATED, FREE
+from benchmarks.serving.local import CLI_FILES, LOCAL
 from benchmarks.serving.over_http import CASES, Figures
-from benchmarks.serving.servers import SERVERS
+from benchmarks.serving.workload import Workload
 
 Results = dict[str, Figures]
+"""Figures by a server's title, or by a name in `LOCAL`."""
+Sections = Sequence[tuple[Workload, Results]]
 
-_FLOAT_PEERS = [name for name, server in SERVERS.items() if server.peer and not server.tuned]
-_TUNED_PEERS = [name for name, server in SERVERS.items() if server.peer and server.tuned]
-
-_OTHER_COLUMNS = {
+_TITLES = {FREE: "Networks that take no time", CALIBRATED: "The same, with calibration and rejection"}
+_RATES = {name: (f"{case.clients} x {case.tiles}, {case.kind}", ",.0f") for name, case in CASES.items()}
+_CPU = {f"{name} cpu": column for name, column in _RATES.items()}
+_OTHERS = {
     "latency": ("One tile, median ms", ".1f"),
     "region": ("5,000 px region, s", ".1f"),
     "ready": ("Start-up, s", ".1f"),
-    "memory": ("Peak MB", ",.0f"),
-    "accuracy": ("Accuracy, %", ".2f"),
+    "memory": ("Memory, MB", ",.0f"),
+    "accuracy": ("Accuracy, %", ".1f"),
 }
 _LOCAL_ROWS = [
-    ("The yardstick", "engine", "yardstick", "{:,.0f} tiles/s"),
-    ("Our bare engine", "engine", "served", "{:,.0f} tiles/s"),
-    ("Our bare engine, float32", "engine", "float32", "{:,.0f} tiles/s"),
-    ("Our bare engine, one tile", "engine", "latency", "{:.1f} ms"),
+    ("The networks alone", "engine", "tiles", "{:,.0f} tiles/s"),
+    ("The networks alone, one tile", "engine", "latency", "{:.1f} ms"),
     ("`model.predict`, arrays", "python", "arrays", "{:,.0f} tiles/s"),
     ("`model.predict`, TIFF", "python", "files", "{:,.0f} tiles/s"),
     ("`model.predict`, TIFF, cascade", "python", "cascade", "{:,.0f} tiles/s"),
@@ -33,106 +36,60 @@ _LOCAL_ROWS = [
 ]
 
 
-def tables(results: Results) -> str:
-    rates = {
-        name: (f"{case.clients} x {case.tiles}{'' if case.kind == 'TIFF' else f', {case.kind}'}", ",.0f")
-        for name, case in CASES.items()
-    }
-    local = [[title, style.format(results[part][key])] for title, part, key, style in _LOCAL_ROWS if part in results]
-    return "\n\n".join(
-        [
-            "### Over HTTP",
-            "Tiles/s, by clients x tiles in a request. Files are TIFF unless another format is named.",
-            _server_table(results, rates),
-            _server_table(results, _OTHER_COLUMNS),
-            "### Without a server",
-            table(["", "Measured"], local),
-            "### Targets",
-            table(["", "Target", "Measured", ""], _targets(results)),
-        ]
+def tables(sections: Sections, seconds: float) -> str:
+    setting = (
+        f"Measured on {processor()}, which the client shares, with ONNX Runtime {onnxruntime.__version__}, "
+        f"{sections[0][0].images.description} and {seconds:g} s for each case."
     )
+    return "\n\n".join([setting, *(block for section in sections for block in _blocks(*section))])
 
 
-def _server_table(results: Results, columns: dict[str, tuple[str, str]]) -> str:
+def _title(work: Workload) -> str:
+    return _TITLES.get(work.ref, str(work.version))
+
+
+def _blocks(work: Workload, results: Results) -> Iterator[str]:
+    yield f"### {_title(work)}"
+    if not work.is_free:
+        members = zip(work.card.members, work.precisions(), strict=True)
+        yield f"Its members are {', '.join(f'{member.name} in {precision}' for member, precision in members)}."
+    if servers := {title: figures for title, figures in results.items() if title not in LOCAL}:
+        yield "Tiles a second, by clients x tiles in a request:"
+        yield _server_table(servers, _RATES)
+        yield "The server's CPU time for each tile, in microseconds:" if work.is_free else "Other figures:"
+        yield _server_table(servers, _CPU if work.is_free else _OTHERS)
+    if rows := [
+        [title, style.format(results[part][key])] for title, part, key, style in _LOCAL_ROWS if part in results
+    ]:
+        yield table(["Without a server", "Measured"], rows)
+
+
+def _server_table(servers: Results, columns: dict[str, tuple[str, str]]) -> str:
+    columns = {key: column for key, column in columns.items() if any(key in figures for figures in servers.values())}
     rows = [
-        [
-            server.title,
-            *(format(results[name][key], style) if key in results[name] else "" for key, (_, style) in columns.items()),
-        ]
-        for name, server in SERVERS.items()
-        if name in results
+        [title, *(format(figures[key], style) if key in figures else "" for key, (_, style) in columns.items())]
+        for title, figures in servers.items()
     ]
     return table(["Server", *(title for title, _ in columns.values())], rows)
 
 
-def _targets(results: Results) -> Iterator[list[str]]:
-    """Where a target covers several cases, the worst one counts."""
-
-    def batched(server: str) -> float:
-        return min(results[server]["1x25"], results[server]["4x25"])
-
-    def lead_over(peers: list[str]) -> float:
-        return min(results["ours"][case] / results[peer][case] for peer in peers for case in CASES)
-
-    def latency_share() -> float:
-        return results["ours"]["latency"] / min(results[peer]["latency"] for peer in _FLOAT_PEERS)
-
-    def cascade_loss() -> float:
-        return results["ours"]["accuracy"] - results["cascade"]["accuracy"]
-
-    floors: list[tuple[str, float, str, Callable[[], float]]] = [
-        (
-            "25 tiles a request, over the yardstick",
-            2,
-            "{:.1f}x",
-            lambda: batched("ours") / results["engine"]["yardstick"],
-        ),
-        ("The same with the cascade", 5, "{:.1f}x", lambda: batched("cascade") / results["engine"]["yardstick"]),
-        ("Over the best float peer, in our worst case", 2, "{:.2f}x", lambda: lead_over(_FLOAT_PEERS)),
-        ("Over the best peer with our graphs, in our worst case", 1, "{:.2f}x", lambda: lead_over(_TUNED_PEERS)),
-        (
-            "25 tiles a request, as a share of the bare engine",
-            0.85,
-            "{:.0%}",
-            lambda: batched("ours") / results["engine"]["served"],
-        ),
-    ]
-    ceilings: list[tuple[str, float, str, Callable[[], float]]] = [
-        ("Accuracy that the cascade loses", 0.3, "{:.2f} points", cascade_loss),
-        ("One tile's latency, as a share of the best float peer's", 0.5, "{:.0%}", latency_share),
-        ("Start-up", 3, "{:.1f} s", lambda: results["ours"]["ready"]),
-        ("Memory", 500, "{:.0f} MB", lambda: results["ours"]["memory"]),
-        ("`histovote --help`", 0.3, "{:.2f} s", lambda: results["cli"]["help"]),
-    ]
-    for sign, words, targets in ((1, "at least", floors), (-1, "at most", ceilings)):
-        for title, limit, style, measure in targets:
-            try:
-                value = measure()
-            except KeyError:  # A part that this run left out.
-                continue
-            verdict = "met" if sign * value >= sign * limit else "**missed**"
-            yield [title, f"{words} {style.format(limit)}", style.format(value), verdict]
-
-
-def plot(results: Results) -> str:
-    """An SVG bar chart of tiles/s."""
-    bars = [(server.title, results[name]["4x25"], server.peer is None) for name, server in SERVERS.items()]
-    bars += [
-        ("Our bare engine", results["engine"]["served"], True),
-        ("The yardstick", results["engine"]["yardstick"], False),
-    ]
-    bars.sort(key=lambda bar: -bar[1])
-    height = 44 + 24 * len(bars)
-    lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="640" height="{height}" style="font:13px sans-serif">',
-        f'<rect width="640" height="{height}" fill="#fff"/>',
-        '<text x="160" y="22" font-weight="bold">Tiles/s; servers with 4 clients and 25 tiles a request</text>',
-    ]
-    for index, (title, rate, ours) in enumerate(bars):
-        top, width = 36 + 24 * index, round(420 * rate / bars[0][1])
-        lines += [
-            f'<text x="152" y="{top + 14}" text-anchor="end">{title}</text>',
-            f'<rect x="160" y="{top}" width="{width}" height="18" fill="{"#7b3294" if ours else "#aaa"}"/>',
-            f'<text x="{166 + width}" y="{top + 14}">{rate:,.0f}</text>',
-        ]
-    return "\n".join([*lines, "</svg>\n"])
+def plot(sections: Sections) -> str:
+    """An SVG with a bar chart for each model."""
+    lines, top = [], 0
+    for work, results in sections:
+        bars = sorted(
+            ((figures["4x25"], title) for title, figures in results.items() if "4x25" in figures), reverse=True
+        )
+        heading = f"{_title(work)}: tiles/s with 4 clients and 25 TIFFs a request"
+        lines.append(f'<text x="8" y="{top + 22}" font-weight="bold">{heading}</text>')
+        top += 36
+        for rate, title in bars:
+            width, colour = round(420 * rate / bars[0][0]), "#7b3294" if title.startswith("histovote") else "#aaa"
+            lines += [
+                f'<text x="152" y="{top + 14}" text-anchor="end">{title}</text>',
+                f'<rect x="160" y="{top}" width="{width}" height="18" fill="{colour}"/>',
+                f'<text x="{166 + width}" y="{top + 14}">{rate:,.0f}</text>',
+            ]
+            top += 24
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="640" height="{top + 8}" style="font:13px sans-serif">'
+    return "\n".join([head, '<rect width="100%" height="100%" fill="#fff"/>', *lines, "</svg>\n"])

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import sysconfig
 import venv
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -13,13 +12,10 @@ from pathlib import Path
 
 import onnxruntime
 
-from benchmarks.serving.client import form_request, tensor_request
-from benchmarks.serving.process import Running, free_port, launch
+from benchmarks.serving.client import files_request, form_request
+from benchmarks.serving.process import HISTOVOTE, Running, checkout_variables, free_port, launch
 from benchmarks.serving.workload import Workload
-from histovote.model.members import served_files
 from histovote.runtime.threads import cpu_budget
-
-HISTOVOTE = str(Path(sysconfig.get_path("scripts"), "histovote"))
 
 _PACKAGES = {
     "fastapi": ["fastapi", "uvicorn[standard]", "python-multipart"],
@@ -34,22 +30,23 @@ class Server:
     title: str
     path: str
     peer: str | None = None
-    tuned: bool = True
-    """Whether it runs the graphs that we serve, rather than the float32 ones."""
+    tensor_path: str = ""
+    """Where it takes pixels by the Open Inference Protocol, if it does."""
+    float32: bool = False
+    """Whether it runs the float32 graphs, in place of those that we serve."""
+    checkout: Path | None = None
 
     def request(self, files: Sequence[bytes]) -> bytes:
-        return (tensor_request if self.peer == "triton" else form_request)(self.path, files)
+        return (files_request if self.peer == "triton" else form_request)(self.path, files)
 
 
 SERVERS = {
-    "ours": Server("histovote", "/api/v1/predict"),
+    "ours": Server("histovote", "/api/v1/predict", tensor_path="/v2/models/{}/infer"),
     "cascade": Server("histovote, cascade", "/api/v1/predict?cascade=true"),
-    "fastapi": Server("FastAPI, float", "/predict", "fastapi", tuned=False),
-    "litserve": Server("LitServe, float", "/predict", "litserve", tuned=False),
-    "triton": Server("Triton, float", "/v2/models/ensemble/infer", "triton", tuned=False),
-    "fastapi-tuned": Server("FastAPI, our graphs", "/predict", "fastapi"),
-    "litserve-tuned": Server("LitServe, our graphs", "/predict", "litserve"),
-    "triton-tuned": Server("Triton, our graphs", "/v2/models/ensemble/infer", "triton"),
+    "fastapi": Server("FastAPI", "/predict", "fastapi"),
+    "litserve": Server("LitServe", "/predict", "litserve"),
+    "triton": Server("Triton", "/v2/models/files/infer", "triton", "/v2/models/tiles/infer"),
+    "fastapi-float": Server("FastAPI, float32", "/predict", "fastapi", float32=True),
 }
 
 
@@ -70,15 +67,16 @@ def install(peer: str, environments: Path) -> Path:
 
 def start(server: Server, work: Workload, environments: Path) -> AbstractContextManager[Running]:
     port = free_port()
-    return launch(*_command(server, work, environments, port), port, server.request(work.files["TIFF"][:1]))
+    return launch(*_command(server, work, environments, port), port, server.request(work.images.files["TIFF"][:1]))
 
 
 def _command(server: Server, work: Workload, environments: Path, port: int) -> tuple[list[str], dict[str, str]]:
     if server.peer is None:
-        return [HISTOVOTE, "serve", "--host", "127.0.0.1", "--port", str(port), *work.model_options], {}
+        command = [HISTOVOTE, "serve", "--host", "127.0.0.1", "--port", str(port), *work.model_options]
+        return command, checkout_variables(server.checkout)
     folder, card = work.version.folder.resolve(), work.card
-    floats = [folder / member.graphs["float32"].file for member in card.members]
-    files = [str(file) for file in (served_files(folder, card, "cpu") if server.tuned else floats)]
+    precisions = ["float32"] * len(card.members) if server.float32 else work.precisions()
+    files = [str(folder / member.graphs[each].file) for member, each in zip(card.members, precisions, strict=True)]
     settings = {"port": port, "cores": cpu_budget(), "classes": card.classes, "tile_size": card.tile_size}
     # Triton's Python backend loads libpython by name.
     libraries = os.pathsep.join(filter(None, [f"{sys.base_prefix}/lib", os.environ.get("LD_LIBRARY_PATH")]))

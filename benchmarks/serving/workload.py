@@ -1,4 +1,4 @@
-"""The model and the images that every contender is given."""
+"""The model and the images that every server is given."""
 
 import math
 from dataclasses import dataclass
@@ -8,22 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import FORMATS, encode, labelled_tiles
+from benchmarks.serving.free_model import CALIBRATED, FREE
 from histovote.arrays import Indices, Pixels
-from histovote.data.duplicates.hashes import were_seen
-from histovote.data.duplicates.search import exact_keys
 from histovote.model.card import Card
 from histovote.registry import Registry, Version
 from tests.synthetic import make_tiles
 
-MOST_TILES = 800
+TILES = 200
 REGION_SIDE = 5000
 
 
 @dataclass(frozen=True)
-class Workload:
-    registry: Path
-    version: Version
-    card: Card
+class Images:
     tiles: Pixels
     labels: Indices | None
     description: str
@@ -35,28 +31,33 @@ class Workload:
     @cached_property
     def region(self) -> bytes:
         """A mosaic of the tiles, as a JPEG."""
-        side = self.card.tile_size
+        side = self.tiles.shape[1]
         count = math.ceil(REGION_SIDE / side)
         mosaic = np.resize(self.tiles, (count, count, side, side, 3)).swapaxes(1, 2).reshape(count * side, -1, 3)
         return encode(mosaic[:REGION_SIDE, :REGION_SIDE], "JPEG")
 
-    @property
-    def model_options(self) -> list[str]:
-        return ["--registry", str(self.registry), "--model", str(self.version), "--device", "cpu"]
+
+@dataclass
+class Workload:
+    registry: Path
+    ref: str
+    images: Images
+
+    def __post_init__(self) -> None:
+        self.version = Registry(self.registry).resolve(self.ref)
+        self.card: Card = self.version.card()
+        self.is_free = self.ref in (FREE, CALIBRATED)
+        self.model_options = ["--registry", str(self.registry), "--model", self.ref, "--device", "cpu"]
+
+    def precisions(self) -> list[str]:
+        """Which of each member's graphs the service runs on a CPU."""
+        return ["int8" if "int8" in member.graphs else "float32" for member in self.card.members]
 
 
-def prepare(root: Path | None, ref: str, folder: Path | None) -> Workload:
-    registry = Registry(root)
-    version = registry.resolve(ref)
+def load_images(version: Version, folder: Path | None) -> Images:
     card = version.card()
     if folder is None:
-        tiles, labels, kind = make_tiles(50, size=card.tile_size)[0], None, "synthetic tiles"
-    else:
-        tiles, labels, _ = labelled_tiles(folder, card, 5000)
-        kind = f"tiles of {folder.name}"
-        # A model is surer of tiles that it was trained on, which would flatter the cascade.
-        unseen = ~were_seen(version.folder, exact_keys(tiles))
-        if unseen.sum() >= 100 and not unseen.all():
-            tiles, labels, kind = tiles[unseen], labels[unseen], f"{kind} that it has not seen"
-        tiles, labels = tiles[:MOST_TILES], labels[:MOST_TILES]
-    return Workload(registry.root.resolve(), version, card, tiles, labels, f"{len(tiles)} {kind}")
+        tiles = make_tiles(50, size=card.tile_size)[0][:TILES]
+        return Images(tiles, None, f"{len(tiles)} synthetic tiles")
+    tiles, labels, _ = labelled_tiles(folder, card, TILES)
+    return Images(tiles, labels, f"{len(tiles)} tiles of {folder.name}")

@@ -1,4 +1,4 @@
-"""LitServe with dynamic batching and a worker process for each core."""
+"""LitServe with dynamic batching and a worker and an HTTP process for each core."""
 
 import litserve
 import numpy as np
@@ -26,4 +26,4 @@ class Classifier(litserve.LitAPI):
 if __name__ == "__main__":
     api = Classifier(max_batch_size=BATCH, batch_timeout=0.001)
     server = litserve.LitServer(api, accelerator="cpu", workers_per_device=CORES, timeout=False)
-    server.run(host="127.0.0.1", port=PORT, num_api_servers=1, log_level="warning", generate_client_file=False)
+    server.run(host="127.0.0.1", port=PORT, num_api_servers=CORES, log_level="warning", generate_client_file=False)
