@@ -6,7 +6,9 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
-import multipart
+from python_multipart import MultipartParser
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import parse_options_header
 from starlette.requests import Request
 
 from histovote.service.admission import Reservation
@@ -60,9 +62,9 @@ async def read_body(request: Request, reservation: Reservation, settings: Settin
 
 async def read_uploads(request: Request, reservation: Reservation, settings: Settings) -> list[Upload]:
     """The files of a multipart body, or any other body as one file."""
-    kind, options = multipart.parse_options_header(request.headers.get("content-type", ""))
-    if kind == "multipart/form-data":
-        uploads = await _read_form(request, reservation, settings, options.get("boundary", ""))
+    kind, options = parse_options_header(request.headers.get("content-type", ""))
+    if kind == b"multipart/form-data":
+        uploads = await _read_form(request, reservation, settings, options.get(b"boundary", b""))
     else:
         data = await read_body(request, reservation, settings)
         uploads = [Upload(None, data)] if data or kind else []
@@ -94,32 +96,78 @@ def ended_early() -> HttpError:
     return HttpError(400, "incomplete_body", "The body ended early, so none of it was used.")
 
 
-async def _read_form(request: Request, reservation: Reservation, settings: Settings, boundary: str) -> list[Upload]:
-    uploads: list[Upload] = []
-    name, part = "", io.BytesIO()
+class _Form:
+    """Collects the files from the multipart parser's callbacks."""
 
-    def feed(chunk: bytes) -> None:
-        nonlocal name, part
-        for event in parser.parse(chunk):
-            if isinstance(event, multipart.MultipartSegment):
-                _check_part(event, len(uploads), settings)
-                name, part = (event.filename or "").encode("latin-1").decode(errors="backslashreplace"), io.BytesIO()
-            elif event is None:
-                uploads.append(Upload(name or None, part.getvalue()))
-            else:
-                part.write(event)
+    def __init__(self, max_files: int) -> None:
+        self.uploads: list[Upload] = []
+        self.complete = False
+        self._max_files = max_files
+        self._name: str | None = None
+        self._field = self._value = self._disposition = b""
+        self._data = io.BytesIO()
 
+    def parser(self, boundary: bytes) -> MultipartParser:
+        callbacks: Any = {name: getattr(self, name) for name in _CALLBACKS}
+        return MultipartParser(boundary, callbacks)
+
+    def on_header_field(self, data: bytes, start: int, end: int) -> None:
+        self._field += data[start:end]
+
+    def on_header_value(self, data: bytes, start: int, end: int) -> None:
+        self._value += data[start:end]
+
+    def on_header_end(self) -> None:
+        if self._field.lower() == b"content-disposition":
+            self._disposition = self._value
+        self._field = self._value = b""
+
+    def on_headers_finished(self) -> None:
+        kind, options = parse_options_header(self._disposition)
+        if kind != b"form-data":
+            raise _bad_form("a part has no Content-Disposition of form-data")
+        # To skip a stray field would drop a file, or an option such as the mpp, without a word.
+        if options.get(b"name") != FIELD.encode():
+            raise HttpError(
+                422, "unknown_field", f"The only form field is `{FIELD}`. Options go in the query, as in ?mpp=0.25."
+            )
+        if len(self.uploads) == self._max_files:
+            raise too_many_files(self._max_files)
+        # A name may be in a Windows code page.
+        self._name = options.get(b"filename", b"").decode(errors="backslashreplace") or None
+        self._disposition, self._data = b"", io.BytesIO()
+
+    def on_part_data(self, data: bytes, start: int, end: int) -> None:
+        self._data.write(memoryview(data)[start:end])
+
+    def on_part_end(self) -> None:
+        self.uploads.append(Upload(self._name, self._data.getvalue()))
+
+    def on_end(self) -> None:
+        self.complete = True
+
+
+_CALLBACKS = [name for name in vars(_Form) if name.startswith("on_")]
+
+
+async def _read_form(request: Request, reservation: Reservation, settings: Settings, boundary: bytes) -> list[Upload]:
+    if not boundary:
+        raise _bad_form("its Content-Type gives no boundary")
+    form = _Form(settings.max_files)
     try:
-        # Latin-1 keeps a name's bytes as they came. As UTF-8, one name in a Windows code page would fail every file.
-        parser = multipart.PushMultipartParser(boundary, header_charset="latin-1")
-        await _receive(request, reservation, settings, feed)
-    except multipart.MultipartError as error:
-        raise HttpError(400, "bad_multipart", f"The multipart body is malformed: {error.args[0]}.") from None
-    try:
-        parser.close()
-    except multipart.MultipartError:
-        raise ended_early() from None
-    return uploads
+        parser = form.parser(boundary)
+        await _receive(request, reservation, settings, parser.write)
+        parser.finalize()
+    except FormParserError:
+        # The parser's own message may quote the body.
+        raise _bad_form("a boundary or a part's header is wrong") from None
+    if not form.complete:
+        raise ended_early()
+    return form.uploads
+
+
+def _bad_form(cause: str) -> HttpError:
+    return HttpError(400, "bad_multipart", f"The multipart body is malformed: {cause}.")
 
 
 async def _receive(
@@ -158,16 +206,6 @@ def _check_size(size: int, settings: Settings) -> None:
             f"The body is over {settings.max_body_mb:,} MB (--max-body-mb). Send fewer files in each request, "
             "or use `histovote slide` for a whole slide.",
         )
-
-
-def _check_part(part: multipart.MultipartSegment, earlier: int, settings: Settings) -> None:
-    # To skip a stray field would drop a file, or an option such as the mpp, without a word.
-    if part.name != FIELD:
-        raise HttpError(
-            422, "unknown_field", f"The only form field is `{FIELD}`. Options go in the query, as in ?mpp=0.25."
-        )
-    if earlier == settings.max_files:
-        raise too_many_files(settings.max_files)
 
 
 def too_many_files(limit: int) -> HttpError:
