@@ -12,7 +12,12 @@ x-serve: &serve
   <<: *confined
   ports: ["127.0.0.1:${HISTOVOTE_PORT:-8000}:8000"]
   volumes: ["registry:/registry:ro"]
-  environment: [HISTOVOTE_MODEL, HISTOVOTE_API_KEY]
+  environment:
+    - HISTOVOTE_MODEL
+    - HISTOVOTE_API_KEY
+    - HISTOVOTE_WORKERS
+    # The names by which other containers reach the service, and any that you add.
+    - HISTOVOTE_ALLOW_HOST=gpu cpu histovote-gpu-1 histovote-cpu-1 host.docker.internal ${HISTOVOTE_ALLOW_HOST:-}
   read_only: true
   tmpfs: [/tmp]
   restart: unless-stopped

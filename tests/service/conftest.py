@@ -19,7 +19,7 @@ def start(registry):
 
         def start(**settings):
             settings = {"ref": "toy", "registry": registry.root, "device": "cpu", "poll_interval": 0.02} | settings
-            return stack.enter_context(TestClient(create_app(Settings(**settings))))
+            return stack.enter_context(TestClient(create_app(Settings(**settings)), "http://localhost"))
 
         yield start
 

@@ -112,7 +112,9 @@ def test_a_client_that_leaves_ends_the_work(server):
     address = f"{EXPLAIN}?mpp=1"
     gone = {"route": "/api/v1/models/{ref}/explain", "status": "499"}
     with socket.create_connection(("127.0.0.1", server.port)) as link:
-        link.sendall(f"POST {address} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(image)}\r\n\r\n".encode() + image)
+        link.sendall(
+            f"POST {address} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(image)}\r\n\r\n".encode() + image
+        )
         wait_for(lambda: server.metric("histovote_queue_tiles") > 1)
     wait_for(lambda: server.metric("histovote_requests_total", **gone))
     assert server.metric("histovote_queue_tiles") == 0

@@ -21,7 +21,7 @@ MULTIPART = {"content-type": "multipart/form-data; boundary=b"}
 
 def begin(server, length, body=b"", path=URL, extra=""):
     connection = socket.create_connection(("127.0.0.1", server.port), timeout=30)
-    head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: {MULTIPART['content-type']}\r\n{extra}"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: {MULTIPART['content-type']}\r\n{extra}"
     connection.sendall(f"{head}Content-Length: {length}\r\n\r\n".encode() + body)
     return connection
 

@@ -42,7 +42,7 @@ def create_app(settings: Settings) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service = service
-    app.add_middleware(RequestMiddleware, api_key=settings.api_key, metrics=service.metrics)
+    app.add_middleware(RequestMiddleware, settings=settings, metrics=service.metrics)
     for kind in (HistovoteError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, handle_error)
     for group in (predict, explain, preview, models, health, endpoints, docs, page):

@@ -1,7 +1,6 @@
 """What every request passes through: its id, the API key, the last resort for errors, the log and the metrics."""
 
 import asyncio
-import hmac
 import logging
 import os
 import re
@@ -13,22 +12,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from histovote.service.access import PROBES, check_access
 from histovote.service.errors import HttpError, error_response, to_http_error
 from histovote.service.monitoring.logs import log, traceback_fields
 from histovote.service.monitoring.metrics import Metrics
+from histovote.service.settings import Settings
 
-KEY_HEADER = "X-API-Key"
-PROBES = frozenset({"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"})
-PAGES = frozenset({"/", "/docs", "/openapi.json", "/favicon.ico"})
-STATIC = "/static/"
+DISCARD_SECONDS = 10
+"""How long the rest of a refused request is read and thrown away."""
 
-_LINGER_SECONDS = 10
 _REQUEST_ID = re.compile(rb"[A-Za-z0-9_=-]{1,64}")
-
-
-def is_public(path: str) -> bool:
-    """Whether a path is open without the API key. Any route that is not listed here is guarded."""
-    return path in PROBES or path in PAGES or path.startswith(STATIC)
 
 
 def route_path(scope: Scope) -> str:
@@ -56,9 +49,9 @@ async def handle_error(request: Request, error: Exception) -> Response:
 class RequestMiddleware:
     """Plain ASGI middleware."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, metrics: Metrics) -> None:
         self._app = app
-        self._key = None if api_key is None else api_key.encode()
+        self._settings = settings
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -69,8 +62,7 @@ class RequestMiddleware:
         exchange = _Exchange(dict(scope["headers"]), receive, send)
         fields = scope["histovote.log"] = {}
         try:
-            if not is_public(path):
-                self._check_key(exchange.headers)
+            check_access(self._settings, path, exchange.headers)
             await self._app(scope, exchange.receive, exchange.send)
         except Exception as error:
             if not isinstance(error, HttpError):
@@ -94,14 +86,6 @@ class RequestMiddleware:
             **fields,
         )
         return await exchange.linger()
-
-    def _check_key(self, headers: dict[bytes, bytes]) -> None:
-        if self._key is None:
-            return
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        offers = [headers.get(KEY_HEADER.lower().encode(), b""), token.strip() if scheme.lower() == b"bearer" else b""]
-        if not any(hmac.compare_digest(offer, self._key) for offer in offers):
-            raise HttpError(401, "unauthorized", f"Send the API key as `{KEY_HEADER}` or `Authorization: Bearer`.")
 
 
 class _Exchange:
@@ -138,7 +122,7 @@ class _Exchange:
         """Discard what is left of a refused body. Closing on it would reset the connection, and lose the answer."""
         if self._lingering:
             with suppress(TimeoutError):
-                async with asyncio.timeout(0 if self.status == 408 else _LINGER_SECONDS):
+                async with asyncio.timeout(0 if self.status == 408 else DISCARD_SECONDS):
                     while self._unread:
                         await self.receive()
             await self._send({"type": "http.response.body"})

@@ -1,11 +1,14 @@
 """The service's options and their defaults. This imports nothing heavy, so the CLI can show them in its help."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from histovote.names import DEFAULT_MODEL, DeviceChoice
 
 MB = 2**20
+
+_SITE = re.compile(r"(?:https?://)?(?:\[([0-9a-f:.]+)\]|([\w*.-]+?)\.?)(?::\d*)?/?")
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Settings:
     registry: Path | None = None
     device: DeviceChoice = "auto"
     api_key: str | None = field(default=None, repr=False)
+    allow_host: tuple[str, ...] = ()
     root_path: str = ""
     max_body_mb: int = 256
     max_files: int = 1000
@@ -28,3 +32,9 @@ class Settings:
     poll_interval: float = 0.5
     shutdown_delay: int = 0
     log_level: str = "info"
+
+
+def host_name(text: str) -> str:
+    """The name or address in `Host`, `Origin` or --allow-host, in lower case. Empty if there is none."""
+    found = _SITE.fullmatch(text.strip().lower())
+    return found[1] or found[2] if found else ""

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from histovote.cli.options import device_option, model_option, registry_option
-from histovote.service.settings import Settings
+from histovote.service.settings import Settings, host_name
 
 _COUNT = click.IntRange(min=1)
 _SECONDS = click.FloatRange(min=0, max=86_400, min_open=True)
@@ -36,6 +36,13 @@ def _matching(pattern: str, rule: str) -> Callable[[click.Context, click.Paramet
     return check
 
 
+def _host_names(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    names = tuple(host_name(text) for value in values for text in value.replace(",", " ").split())
+    if not all(names):
+        raise click.BadParameter("give a name with no path, such as histovote.example.org")
+    return names
+
+
 @click.command(context_settings={"allow_extra_args": True})
 @_setting(
     "host",
@@ -52,6 +59,14 @@ def _matching(pattern: str, rule: str) -> Callable[[click.Context, click.Paramet
     str,
     "Require this key, except for probes and pages. Prefer the variable: other users can see a command line.",
     callback=_matching(r"[!-~]+", "use one or more ASCII letters, digits and signs, with no spaces"),
+)
+@_setting(
+    "allow_host",
+    str,
+    "With no API key, also answer to this name, such as a proxy's. Repeat it for more. * matches any text.",
+    multiple=True,
+    metavar="NAME",
+    callback=_host_names,
 )
 @_setting(
     "root_path",

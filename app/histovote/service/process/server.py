@@ -13,12 +13,9 @@ from histovote.errors import HistovoteError
 from histovote.service.app import create_app
 from histovote.service.monitoring.logs import json_logs, log
 from histovote.service.process.allocator import set_malloc_thresholds
-from histovote.service.process.connection import Connection
+from histovote.service.process.connection import KEEP_ALIVE_SECONDS, Connection
 from histovote.service.service import Service
 from histovote.service.settings import Settings
-
-KEEP_ALIVE_SECONDS = 75
-"""Longer than the 60 s for which load balancers usually keep an idle connection, so it never closes under them."""
 
 
 class _Server(uvicorn.Server):

@@ -7,7 +7,7 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.staticfiles import StaticFiles
 
 from histovote.records import Record
-from histovote.service.middleware import KEY_HEADER, STATIC, is_public
+from histovote.service.access import KEY_HEADER, STATIC, is_public
 
 router = APIRouter(include_in_schema=False)
 
