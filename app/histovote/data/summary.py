@@ -4,25 +4,27 @@ from collections import Counter
 
 import numpy as np
 
+from histovote.arrays import Indices
 from histovote.data.duplicates.search import link_copies
 from histovote.data.groups import gather
 from histovote.data.labelled import LabelledTiles
-from histovote.data.tile_store import read_each
+from histovote.data.tile_store import LISTED, read_each, shortened
 from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile
+from histovote.progress import Advance, ignore
 
 _TILE_SIZE = 150
-_SHOWN = 5
+_CONFLICTS = 20
 
 
 def count_lines(data: LabelledTiles) -> list[str]:
     """A table of tiles and groups by class."""
     width = max(map(len, (*data.classes, "class")))
-    lines = [f"{'class':<{width}}  {'tiles':>8}  {'groups':>8}"]
+    lines = [f"{'class':<{width}}  {'tiles':>8}  {'slides or patients':>18}"]
     rows = [(name, np.flatnonzero(data.labels == label)) for label, name in enumerate(data.classes)]
     for name, tiles in [*rows, ("all", np.arange(len(data)))]:
-        groups = f"{len({data.groups[tile] for tile in tiles}):,}" if data.groups else "none"
-        lines.append(f"{name:<{width}}  {len(tiles):>8,}  {groups:>8}")
+        groups = f"{len({data.groups[tile] for tile in tiles}):,}" if data.groups else "not given"
+        lines.append(f"{name:<{width}}  {len(tiles):>8,}  {groups:>18}")
     if data.parts:
         lines.append("Ready-made parts: " + ", ".join(f"{p} {n:,}" for p, n in sorted(Counter(data.parts).items())))
     if scales := {mpp for mpp in data.mpp or () if mpp}:
@@ -30,14 +32,28 @@ def count_lines(data: LabelledTiles) -> list[str]:
     return lines
 
 
-def copy_lines(data: LabelledTiles) -> list[str]:
-    """Reads every tile, and names the first few sets of copies. Raises InputError if any tile is unreadable."""
-    batches = read_each(data, lambda path, _: to_tile(read_image(path), _TILE_SIZE, None))
-    sets = [tiles for tiles in gather(link_copies(map(np.stack, batches))[1]) if len(tiles) > 1]
+def copy_lines(data: LabelledTiles, progress: Advance = ignore, listed: int = LISTED) -> list[str]:
+    """Reads every tile, and names some sets of copies. Raises InputError if any tile is unreadable."""
+    batches = read_each(
+        data, lambda path, _: to_tile(read_image(path), _TILE_SIZE, None), progress=progress, listed=listed
+    )
+    copies = link_copies(map(np.stack, batches))[1]
+    sets = [tiles for tiles in gather(copies) if len(tiles) > 1]
     if not sets:
         return ["Every tile is readable, and none is a copy of another."]
     names = data.names()
     return [
-        f"Every tile is readable. {sum(map(len, sets)):,} are in {len(sets):,} sets of copies, such as:",
-        *("  " + " = ".join(names[tile] for tile in tiles[:3]) for tiles in sets[:_SHOWN]),
+        f"Every tile is readable. {sum(map(len, sets)):,} are in {len(sets):,} sets of copies:",
+        *shortened([" = ".join(names[tile] for tile in tiles[:listed]) for tiles in sets], listed, "  "),
+        *conflict_lines(data, copies, max(listed, _CONFLICTS)),
     ]
+
+
+def conflict_lines(data: LabelledTiles, copies: Indices, listed: int = _CONFLICTS) -> list[str]:
+    """Names the copies whose labels disagree. These lines hold file names, so they are not for a card or a report."""
+    names, conflicts = data.names(), []
+    for tiles in gather(copies):
+        if len(by_class := {data.classes[data.labels[tile]]: names[tile] for tile in reversed(tiles)}) > 1:
+            conflicts.append(" = ".join(f"{name} ({label})" for label, name in sorted(by_class.items())))
+    heading = f"Warning: copies of one image have labels that disagree, in {len(conflicts):,} of the sets of copies."
+    return [f"{heading} Keep one of each:", *shortened(conflicts, listed, "  ")] if conflicts else []

@@ -5,7 +5,9 @@ import hashlib
 import io
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,10 +21,20 @@ from histovote.errors import InputError
 from histovote.files import replacing, writing
 from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile
+from histovote.progress import Advance, ignore
 from histovote.runtime.threads import spread
 
 _T = TypeVar("_T")
 _BATCH_BYTES = 16 << 20
+LISTED = 5
+"""How many tiles a message names."""
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    path: str
+    code: str
+    message: str
 
 
 class DiskArray:
@@ -45,7 +57,8 @@ class DiskArray:
     def write(cls, path: Path, batches: Iterable[NDArray[Any]]) -> "DiskArray":
         """Join batches along their first axis. The file appears only when it is whole."""
         path = Path(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
         with writing(path), replacing(path) as draft, draft.open("wb") as file:
             count, empty = 0, None
             for batch in batches:
@@ -54,7 +67,7 @@ class DiskArray:
                     file.write(_header(empty, 0))
                 if batch.shape[1:] != empty.shape[1:] or batch.dtype != empty.dtype:
                     raise ValueError(f"A batch of {batch.dtype}{batch.shape} follows {empty.dtype}{empty.shape}.")
-                file.write(batch.tobytes())
+                file.write(np.ascontiguousarray(batch).data)
                 count += len(batch)
             # NumPy pads its header so that the first axis can grow in place.
             file.seek(0)
@@ -102,38 +115,69 @@ def in_batches(rows: Rows) -> Iterator[NDArray[Any]]:
     return (rows[start : start + step] for start in range(0, len(rows), step))
 
 
-def read_each(data: LabelledTiles, read: Callable[[Path, float | None], _T], step: int = 64) -> Iterator[list[_T]]:
-    """`read(path, mpp)` of every tile, in parallel, in batches. Ends in one error that lists all unreadable tiles."""
+def read_each(
+    data: LabelledTiles,
+    read: Callable[[Path, float | None], _T],
+    step: int = 64,
+    *,
+    progress: Advance = ignore,
+    listed: int = LISTED,
+) -> Iterator[list[_T]]:
+    """`read(path, mpp)` of every tile, in parallel, in batches. Ends in one error about all unreadable tiles."""
 
-    def attempt(index: int) -> _T | InputError:
+    def attempt(index: int) -> _T | Unreadable:
         try:
             return read(data.paths[index], data.mpp[index] if data.mpp else None)
         except InputError as error:
-            return InputError(error.code, f"{data.paths[index]}: {error.message}")
+            return Unreadable(str(data.paths[index]), error.code, error.message)
+        finally:
+            progress(1)
 
-    problems: list[str] = []
+    problems: list[Unreadable] = []
     for start in range(0, len(data), step):
         batch = spread(attempt, range(start, min(start + step, len(data))))
-        problems += [item.message for item in batch if isinstance(item, InputError)]
+        problems += [item for item in batch if isinstance(item, Unreadable)]
         if not problems:
-            yield [item for item in batch if not isinstance(item, InputError)]
+            yield [item for item in batch if not isinstance(item, Unreadable)]
     if problems:
-        raise unusable(problems, len(data))
+        raise unusable(problems, len(data), listed)
 
 
-def unusable(problems: Sequence[str], total: int) -> InputError:
-    """One error that lists every tile that can't be used."""
-    heading = f"{len(problems):,} of {total:,} tiles can't be used. Repair or remove them:"
-    return InputError("unreadable_tiles", "\n  ".join([heading, *problems]))
+def unusable(problems: Sequence[Unreadable], total: int, listed: int = LISTED) -> InputError:
+    """One error for all tiles that can't be used. It gives each cause once, with the first `listed` of its tiles."""
+    by_cause = defaultdict(list)
+    for problem in problems:
+        by_cause[problem.code].append(problem)
+    lines = [
+        f"{len(problems):,} of {total:,} tiles can't be used. Repair or remove them, or leave them out with --exclude."
+    ]
+    for code, alike in by_cause.items():
+        first = alike[0]
+        cause = (
+            "They are greyscale. If they are masks, use --exclude; else export them as RGB."
+            if code == "greyscale" and len(alike) > 1
+            else first.message
+        )
+        lines.append(f"  {len(alike):,} like this: {cause}" if len(alike) > 1 else f"  {first.path}: {cause}")
+        lines += shortened([problem.path for problem in alike], listed, "    ") if len(alike) > 1 else []
+    return InputError("unreadable_tiles", "\n".join(lines))
 
 
-def store_tiles(data: LabelledTiles, path: Path, tile_size: int, mpp: float | None) -> DiskArray:
+def shortened(lines: Sequence[str], listed: int, indent: str) -> list[str]:
+    """The first lines, and a count of the rest."""
+    rest = [f"and {len(lines) - listed:,} more: `histovote data check --all` lists them"] if len(lines) > listed else []
+    return [indent + line for line in (*lines[:listed], *rest)]
+
+
+def store_tiles(
+    data: LabelledTiles, path: Path, tile_size: int, mpp: float | None, progress: Advance = ignore
+) -> DiskArray:
     """Decode every tile once, at a model's size and scale."""
 
     def read(source: Path, own_mpp: float | None) -> Pixels:
         return to_tile(read_image(source), tile_size, mpp, own_mpp)
 
-    return DiskArray.write(path, map(np.stack, read_each(data, read)))
+    return DiskArray.write(path, map(np.stack, read_each(data, read, progress=progress)))
 
 
 def fingerprint(data: LabelledTiles, tiles: Rows) -> str:

@@ -1,7 +1,7 @@
 """What a model, its rules and its members said of labelled tiles: all that a report is computed from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from histovote.arrays import Flags, Floats, Indices
 from histovote.data.duplicates.search import Keys
 from histovote.data.groups import join, numbered
+from histovote.data.tile_store import Unreadable
 from histovote.errors import InputError
+from histovote.model.card import Card
 
 MODEL = "model"
 """The predictor that is served. The others are `rule:NAME`, `member:NAME`, `baseline:NAME` and `COLOUR`."""
@@ -47,10 +49,14 @@ class Predictions:
     groups: tuple[str, ...] | None = None
     grouped: bool = False
     """Whether the tested groups are known to have been kept out of training."""
-    unreadable: tuple[str, ...] = ()
+    unreadable: tuple[Unreadable, ...] = ()
     """Why each tile that has no row could not be used."""
     coverage: float | None = None
     """The share of tiles whose plausible classes are meant to hold the true one."""
+    grades: tuple[str, ...] = ()
+    """Where the classes have an order: all of them, from the lowest grade to the highest."""
+    card: Card | None = None
+    """The model's, for its organ, the meaning of its classes and its warnings."""
 
     def __len__(self) -> int:
         return len(self.truth)
@@ -59,6 +65,18 @@ class Predictions:
         """One predictor's probabilities and labels."""
         column = self.predictors.index(predictor)
         return self.probabilities[:, column], self.labels[:, column]
+
+    def with_predictor(self, name: str, probabilities: Floats) -> "Predictions":
+        return replace(
+            self,
+            predictors=(*self.predictors, name),
+            probabilities=np.hstack([self.probabilities, probabilities[:, None]]),
+            labels=np.column_stack([self.labels, probabilities.argmax(axis=1)]),
+        )
+
+    def ranks(self) -> Indices | None:
+        """Each class's place among the grades."""
+        return np.array([self.grades.index(name) for name in self.classes]) if self.grades else None
 
     def originals(self) -> Indices:
         """Numbers the rows so that a tile's copies and its repeated tests share one number."""
@@ -73,7 +91,7 @@ class Predictions:
         """Join folds and repeats. A member that some of them lack is left out."""
         first = parts[0]
         if any(part.classes != first.classes for part in parts):
-            raise InputError("cannot_pool", "Only outcomes with the same classes can be pooled.")
+            raise InputError("cannot_pool", "Only predictions with the same classes can be pooled.")
         predictors = tuple(name for name in first.predictors if all(name in part.predictors for part in parts))
 
         def rows(part: Predictions, field: str) -> Any:
@@ -83,15 +101,14 @@ class Predictions:
 
         arrays: dict[str, Any] = {field: np.concatenate([rows(p, field) for p in parts]) for field in first._arrays()}
         groups = tuple(group for part in parts for group in part.groups or ())
-        return cls(
-            classes=first.classes,
+        return replace(
+            first,
             predictors=predictors,
             fusion=" or ".join(sorted({part.fusion for part in parts})),
             paths=tuple(path for part in parts for path in part.paths),
             groups=groups if all(part.groups for part in parts) else None,
             grouped=all(part.grouped for part in parts),
             unreadable=tuple(problem for part in parts for problem in part.unreadable),
-            coverage=first.coverage,
             **arrays,
         )
 

@@ -35,7 +35,7 @@ DESCRIPTION = _BANDS * (_BANDS - 1) // 2 * (_HARMONICS.stop - _HARMONICS.start)
 
 def thumbnails(tiles: Pixels) -> Pixels:
     """`[N,SIDE,SIDE]` of the green channel, which both stains absorb. Zero for a tile with no texture of its own."""
-    small = np.stack([resize(tile, SIDE, SIDE)[..., 1] for tile in tiles])
+    small = np.stack([resize(tile[..., 1], SIDE, SIDE) for tile in tiles])
     grey = small.astype(np.float32)
     detail = _blur(grey, 1.2, 1.2) - _blur(grey, 4.5, 4.5)
     contrast = np.sqrt(_blur(detail**2, 7.5, 7.5))

@@ -7,13 +7,16 @@ import numpy as np
 from histovote.arrays import Flags
 from histovote.data.duplicates.search import Keys, exact_keys
 from histovote.data.tile_store import Rows, in_batches
+from histovote.files import replacing, writing
 
 SEEN_FILE = "seen.npy"
 
 
 def write_seen(folder: Path, tiles: Rows) -> None:
     """Record that these tiles trained or tuned the model in `folder`, beside any recorded before."""
-    np.save(folder / SEEN_FILE, np.unique(np.concatenate([_read(folder), *map(exact_keys, in_batches(tiles))])))
+    keys = np.unique(np.concatenate([_read(folder), *map(exact_keys, in_batches(tiles))]))
+    with writing(folder), replacing(folder / SEEN_FILE) as draft, draft.open("wb") as file:
+        np.save(file, keys)
 
 
 def were_seen(folder: Path, keys: Keys) -> Flags:
