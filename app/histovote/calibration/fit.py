@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from histovote.arrays import Flags, Floats, Indices
-from histovote.calibration.members import member_probabilities
-from histovote.calibration.ood.fit import MIN_TILES, fit_rejection
+from histovote.arrays import Flags, Floats, Indices, Pixels
+from histovote.calibration.ood.fit import MIN_TILES, PASSES, fit_ood
 from histovote.data.tile_store import Rows, in_batches
 from histovote.errors import InputError, UsageError
+from histovote.imaging.stain import normalise
 from histovote.model.card import Card
 from histovote.model.fusion import evidence, floored_log, softmax
 from histovote.model.model import Model
@@ -22,9 +22,9 @@ from histovote.model.ood.image_stats import ImageStats, image_stats
 from histovote.model.ood.rejection import reject
 from histovote.model.scores import Scores
 from histovote.model.scoring import sureness
-from histovote.model.trust import Calibration, Cascade, Trust
+from histovote.model.trust import Calibration, Cascade, Probes, Rejection, Trust
 from histovote.model.verdicts import calibrated
-from histovote.names import FUSION_RULES
+from histovote.names import FUSION_RULES, FusionRule
 
 COVERAGES = (0.99, 0.98, 0.95, 0.9)
 
@@ -64,7 +64,7 @@ def fit_trust(
     seed: int = 0,
     *,
     out_of_fold: Floats | None = None,
-    passes: int = 3000,
+    passes: int = PASSES,
 ) -> Trust:
     """Fit temperatures, conformal thresholds, the cascade, rejection and the scale check. Arrays go into `folder`.
 
@@ -72,27 +72,63 @@ def fit_trust(
     `out_of_fold` holds `[N,M,C]` probabilities from cross-validation. `coverage` defaults to the highest that the
     number of tiles supports. To fit the probes, the members run on at most `passes` altered copies of tiles.
     """
-    coverage = supported_coverage(len(labels)) if coverage is None else coverage
-    tiles_needed(coverage)
     if not len(labels):
         raise InputError("no_tiles", "There are no tiles to calibrate on.")
+    card = model.card
+
+    def run(batch: Pixels) -> list[dict[str, Floats]]:
+        return model.engine.run(normalise(batch, card.stain) if card.stain else batch)
+
+    def probabilities(batch: Pixels) -> Floats:
+        return np.stack([output["probabilities"] for output in run(batch)], axis=1)
+
+    def features(batch: Pixels) -> dict[int, Floats]:
+        return {member: output["features"] for member, output in enumerate(run(batch)) if "features" in output}
+
     stats = ImageStats.join([image_stats(batch) for batch in in_batches(tiles)])
-    rejection = fit_rejection(model, tiles, labels, stats, folder, seed, passes)
-    trust = Trust(
-        tiles=len(labels), coverage=coverage, rules=dict.fromkeys(FUSION_RULES, Calibration()), rejection=rejection
+    rejection, scale = fit_ood(
+        features, tiles, labels, stats, folder, has_mpp=card.mpp is not None, seed=seed, passes=passes
     )
-    members = member_probabilities(model, tiles) if out_of_fold is None else out_of_fold.astype(np.float32)
-    scores = Scores(members, reject(stats, None, rejection), stats.blank, np.zeros_like(stats.blank))
-    familiar = scores.rejections == 0
+    if probabilities(np.full_like(tiles[:1], 240)).sum(1).argmax() not in labels:
+        # These tiles say nothing of the class that glass falls in, so an earlier finding stands.
+        earlier = (card.trust and card.trust.rejection) or Rejection()
+        min_marks = None if rejection.min_marks is None else earlier.min_marks
+        rejection = rejection.model_copy(update={"min_marks": min_marks})
+    members = np.concatenate([*map(probabilities, in_batches(tiles))]) if out_of_fold is None else out_of_fold
+    rejected = reject(stats, None, rejection) > 0
+    return fit_calibration(members, labels, card.fusion, coverage, rejection=rejection, scale=scale, rejected=rejected)
+
+
+def fit_calibration(
+    members: Floats,
+    labels: Indices,
+    fusion: FusionRule,
+    coverage: float | None = None,
+    *,
+    rejection: Rejection | None = None,
+    scale: Probes | None = None,
+    rejected: Flags | None = None,
+) -> Trust:
+    """Temperatures, conformal thresholds and the cascade, from `[N,M,C]` probabilities of tiles that were held out.
+
+    `rejection` and `scale` are recorded as they are. Tiles that are `rejected` never stop at the first member.
+    """
+    coverage = supported_coverage(len(labels)) if coverage is None else coverage
+    tiles_needed(coverage)
+    rules = dict.fromkeys(FUSION_RULES, Calibration())
+    trust = Trust(tiles=len(labels), coverage=coverage, rules=rules, rejection=rejection, scale=scale)
+    none = np.zeros(len(labels), np.bool_)
+    scores = Scores(members.astype(np.float32), none.astype(np.uint8), none, none)
+    familiar = ~(none if rejected is None else rejected)
 
     rules = {
         rule: Calibration(temperature=fit_temperature(evidence(scores.members, rule), labels)) for rule in trust.rules
     }
     trust, in_turn = trust.model_copy(update={"rules": rules}), None
     # The cascade would let outliers through, if only the members that it spares could tell them.
-    guarded = not rejection.probes or rejection.probes.first_limit is not None
-    if len(model.card.members) > 1 and len(labels) >= MIN_CASCADE_TILES and guarded:
-        cascade = _fit_cascade(scores, familiar, labels, calibrated(scores, model.card.fusion, trust), coverage)
+    guarded = not (rejection and rejection.probes) or rejection.probes.first_limit is not None
+    if members.shape[1] > 1 and len(labels) >= MIN_CASCADE_TILES and guarded:
+        cascade = _fit_cascade(scores, familiar, labels, calibrated(scores, fusion, trust), coverage)
         trust, in_turn = trust.model_copy(update={"cascade": cascade}), _in_turn(scores, familiar, cascade)
     rules = {
         rule: Calibration(

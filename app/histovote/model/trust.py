@@ -50,6 +50,8 @@ class Rejection(Record):
     max_brown: float | None = None
     min_detail: float | None = None
     max_grain: float | None = None
+    passes_faded: bool = False
+    """Whether pale, pink or purple tiles are spared the test of their stain, which fading upsets."""
     probes: Probes | None = None
     """None where no member has features, or there were too few tiles."""
 

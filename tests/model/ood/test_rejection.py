@@ -101,7 +101,7 @@ def test_glass_with_a_speck_is_still_glass(colour, side):
     assert image_stats(tile[None]).blank[0]
 
 
-def test_members_without_features_still_reject_by_looks(tmp_path):
+def test_members_without_features_still_reject_by_statistics(tmp_path):
     card = write_version(tmp_path, outputs=["probabilities"])
     model = Model.open(tmp_path, "cpu")
     assert card.trust.rejection.probes is None
@@ -122,13 +122,15 @@ def test_the_cascade_spares_the_other_members_only_on_sure_and_familiar_tiles(mo
     assert [tuple(result.members) for result in full] == [MEMBERS] * 4
 
 
-def test_the_looks_of_format_1_never_change():
+def test_the_statistics_of_format_1_never_change():
     expected = [[0.958, 0.0, 56.671, 0.582, 0.0, 0.175, 0.164], [0.595, 0.0, 47.096, 0.603, 0.0, 0.117, 0.129]]
-    np.testing.assert_allclose(np.array(astuple(image_stats(self_test_tiles(150)[:2])), float).T, expected, atol=2e-3)
+    np.testing.assert_allclose(
+        np.array(astuple(image_stats(self_test_tiles(150)[:2])), float)[:7].T, expected, atol=2e-3
+    )
 
 
 @given(side=st.integers(8, 200), low=st.integers(0, 255), span=st.integers(0, 255), count=st.integers(0, 2))
-def test_any_tile_has_finite_looks(side, low, span, count):
+def test_any_tile_has_finite_statistics(side, low, span, count):
     tiles = np.random.default_rng(0).integers(low, min(255, low + span) + 1, (count, side, side, 3)).astype(np.uint8)
     with np.errstate(all="raise"):
         assert np.isfinite(np.array(astuple(image_stats(tiles)), float)).all()

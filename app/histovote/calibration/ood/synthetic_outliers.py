@@ -1,35 +1,17 @@
-"""Synthetic tiles that teach the rejection probes what is tissue, whatever its tint, and what is not.
+"""Synthetic tiles that are not tissue, for the outlier probes to learn from.
 
-Strangers are mostly painted in a real tile's own colours, so a probe can't get by on colour.
+They are mostly painted in a real tile's own colours, so that a probe must go by texture.
 """
 
-import io
 import string
 from collections.abc import Callable
 
 import numpy as np
 from numpy.random import Generator
-from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from histovote.arrays import Floats, Pixels
-from histovote.imaging.resample import resize
-
-
-def as_another_lab(tile: Pixels, rng: Generator) -> Pixels:
-    """The same tissue, as another lab might have stained and scanned it."""
-    side = len(tile)
-    tile = np.rot90(tile, int(rng.integers(4)))
-    if rng.random() < 0.5:
-        kept = round(side * rng.uniform(0.6, 1))
-        tile = resize(np.ascontiguousarray(tile[:kept, :kept]), side, side)
-    elif rng.random() < 0.5:
-        extra = round(side * rng.uniform(0, 0.8))
-        tile = resize(np.pad(tile, ((0, extra), (0, extra), (0, 0)), "symmetric"), side, side)
-    density = -np.log((tile + np.float32(1)) / 256)
-    density = density @ (np.eye(3) + rng.normal(0, 0.05, (3, 3))) * rng.uniform([0.7, 0.9, 0.7], 1.1)
-    pixels = 256 * rng.uniform(0.9, 1.04) * rng.uniform(0.97, 1.03, 3) * np.exp(-density * rng.uniform(0.3, 1.2))
-    return _scanned(_image(pixels), rng)
+from histovote.calibration.ood.altered_tissue import to_pixels
 
 
 def _shapes(tile: Pixels, rng: Generator) -> Pixels:
@@ -49,8 +31,8 @@ def _shapes(tile: Pixels, rng: Generator) -> Pixels:
                 draw.polygon(rng.uniform(-side / 2, side * 1.5, 6).tolist(), colour())
             case _:
                 draw.line(rng.uniform(-side / 2, side * 1.5, 4).tolist(), colour(), int(rng.integers(1, 8)))
-    shading = 1 + rng.uniform(0, 0.2) * _clouds(side, rng.uniform(1.2, 2.2), rng)
-    return _scanned(_image(np.asarray(image) * shading[..., None]), rng)
+    shading = 1 + rng.uniform(0, 0.2) * _smooth_noise(side, rng.uniform(1.2, 2.2), rng)
+    return to_pixels(np.asarray(image) * shading[..., None])
 
 
 def _text(tile: Pixels, rng: Generator) -> Pixels:
@@ -64,7 +46,7 @@ def _text(tile: Pixels, rng: Generator) -> Pixels:
     font = ImageFont.load_default(size)
     ImageDraw.Draw(image).multiline_text((0, 0), "\n".join(lines), ink, font, spacing=size * rng.uniform(0.1, 0.8))
     image = image.rotate(rng.choice([0, 0, 90, rng.uniform(-20, 20)]), Image.Resampling.BILINEAR)
-    return _scanned(image.crop((side // 2, side // 2, side // 2 + side, side // 2 + side)), rng)
+    return np.asarray(image.crop((side // 2, side // 2, side // 2 + side, side // 2 + side)))
 
 
 def _smooth(tile: Pixels, rng: Generator) -> Pixels:
@@ -79,21 +61,21 @@ def _smooth(tile: Pixels, rng: Generator) -> Pixels:
             path = rng.uniform(0, side, 2) + side / 16 * np.stack([np.cos(heading), np.sin(heading)], 1).cumsum(0)
             draw.line(path.ravel().tolist(), shade, int(rng.integers(2, 9)), "curve")
         image = image.filter(ImageFilter.GaussianBlur(rng.uniform(1, 3)))
-    return _scanned(image, rng)
+    return np.asarray(image)
 
 
 def _pattern(tile: Pixels, rng: Generator) -> Pixels:
     """Noise, stripes and weaves."""
     side = len(tile)
     if rng.random() < 0.5:
-        field = _clouds(side, rng.uniform(0, 0.8), rng)
+        field = _smooth_noise(side, rng.uniform(0, 0.8), rng)
     else:
         places = np.mgrid[:side, :side].T
         waves = [np.sin(places @ rng.normal(0, 0.3, 2) + rng.uniform(0, 7)) for _ in range(rng.integers(1, 3))]
         field = np.tanh(rng.uniform(1, 5) * np.prod(waves, axis=0))
     colour = _palette(tile, rng)
     dark, light = np.array(sorted([colour() for _ in range(6)], key=sum)[::5])
-    return _scanned(_image((dark + light) / 2 + field[..., None] * (light - dark) / 2), rng)
+    return to_pixels((dark + light) / 2 + field[..., None] * (light - dark) / 2)
 
 
 OUTLIERS: tuple[Callable[[Pixels, Generator], Pixels], ...] = (_shapes, _text, _smooth, _pattern)
@@ -105,27 +87,10 @@ def _palette(tile: Pixels, rng: Generator) -> Callable[[], tuple[int, ...]]:
     return lambda: tuple(rng.choice(colours).tolist())
 
 
-def _clouds(side: int, slope: float, rng: Generator) -> Floats:
+def _smooth_noise(side: int, slope: float, rng: Generator) -> Floats:
     """Noise of unit spread, whose amplitude falls as this power of the frequency."""
     frequency = np.hypot(np.fft.fftfreq(side)[:, None], np.fft.rfftfreq(side))
     frequency[0, 0] = np.inf
     field = np.fft.irfft2(np.fft.rfft2(rng.standard_normal((side, side))) * frequency**-slope, (side, side))
-    clouds: Floats = (field / field.std()).astype(np.float32)
-    return clouds
-
-
-def _image(pixels: ArrayLike) -> Image.Image:
-    return Image.fromarray(np.clip(pixels, 0, 255).astype(np.uint8))
-
-
-def _scanned(image: Image.Image, rng: Generator) -> Pixels:
-    """Tissue and strangers get the same softness, noise and JPEG, so that none of these is a clue."""
-    if rng.random() < 0.5:
-        image = image.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 1)))
-    if rng.random() < 0.5:
-        image = _image(np.asarray(image) + rng.uniform(0, 4) * rng.standard_normal((*image.size, 1), np.float32))
-    if rng.random() < 0.5:
-        buffer = io.BytesIO()
-        image.save(buffer, "JPEG", quality=int(rng.integers(50, 95)))
-        image = Image.open(buffer)
-    return np.asarray(image)
+    noise: Floats = (field / field.std()).astype(np.float32)
+    return noise

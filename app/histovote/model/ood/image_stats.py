@@ -34,6 +34,8 @@ _GLASS_DENSITY = 0.2, 0.45
 _WARMEST, _COOLEST = 0.85, -0.7
 # The yellowest that glass is taken to be, under a microscope's lamp.
 _LAMP_WARMTH = 0.2
+# The darkest pixel of a faded tile, at about 90 grey levels.
+_FADED_DENSITY = 1.0
 # The curvature that rounding leaves in a picture with no detail at all.
 _ROUNDING = 0.5
 
@@ -56,6 +58,8 @@ class ImageStats:
     """Curvature over a short distance, as a share of that over a longer one. Blur takes it towards 0."""
     grain: Floats
     """Change across 1 pixel as a share of that across 4. It is 1 for white noise."""
+    faded: Flags
+    """Pink or purple on average, with no dark pixel."""
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -90,13 +94,22 @@ def _chunk_stats(tiles: Pixels) -> ImageStats:
     if blank.any():
         blank[blank] = _ink(tiles[blank, ::2, ::2]) <= BLANK_INK
     detail, grain = _focus(lines)
-    return ImageStats(marks, blank, colour, _stain(densities), _brown(densities), detail, grain)
+    return ImageStats(
+        marks, blank, colour, _stain(densities), _brown(densities), detail, grain, _faded(tint, densities[:, 0])
+    )
 
 
 def _marks(density: Floats) -> Floats:
     half = density.shape[1] // 2
     marks: Floats = (np.abs(density - np.partition(density, half)[:, half, None]) > MARK).mean(1, dtype=np.float32)
     return marks
+
+
+def _faded(tint: Floats, density: Floats) -> Flags:
+    red, green, blue = tint.T
+    pink = (red + blue) / 2 - green
+    faded: Flags = (density.max(1) < _FADED_DENSITY) & (pink > 4) & (np.abs(red - blue) < 2.5 * pink)
+    return faded
 
 
 def _ink(tiles: Pixels) -> Floats:

@@ -1,4 +1,4 @@
-"""Deciding which tiles a model does not know, from their looks and from the members' features.
+"""Deciding which tiles a model does not know, from their image statistics and from the members' features.
 
 Neither is enough alone. Members that were trained to ignore a lab's colours can hardly tell H&E from another stain,
 and colours can't tell tissue from a pink flower.
@@ -33,7 +33,7 @@ def read_probes(path: Path) -> dict[int, Floats]:
 
 
 def probe_scores(weights: Mapping[int, Floats], features: Mapping[int, Floats]) -> Floats:
-    """`[N]`: how strange these members find each tile, on the probe that they score it highest on."""
+    """`[N]`: the members' mean score for each tile, on the probe where it is highest."""
     # Row by row: one large product would wake BLAS's threads, which then spin on the members' cores.
     total = sum(features[member][:, None] @ weights[member][:-1] + weights[member][-1] for member in features)
     outlier_scores: Floats = np.asarray(total).max((1, 2)) / len(features)
@@ -41,10 +41,10 @@ def probe_scores(weights: Mapping[int, Floats], features: Mapping[int, Floats]) 
 
 
 def stain_penalty(stats: ImageStats, rejection: Rejection) -> Floats:
-    """`[N]`: what a tile's colours add to its outlier_scores."""
+    """`[N]`: what a tile's colours add to its outlier score."""
     if rejection.min_stain is None:
         return np.zeros_like(stats.stain)
-    weakness = (CLEAR_STAIN - stats.stain) / np.float32(CLEAR_STAIN - rejection.min_stain)
+    weakness = (CLEAR_STAIN - _stain(stats, rejection)) / np.float32(CLEAR_STAIN - rejection.min_stain)
     added: Floats = MAX_STAIN_PENALTY * np.clip(weakness, 0, 1)
     return added
 
@@ -59,7 +59,7 @@ def reject(stats: ImageStats, outlier_scores: Floats | None, rejection: Rejectio
     for reason, values, limit, breaks in (
         ("blur", stats.detail, rejection.min_detail, np.less),
         ("stain", stats.brown, rejection.max_brown, np.greater),
-        ("stain", stats.stain, rejection.min_stain, np.less),
+        ("stain", _stain(stats, rejection), rejection.min_stain, np.less),
         ("colourless", stats.colour, rejection.min_colour, np.less),
         ("noise", stats.grain, rejection.max_grain, np.greater),
     ):
@@ -70,3 +70,7 @@ def reject(stats: ImageStats, outlier_scores: Floats | None, rejection: Rejectio
     if rejection.min_marks is not None:
         reasons[stats.blank & (stats.marks < rejection.min_marks)] = REASON_CODES.index("blank")
     return reasons
+
+
+def _stain(stats: ImageStats, rejection: Rejection) -> Floats:
+    return np.where(stats.faded, np.float32(CLEAR_STAIN), stats.stain) if rejection.passes_faded else stats.stain
