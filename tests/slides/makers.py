@@ -107,3 +107,7 @@ def labels_of(out, name):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def whole(slide, downsample=1):
+    return slide.read((0, 0, *slide.size), tuple(round(side / downsample) for side in slide.size))

@@ -9,6 +9,7 @@ import shapely
 from histovote.errors import InputError
 from histovote.slides.annotations import annotation_files, read_annotations, read_regions
 from histovote.slides.geojson import objects, outlines
+from histovote.slides.readers.find import Scene
 from tests.slides.makers import feature, ring, write_geojson
 
 SQUARE = ring(0, 0, 100, 100)
@@ -117,7 +118,7 @@ def test_a_folder_of_annotations_is_matched_by_name_and_never_by_guess(tmp_path)
     for name in ("a.geojson", "b.svs.json", "twin.geojson"):
         (tmp_path / name).touch()
     a, b, c, twin, _ = slides = [
-        tmp_path / name for name in ("a.ome.tif", "b.svs", "c.svs", "x/twin.svs", "y/twin.svs")
+        Scene(tmp_path / name) for name in ("a.ome.tif", "b.svs", "c.svs", "x/twin.svs", "y/twin.svs")
     ]
     find = annotation_files(tmp_path, slides)
     assert (find(a).name, find(b).name) == ("a.geojson", "b.svs.json")

@@ -38,9 +38,9 @@ def slides(tmp_path):
 
 def test_two_workers_give_the_same_files_as_one_process(tmp_path, slides, registry, client):
     def loads():
-        from histovote.slides.cluster import _load
+        from histovote.slides.cohort import _load_once
 
-        return _load.cache_info().misses
+        return _load_once.cache_info().misses
 
     named, before = {"model": "toy", "registry": registry.root}, client.run(loads)
     here = scan_slides(slides, tmp_path / "here", **named)

@@ -7,8 +7,8 @@ from click.testing import CliRunner
 from histovote.cli.main import main
 from histovote.errors import HistovoteError
 from histovote.slides import scan_slides
+from histovote.slides.identity import file_name
 from histovote.slides.outputs import folder
-from histovote.slides.outputs.file_names import file_name
 from tests.slides.makers import contents, feature, labels_of, mosaic, read_csv, ring, write_geojson, write_svs
 from tests.synthetic import write_version
 
@@ -43,7 +43,7 @@ def test_the_command_carries_on_past_bad_slides(slide, out, registry):
         assert cause in rows[name]["error"]
         assert rows[name]["error"] in result.stderr
     assert float(rows["a"]["area_mm2"]) == pytest.approx(12 * 0.032**2)
-    assert len(list(out.iterdir())) == 2 * 4 + 1
+    assert len([file for file in out.iterdir() if file.name != ".lock"]) == 2 * 4 + 3 + 1
 
     again = CliRunner().invoke(main, ["slide", str(slide), *options])
     assert (again.exit_code, again.stdout.splitlines()[0]) == (0, "a: finished earlier")
@@ -89,7 +89,7 @@ def test_a_damaged_result_is_made_again(slide, out, run, kind, damage):
     assert contents(out) == before
 
 
-@pytest.mark.parametrize("moves", range(4))
+@pytest.mark.parametrize("moves", range(3))
 def test_a_run_that_stops_while_replacing_files_leaves_no_summary(slide, out, run, monkeypatch, moves):
     run(slide)
     before, move, left = contents(out), folder.move_durably, iter(range(moves))
@@ -122,7 +122,7 @@ def test_slides_of_one_name_keep_their_own_results(tmp_path, slide, out, run, ot
 def test_a_name_that_a_concurrent_run_took_is_not_overwritten(tmp_path, slide, out, run, model):
     first, twin = (write_svs(tmp_path / name, mosaic(seed=1)[0]) for name in ("first.svs", "other/a.svs"))
     results = scan_slides([first, slide], out, model=model, report=lambda _: run(twin))
-    assert results[1].error.code == "name_taken"
+    assert labels_of(out, results[1].name) == mosaic()[1]
     assert labels_of(out, "a") == mosaic(seed=1)[1]
 
 

@@ -1,5 +1,4 @@
 import json
-import threading
 
 import numpy as np
 import pytest
@@ -7,9 +6,8 @@ from PIL import Image
 
 from histovote.errors import UsageError
 from histovote.model.model import Model
-from histovote.slides import scan, scan_slides
+from histovote.slides import scan_slides
 from histovote.slides.readers.open import open_slide
-from histovote.slides.readers.slide import Slide
 from tests.slides.makers import (
     GLASS,
     TISSUES,
@@ -86,7 +84,10 @@ def test_the_files_have_wsinfers_and_qupaths_forms(tmp_path, model):
             "coordinates": [ring(int(row["minx"]), int(row["miny"]), 64, 64)],
         }
         properties = shape["properties"]
-        assert (properties["objectType"], properties["metadata"]) == ("tile", {"verdict": row["verdict"]})
+        assert (properties["objectType"], properties["metadata"]) == (
+            "tile",
+            {"verdict": row["verdict"], "predicted": row["label"]},
+        )
         assert properties["classification"]["name"] == row["label"]
         assert [type(part) for part in properties["classification"]["color"]] == [int] * 3
         assert properties["measurements"]["prob_tumor"] == float(row["prob_tumor"])
@@ -149,6 +150,9 @@ def test_a_rejected_tile_has_no_label_and_counts_for_no_class(tmp_path, model):
     assert labels_of(out, "a") == TRUTH | {(192, 192): ""}
     assert summary.rejected_share == pytest.approx(1 / 12, abs=1e-6)
     assert sum(found.tiles for found in summary.classes.values()) == 11
+    assert sum(found.share for found in summary.classes.values()) == pytest.approx(1, abs=1e-5)
+    assert [read_csv(out / "a.tiles.csv")[5][f"prob_{name}"] for name in CLASSES] == [""] * 4
+    assert shapes_of(out)[5]["properties"]["measurements"] == {"confident": 0}
     assert shapes_of(out)[5]["properties"]["classification"]["name"] == "rejected"
 
 
@@ -163,31 +167,11 @@ def test_a_model_with_no_scale_needs_one(tmp_path):
     assert summary.uncertain_share == 1
 
 
-def test_the_next_batch_is_read_while_this_one_is_scored(tmp_path, model, monkeypatch):
-    pixels, truth = mosaic(3, 8)
-    last_read, tile, score = threading.Event(), Slide.tile, model.score
-
-    def watched(self, x, y, *scale):
-        if (x, y) == max(truth):
-            last_read.set()
-        return tile(self, x, y, *scale)
-
-    def waiting(*args, **more):
-        assert last_read.wait(30)
-        return score(*args, **more)
-
-    monkeypatch.setattr(scan, "batch_size", lambda _: 12)
-    monkeypatch.setattr(Slide, "tile", watched)
-    monkeypatch.setattr(model, "score", waiting)
-    _, out = scan_one(write_svs(tmp_path / "a.svs", pixels), model)
-    assert labels_of(out, "a") == truth
-
-
 def test_the_real_slides_tiles_lie_on_its_tissue(tmp_path, model, real_data):
     path = real_data / "slides/cmu-1-small-region.svs"
     scan_slides(path, tmp_path, model=model)
     with open_slide(path, None, 0.5) as slide:
-        dark = slide.view((0, 0, *slide.size), 1)[..., 1] < 200
+        dark = slide.read((0, 0, *slide.size), slide.size)[..., 1] < 200
     scanned = np.zeros_like(dark)
     for x, y in labels_of(tmp_path, path.stem):
         scanned[y : y + 64, x : x + 64] = True

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
-from histovote.slides.tiling import lay_grid
+from histovote.slides.ink import ink_mask
+from histovote.slides.tiling import grid, without_overlap
 from histovote.slides.tissue import Tissue, tissue_mask
 from tests.slides.makers import reduce
 
@@ -21,7 +22,8 @@ def glass(colour):
 
 
 def mask_of(light):
-    return tissue_mask(reduce(light.clip(0, 255).astype(np.uint8), 4), 8.0)
+    overview = reduce(light.clip(0, 255).astype(np.uint8), 4)
+    return tissue_mask(overview, 8.0, ink_mask(overview, 8.0))
 
 
 @pytest.mark.parametrize("colour", GLASSES)
@@ -62,19 +64,18 @@ def test_what_a_scanner_skipped_does_not_make_glass_look_like_tissue(fill):
 )
 def test_a_tile_needs_half_as_much_pale_tissue_as_dense(green, columns, kept):
     mask = np.tile(np.arange(10) < columns, (10, 1))
-    tissue = Tissue(np.full((10, 10, 3), green, np.uint8), mask, (160, 160))
-    assert len(lay_grid(tissue, (160, 160), 0.5, None)) == kept
+    tissue = Tissue(np.full((10, 10, 3), green, np.uint8), mask, ~mask, (160, 160))
+    assert tissue.fills(grid(tissue.size, (160, 160)), 0.5).tolist() == [kept]
 
 
 @given(st.tuples(st.integers(16, 900), st.integers(16, 900)), st.tuples(st.integers(20, 200), st.integers(20, 200)))
 def test_tiles_lie_inside_the_slide_and_count_no_area_twice(size, field):
-    mask = np.ones((size[1] // 16, size[0] // 16), bool)
-    grid = lay_grid(Tissue(np.zeros((*mask.shape, 3), np.uint8), mask, size), field, 0.25, None)
-    assert (grid.boxes[:, 2:] == field).all()
-    assert (grid.boxes[:, :2] >= 0).all()
-    assert (grid.boxes[:, :2] + field <= size).all()
+    boxes = grid(size, field)
+    assert (boxes[:, 2:] == field).all()
+    assert (boxes[:, :2] >= 0).all()
+    assert (boxes[:, :2] + field <= size).all()
     covered = np.zeros(size, int)
-    for x, y, width, height in grid.own_boxes:
+    for x, y, width, height in without_overlap(boxes):
         covered[x : x + width, y : y + height] += 1
     assert covered.max() <= 1
     if size[0] >= field[0] and size[1] >= field[1]:

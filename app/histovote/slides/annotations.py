@@ -11,7 +11,7 @@ import shapely
 from histovote.errors import InputError
 from histovote.slides.geojson import outlines
 from histovote.slides.geojson.objects import NO_ANSWER, class_name, kind_of, read_objects, too_large, was_reclassified
-from histovote.slides.outputs.file_names import stem
+from histovote.slides.readers.find import Scene
 
 IGNORE = "ignore*"
 """QuPath's class for what no analysis should see."""
@@ -52,21 +52,28 @@ class Regions:
     """The parts of it that have a name, or else a class, in the file's order. They may overlap."""
 
 
-def annotation_files(place: Path, slides: Sequence[Path]) -> Callable[[Path], Path]:
+def annotation_files(place: Path, slides: Sequence[Scene]) -> Callable[[Scene], Path]:
     """How to find a slide's annotations: `place` is the one file for all, or a folder of files named after slides."""
-    claims = Counter(name for slide in slides for name in {slide.name, slide.stem, stem(slide)})
 
-    def find(slide: Path) -> Path:
+    def names(slide: Scene) -> list[str]:
+        return [slide.stem] if slide.number else [slide.path.name, slide.path.stem, slide.stem]
+
+    claims = Counter(name for slide in slides for name in set(names(slide)))
+
+    def find(slide: Scene) -> Path:
         if not place.is_dir():
+            if slide.number:
+                message = f"Each scene has coordinates of its own. Give a folder that holds {slide.stem}.geojson."
+                raise InputError("no_annotations", message)
             return place
-        for name in (slide.name, slide.stem, stem(slide)):
+        for name in names(slide):
             for file in (place / f"{name}.geojson", place / f"{name}.json"):
                 if not file.is_file():
                     continue
                 if claims[name] > 1:
                     raise InputError("no_annotations", f"Several slides have the name of {file}. Give each by itself.")
                 return file
-        raise InputError("no_annotations", f"There is no {stem(slide)}.geojson in {place}.")
+        raise InputError("no_annotations", f"There is no {slide.stem}.geojson in {place}.")
 
     return find
 

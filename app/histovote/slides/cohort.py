@@ -1,35 +1,41 @@
-"""A cohort: naming its slides, skipping those that are done, scanning the rest, and the table of them all."""
+"""A cohort: naming its slides, skipping those that are done, scanning the rest, and the tables of them all."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing, nullcontext
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from tqdm import tqdm
-
-from histovote.errors import InputError, UsageError
-from histovote.files import hash_file
-from histovote.imaging.resample import check_mpp
+from histovote.errors import InputError, ModelError, UsageError
 from histovote.model.card import Card
-from histovote.model.fusion import check_rule
 from histovote.model.model import Model
 from histovote.model.results import Identity
 from histovote.names import DEFAULT_MODEL, DeviceChoice, FusionRule
+from histovote.progress import Progress
 from histovote.registry import Registry, Version
-from histovote.slides.annotations import annotation_files, read_region
-from histovote.slides.cluster import scan_on_cluster
-from histovote.slides.errors import reading, writing
+from histovote.slides.annotations import annotation_files, read_regions
+from histovote.slides.cluster import run_jobs
+from histovote.slides.identity import SlideFile, name_slides, printable
 from histovote.slides.outputs import folder
-from histovote.slides.outputs.cohort_table import write_table
-from histovote.slides.outputs.file_names import name_slides, same_file
-from histovote.slides.outputs.summary import Origin, Settings, Summary
-from histovote.slides.readers.open import Place, find_slides
-from histovote.slides.scan import Job, scan
+from histovote.slides.outputs.cohort_tables import write_tables
+from histovote.slides.outputs.summary import Failure, Summary
+from histovote.slides.readers.find import Place, Scene, find_scenes, find_slides
+from histovote.slides.scan import Job, scan, scan_settings
+from histovote.slides.study import Study, assign_patients, parse_ratio, read_patients
+from histovote.slides.tiling import Tiling
 from histovote.slides.tissue import MIN_TISSUE
 
 if TYPE_CHECKING:
     from distributed.deploy.cluster import Cluster
+
+STUDY = "cohort.study.json"
+
+_log = logging.getLogger(__name__)
+_loading = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,8 @@ class SlideResult:
     status: Literal["scanned", "skipped", "failed"]
     summary: Summary | None = None
     error: InputError | None = None
+    scene: int | None = None
+    """Its number, where the slide has several."""
 
 
 def scan_slides(
@@ -55,65 +63,77 @@ def scan_slides(
     min_tissue: float = MIN_TISSUE,
     fusion: FusionRule | None = None,
     cascade: bool = False,
+    patients: Place | None = None,
+    ratios: str | Sequence[str] = (),
     scheduler: "str | Cluster | None" = None,
     force: bool = False,
-    progress: bool = False,
+    progress: bool | Progress = False,
     report: Callable[[SlideResult], None] | None = None,
 ) -> list[SlideResult]:
-    """Classify the tissue of slides, or of folders of them, as `histovote slide` does.
+    """Classify the tissue of slides, or of folders of them, as `histovote slide` does. Each scene gets a result.
 
-    `model` is a REF or a loaded model, and `scheduler` an address or a Dask cluster. `progress` shows bars on a
-    terminal, and `report` is given each result as it comes. A bad slide is a failed result, not an exception.
+    `model` is a REF or a loaded model, and `scheduler` an address or a Dask cluster. `report` is given each result as
+    it comes. A bad slide is a failed result, not an exception.
     """
-    version, card, used = _identify(model, registry)
-    settings = _settle(card, mpp, tile_mpp, fusion, cascade, min_tissue)
+    version, card, identity = _identify(model, registry)
+    settings = scan_settings(card, mpp, tile_mpp, fusion, cascade, min_tissue)
     paths, out = find_slides(slides), Path(out).absolute()
     if region is not None and not Path(region).is_dir():
-        read_region(Path(region))  # One message for a bad file, not one for each slide.
-    region_of = annotation_files(Path(region).absolute(), paths) if region is not None else lambda _: None
-    with writing(out):
-        out.mkdir(parents=True, exist_ok=True)
-    earlier = folder.read_summaries(out)
-    names = name_slides(paths, {name: summary.slide for name, summary in earlier.items()})
+        read_regions(Path(region))  # One message for a bad file, not one for each slide.
+    scenes, earlier = _list_scenes(paths, out)
+    region_of = annotation_files(Path(region).absolute(), list(scenes)) if region is not None else lambda _: None
+    names = dict(zip(scenes, name_slides(list(scenes), earlier), strict=True))
+    known = {name: file.path for name, file in earlier.items()} | {names[each]: printable(each.path) for each in scenes}
+    _update_study(out, patients, [ratios] if isinstance(ratios, str) else ratios, card.classes, known)
+    results: dict[Scene, SlideResult] = {}
 
-    results: dict[Path, SlideResult] = {}
-    bar = tqdm(total=len(paths), unit="slide", leave=False, disable=None if progress and len(paths) > 1 else True)
-
-    def record(path: Path, name: str, outcome: Summary | InputError, *, skipped: bool = False) -> None:
+    def record(scene: Scene, outcome: Summary | InputError, status: Literal["scanned", "skipped"] = "scanned") -> None:
         if isinstance(outcome, InputError):
-            results[path] = SlideResult(path, name, "failed", error=outcome)
+            file = SlideFile(path=printable(scene.path), scene=scene.number)
+            failure = Failure(slide=file, code=outcome.code, message=printable(outcome.message))
+            folder.record_failure(out, names[scene], failure)
+            results[scene] = SlideResult(scene.path, names[scene], "failed", None, outcome, scene.number)
         else:
-            results[path] = SlideResult(path, name, "skipped" if skipped else "scanned", outcome)
-        bar.update()
+            results[scene] = SlideResult(scene.path, names[scene], status, outcome, None, scene.number)
         if report:
-            with tqdm.external_write_mode():
-                report(results[path])
+            report(results[scene])
 
-    jobs = []
-    try:
-        for path, name in zip(paths, names, strict=True):
-            try:
-                job = _plan(path, out, name, used, settings, region_of(path))
-            except InputError as error:
-                record(path, name, error)
-                continue
-            if not force and name in earlier and (summary := _reuse(job, earlier[name])):
-                record(path, name, summary, skipped=True)
-            else:
-                jobs.append(job)
-        if jobs:
+    def plan(scene: Scene) -> list[Job]:
+        try:
+            if error := scenes[scene]:
+                raise error
+            job = Job.of(scene, out, names[scene], identity, settings, region_of(scene))
+            if force or not (summary := _reuse(job)):
+                return [job]
+            record(scene, summary, "skipped")
+        except InputError as error:
+            record(scene, error)
+        return []
+
+    with ExitStack() as stack:
+        stack.callback(_write_tables, out, results if scheduler else {})
+        shown = progress if isinstance(progress, Progress) else stack.enter_context(Progress(quiet=not progress))
+        jobs = [job for scene in scenes for job in plan(scene)]
+        if scheduler:
             root = Registry(registry).root if isinstance(model, str) else version.folder.absolute().parents[1]
-            here = _scan_here(jobs, version if isinstance(model, str) else model, device, progress)
-            with closing(scan_on_cluster(jobs, scheduler, root, device) if scheduler else here) as outcomes:
-                for job, outcome in outcomes:
-                    record(job.path, job.name, outcome)
-    finally:
-        bar.close()
-        # A network file system may be slow to show what workers wrote.
-        fresh = {each.name: each.summary for each in results.values() if each.summary}
-        failures = {each.name: (each.path, each.error.message) for each in results.values() if each.error}
-        write_table(out, folder.read_summaries(out) | fresh, failures)
-    return [results[path] for path in paths]
+            task = partial(_scan_in_worker, root, device)
+            shown.step("Scanning", len(jobs), "slides")
+        else:
+            load = cache(lambda: stack.enter_context(version.open(device)) if isinstance(model, str) else model)
+            task = partial(_scan_here, load, shown)
+            shown.plan = {job.name: job.file.bytes for job in jobs}
+        while jobs:
+            renamed = []
+            for job, outcome in stack.enter_context(closing(run_jobs(task, jobs, scheduler))):
+                if isinstance(outcome, InputError) and outcome.code == "name_taken":
+                    # A run beside this one had another slide of this name.
+                    (names[job.scene],) = name_slides([job.scene], _earlier(out) | {job.name: SlideFile(path="")})
+                    renamed += plan(job.scene)
+                else:
+                    shown.advance(bool(scheduler))
+                    record(job.scene, outcome)
+            jobs = renamed
+    return [results[scene] for scene in scenes]
 
 
 def _identify(model: str | Model, registry: Place | None) -> tuple[Version, Card, Identity]:
@@ -127,64 +147,104 @@ def _identify(model: str | Model, registry: Place | None) -> tuple[Version, Card
     return version, card, Identity(name=card.name, version=card.version, digest=digest)
 
 
-def _settle(
-    card: Card, mpp: float | None, tile_mpp: float | None, fusion: FusionRule | None, cascade: bool, min_tissue: float
-) -> Settings:
-    if not 0 <= min_tissue <= 1:
-        raise UsageError("bad_share", f"--min-tissue is a share from 0 to 1, not {min_tissue:g}.")
-    if card.mpp and tile_mpp not in (None, card.mpp):
-        raise UsageError("bad_mpp", f"{card.name} takes tiles at {card.mpp:g} mpp. --mpp gives the slide's scale.")
-    scale = card.mpp or tile_mpp
-    if scale is None:
-        raise UsageError(
-            "no_model_mpp",
-            f"{card.name} was trained on tiles of unknown scale, so it can't tell how much of a slide a tile is. "
-            f"Give the micrometres per pixel of its {card.tile_size} px tiles with --tile-mpp.",
-        )
-    return Settings(
-        mpp=None if mpp is None else check_mpp(mpp),
-        tile_mpp=check_mpp(scale),
-        fusion=check_rule(fusion or card.fusion),
-        cascade=cascade,
-        min_tissue=min_tissue,
-    )
+def _earlier(out: Path) -> dict[str, SlideFile]:
+    """The slides that have a name in the folder. One that failed, and is gone, is forgotten."""
+    with folder.locked(out):
+        earlier = {name: each.slide for name, each in folder.read_records(out, folder.SUMMARY, Summary).items()}
+        for name, failure in folder.read_records(out, folder.ERROR, Failure).items():
+            if name not in earlier and not Path(failure.slide.path).exists():
+                (out / (name + folder.ERROR)).unlink()
+            else:
+                earlier.setdefault(name, failure.slide)
+    return earlier
 
 
-def _plan(path: Path, out: Path, name: str, model: Identity, settings: Settings, region: Path | None) -> Job:
-    with reading():
-        settings = settings.model_copy(update={"region_sha256": hash_file(region) if region else None})
-        return Job(path, out, name, Origin.of(path), model, settings, region)
+def _list_scenes(paths: Sequence[Path], out: Path) -> tuple[dict[Scene, InputError | None], dict[str, SlideFile]]:
+    """Each scene, with the error of a slide that can't be opened, and the slides that have a name in the folder."""
+    earlier = _earlier(out)
+    names_of = defaultdict(list)
+    for name, file in earlier.items():
+        names_of[file.path].append(name)
+    scenes: dict[Scene, InputError | None] = {}
+    for path in paths:
+        before = {name: Scene(path, earlier[name].scene) for name in names_of[printable(path)]}
+        try:
+            scenes |= dict.fromkeys(find_scenes(path))
+        except InputError as error:
+            scenes |= dict.fromkeys(before.values() or [Scene(path)], InputError(error.code, error.message))
+        # The result of a scene that the file no longer has would count its tissue twice.
+        for name in [name for name, scene in before.items() if scene not in scenes]:
+            with folder.locked(out):
+                folder.remove(out, name)
+            del earlier[name]
+    return scenes, earlier
 
 
-def _reuse(job: Job, summary: Summary) -> Summary | None:
+def _update_study(
+    out: Path, table: Place | None, ratios: Sequence[str], classes: Sequence[str], paths: Mapping[str, str]
+) -> None:
+    """Check the patients and ratios before any scan, and keep them in place of the folder's earlier ones."""
+    changes: dict[str, object] = {}
+    if ratios:
+        changes["ratios"] = parsed = [parse_ratio(text, classes) for text in ratios]
+        if len({ratio.name for ratio in parsed}) < len(parsed):
+            raise UsageError("bad_ratio", "Two ratios have the same name.")
+    if table is not None:
+        changes["patients"] = patients = read_patients(Path(table))
+        assigned, problems = assign_patients(patients, paths)
+        if problems or not assigned:
+            cause = problems[0] if problems else f"none of its slides, such as {next(iter(patients))}, is in this run."
+            raise InputError("bad_csv", f"In {table}, {cause}")
+    if changes:
+        with folder.locked(out):
+            study = folder.read_record(out / STUDY, Study) or Study()
+            folder.write_record(out / STUDY, study.model_copy(update=changes))
+
+
+def _write_tables(out: Path, from_workers: Mapping[Scene, SlideResult]) -> None:
+    with folder.locked(out):
+        summaries = folder.read_records(out, folder.SUMMARY, Summary)
+        failures = folder.read_records(out, folder.ERROR, Failure)
+        # A network file system may be slow to show what workers wrote.
+        fresh = {each.name: each.summary for each in from_workers.values() if each.summary}
+        failures = {name: failure for name, failure in failures.items() if name not in fresh}
+        study = folder.read_record(out / STUDY, Study) or Study()
+        for warning in write_tables(out, summaries | fresh, failures, study):
+            _log.warning(warning)
+
+
+def _reuse(job: Job) -> Summary | None:
     """An earlier result, if it is whole and is what this job would give."""
-    same = (summary.model, summary.settings) == (job.model, job.settings) and same_file(summary.slide, job.origin)
-    if not same or not folder.is_whole(job.out, job.name, summary):
+    summary = folder.read_record(job.out / (job.name + folder.SUMMARY), Summary)
+    wanted = job.model, job.settings, job.file.fingerprint
+    if not summary or (summary.model, summary.settings, summary.slide.fingerprint) != wanted:
         return None
-    if summary.slide != job.origin:
-        summary = summary.model_copy(update={"slide": job.origin})
-        with folder.drafting(job.out, job.name) as draft:
-            folder.publish(draft, job.out, job.name, summary)
+    if not folder.is_whole(job.out, job.name, summary):
+        return None
+    summary = summary.model_copy(update={"slide": job.file})
+    folder.publish(job.out, job.name, summary)
     return summary
 
 
-def _scan_here(
-    jobs: Sequence[Job], model: Version | Model, device: DeviceChoice, progress: bool
-) -> Generator[tuple[Job, Summary | InputError], None, None]:
-    with closing(model.open(device)) if isinstance(model, Version) else nullcontext(model) as loaded:
-        for job in jobs:
-            yield job, _scan_one(loaded, job, progress)
+def _scan_here(load: Callable[[], Model], progress: Progress, job: Job) -> Summary:
+    def show(tiling: Tiling, rows: slice, _: object) -> None:
+        if not rows.stop:
+            progress.step(job.name, len(tiling))
+        progress.advance(rows.stop - rows.start)
+
+    progress.step(job.name)
+    return scan(load(), job, show)
 
 
-def _scan_one(model: Model, job: Job, progress: bool) -> Summary | InputError:
-    with tqdm(desc=job.name[:40], unit="tile", leave=False, disable=None if progress else True) as bar:
+def _scan_in_worker(registry: Path, device: DeviceChoice, job: Job) -> Summary:
+    with _loading:
+        model = _load_once(registry, job.model, device)
+    return scan(model, job)
 
-        def show(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
 
-        try:
-            return scan(model, job, show)
-        except InputError as error:
-            # A fresh error, since a traceback would keep the slide's arrays alive for the whole run.
-            return InputError(error.code, error.message)
+@lru_cache(maxsize=1)
+def _load_once(registry: Path, wanted: Identity, device: DeviceChoice) -> Model:
+    model = Registry(registry).load(f"{wanted.name}@{wanted.version}", device)
+    if model.digest != wanted.digest:
+        raise ModelError("other_model", f"A worker has a different {wanted.name}@{wanted.version}: {model.digest}.")
+    return model

@@ -1,11 +1,7 @@
-"""What libraries and file systems raise, as histovote's errors."""
+"""Turning what the slide libraries raise into an InputError, which fails one slide and not its cohort."""
 
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-
-from openslide import OpenSlideError
 
 from histovote.errors import HistovoteError, InputError
 
@@ -14,21 +10,18 @@ def corrupt(cause: object) -> InputError:
     return InputError("corrupt_slide", f"The slide is corrupt, incomplete or of an unsupported kind: {cause}.")
 
 
+def unclear_layout(cause: str) -> InputError:
+    advice = "Export each scanned area as an 8-bit RGB OME-TIFF of its own, as QuPath can."
+    return InputError("unclear_layout", f"{cause}. {advice}")
+
+
 @contextmanager
 def reading() -> Iterator[None]:
     try:
         yield
+    except HistovoteError:
+        raise
     except OSError as error:
         raise InputError("unreadable", f"The file can't be read: {error.strerror or error}.") from error
-    # All but the first are how tifffile and its codecs report damage.
-    except (OpenSlideError, ValueError, RuntimeError, LookupError, ArithmeticError, TypeError, struct.error) as error:
-        raise corrupt(error) from error
-
-
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    """A full or read-only disk is no fault of one slide, so it ends the run."""
-    try:
-        yield
-    except OSError as error:
-        raise HistovoteError("write_failed", f"Can't write to {folder}: {error.strerror or error}.") from error
+    except Exception as error:  # Parsers and codecs report damage with every type there is.
+        raise corrupt(str(error) or type(error).__name__) from error

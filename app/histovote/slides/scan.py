@@ -1,114 +1,163 @@
-"""One slide, from its file to its results."""
+"""One slide, from its file to its results: find the tiles, classify them, and write the files."""
 
-from collections.abc import Callable, Generator
-from concurrent.futures import wait
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
+import shapely
 
-from histovote.arrays import Indices, Pixels
+from histovote.errors import UsageError
 from histovote.files import hash_file
+from histovote.imaging.resample import check_mpp
+from histovote.model.card import Card
+from histovote.model.fusion import check_rule
 from histovote.model.model import Model
 from histovote.model.results import Identity
-from histovote.runtime.threads import cpu_budget, pool, spread
-from histovote.slides.annotations import read_region
+from histovote.names import Device, FusionRule
+from histovote.slides.annotations import Regions, read_regions
+from histovote.slides.errors import reading
+from histovote.slides.fading import restore_contrast
+from histovote.slides.identity import SlideFile
 from histovote.slides.outputs import folder
-from histovote.slides.outputs.class_map import Labels, draw_map
-from histovote.slides.outputs.summary import Geometry, Origin, Settings, Summary, measure
-from histovote.slides.outputs.tile_files import TileWriter, write_tiles
+from histovote.slides.outputs.areas import Areas, TileAnswers, add_up
+from histovote.slides.outputs.class_map import draw_map
+from histovote.slides.outputs.summary import Geometry, Settings, Summary
+from histovote.slides.outputs.tile_files import write_tiles_csv, write_tiles_geojson
+from histovote.slides.readers.find import Scene
 from histovote.slides.readers.open import open_slide
-from histovote.slides.readers.slide import Slide
-from histovote.slides.tiling import Grid, lay_grid
-from histovote.slides.tissue import find_tissue
+from histovote.slides.tiling import Tiling, centres, inside, tile_slide, without_overlap
+from histovote.slides.tissue import MIN_TISSUE
 
-BATCH_BYTES = 24 * 2**20
-"""Enough to fill a GPU and keep cores from idling, and little enough for progress to show."""
+OnBatch = Callable[[Tiling, slice, TileAnswers], object]
+"""Is given a batch's rows of `tiling.boxes` and its answers, starting with an empty batch. It may raise to cancel."""
 
-Progress = Callable[[int, int], None]
-"""Told how many tiles are done, and how many there are."""
+
+def scan_settings(
+    card: Card,
+    mpp: float | None = None,
+    tile_mpp: float | None = None,
+    fusion: FusionRule | None = None,
+    cascade: bool = False,
+    min_tissue: float = MIN_TISSUE,
+) -> Settings:
+    """Check a user's options, and fill in the model's defaults."""
+    if not 0 <= min_tissue <= 1:
+        raise UsageError("bad_share", f"--min-tissue is a share from 0 to 1, not {min_tissue:g}.")
+    if card.mpp and tile_mpp not in (None, card.mpp):
+        raise UsageError("bad_mpp", f"{card.name} takes tiles at {card.mpp:g} mpp. --mpp gives the slide's scale.")
+    scale = card.mpp or tile_mpp
+    if scale is None:
+        raise UsageError(
+            "no_model_mpp",
+            f"{card.name} was trained on tiles of unknown scale, so it can't tell how much of a slide a tile is. "
+            f"Give the micrometres per pixel of its {card.tile_size} px tiles with --tile-mpp.",
+        )
+    return Settings(
+        mpp=None if mpp is None else check_mpp(mpp),
+        tile_mpp=check_mpp(scale),
+        fusion=check_rule(fusion or card.fusion),
+        cascade=cascade,
+        min_tissue=min_tissue,
+    )
 
 
 @dataclass(frozen=True)
 class Job:
-    path: Path
+    """One scene to scan. Its files go into `out`, and start with `name`."""
+
+    scene: Scene
     out: Path
     name: str
-    origin: Origin
+    file: SlideFile
     model: Identity
     settings: Settings
     region: Path | None
 
+    @classmethod
+    def of(
+        cls, scene: Scene, out: Path, name: str, model: Identity, settings: Settings, region: Path | None = None
+    ) -> Self:
+        with reading():
+            settings = settings.model_copy(update={"region_sha256": hash_file(region) if region else None})
+            return cls(scene, out, name, SlideFile.of(scene), model, settings, region)
 
-def scan(model: Model, job: Job, progress: Progress | None = None) -> Summary:
+
+def scan(model: Model, job: Job, on_batch: OnBatch | None = None) -> Summary:
     """Classify a slide's tissue and write its files. A fault of the slide or its region is an InputError."""
-    settings, name, classes = job.settings, job.name, list(model.card.classes)
-    region = read_region(job.region) if job.region else None
-    with open_slide(job.path, settings.mpp, settings.tile_mpp) as slide, folder.drafting(job.out, name) as draft:
-        tissue = find_tissue(slide)
-        grid = lay_grid(tissue, slide.field(model.card.tile_size, settings.tile_mpp), settings.min_tissue, region)
-        table, shapes, picture = (draft / (name + kind) for kind in (folder.CSV, folder.GEOJSON, folder.MAP))
-        with write_tiles(table, shapes, classes, slide.origin) as writer:
-            tiles = _classify(model, slide, grid, settings, writer, progress)
-        findings = measure(classes, tiles.labels, tiles.uncertain, tiles.boxes, slide.mpp)
-        caption = f"{job.model.name}@{job.model.version}, {settings.fusion} rule"
-        draw_map(slide, tissue, tiles, findings, name, caption).save(picture, compress_level=1)
-        level = slide.source.levels[slide.level_for(settings.tile_mpp)]
+    with open_tiling(job, model.card.tile_size) as (tiling, regions):
+        tiling = restore_contrast(tiling, lambda tiles: model.score(tiles, job.settings.cascade).rejections > 0)
+        answers = classify(model, tiling, job.settings, on_batch)
+        return write_results(job, tiling, regions, model.classes, answers, model.device)
+
+
+@contextmanager
+def open_tiling(job: Job, tile_size: int) -> Iterator[tuple[Tiling, Regions | None]]:
+    """Open a job's slide and find its tiles, without reading them. The same job always gives the same tiles."""
+    settings, regions = job.settings, read_regions(job.region) if job.region else None
+    with open_slide(job.scene.path, settings.mpp, settings.tile_mpp, job.scene.number) as slide:
+        area = regions.area if regions else None
+        yield tile_slide(slide, tile_size, settings.tile_mpp, settings.min_tissue, area), regions
+
+
+def classify(model: Model, tiling: Tiling, settings: Settings, on_batch: OnBatch | None = None) -> TileAnswers:
+    answers, rows = TileAnswers.empty(len(tiling), len(model.classes)), slice(0, 0)
+    if on_batch:
+        on_batch(tiling, rows, answers[rows])
+    with closing(tiling.batches()) as batches:
+        for tiles in batches:
+            rows = slice(rows.stop, rows.stop + len(tiles))
+            answers[rows] = model.judge(model.score(tiles, cascade=settings.cascade), settings.fusion)
+            if on_batch:
+                on_batch(tiling, rows, answers[rows])
+    return answers
+
+
+def write_results(
+    job: Job, tiling: Tiling, regions: Regions | None, classes: Sequence[str], answers: TileAnswers, device: Device
+) -> Summary:
+    """Write a slide's files from its answers, which need not come from a scan: no tile is read."""
+    slide, name = tiling.slide, job.name
+    whole, *named = _areas(tiling, classes, answers, [regions.area, *regions.named.values()] if regions else [None])
+    page = draw_map(tiling, answers, whole, name, f"{job.model.name}@{job.model.version}, {job.settings.fusion} rule")
+    with folder.drafting(job.out, name) as draft:
+        files = table, shapes, picture = [draft / (name + kind) for kind in (folder.CSV, folder.GEOJSON, folder.MAP)]
+        write_tiles_csv(table, classes, tiling.boxes + np.array([*slide.origin, 0, 0]), answers)
+        write_tiles_geojson(shapes, classes, tiling.boxes, answers)
+        page.save(picture, compress_level=1)
         summary = Summary(
-            **dict(findings),
-            slide=job.origin,
+            **dict(whole),
+            annotations=dict(zip(regions.named if regions else (), named, strict=True)),
+            contrast_gain=tiling.contrast_gain,
+            slide=job.file,
             model=job.model,
-            settings=settings,
-            device=model.device,
+            settings=job.settings,
+            device=device,
             geometry=Geometry(
-                size=slide.size, origin=slide.origin, mpp=slide.mpp, tile=grid.field, downsample=level.downsample
+                size=slide.size,
+                origin=slide.origin,
+                mpp=slide.mpp,
+                tile=tiling.field,
+                downsample=slide.level_for(tiling.tile_mpp).downsample,
+                mismatched_levels=slide.mismatched_levels,
             ),
-            files={file.name: hash_file(file) for file in (table, shapes, picture)},
+            files={file.name: hash_file(file) for file in files},
         )
-        folder.publish(draft, job.out, name, summary)
+        folder.publish(job.out, name, summary, draft)
     return summary
 
 
-def _classify(
-    model: Model, slide: Slide, grid: Grid, settings: Settings, writer: TileWriter, progress: Progress | None
-) -> Labels:
-    labels, uncertain, done = np.empty(len(grid), np.intp), np.empty(len(grid), bool), 0
-    with closing(read_ahead(slide, grid.boxes, model.card.tile_size, settings.tile_mpp)) as batches:
-        for tiles in batches:
-            judged = model.judge(model.score(tiles, cascade=settings.cascade), settings.fusion)
-            verdicts = judged.verdicts
-            part = slice(done, done := done + len(tiles))
-            labels[part], uncertain[part] = np.where(verdicts == "rejected", -1, judged.labels), verdicts == "uncertain"
-            writer.add(grid.boxes[part], judged.probabilities, labels[part], verdicts.tolist())
-            if progress:
-                progress(done, len(grid))
-    return Labels(grid.own_boxes, labels, uncertain)
-
-
-def batch_size(tile_size: int) -> int:
-    return max(BATCH_BYTES // (3 * tile_size**2), 8 * cpu_budget())
-
-
-def read_ahead(slide: Slide, boxes: Indices, tile_size: int, tile_mpp: float) -> Generator[Pixels, None, None]:
-    """Batches of tiles. The next is read while the caller works on this one."""
-    size = batch_size(tile_size)
-
-    def read(start: int) -> Pixels:
-        corners = boxes[start : start + size, :2].tolist()
-        # Neighbours share the file's own tiles, so each thread takes a run of them.
-        runs = [corners[first : first + 16] for first in range(0, len(corners), 16)]
-        parts = spread(lambda run: [slide.tile(x, y, tile_size, tile_mpp) for x, y in run], runs)
-        return np.stack([tile for part in parts for tile in part])
-
-    if not len(boxes):
-        return
-    coming = pool().submit(read, 0)
-    try:
-        for start in range(size, len(boxes), size):
-            tiles = coming.result()
-            coming = pool().submit(read, start)
-            yield tiles
-        yield coming.result()
-    finally:
-        wait([coming])  # The slide must not be closed under a reader.
+def _areas(
+    tiling: Tiling, classes: Sequence[str], answers: TileAnswers, regions: Sequence[shapely.Geometry | None]
+) -> Iterator[Areas]:
+    pixel_mm2, ink = tiling.slide.mean_mpp**2 / 1e6, tiling.tissue.ink
+    tile_mm2, tile_centres = without_overlap(tiling.boxes)[:, 2:].prod(1) * pixel_mm2, centres(tiling.boxes)
+    step = max(1, int((np.count_nonzero(ink) / 50_000) ** 0.5))
+    scale = np.divide(tiling.slide.size, ink.shape[::-1])
+    ink_points = (np.argwhere(ink[::step, ::step])[:, ::-1] * step + 0.5) * scale
+    for region in regions:
+        chosen = inside(region, tile_centres)
+        ink_mm2 = inside(region, ink_points).sum() * step**2 * scale.prod() * pixel_mm2
+        yield add_up(classes, answers[chosen], tile_mm2[chosen], float(ink_mm2))

@@ -1,45 +1,123 @@
-"""Which tiles of a slide to classify."""
+"""Which tiles of a slide hold tissue, and reading them."""
 
+from collections.abc import Generator
+from concurrent.futures import wait
 from dataclasses import dataclass
 
 import numpy as np
 import shapely
+from numpy.typing import NDArray
+from PIL import Image
 
-from histovote.arrays import Indices
+from histovote.arrays import Flags, Indices, Pixels
+from histovote.runtime.threads import cpu_budget, pool, spread
 from histovote.slides.annotations import check_on_slide
-from histovote.slides.tissue import Tissue
+from histovote.slides.readers.slide import Slide
+from histovote.slides.tissue import MIN_TISSUE, Tissue, find_tissue
+
+BATCH_BYTES = 24 * 2**20
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class Tiling:
+    slide: Slide
+    tissue: Tissue
     boxes: Indices
-    """`[n,4]`: x, y, width and height, row by row."""
-    field: tuple[int, int]
+    """`[N,4]`: each tile's x, y, width and height, row by row."""
+    tile_size: int
+    tile_mpp: float
+    contrast_gain: float = 1.0
+    """How many times further from the glass's colour each pixel is moved. It is over 1 only for a faded slide."""
 
     def __len__(self) -> int:
         return len(self.boxes)
 
     @property
-    def own_boxes(self) -> Indices:
-        """The boxes without the overlap of the last row and column, so that no area counts twice."""
-        overlap = -self.boxes[:, :2] % self.field
-        return np.hstack([self.boxes[:, :2] + overlap, self.boxes[:, 2:] - overlap])
+    def field(self) -> tuple[int, int]:
+        """A tile's width and height in level 0."""
+        return self.slide.field(self.tile_size, self.tile_mpp)
+
+    def read(self, rows: slice | Indices) -> Pixels:
+        """`[n,T,T,3]`: the tiles of these rows of `boxes`. Any thread may call it."""
+        corners = self.boxes[rows, :2].tolist()
+        tiles = np.stack([self.slide.tile(x, y, self.tile_size, self.tile_mpp) for x, y in corners])
+        if self.contrast_gain == 1:
+            return tiles
+        glass = self.tissue.glass_colour[:, None]
+        table = np.minimum(glass - (glass - np.arange(256)) * self.contrast_gain, np.maximum(glass, np.arange(256)))
+        image = Image.fromarray(tiles.reshape(-1, self.tile_size, 3)).point(table.clip(0).round().ravel().tolist())
+        return np.asarray(image).reshape(tiles.shape)
+
+    def batches(self) -> Generator[Pixels, None, None]:
+        """Every tile, in batches. The next is read while the caller works on this one."""
+        size = max(BATCH_BYTES // (3 * self.tile_size**2), 8 * cpu_budget())
+
+        def read(start: int) -> Pixels:
+            end = min(start + size, len(self))
+            return np.concatenate(
+                spread(self.read, [slice(each, min(each + 16, end)) for each in range(start, end, 16)])
+            )
+
+        if not len(self):
+            return
+        coming = pool().submit(read, 0)
+        try:
+            for start in range(size, len(self), size):
+                tiles = coming.result()
+                coming = pool().submit(read, start)
+                yield tiles
+            yield coming.result()
+        finally:
+            wait([coming])  # The slide must not be closed under a reader.
 
 
-def lay_grid(tissue: Tissue, field: tuple[int, int], min_tissue: float, region: shapely.Geometry | None) -> Grid:
-    """The tiles that hold enough tissue and, given a region, have their centre in it."""
-    lefts, tops = np.meshgrid(*(_starts(length, side) for length, side in zip(tissue.size, field, strict=True)))
+def tile_slide(
+    slide: Slide,
+    tile_size: int,
+    tile_mpp: float,
+    min_tissue: float = MIN_TISSUE,
+    region: shapely.Geometry | None = None,
+) -> Tiling:
+    """Find the tiles that hold enough tissue and, given a region, have their centre in it."""
+    if region is not None:
+        check_on_slide(region, slide.size)
+    tissue = find_tissue(slide)
+    boxes = grid(slide.size, slide.field(tile_size, tile_mpp))
+    boxes = boxes[tissue.fills(boxes, min_tissue)]
+    return Tiling(slide, tissue, boxes[inside(region, centres(boxes))], tile_size, tile_mpp)
+
+
+def grid(size: tuple[int, int], field: tuple[int, int]) -> Indices:
+    """Boxes that cover a slide, row by row."""
+    lefts, tops = np.meshgrid(*(_starts(length, side) for length, side in zip(size, field, strict=True)))
     boxes = np.empty((lefts.size, 4), np.intp)
     boxes[:, 0], boxes[:, 1], boxes[:, 2:] = lefts.ravel(), tops.ravel(), field
-    boxes = boxes[tissue.fills(boxes, min_tissue)]
-    if region is not None:
-        check_on_slide(region, tissue.size)
-        shapely.prepare(region)
-        boxes = boxes[shapely.intersects_xy(region, boxes[:, :2] + boxes[:, 2:] / 2)]
-    return Grid(boxes, field)
+    return boxes
 
 
 def _starts(length: int, side: int) -> Indices:
     """Tiles abut. Where half a tile or more is left over, one more ends at the edge, since padding would mislead."""
     starts = np.arange(0, length - side + 1, side)
     return np.append(starts, length - side) if len(starts) and length % side >= side / 2 else starts
+
+
+def without_overlap(boxes: Indices) -> Indices:
+    """A grid's boxes, less the overlap of its last row and column, so that no area counts twice."""
+    overlap = -boxes[:, :2] % boxes[:, 2:]
+    return np.hstack([boxes[:, :2] + overlap, boxes[:, 2:] - overlap])
+
+
+def centres(boxes: Indices) -> NDArray[np.float64]:
+    return np.asarray(boxes[:, :2] + boxes[:, 2:] / 2, np.float64)
+
+
+def inside(region: shapely.Geometry | None, points: NDArray[np.float64]) -> Flags:
+    """Which `[x, y]` lie in a region. With no region, all do."""
+    if region is None:
+        return np.ones(len(points), bool)
+    left, top, right, bottom = region.bounds
+    x, y = points.T
+    found: Flags = (x >= left) & (x <= right) & (y >= top) & (y <= bottom)
+    shapely.prepare(region)
+    found[found] = shapely.intersects_xy(region, points[found])
+    return found

@@ -6,6 +6,7 @@ drops the specks, and then fills the spaces that the traces enclose.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,9 @@ from PIL import Image
 from scipy import ndimage
 
 from histovote.arrays import Flags, Floats, Indices, Pixels
+from histovote.slides.errors import unclear_layout
+from histovote.slides.ink import ink_mask
+from histovote.slides.morphology import Sample, dilate, erode
 from histovote.slides.readers.slide import Slide
 
 OVERVIEW_MPP = 8.0
@@ -42,13 +46,25 @@ HOLE_UM2 = 50_000
 class Tissue:
     overview: Pixels
     mask: Flags
+    ink: Flags
+    """Pen marks, which are not in `mask`."""
     size: tuple[int, int]
-    """The slide's width and height, which both arrays span."""
+    """The slide's width and height, which the arrays span."""
+
+    @cached_property
+    def glass_colour(self) -> NDArray[np.float64]:
+        """White, if the slide shows no glass."""
+        pixels = self.overview[::2, ::2][~(self.mask | self.ink)[::2, ::2]]
+        pixels = pixels[(pixels[:, 1] > 180) & (pixels[:, 1] < 255)]
+        return np.median(pixels, axis=0) if len(pixels) else np.full(3, 255.0)
 
     def fills(self, boxes: Indices, least: float) -> Flags:
         """Which `[x, y, width, height]` hold this share of tissue. Fat's outline is vague, so it needs only half."""
-        tissue, dense = self._share(self.mask, boxes), self._share(self.mask & (self.overview[..., 1] < DENSE), boxes)
-        return tissue >= np.where(dense <= tissue / 4, least / 2, least)
+        dense = self.mask & (self.overview[..., 1] < DENSE)
+        # JPEG spreads a pale fringe, up to three pixels wide, round solid tissue.
+        pale = self.mask & ~dilate(erode(dense, 3), 7)
+        tissue_share, dense_share, pale_share = (self._share(mask, boxes) for mask in (self.mask, dense, pale))
+        return (tissue_share >= least) | ((dense_share <= tissue_share / 4) & (pale_share >= least / 2))
 
     def _share(self, mask: Flags, boxes: Indices) -> Floats:
         sums = np.zeros(np.add(mask.shape, 1), np.int32)
@@ -67,8 +83,13 @@ class Tissue:
 def find_tissue(slide: Slide) -> Tissue:
     width, height = slide.size
     downsample = max(1.0, OVERVIEW_MPP / slide.mean_mpp, math.sqrt(width * height / MAX_OVERVIEW_PIXELS))
-    overview = slide.view((0, 0, width, height), downsample, _average)
-    return Tissue(overview, tissue_mask(overview, downsample * slide.mean_mpp), slide.size)
+    size = max(1, round(width / downsample)), max(1, round(height / downsample))
+    overview, mpp = slide.read((0, 0, width, height), size, _average), downsample * slide.mean_mpp
+    ink = ink_mask(overview, mpp)
+    mask = tissue_mask(overview, mpp, ink)
+    if slide.mismatched_levels and not mask.any():
+        raise unclear_layout("The slide's reduced levels show something that its full-size image lacks")
+    return Tissue(overview, mask, ink, slide.size)
 
 
 def _average(pixels: Pixels, height: int, width: int) -> Pixels:
@@ -76,21 +97,27 @@ def _average(pixels: Pixels, height: int, width: int) -> Pixels:
     return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BOX))
 
 
-def tissue_mask(overview: Pixels, mpp: float) -> Flags:
+def tissue_mask(overview: Pixels, mpp: float, ink: Flags) -> Flags:
     """Which pixels of a low-power view are tissue."""
     green = np.ascontiguousarray(overview[..., 1])
-    darkness = ndimage.black_tophat(green, _odd(MEMBRANE_UM / mpp))
+    darkness = _closing(green, _odd(MEMBRANE_UM / mpp)) - green
     pinkness: NDArray[np.int16] = np.add(overview[..., 0], overview[..., 2], dtype=np.int16) // 2 - green
     # Scanners fill what they skip with white or black.
     scanned = (green > 0) & (green < 255)
     stained = (darkness >= DARKER) | (scanned & (pinkness >= _tint(green, pinkness) + PINKER))
+    stained &= ~ink
     stained &= ~_small_parts(stained, SPECK_UM2 / mpp**2, diagonal=True)
     # A margin of glass keeps tissue from growing out to the edge, and glass at the edge from being a hole.
     gap = _odd(FAT_CELL_UM / mpp)
     margin = max(gap, math.ceil(math.sqrt(HOLE_UM2) / mpp / 2))
-    closed = ndimage.grey_closing(np.pad(stained, margin), gap)
+    closed = _closing(np.pad(stained, margin), gap)
     filled: Flags = closed | _small_parts(~closed, HOLE_UM2 / mpp**2, diagonal=False)
-    return filled[margin:-margin, margin:-margin]
+    return filled[margin:-margin, margin:-margin] & ~ink
+
+
+def _closing(image: NDArray[Sample], side: int) -> NDArray[Sample]:
+    """Fill in what is darker than its surroundings, and narrower than `side`."""
+    return erode(dilate(image, side), side)
 
 
 def _tint(green: Pixels, pinkness: NDArray[np.int16]) -> float:

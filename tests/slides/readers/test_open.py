@@ -11,9 +11,9 @@ from histovote.imaging.decode import read_image
 from histovote.imaging.resample import resize
 from histovote.imaging.windows import field_side
 from histovote.slides.readers import open as opening
-from histovote.slides.readers.open import find_slides, open_slide
-from histovote.slides.readers.tiff import TiffSource
-from tests.slides.makers import enlarge, mosaic, reduce, write_ome, write_scn, write_svs, write_tiff
+from histovote.slides.readers.find import find_slides
+from histovote.slides.readers.open import open_slide
+from tests.slides.makers import enlarge, mosaic, reduce, whole, write_ome, write_scn, write_svs, write_tiff
 
 PIXELS = np.ascontiguousarray(mosaic(margin=1)[0][:-7, :-13])
 
@@ -50,22 +50,21 @@ def test_every_layout_gives_the_same_pixels_and_scale(tmp_path, name):
             assert np.array_equal(slide.tile(x, y, 64, 0.5), PIXELS[y : y + 64, x : x + 64])
 
         any_tile()
-        assert np.array_equal(slide.view((0, 0, width, height), 1), PIXELS)
+        assert np.array_equal(whole(slide), PIXELS)
 
 
 @pytest.mark.parametrize("layout", [{"tile": (128, 128)}, {"rowsperstrip": 32}])
 def test_jpeg_in_a_tiff_keeps_its_colours(tmp_path, layout):
     path = write_tiff(tmp_path / "a.tif", PIXELS, compression="jpeg", **layout)
     with open_slide(path, None, 0.5) as slide:
-        assert isinstance(slide.source, TiffSource)
-        assert np.array_equal(slide.view((0, 0, *slide.size), 1), tifffile.imread(path))
+        assert np.array_equal(whole(slide), tifffile.imread(path))
 
 
 @pytest.mark.parametrize("write", [write_svs, write_ome, lambda *a, **k: write_tiff(*a, tile=(128, 128), **k)])
 @pytest.mark.parametrize(("tile_mpp", "level"), [(0.25, 0), (0.45, 0), (0.495, 1), (0.9, 1), (1.0, 2), (8.0, 2)])
 def test_the_coarsest_level_with_enough_detail_is_read(tmp_path, write, tile_mpp, level):
     with open_slide(write(tmp_path / "a.tif", PIXELS, mpp=0.25, levels=(2, 4)), None, tile_mpp) as slide:
-        assert slide.level_for(tile_mpp) == level
+        assert slide.level_for(tile_mpp) is slide.levels[level]
 
 
 @pytest.mark.parametrize("colours", [{}, {"compressionargs": {"outcolorspace": "rgb"}}])
@@ -81,11 +80,11 @@ def test_a_real_aperio_slide_reads_as_in_openslide(real_data):
 
 def check_against_openslide(path, downsamples):
     with open_slide(path, None, 0.5) as slide, openslide.OpenSlide(path) as reference:
-        assert [level.downsample for level in slide.source.levels] == downsamples
+        assert [level.downsample for level in slide.levels] == downsamples
         expected = np.asarray(reference.read_region((200, 400), 0, (1000, 800)).convert("RGB"))
-        assert np.array_equal(slide.source.read(0, (200, 400, 1000, 800)), expected)
+        assert np.array_equal(slide.levels[0].read((200, 400, 1000, 800)), expected)
         for level, times in ((1, 2), (2, 4)):
-            reduced = slide.source.read(level, tuple(side // times for side in (200, 400, 1000, 800)))
+            reduced = slide.levels[level].read(tuple(side // times for side in (200, 400, 1000, 800)))
             assert np.abs(reduced.astype(int) - reduce(expected, times)).mean() < 1
 
 
@@ -95,16 +94,16 @@ def test_a_tile_from_a_coarser_level_shows_nothing_outside_its_box(tmp_path, mpp
     side, pixels = field_side(150, 0.495, mpp), np.zeros((1024, 1024, 3), np.uint8)
     pixels[corner : corner + side, corner : corner + side] = 200
     with open_slide(write_tiff(tmp_path / "a.tif", pixels, mpp, levels=(2,), tile=(256, 256)), None, 0.495) as slide:
-        assert slide.level_for(0.495) == 1
+        assert slide.level_for(0.495).downsample == 2
         assert np.array_equal(slide.tile(corner, corner, 150, 0.495), np.full((150, 150, 3), 200))
 
 
 def test_a_view_has_no_seams_between_blocks(tmp_path):
     pixels = mosaic(2, 20, margin=1)[0]
     with open_slide(write_tiff(tmp_path / "a.tif", enlarge(pixels, 4), mpp=0.125), None, 0.5) as slide:
-        view = slide.view((0, 0, *slide.size), 4)
-    whole = Image.fromarray(enlarge(pixels, 4)).resize(pixels.shape[1::-1], Image.Resampling.BICUBIC)
-    assert np.abs(view.astype(int) - whole).mean() < 0.1
+        view = whole(slide, 4)
+    expected = Image.fromarray(enlarge(pixels, 4)).resize(pixels.shape[1::-1], Image.Resampling.BICUBIC)
+    assert np.abs(view.astype(int) - expected).mean() < 0.1
 
 
 def test_transparent_areas_are_white(tmp_path):
@@ -116,7 +115,7 @@ def test_transparent_areas_are_white(tmp_path):
         assert (tile[:36] == 255).all()
         assert np.array_equal(tile[36:], PIXELS[100:128, 64:128])
     with open_slide(write_scn(tmp_path / "a.scn", PIXELS, (300, 200)), None, 0.5) as slide:
-        assert (slide.source.read(0, (0, 0, 64, 64)) == 255).all()
+        assert (slide.levels[0].read((0, 0, 64, 64)) == 255).all()
 
 
 @pytest.mark.parametrize(
@@ -150,7 +149,7 @@ def test_damaged_jpeg_tiles_are_an_error(tmp_path, downsample):
     path = write_svs(tmp_path / "a.svs", PIXELS, compression="jpeg")
     path.write_bytes(zero_the_middle(path.read_bytes()))
     with pytest.raises(InputError, match="corrupt"), open_slide(path, None, 0.5) as slide:
-        slide.view((0, 0, *slide.size), downsample)
+        whole(slide, downsample)
 
 
 @pytest.mark.parametrize("name", ["a.svs", "pyramid.tif", "strips.tif", "Größe 1.PNG"])
@@ -168,7 +167,7 @@ def test_a_corrupt_file_does_not_point_to_the_option(tmp_path, name, damage):
     path = WRITERS[name](tmp_path / name)
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError) as caught, open_slide(path, None, 0.5) as slide:
-        slide.view((0, 0, *slide.size), 1)
+        whole(slide)
     assert caught.value.code in {"corrupt_slide", "corrupt", "truncated", "empty", "not_an_image"}
     assert "--mpp" not in caught.value.message
 
@@ -201,7 +200,7 @@ def test_a_header_that_crashes_openslide_is_only_an_error(tmp_path):
 def test_only_images_that_are_decoded_whole_have_a_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(opening, "MAX_PLAIN_PIXELS", 10_000)
     with (
-        pytest.raises(InputError, match="tiled 8-bit TIFF"),
+        pytest.raises(InputError, match="tiled 8-bit RGB TIFF"),
         open_slide(write_png(tmp_path / "a.png", PIXELS), 0.5, 0.5),
     ):
         pass
@@ -223,4 +222,4 @@ def test_the_files_of_a_dicom_series_are_one_slide(real_data):
     (path,) = find_slides(sorted((real_data / "slides/openslide").glob("*.dcm")))
     with open_slide(path, None, 0.5) as slide:
         assert slide.mpp == pytest.approx((0.499, 0.499))
-        assert slide.view((0, 0, *slide.size), 1).shape == (16, 16, 3)
+        assert whole(slide).shape == (16, 16, 3)

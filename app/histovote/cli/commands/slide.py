@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from histovote.cli import options
+from histovote.progress import Progress
 
 if TYPE_CHECKING:
     from histovote.slides import SlideResult
@@ -20,6 +21,18 @@ if TYPE_CHECKING:
     "--region",
     type=click.Path(exists=True, path_type=Path),
     help="Scan only these QuPath annotations: a GeoJSON file, or a folder of them named after the slides.",
+)
+@click.option(
+    "--patients",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A CSV with the columns slide and patient. Adds a table with a row for each patient.",
+)
+@click.option(
+    "--ratio",
+    "ratios",
+    multiple=True,
+    metavar="NAME=A/(A+B)",
+    help="A ratio between the areas of classes, such as 'tsr=stroma/(tumor+stroma)'. May be repeated.",
 )
 @click.option(
     "--min-tissue",
@@ -42,29 +55,40 @@ def slide(files: tuple[Path, ...], out: Path, ref: str, **settings: Any) -> None
     summary, and cohort.csv has a row for each. A rerun skips the slides that are finished.
     """
     from histovote.slides import scan_slides
-    from histovote.slides.outputs.cohort_table import TABLE
+    from histovote.slides.outputs.cohort_tables import ANNOTATIONS, PATIENTS, SLIDES
 
-    results = scan_slides(files, out, model=ref, progress=True, report=_report, **settings)
+    def report(result: "SlideResult") -> None:
+        progress.say(click.format_filename(_describe(result)), err=result.status == "failed")
+
+    with Progress() as progress:
+        results = scan_slides(files, out, model=ref, progress=progress, report=report, **settings)
     statuses = [result.status for result in results]
     counts = ", ".join(f"{statuses.count(status)} {status}" for status in ("scanned", "skipped", "failed"))
-    click.echo(f"{counts}. The table is {click.format_filename(out / TABLE)}.")
+    click.echo(f"{counts}. The table is {click.format_filename(out / SLIDES)}.")
+    for kind, table in (("annotation", out / ANNOTATIONS), ("patient", out / PATIENTS)):
+        if table.exists():
+            click.echo(f"Each {kind} has a row in {click.format_filename(table)}.")
     if "failed" in statuses:
         raise SystemExit(1)
 
 
-def _report(result: "SlideResult") -> None:
+def _describe(result: "SlideResult") -> str:
     if (summary := result.summary) is None:
-        click.echo(click.format_filename(f"{result.path}: {result.error}"), err=True)
-    elif result.status == "skipped":
-        click.echo(f"{result.name}: finished earlier")
-    elif not summary.tiles:
-        small = any(side < tile for side, tile in zip(summary.geometry.size, summary.geometry.tile, strict=True))
-        click.echo(f"{result.name}: {'smaller than one tile' if small else 'no tissue'}")
-    else:
+        return f"{result.path}{f', scene {result.scene}' if result.scene else ''}: {result.error}"
+    if result.status == "skipped":
+        return f"{result.name}: finished earlier"
+    geometry = summary.geometry
+    if summary.tiles:
         largest = sorted(summary.classes.items(), key=lambda item: -item[1].share)[:3]
-        shares = [f"{name} {found.share:.0%}" for name, found in largest if found.tiles]
-        shares += [f"rejected {summary.rejected_share:.0%}"]
-        click.echo(
-            f"{result.name}: {summary.tiles:,} tiles, {summary.area_mm2:,.2f} mm2: {', '.join(shares)} "
-            f"({summary.uncertain_share:.0%} uncertain)"
-        )
+        shares = ", ".join(f"{name} {found.share:.0%}" for name, found in largest if found.tiles)
+        shares = f"{shares} ({summary.uncertain_share:.0%} uncertain)" if shares else "none classified"
+        line = f"{summary.tiles:,} tiles, {summary.area_mm2:,.2f} mm2: {shares}; rejected {summary.rejected_share:.0%}"
+    else:
+        small = any(side < tile for side, tile in zip(geometry.size, geometry.tile, strict=True))
+        line = "smaller than one tile" if small else "no tissue"
+    notes = {
+        f"pen ink {summary.ink_mm2:,.2f} mm2": summary.ink_mm2,
+        f"faded, so contrast was raised {summary.contrast_gain:.1f} times": summary.contrast_gain > 1,
+        "read without the pyramid levels that don't match the full-size image": geometry.mismatched_levels,
+    }
+    return "; ".join([f"{result.name}: {line}", *(note for note, applies in notes.items() if applies)])

@@ -1,18 +1,17 @@
 """The class map: the slide beside its classes, with a legend."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from histovote.arrays import Flags, Indices
+from histovote.arrays import Indices
 from histovote.colours import OPACITY, REJECTED, Colour, class_colours
 from histovote.imaging.resample import resize
+from histovote.slides.outputs.areas import Areas, TileAnswers
 from histovote.slides.outputs.legend import draw_legend, draw_locator, draw_scale, stripes
-from histovote.slides.outputs.summary import Findings
 from histovote.slides.outputs.text import FAINT, RULE, write
 from histovote.slides.readers.slide import Slide
 from histovote.slides.readers.sources import Box
+from histovote.slides.tiling import Tiling, without_overlap
 from histovote.slides.tissue import Tissue
 
 _PANEL = 1200
@@ -20,20 +19,13 @@ _GAP = 24
 _HEAD = 96
 
 
-@dataclass(frozen=True, eq=False)
-class Labels:
-    boxes: Indices
-    labels: Indices
-    """-1 for a rejected tile."""
-    uncertain: Flags
-
-
-def draw_map(slide: Slide, tissue: Tissue, tiles: Labels, findings: Findings, title: str, model: str) -> Image.Image:
-    frame = _frame(tiles.boxes, slide.size)
+def draw_map(tiling: Tiling, answers: TileAnswers, areas: Areas, title: str, model: str) -> Image.Image:
+    slide, tissue, boxes = tiling.slide, tiling.tissue, without_overlap(tiling.boxes)
+    frame = _frame(boxes, slide.size)
     plain = _panel(slide, tissue, frame)
-    colours = class_colours(len(findings.classes))
-    painted = _paint(plain, frame, tiles, colours)
-    legend = draw_legend(findings, colours)
+    colours = class_colours(len(areas.classes))
+    painted = _paint(plain, frame, boxes, answers, colours)
+    legend = draw_legend(areas, colours)
     locator = draw_locator(tissue, frame) if frame[2:] != slide.size else Image.new("RGB", (0, 0))
 
     # The panels lie side by side, or one above the other for a wide slide.
@@ -67,17 +59,18 @@ def _panel(slide: Slide, tissue: Tissue, frame: Box) -> Image.Image:
     downsample = max(frame[2:]) / _PANEL
     scale = np.divide(tissue.overview.shape[1::-1], slide.size)
     left, top, width, height = np.rint(np.multiply(frame, np.tile(scale, 2))).astype(int)
+    cols, rows = (max(1, round(side / downsample)) for side in frame[2:])
     if max(width, height) >= 0.75 * _PANEL and min(width, height):
         pixels = tissue.overview[top : top + height, left : left + width]
     else:
-        pixels = slide.view(frame, max(1.0, downsample))
-    return Image.fromarray(resize(pixels, max(1, round(frame[3] / downsample)), max(1, round(frame[2] / downsample))))
+        pixels = slide.read(frame, (min(cols, frame[2]), min(rows, frame[3])))
+    return Image.fromarray(resize(pixels, rows, cols))
 
 
-def _paint(plain: Image.Image, frame: Box, tiles: Labels, colours: list[Colour]) -> Image.Image:
+def _paint(plain: Image.Image, frame: Box, boxes: Indices, tiles: TileAnswers, colours: list[Colour]) -> Image.Image:
     """Colours over a grey copy, since over pink they would not be the legend's."""
     scale = np.tile(np.divide(plain.size, frame[2:]), 2)
-    corners = np.hstack([tiles.boxes[:, :2], tiles.boxes[:, :2] + tiles.boxes[:, 2:]]) - np.tile(frame[:2], 2)
+    corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]) - np.tile(frame[:2], 2)
     # 0 is unscanned, then come the classes, then rejected.
     codes = np.where(tiles.labels < 0, len(colours), tiles.labels) + 1
     index, unsure = np.zeros(plain.size[::-1], np.intp), np.zeros(plain.size[::-1], bool)

@@ -1,33 +1,51 @@
-"""The output folder. A slide's files appear only when whole, and its summary last."""
+"""The output folder, which several runs may share. A slide's files appear only when whole, and its summary last."""
 
 import glob
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
+from filelock import FileLock
 from pydantic import ValidationError
 
-from histovote.errors import InputError
-from histovote.files import hash_file, move_durably
-from histovote.slides.errors import writing
-from histovote.slides.outputs.file_names import same_file
-from histovote.slides.outputs.summary import Summary
+from histovote.errors import HistovoteError, InputError
+from histovote.files import hash_file, move_durably, replacing, writing
+from histovote.records import Record
+from histovote.slides.outputs.summary import Failure, Summary
 
-CSV, GEOJSON, MAP, SUMMARY = ".tiles.csv", ".tiles.geojson", ".map.png", ".summary.json"
+CSV, GEOJSON, MAP, SUMMARY, ERROR = ".tiles.csv", ".tiles.geojson", ".map.png", ".summary.json", ".error.json"
+
+AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 
-def read_summary(out: Path, name: str) -> Summary | None:
+@contextmanager
+def locked(out: Path) -> Iterator[None]:
+    """Keep other runs from changing the folder. A full or read-only disk is no one slide's fault, and ends the run."""
+    with writing(out, HistovoteError):
+        out.mkdir(parents=True, exist_ok=True)
+        with FileLock(out / ".lock"):
+            yield
+
+
+def read_record(file: Path, kind: type[AnyRecord]) -> AnyRecord | None:
     try:
-        return Summary.model_validate_json((out / (name + SUMMARY)).read_bytes())
+        return kind.model_validate_json(file.read_bytes())
     except (OSError, ValidationError):
         return None
 
 
-def read_summaries(out: Path) -> dict[str, Summary]:
-    names = sorted(file.name.removesuffix(SUMMARY) for file in out.glob("*" + SUMMARY))
-    return {name: summary for name in names if (summary := read_summary(out, name))}
+def write_record(file: Path, record: Record) -> None:
+    with replacing(file) as draft:
+        draft.write_bytes(record.model_dump_json(indent=2).encode() + b"\n")
+
+
+def read_records(out: Path, suffix: str, kind: type[AnyRecord]) -> dict[str, AnyRecord]:
+    """By each slide's name."""
+    files = sorted(out.glob("*" + suffix))
+    return {file.name.removesuffix(suffix): record for file in files if (record := read_record(file, kind))}
 
 
 def is_whole(out: Path, name: str, summary: Summary) -> bool:
@@ -40,26 +58,41 @@ def is_whole(out: Path, name: str, summary: Summary) -> bool:
 
 @contextmanager
 def drafting(out: Path, name: str) -> Iterator[Path]:
-    """A hidden folder to write in. Each try has its own, since a worker given up for dead may still be writing."""
-    with writing(out):
-        for left in out.glob(f".{glob.escape(name)}.{'[0-9a-f]' * 12}.partial"):
-            shutil.rmtree(left, ignore_errors=True)
-        draft = out / f".{name}.{uuid.uuid4().hex[:12]}.partial"
-        draft.mkdir(parents=True)
-        try:
-            yield draft
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+    """A hidden folder to write in. Its writer holds a lock in it, so that a killed writer's can be removed."""
+    draft = out / f".{name}.{uuid.uuid4().hex[:12]}.partial"
+    with writing(out, HistovoteError), ExitStack() as stack:
+        with locked(out):
+            for other in out.glob(f".{glob.escape(name)}.{'[0-9a-f]' * 12}.partial"):
+                with suppress(OSError):
+                    FileLock(other / ".lock", blocking=False).acquire().lock.release()
+                    shutil.rmtree(other)
+            draft.mkdir()
+            stack.callback(shutil.rmtree, draft, ignore_errors=True)
+            stack.enter_context(FileLock(draft / ".lock"))
+        yield draft
 
 
-def publish(draft: Path, out: Path, name: str, summary: Summary) -> None:
-    """Move a draft's files into place, and then the summary that vouches for them."""
-    held = read_summary(out, name)
-    if held and held.slide.path != summary.slide.path and not same_file(held.slide, summary.slide):
-        raise InputError("name_taken", f"Another run has just given the name {name} to {held.slide.path}. Run again.")
-    (draft / (name + SUMMARY)).write_bytes(summary.model_dump_json(indent=2).encode() + b"\n")
-    files = [file for file in summary.files if (draft / file).exists()]
-    if files:
-        (out / (name + SUMMARY)).unlink(missing_ok=True)
-    for file in [*files, name + SUMMARY]:
-        move_durably(draft / file, out / file)
+def publish(out: Path, name: str, summary: Summary, draft: Path | None = None) -> None:
+    """Move a draft's files into place, and then write their summary. With no draft, the files are there already."""
+    with locked(out):
+        held = read_record(out / (name + SUMMARY), Summary)
+        if held and held.slide.path != summary.slide.path and held.slide.fingerprint != summary.slide.fingerprint:
+            raise InputError("name_taken", f"Another run has just given the name {name} to {held.slide.path}.")
+        if draft:
+            (out / (name + SUMMARY)).unlink(missing_ok=True)
+            for file in summary.files:
+                move_durably(draft / file, out / file)
+        if draft or held != summary:
+            write_record(out / (name + SUMMARY), summary)
+        (out / (name + ERROR)).unlink(missing_ok=True)
+
+
+def record_failure(out: Path, name: str, failure: Failure) -> None:
+    with locked(out):
+        write_record(out / (name + ERROR), failure)
+
+
+def remove(out: Path, name: str) -> None:
+    """Remove a slide's results. The caller holds the lock."""
+    for kind in (SUMMARY, ERROR, CSV, GEOJSON, MAP):
+        (out / (name + kind)).unlink(missing_ok=True)

@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw, ImageOps
 from histovote.arrays import Flags
 from histovote.colours import OPACITY, REJECTED, Colour
 from histovote.imaging.resample import resize
-from histovote.slides.outputs.summary import Findings
+from histovote.slides.outputs.areas import Areas
 from histovote.slides.outputs.text import FAINT, INK, RULE, write
 from histovote.slides.readers.sources import Box
 from histovote.slides.tissue import Tissue
@@ -23,10 +23,10 @@ def stripes(height: int, width: int) -> Flags:
     return gaps
 
 
-def draw_legend(findings: Findings, colours: list[Colour]) -> Image.Image:
-    legend = Image.new("RGB", (_WIDTH, (len(colours) + 5) * _LINE), "white")
+def draw_legend(areas: Areas, colours: list[Colour]) -> Image.Image:
+    legend = Image.new("RGB", (_WIDTH, (len(colours) + 6) * _LINE), "white")
     draw = ImageDraw.Draw(legend)
-    digits = 3 if findings.area_mm2 < 10 else 1
+    digits = 3 if areas.area_mm2 < 10 else 1
 
     def row(line: int, left: int, name: str, area: str, share: str, ink: Colour) -> None:
         baseline = line * _LINE + 20
@@ -34,21 +34,22 @@ def draw_legend(findings: Findings, colours: list[Colour]) -> Image.Image:
         write(draw, (_WIDTH - 90, baseline), area, ink=ink, anchor="rs")
         write(draw, (_WIDTH - 2, baseline), share, ink=ink, anchor="rs")
 
-    def entry(line: int, name: str, share: float, colour: Colour) -> None:
-        swatch = Image.blend(Image.new("RGB", _SWATCH, (205, 205, 205)), Image.new("RGB", _SWATCH, colour), OPACITY)
-        legend.paste(swatch, (0, line * _LINE))
-        row(line, 38, name, f"{share * findings.area_mm2:,.{digits}f}", f"{share:.1%}", INK if share else FAINT)
+    def entry(line: int, name: str, area: float, share: float | None, colour: Colour | None) -> None:
+        if colour:
+            grey = Image.new("RGB", _SWATCH, (205, 205, 205))
+            legend.paste(Image.blend(grey, Image.new("RGB", _SWATCH, colour), OPACITY), (0, line * _LINE))
+        row(line, 38, name, f"{area:,.{digits}f}", "" if share is None else f"{share:.1%}", INK if area else FAINT)
 
     row(0, 0, "Class", "Area, sq mm", "Share", FAINT)
-    shares = [(name, found.share) for name, found in findings.classes.items()] + [("rejected", findings.rejected_share)]
-    for line, ((name, share), colour) in enumerate(zip(shares, [*colours, REJECTED], strict=True), 1):
-        entry(line, name, share, colour)
-    line = len(shares) + 1
+    for line, ((name, found), colour) in enumerate(zip(areas.classes.items(), colours, strict=True), 1):
+        entry(line, name, found.area_mm2, found.share, colour)
+    line = len(colours) + 1
     draw.line((0, line * _LINE - 5, _WIDTH, line * _LINE - 5), RULE)
-    count = f"{findings.tiles:,} tiles" if findings.tiles else "No tissue"
-    row(line, 0, count, f"{findings.area_mm2:,.{digits}f}", "", INK)
-    entry(line + 1, "of which uncertain", findings.uncertain_share, FAINT)
+    entry(line, "classified" if areas.tiles else "no tissue", areas.classified_mm2, None, None)
+    entry(line + 1, "of which uncertain", areas.uncertain_share * areas.classified_mm2, areas.uncertain_share, FAINT)
     legend.paste("white", (0, (line + 1) * _LINE), Image.fromarray(stripes(*_SWATCH)))
+    entry(line + 2, "rejected", areas.rejected_mm2, None, REJECTED)
+    entry(line + 3, "pen ink, not scanned", areas.ink_mm2, None, None)
     return legend
 
 

@@ -1,29 +1,10 @@
-"""What a scan was asked to do, and what it found."""
+"""The records in an output folder: what a scan was asked to do, and what it found or why it failed."""
 
-from pathlib import Path
-
-from histovote.arrays import Flags, Indices
 from histovote.model.results import Identity
 from histovote.names import Device, FusionRule
 from histovote.records import Record
-
-
-class Origin(Record):
-    """A slide's file. If its size or time changes, earlier results no longer count."""
-
-    path: str
-    bytes: int
-    modified_ns: int
-
-    @classmethod
-    def of(cls, path: Path) -> "Origin":
-        status = path.stat()
-        return cls(path=printable(path), bytes=status.st_size, modified_ns=status.st_mtime_ns)
-
-
-def printable(path: Path | str) -> str:
-    """A file's name need not be UTF-8, and what is written about it must be."""
-    return str(path).encode(errors="backslashreplace").decode()
+from histovote.slides.identity import SlideFile
+from histovote.slides.outputs.areas import Areas
 
 
 class Settings(Record):
@@ -46,29 +27,18 @@ class Geometry(Record):
     """A tile's width and height in level 0."""
     downsample: float
     """That of the pyramid level that tiles were read from."""
+    mismatched_levels: int = 0
+    """How many of the file's levels were not used, since they show something that level 0 doesn't."""
 
 
-class ClassArea(Record):
-    tiles: int
-    area_mm2: float
-    """Of the tiles with this label, confident or uncertain."""
-    confident_mm2: float
-    share: float
-    """Of the scanned area, rejected tiles included."""
-
-
-class Findings(Record):
-    tiles: int
-    area_mm2: float
-    uncertain_share: float
-    rejected_share: float
-    classes: dict[str, ClassArea]
-
-
-class Summary(Findings):
+class Summary(Areas):
     """`NAME.summary.json`. It is written last, so the files that it lists are whole."""
 
-    slide: Origin
+    annotations: dict[str, Areas] = {}  # noqa: RUF012 - pydantic copies a default
+    """The same areas for each named annotation of the region."""
+    contrast_gain: float = 1
+    """Over 1 where the slide was faded, and its contrast was restored."""
+    slide: SlideFile
     model: Identity
     settings: Settings
     device: Device
@@ -77,27 +47,9 @@ class Summary(Findings):
     """Each file's SHA-256."""
 
 
-def measure(
-    classes: list[str], labels: Indices, uncertain: Flags, boxes: Indices, mpp: tuple[float, float]
-) -> Findings:
-    """Add up areas. A rejected tile has the label -1."""
-    areas = boxes[:, 2] * boxes[:, 3] * (mpp[0] * mpp[1] / 1e6)
-    total = float(areas.sum())
+class Failure(Record):
+    """`NAME.error.json`. It is there for as long as the last try at the slide is one that failed."""
 
-    def area(chosen: Flags) -> float:
-        return round(float(areas[chosen].sum()), 6)
-
-    def share(chosen: Flags) -> float:
-        return round(float(areas[chosen].sum()) / total, 6) if total else 0.0
-
-    def of_class(chosen: Flags) -> ClassArea:
-        confident = area(chosen & ~uncertain)
-        return ClassArea(tiles=int(chosen.sum()), area_mm2=area(chosen), confident_mm2=confident, share=share(chosen))
-
-    return Findings(
-        tiles=len(labels),
-        area_mm2=round(total, 6),
-        uncertain_share=share(uncertain),
-        rejected_share=share(labels < 0),
-        classes={name: of_class(labels == number) for number, name in enumerate(classes)},
-    )
+    slide: SlideFile
+    code: str
+    message: str

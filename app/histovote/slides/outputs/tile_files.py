@@ -1,65 +1,67 @@
-"""A slide's tiles as WSInfer's CSV and as QuPath's GeoJSON, written batch by batch."""
+"""A slide's tiles as WSInfer's CSV and as QuPath's GeoJSON. A rejected tile has no label and no probabilities.
 
-import csv
+Each line comes from a template for its class and verdict, which is ten times as fast as encoding each tile's object.
+"""
+
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
 
-from histovote.arrays import Floats, Indices
-from histovote.colours import REJECTED, class_colours
-from histovote.names import Verdict
-from histovote.spreadsheet import cell
+import numpy as np
 
+from histovote.arrays import Indices
+from histovote.colours import REJECTED, Colour, class_colours
+from histovote.slides.outputs.areas import TileAnswers
+from histovote.spreadsheet import csv_text
 
-class TileWriter:
-    def __init__(self, table: TextIO, shapes: TextIO, classes: list[str], origin: tuple[int, int]) -> None:
-        self._table, self._shapes, self._origin = csv.writer(table, lineterminator="\n"), shapes, origin
-        self._columns = [f"prob_{name}" for name in classes]
-        # The label -1, for a rejected tile, takes the last of each.
-        self._cells = [*map(cell, classes), ""]
-        self._classifications = [
-            {"name": name, "color": colour}
-            for name, colour in zip([*classes, "rejected"], [*class_colours(len(classes)), REJECTED], strict=True)
-        ]
-        self._separator = "\n"
-        self._table.writerow(["minx", "miny", "width", "height", *self._columns, "label", "verdict"])
-
-    def add(self, boxes: Indices, probabilities: Floats, labels: Indices, verdicts: list[Verdict]) -> None:
-        rounded = probabilities.astype(float).round(6).tolist()
-        for box, shares, label, verdict in zip(boxes.tolist(), rounded, labels.tolist(), verdicts, strict=True):
-            corner = (box[0] + self._origin[0], box[1] + self._origin[1])
-            self._table.writerow(
-                [*corner, *box[2:], *(f"{share:.6f}" for share in shares), self._cells[label], verdict]
-            )
-            self._shapes.write(
-                self._separator + json.dumps(self._feature(box, shares, label, verdict), separators=(",", ":"))
-            )
-            self._separator = ",\n"
-
-    def _feature(self, box: list[int], shares: list[float], label: int, verdict: Verdict) -> dict[str, Any]:
-        left, top, right, bottom = box[0], box[1], box[0] + box[2], box[1] + box[3]
-        ring = [[left, top], [right, top], [right, bottom], [left, bottom], [left, top]]
-        measurements = dict(zip(self._columns, shares, strict=True)) | {"confident": int(verdict == "confident")}
-        return {
-            "type": "Feature",
-            "geometry": {"type": "Polygon", "coordinates": [ring]},
-            "properties": {
-                "objectType": "tile",
-                "classification": self._classifications[label],
-                "measurements": measurements,
-                "metadata": {"verdict": verdict},
-            },
-        }
+_VERDICTS = ("confident", "uncertain")
+_CHUNK = 10_000
 
 
-@contextmanager
-def write_tiles(table: Path, shapes: Path, classes: list[str], origin: tuple[int, int]) -> Iterator[TileWriter]:
-    with (
-        table.open("w", encoding="utf-8", newline="") as table_file,
-        shapes.open("w", encoding="utf-8", newline="") as shapes_file,
-    ):
-        shapes_file.write('{"type":"FeatureCollection","features":[')
-        yield TileWriter(table_file, shapes_file, classes, origin)
-        shapes_file.write("\n]}\n")
+def write_tiles_csv(path: Path, classes: Sequence[str], boxes: Indices, answers: TileAnswers) -> None:
+    def row(*cells: str) -> str:
+        return csv_text([cells]).removesuffix("\r\n") + "\n"
+
+    start = "%d,%d,%d,%d,"
+    templates = [
+        start + "%.6f," * len(classes) + row(name, verdict).replace("%", "%%")
+        for name in classes
+        for verdict in _VERDICTS
+    ]
+    with path.open("w", encoding="utf-8", newline="") as file:
+        file.write(row("minx", "miny", "width", "height", *(f"prob_{name}" for name in classes), "label", "verdict"))
+        file.writelines(_lines(templates, start + "," * len(classes) + ",rejected\n", boxes, answers))
+
+
+def write_tiles_geojson(path: Path, classes: Sequence[str], boxes: Indices, answers: TileAnswers) -> None:
+    def text(value: object) -> str:
+        return json.dumps(value, separators=(",", ":")).replace("%", "%%")
+
+    def feature(name: str, colour: Colour, verdict: str) -> str:
+        probabilities = "".join(f"{text(f'prob_{each}')}:%.6f," for each in classes if verdict != "rejected")
+        return (
+            ',\n{"type":"Feature","geometry":{"type":"Polygon","coordinates":[[' + ",".join(["[%d,%d]"] * 5) + "]]},"
+            f'"properties":{{"objectType":"tile","classification":{text({"name": name, "color": colour})},'
+            f'"measurements":{{{probabilities}"confident":{int(verdict == "confident")}}},'
+            f'"metadata":{text({"verdict": verdict, "predicted": name})}}}}}'
+        )
+
+    colours = zip(classes, class_colours(len(classes)), strict=True)
+    templates = [feature(name, colour, verdict) for name, colour in colours for verdict in _VERDICTS]
+    edges = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
+    rings = edges[:, [0, 1, 2, 1, 2, 3, 0, 3, 0, 1]]
+    lines = _lines(templates, feature("rejected", REJECTED, "rejected"), rings, answers)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        file.write('{"type":"FeatureCollection","features":[' + next(lines, "")[1:])
+        file.writelines(lines)
+        file.write("\n]}\n")
+
+
+def _lines(templates: Sequence[str], rejected: str, coordinates: Indices, answers: TileAnswers) -> Iterator[str]:
+    for start in range(0, len(coordinates), _CHUNK):
+        rows = slice(start, start + _CHUNK)
+        kinds = (2 * answers.labels[rows] + answers.uncertain[rows]).tolist()
+        for kind, place, probabilities in zip(
+            kinds, coordinates[rows].tolist(), answers.probabilities[rows].tolist(), strict=True
+        ):
+            yield rejected % tuple(place) if kind < 0 else templates[kind] % (*place, *probabilities)

@@ -1,8 +1,7 @@
-"""Finding slides, choosing the reader for each, and settling its scale."""
+"""Choosing the reader for a slide, and settling its scale."""
 
-import os
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import openslide
@@ -10,17 +9,17 @@ import tifffile
 
 from histovote.errors import InputError
 from histovote.imaging.decode import MAX_PIXELS, read_image
-from histovote.imaging.files import find_images
-from histovote.imaging.formats.tiff import find_mpp
 from histovote.imaging.resample import MAX_MPP, MIN_MPP
 from histovote.imaging.windows import MAX_ENLARGEMENT
-from histovote.slides.errors import corrupt, reading
+from histovote.slides.errors import corrupt, reading, unclear_layout
+from histovote.slides.readers.levels import check_levels, detailed_windows
 from histovote.slides.readers.slide import Slide
-from histovote.slides.readers.sources import OpenSlideSource, PictureSource, Source, open_with_openslide
-from histovote.slides.readers.tiff import TiffSource, is_jpeg, pyramid, streams
+from histovote.slides.readers.sources import Level, Source, StatedMpp
+from histovote.slides.readers.tiff import TiffReader, is_jpeg, is_streamable, stored_bounds
+from histovote.slides.readers.tiff_scenes import check_brightfield, list_scenes, pyramid
+from histovote.slides.readers.vendor_formats import open_with_openslide, openslide_source
 
 SCANNER_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".dcm", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi"})
-SLIDE_SUFFIXES = SCANNER_SUFFIXES | {".tif", ".tiff", ".btf", ".tf8"}
 
 MAX_LENGTH_MM = 250
 """Longer than the glass of any whole mount."""
@@ -30,60 +29,48 @@ MAX_PLAIN_PIXELS = 400_000_000
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _GIVE_MPP = "Give its micrometres per pixel with --mpp: about 0.5 for a 20x scan, and 0.25 for 40x."
 
-Place = str | os.PathLike[str]
-Mpp = tuple[float, float] | None
-
-
-def find_slides(places: Place | Iterable[Place]) -> list[Path]:
-    """The slides that were named or lie in the named folders, each once, by absolute path."""
-    found: dict[object, Path] = {}
-    for place in [places] if isinstance(places, str | os.PathLike) else places:
-        # Not resolved: a link's name is often the only readable one that a slide has.
-        place = Path(os.path.abspath(place))  # noqa: PTH100
-        paths = find_images(place, suffixes=SLIDE_SUFFIXES) if place.is_dir() else [place]
-        if not paths:
-            raise InputError(
-                "no_slides",
-                f"{place} holds no slides ({', '.join(sorted(SLIDE_SUFFIXES))}). Name any other image by itself.",
-            )
-        for path in paths:
-            found.setdefault(_dicom_series(path) or os.path.realpath(path), path)
-    return list(found.values())
-
-
-def _dicom_series(path: Path) -> str | None:
-    """A DICOM slide is several files, and each of them opens all of it."""
-    if path.suffix.lower() == ".dcm":
-        with suppress(openslide.OpenSlideError), open_with_openslide(path) as slide:
-            return slide.properties.get("dicom.SeriesInstanceUID")
-    return None
-
 
 @contextmanager
-def open_slide(path: Path, mpp: float | None, tile_mpp: float) -> Iterator[Slide]:
-    """Open a slide to take tiles at `tile_mpp` from. `mpp` overrides the file's own."""
-    with reading():
-        source, stated = _open_source(path)
-    with closing(source):
-        scale = (mpp, mpp) if mpp else _believe(stated)
+def open_slide(path: Path, mpp: float | None, tile_mpp: float, scene: int | None = None) -> Iterator[Slide]:
+    """Open a slide to take tiles at `tile_mpp` from. `mpp` replaces the file's own. Raises InputError.
+
+    Threads may share the slide, but all must have finished with it before it is closed.
+    """
+    with ExitStack() as opened:
+        with reading():
+            source = _open_source(path, scene, mpp, opened)
+        scale = (mpp, mpp) if mpp else _checked_mpp(source.mpp)
+        bounds = source.bounds or (0, 0, source.levels[0].width, source.levels[0].height)
         if max(scale) > tile_mpp * MAX_ENLARGEMENT:
             raise InputError(
                 "too_coarse",
                 f"The slide is too coarse: it has {max(scale):.3g} mpp, and tiles need {tile_mpp:.3g}, or at worst "
                 f"{tile_mpp * MAX_ENLARGEMENT:.3g}. If that scale is wrong, give the right one with --mpp.",
             )
-        if (length := max(source.bounds[2:]) * max(scale) / 1000) > MAX_LENGTH_MM:
+        if (length := max(bounds[2:]) * max(scale) / 1000) > MAX_LENGTH_MM:
             raise InputError(
                 "too_large",
                 f"At {max(scale):.3g} mpp the slide would be {length:,.0f} mm long, and the limit is {MAX_LENGTH_MM}. "
                 "If that scale is wrong, give the right one with --mpp.",
             )
-        yield Slide(source, scale)
+        with reading():
+            levels = check_levels(source.levels)
+            mismatched = sum(len(detailed_windows(level)) > 0 for level in source.levels[len(levels) :])
+        yield Slide(levels, bounds, scale, mismatched)
 
 
-def _believe(stated: Mpp) -> tuple[float, float]:
+def count_scenes(path: Path) -> int:
+    if _detect(path) not in ("tiff", "generic-tiff"):
+        return 1
+    with tifffile.TiffFile(path) as tiff:
+        return len(list_scenes(tiff)) or 1
+
+
+def _checked_mpp(stated: StatedMpp) -> tuple[float, float]:
     if stated is None:
         raise InputError("no_mpp", f"The slide states no scale that a microscope could have. {_GIVE_MPP}")
+    if isinstance(stated, InputError):
+        raise InputError(stated.code, f"{stated.message.split('. ')[0].rstrip('.')}. {_GIVE_MPP}")
     if not all(MIN_MPP <= mpp <= MAX_MPP for mpp in stated) or max(stated) > 2 * min(stated):
         raise InputError(
             "no_mpp", f"The slide claims {stated[0]:.4g} x {stated[1]:.4g} mpp, which no scanner has. {_GIVE_MPP}"
@@ -91,49 +78,75 @@ def _believe(stated: Mpp) -> tuple[float, float]:
     return stated
 
 
-def _open_source(path: Path) -> tuple[Source, Mpp]:
+def _detect(path: Path) -> str | None:
+    """OpenSlide's name for the format, or "tiff" for a TIFF that it doesn't read."""
+    if path.exists() and not path.is_file():
+        raise InputError("unreadable", "It is not an ordinary file.")
     with path.open("rb") as file:
         is_tiff = file.read(4) in _TIFF_STARTS
     vendor = openslide.OpenSlide.detect_format(path)
     if vendor is None and path.suffix.lower() in SCANNER_SUFFIXES:
         beside = " (it needs the folder of the same name beside it)" if path.suffix.lower() == ".mrxs" else ""
         raise corrupt(f"OpenSlide doesn't recognise this {path.suffix} file{beside}")
-    if is_tiff and vendor in (None, "generic-tiff", "aperio") and (opened := _open_tiff(path, vendor)):
-        return opened
-    if vendor in (None, "generic-tiff"):
-        return _open_plain(path)
-    scanned = OpenSlideSource(open_with_openslide(path))
-    return scanned, scanned.mpp
+    return vendor or ("tiff" if is_tiff else None)
 
 
-def _open_tiff(path: Path, vendor: str | None) -> tuple[Source, Mpp] | None:
+def _open_source(path: Path, scene: int | None, mpp: float | None, opened: ExitStack) -> Source:
+    kind = _detect(path)
+    if kind in ("tiff", "generic-tiff", "aperio") and (source := _open_tiff(path, kind, scene, opened)):
+        return source
+    if kind in (None, "tiff", "generic-tiff"):
+        return _open_plain(path, mpp)
+    return openslide_source(opened.enter_context(open_with_openslide(path)))
+
+
+def _open_tiff(path: Path, kind: str, number: int | None, opened: ExitStack) -> Source | None:
     """None leaves an Aperio slide to OpenSlide, and any other file to the decoder, which explains what it refuses."""
-    with ExitStack() as stack:
-        tiff = stack.enter_context(tifffile.TiffFile(path))
-        mpp, page = find_mpp(tiff), tiff.pages.first
-        # Aperio's JPEG 2000 and its missing tiles have meanings of their own.
-        if vendor == "aperio" and not all(is_jpeg(each) and all(each.databytecounts) for each in pyramid(tiff)):
-            return None
-        source: Source
-        if streams(tiff):
-            source = TiffSource(tiff)
-            stack.pop_all()
-        elif vendor and page.samplesperpixel >= 3 and page.imagewidth * page.imagelength > MAX_PIXELS:
-            source = OpenSlideSource(open_with_openslide(path))
-        else:
-            return None
-        return source, (mpp, mpp) if mpp else None
+    tiff = opened.enter_context(tifffile.TiffFile(path))
+    scenes = list_scenes(tiff)
+    if len(scenes) > 1 and not number:
+        raise InputError("several_scenes", f"The slide has {len(scenes)} scenes. Choose one by its number.")
+    if not scenes:
+        return None
+    scene = scenes[(number or 1) - 1]
+    page, images = scene.page, pyramid(scene)
+    # Aperio's JPEG 2000 and its missing tiles have meanings of their own.
+    if kind == "aperio" and not all(is_jpeg(each) and all(each.databytecounts) for each, *_ in images):
+        return None
+    if is_streamable(scene.planes):
+        reader = opened.enter_context(closing(TiffReader(tiff, images)))
+        levels = [reader.level(planes, page.imagewidth) for planes in images]
+        if len(scene.planes) == 3:
+            check_brightfield(levels[-1])
+        # QuPath reads an OME-TIFF with Bio-Formats, which crops nothing.
+        cropped = kind == "generic-tiff" and page.index == 0 and not tiff.is_ome
+        return Source(levels, scene.mpp, stored_bounds(page) if cropped else None)
+    if any(other.shape[:2] != page.shape[:2] and other.size > page.size for other in tiff.pages):
+        raise unclear_layout("The scan is not 8-bit colour, and the file holds a larger image beside it")
+    if (
+        kind != "tiff"
+        and page.index == 0
+        and len(scene.planes) == 1
+        and page.samplesperpixel >= 3
+        and scene.area > MAX_PIXELS
+    ):
+        source = openslide_source(opened.enter_context(open_with_openslide(path)))
+        return Source(source.levels, scene.mpp, source.bounds)
+    return None
 
 
-def _open_plain(path: Path) -> tuple[Source, Mpp]:
+def _open_plain(path: Path, mpp: float | None) -> Source:
     try:
-        picture = read_image(path, max_pixels=MAX_PLAIN_PIXELS)
+        picture = read_image(path, MAX_PLAIN_PIXELS, mpp)
     except InputError as error:
         if error.code != "too_large":
             raise
         raise InputError(
             "too_large",
             f"An image of this kind is decoded whole, and this one is over the limit of {MAX_PLAIN_PIXELS // 10**6} "
-            "megapixels. Save it as a tiled 8-bit TIFF, which has no limit: vips tiffsave IN OUT.tif --tile --pyramid",
+            "megapixels. A tiled 8-bit RGB TIFF has no limit: export it as one, as QuPath can.",
         ) from error
-    return PictureSource(picture), (picture.mpp, picture.mpp) if picture.mpp else None
+    pixels = picture.pixels
+    height, width = pixels.shape[:2]
+    level = Level(width, height, 1.0, lambda box: pixels[box[1] : box[1] + box[3], box[0] : box[0] + box[2]])
+    return Source([level], (picture.mpp, picture.mpp) if picture.mpp else None)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,87 +11,81 @@ from histovote.imaging.resample import resize
 from histovote.imaging.windows import SAME_SCALE, field_side
 from histovote.runtime.threads import spread
 from histovote.slides.errors import reading
-from histovote.slides.readers.sources import Box, Source
+from histovote.slides.readers.sources import Box, Level
 
 _BLOCK = (4096, 512)
-"""The most that a view reads at once, in a level's pixels. Wide and low suits files that are stored in strips."""
+"""The most that is read at once, in a level's pixels. Wide and low suits files that are stored in strips."""
 
 
-@dataclass(frozen=True, eq=False)
 class Slide:
-    source: Source
-    mpp: tuple[float, float]
-    """Across and down. They differ a little on some scanners."""
+    """Any thread may read from it."""
 
-    @property
-    def origin(self) -> tuple[int, int]:
-        """Where the scanned area starts in the file's level 0."""
-        return self.source.bounds[:2]
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.source.bounds[2:]
+    def __init__(self, stored: list[Level], bounds: Box, mpp: tuple[float, float], mismatched: int) -> None:
+        self.origin, self.size = bounds[:2], bounds[2:]
+        """Where the scanned area starts in the file's level 0, and its width and height."""
+        self.mpp = mpp
+        """Across and down. They differ a little on some scanners."""
+        self.mismatched_levels = mismatched
+        """How many of the file's levels are not used, since they show something that level 0 doesn't."""
+        self.levels: list[Level] = []
+        for level, coarser in zip(stored, [*(each.downsample for each in stored[1:]), math.inf], strict=True):
+            reduced = [replace(each, downsample=each.downsample * level.downsample) for each in level.reduced]
+            self.levels += [level, *(each for each in reduced if each.downsample < 0.9 * coarser)]
 
     @property
     def mean_mpp(self) -> float:
         return math.sqrt(self.mpp[0] * self.mpp[1])
 
-    def field(self, tile_size: int, tile_mpp: float, level: int = 0) -> tuple[int, int]:
-        """The width and height of one tile, in a level's pixels."""
-        downsample = self.source.levels[level].downsample
+    def field(self, tile_size: int, tile_mpp: float, downsample: float = 1) -> tuple[int, int]:
+        """The width and height that one tile covers, in the pixels of a level with this downsample."""
         width, height = (field_side(tile_size, tile_mpp, mpp * downsample) for mpp in self.mpp)
         return width, height
 
-    def level_for(self, mpp: float) -> int:
+    def level_for(self, mpp: float) -> Level:
         """The coarsest level that has the detail of this scale."""
-        most = mpp / max(self.mpp) * (1 + SAME_SCALE)
-        fine = [
-            (level.downsample, number) for number, level in enumerate(self.source.levels) if level.downsample <= most
-        ]
-        return max(fine, default=(1, 0))[1]
+        most = max(1, mpp / max(self.mpp) * (1 + SAME_SCALE))
+        return next(level for level in reversed(self.levels) if level.downsample <= most)
 
     def tile(self, x: int, y: int, tile_size: int, tile_mpp: float) -> Pixels:
         """The tile with this corner, at the scale that a model wants."""
         level = self.level_for(tile_mpp)
-        downsample = self.source.levels[level].downsample
-        full, wanted = self.field(tile_size, tile_mpp), self.field(tile_size, tile_mpp, level)
-        left, width = _within(self.origin[0] + x, full[0], downsample, wanted[0])
-        top, height = _within(self.origin[1] + y, full[1], downsample, wanted[1])
-        pixels = self._read(level, left, top, width, height)
+        full, wanted = self.field(tile_size, tile_mpp), self.field(tile_size, tile_mpp, level.downsample)
+        left, width = _within(self.origin[0] + x, full[0], level.downsample, wanted[0])
+        top, height = _within(self.origin[1] + y, full[1], level.downsample, wanted[1])
+        pixels = _read(level, left, top, width, height)
         # A level near the model's scale is not resampled, and may leave a tile a pixel or two short.
         spare = (wanted[1] - pixels.shape[0], wanted[0] - pixels.shape[1], 0)
         if any(spare):
             pixels = np.pad(pixels, [(count // 2, count - count // 2) for count in spare], "symmetric")
         return resize(pixels, tile_size, tile_size)
 
-    def view(self, box: Box, downsample: float, shrink: Callable[[Pixels, int, int], Pixels] = resize) -> Pixels:
-        """A box of any size, reduced. It is read in blocks, so a slide with no pyramid needs no more memory."""
+    def read(self, box: Box, size: tuple[int, int], resample: Callable[[Pixels, int, int], Pixels] = resize) -> Pixels:
+        """Any box of the slide, resampled to `size`, a width and a height. Memory grows with `size` alone."""
         x, y, width, height = box
-        cols, rows = max(1, round(width / downsample)), max(1, round(height / downsample))
+        cols, rows = size
+        downsample = max(width / cols, height / rows) if min(size) < 16 else min(width / cols, height / rows)
         level = self.level_for(downsample * max(self.mpp))
-        scale = self.source.levels[level].downsample
-        lefts = np.rint((self.origin[0] + np.linspace(x, x + width, cols + 1)) / scale).astype(int).tolist()
-        tops = np.rint((self.origin[1] + np.linspace(y, y + height, rows + 1)) / scale).astype(int).tolist()
-        wide, tall = (max(1, int(side * scale / downsample)) for side in _BLOCK)
-        view = np.empty((rows, cols, 3), np.uint8)
+        lefts = np.rint((self.origin[0] + np.linspace(x, x + width, cols + 1)) / level.downsample).astype(int).tolist()
+        tops = np.rint((self.origin[1] + np.linspace(y, y + height, rows + 1)) / level.downsample).astype(int).tolist()
+        wide, tall = (max(1, int(side * level.downsample / downsample)) for side in _BLOCK)
+        pixels = np.empty((rows, cols, 3), np.uint8)
 
         def fill(corner: tuple[int, int]) -> None:
             row, col = corner
-            part = view[row : row + tall, col : col + wide]
+            part = pixels[row : row + tall, col : col + wide]
             right, bottom = lefts[col + part.shape[1]], tops[row + len(part)]
-            block = self._read(level, lefts[col], tops[row], right - lefts[col], bottom - tops[row])
-            part[:] = shrink(block, len(part), part.shape[1])
+            block = _read(level, lefts[col], tops[row], right - lefts[col], bottom - tops[row])
+            part[:] = resample(block, len(part), part.shape[1])
 
         spread(fill, [(row, col) for row in range(0, rows, tall) for col in range(0, cols, wide)])
-        return view
+        return pixels
 
-    def _read(self, level: int, x: int, y: int, width: int, height: int) -> Pixels:
-        # Rounding can leave a box a pixel over a level's edge.
-        extent = self.source.levels[level]
-        width, height = min(max(width, 1), extent.width), min(max(height, 1), extent.height)
-        box = (max(0, min(x, extent.width - width)), max(0, min(y, extent.height - height)), width, height)
-        with reading():
-            return self.source.read(level, box)
+
+def _read(level: Level, x: int, y: int, width: int, height: int) -> Pixels:
+    # Rounding can leave a box a pixel over a level's edge.
+    width, height = min(max(width, 1), level.width), min(max(height, 1), level.height)
+    with reading():
+        return level.read((max(0, min(x, level.width - width)), max(0, min(y, level.height - height)), width, height))
 
 
 def _within(start: int, length: int, downsample: float, most: int) -> tuple[int, int]:

@@ -15,7 +15,8 @@ from histovote.imaging.resolution import INCH
 from histovote.runtime.threads import spread
 from histovote.slides.annotations import annotation_files, check_on_slide, read_annotations
 from histovote.slides.outputs.folder import drafting
-from histovote.slides.readers.open import Place, find_slides, open_slide
+from histovote.slides.readers.find import Place, Scene, find_slides
+from histovote.slides.readers.open import open_slide
 from histovote.slides.readers.slide import Slide
 from histovote.slides.tissue import find_tissue
 from histovote.slides.training_tiles import training_set
@@ -59,11 +60,11 @@ def cut_tiles(
         raise UsageError(
             "one_file", "For several slides, --annotations is a folder of files that are named after them."
         )
-    file_of = annotation_files(Path(annotations), paths)
+    file_of = annotation_files(Path(annotations), [Scene(path) for path in paths])
     training_set.check(out)
 
     def cut(path: Path) -> dict[str, int]:
-        file = file_of(path)
+        file = file_of(Scene(path))
         drawn = read_annotations(file)
         with open_slide(path, mpp, tile_mpp) as slide:
             check_on_slide(shapely.union_all([each.area for each in drawn]), slide.size)

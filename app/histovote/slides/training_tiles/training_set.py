@@ -12,11 +12,10 @@ from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
 from histovote.errors import HistovoteError
-from histovote.files import move_durably, replacing
+from histovote.files import move_durably, replacing, writing
 from histovote.imaging.files import find_images
-from histovote.slides.errors import writing
-from histovote.slides.outputs.file_names import file_name, name_slides
-from histovote.slides.outputs.summary import Origin
+from histovote.slides.identity import SlideFile, file_name, name_slides
+from histovote.slides.readers.find import Scene
 from histovote.spreadsheet import cell
 
 LABELS = "labels.csv"
@@ -24,7 +23,7 @@ COLUMNS = ["path", "label", "group", "mpp"]
 
 _SLIDES = ".slides.json"
 """Which slide has which name."""
-_ORIGINS = TypeAdapter(dict[str, Origin])
+_ORIGINS = TypeAdapter(dict[str, SlideFile])
 
 
 @dataclass(frozen=True)
@@ -62,9 +61,9 @@ def claim_name(out: Path, path: Path) -> str:
             origins = _ORIGINS.validate_json(record.read_bytes()) if record.exists() else {}
         except ValidationError as error:
             raise HistovoteError("not_a_set", f"{record} is damaged. Delete it, or use another --out.") from error
-        (name,) = name_slides([path], origins)
+        (name,) = name_slides([Scene(path)], origins)
         with replacing(record) as draft:
-            draft.write_bytes(_ORIGINS.dump_json(origins | {name: Origin.of(path)}, indent=2))
+            draft.write_bytes(_ORIGINS.dump_json(origins | {name: SlideFile.of(Scene(path))}, indent=2))
     return name
 
 
@@ -97,7 +96,7 @@ def replace_tiles(out: Path, draft: Path, name: str, tiles: Sequence[Tile], grou
 
 @contextmanager
 def _locked(out: Path) -> Iterator[None]:
-    with writing(out):
+    with writing(out, HistovoteError):
         out.mkdir(parents=True, exist_ok=True)
         with FileLock(out / ".lock"):
             yield

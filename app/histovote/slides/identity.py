@@ -1,0 +1,104 @@
+"""Recognising a slide from one run to the next, and naming its results so that no other slide takes the name."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+from histovote.records import Record
+from histovote.registry.refs import is_windows_device
+from histovote.slides.readers.find import Scene
+
+_SAMPLE_BLOCKS = 128
+_BLOCK_BYTES = 2**15
+
+
+class SlideFile(Record):
+    """Which file a result came from. If its size, time or sampled content changes, the result no longer counts."""
+
+    path: str
+    scene: int | None = None
+    bytes: int = 0
+    modified_ns: int = 0
+    sample_sha256: str = ""
+    """The hash of 4 MB, taken evenly from the whole file."""
+
+    @classmethod
+    def of(cls, scene: Scene) -> Self:
+        status = scene.path.stat()
+        return cls(
+            path=printable(scene.path),
+            scene=scene.number,
+            bytes=status.st_size,
+            modified_ns=status.st_mtime_ns,
+            sample_sha256=_hash_sample(scene.path),
+        )
+
+    @property
+    def fingerprint(self) -> tuple[object, ...]:
+        """What stays the same when the file is moved."""
+        return Path(self.path).name, self.scene, self.bytes, self.modified_ns, self.sample_sha256
+
+
+def _hash_sample(path: Path) -> str:
+    digest, files = hashlib.sha256(), [path, *_data_files(path)]
+    blocks = max(4, _SAMPLE_BLOCKS // len(files))
+    for each in filter(Path.is_file, files):
+        size = each.stat().st_size
+        with each.open("rb") as file:
+            for block in range(blocks):
+                file.seek(max(size - _BLOCK_BYTES, 0) * block // (blocks - 1))
+                digest.update(file.read(_BLOCK_BYTES))
+    return digest.hexdigest()
+
+
+def _data_files(path: Path) -> list[Path]:
+    """Some formats keep the pixels beside the file that is named."""
+    if path.suffix.lower() == ".mrxs":
+        return sorted(each for each in path.with_suffix("").glob("*") if each.suffix.lower() in (".dat", ".ini"))
+    if path.suffix.lower() in (".vms", ".vmu"):
+        beside = (each for each in path.parent.iterdir() if each.name.startswith(path.stem))
+        return sorted(each for each in beside if each.suffix.lower() in (".jpg", ".ngr"))
+    return []
+
+
+def printable(path: Path | str) -> str:
+    """A file's name need not be UTF-8, and what is written about it must be."""
+    return str(path).encode(errors="backslashreplace").decode()
+
+
+def file_name(text: str) -> str:
+    """A name that every file system takes, that isn't hidden, and that no spreadsheet reads as a formula."""
+    name = re.sub(r'[\x00-\x1f\x7f\\/:*?"<>|]|^[.=+@\s-]|[.\s]$', _escape, printable(text))
+    name = name.encode()[:180].decode(errors="ignore")
+    return f"_{name}" if not name or is_windows_device(name) else name
+
+
+def _escape(found: re.Match[str]) -> str:
+    """Not one mark for all, which would make one class of +ve and -ve."""
+    return f"%{ord(found[0]):02X}"
+
+
+def name_slides(scenes: Sequence[Scene], earlier: Mapping[str, SlideFile]) -> list[str]:
+    """A slide keeps its earlier name, even if it has moved. A new one gets its stem, with a tag if that is taken."""
+    by_path = {(file.path, file.scene): name for name, file in earlier.items()}
+    moved = {file.fingerprint: name for name, file in earlier.items() if not Path(file.path).exists()}
+    kept = {scene: by_path.get((printable(scene.path), scene.number)) or _name_before(scene, moved) for scene in scenes}
+    wanted = {scene: file_name(scene.stem) for scene in scenes if not kept[scene]}
+    claims = Counter(name.casefold() for name in [*earlier, *wanted.values()])
+
+    def new_name(scene: Scene) -> str:
+        tag = hashlib.sha256(f"{printable(scene.path)}{scene.number or ''}".encode()).hexdigest()[:8]
+        return wanted[scene] if claims[wanted[scene].casefold()] == 1 else f"{wanted[scene]}-{tag}"
+
+    return [kept[scene] or new_name(scene) for scene in scenes]
+
+
+def _name_before(scene: Scene, moved: dict[tuple[object, ...], str]) -> str | None:
+    with suppress(OSError):
+        if any(fingerprint[0] == printable(scene.path.name) for fingerprint in moved):
+            return moved.pop(SlideFile.of(scene).fingerprint, None)
+    return None
