@@ -16,7 +16,9 @@ from histovote.arrays import Floats
 from histovote_train.config.settings import MemberSettings
 from histovote_train.networks.backbones.table import BACKBONES
 from histovote_train.networks.classifier import add_backbone
+from histovote_train.networks.timm_weights import TimmWeights
 
+PORTS = {name: each.load.repository for name, each in BACKBONES.items() if isinstance(each.load, TimmWeights)}
 RECORDED = 12
 
 
@@ -42,7 +44,7 @@ def _source_map(name: str, pixels: Floats) -> Floats:
     import timm
     import torch
 
-    model = timm.create_model(BACKBONES[name].source.removeprefix("timm/"), pretrained=True).eval()
+    model = timm.create_model(PORTS[name].removeprefix("timm/"), pretrained=True).eval()
     scaled = (pixels / 255 - model.pretrained_cfg["mean"]) / model.pretrained_cfg["std"]
     with torch.no_grad():
         feature_map = model.forward_features(torch.from_numpy(scaled).float().permute(0, 3, 1, 2))
@@ -52,7 +54,7 @@ def _source_map(name: str, pixels: Floats) -> Floats:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--record", type=Path)
-    parser.add_argument("names", nargs="*", default=list(BACKBONES))
+    parser.add_argument("names", nargs="*", default=list(PORTS))
     options = parser.parse_args()
     recorded = {}
     for name in options.names:

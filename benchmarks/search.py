@@ -12,6 +12,7 @@ import io
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -67,7 +68,8 @@ def run_trial(
 ) -> str:
     started = time.monotonic()
     run, _ = start_run(dataset, recipe, split, work)
-    network = ensemble.fit_member(run, name)
+    alone = recipe.model_copy(update={"members": {name: recipe.members[name]}})
+    network = ensemble.train(replace(run, recipe=alone))[name]
     saved: dict[str, Any] = {}
     line = f"{name:24}"
     for check, examples in checks.items():

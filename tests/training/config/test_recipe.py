@@ -91,6 +91,6 @@ def test_a_printed_recipe_is_the_recipe(name, tmp_path):
 
 def test_the_list_has_every_recipe_and_its_paper():
     listed = CliRunner().invoke(main, ["recipes"]).stdout
-    assert recipe_names() == ["deepcon", "default", "ecnet", "ecnn", "finetune", "hve"]
+    assert recipe_names() == ["deep", "deepcon", "default", "ecnet", "ecnn", "finetune", "hve"]
     assert all(name in listed for name in recipe_names())
     assert listed.count("Paper:") == 5

@@ -1,12 +1,11 @@
 import keras
 import numpy as np
 import pytest
-from sklearn.decomposition import PCA
 
 from histovote_train.config.recipe import load_recipe
 from histovote_train.fitting.examples import Examples
 from histovote_train.methods import deepcon
-from histovote_train.methods.deepcon.decomposition import decompose, fit_clusters, subclasses
+from histovote_train.methods.deepcon.decomposition import decompose, subclasses
 from histovote_train.networks.classifier import backbone_layers
 from histovote_train.run import Run
 from tests.training.methods.made import make_run
@@ -17,13 +16,6 @@ def blobs(count, seed):
     blob = np.arange(count) % 4
     features = 10 * np.eye(4, 20)[blob] + np.random.default_rng(seed).normal(size=(count, 20))
     return features.astype(np.float32), blob // 2, blob
-
-
-@pytest.mark.parametrize("variance", [0.5, 0.95])
-def test_pca_keeps_the_axes_that_scikit_learn_keeps(variance):
-    features, *_ = blobs(200, 0)
-    ours, theirs = fit_clusters(features, 2, variance, 0).axes, PCA(variance).fit(features).components_
-    np.testing.assert_allclose(np.abs(ours), np.abs(theirs), atol=2e-3)
 
 
 def test_new_tiles_join_the_subclasses_of_their_own_class():

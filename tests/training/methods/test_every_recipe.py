@@ -12,6 +12,7 @@ from tests.training.methods.made import CLASSES, SIZE, TINY, write_masks
 # For each recipe: what else makes it quick, how many members it then publishes, and its baselines.
 CASES = {
     "default": (["only=mobilenetv2"], 1, []),
+    "deep": (["only=mobilenetv2"], 1, []),
     "ecnn": (["only=mobilenetv2,vgg16"], 2, ["mobilenetv2-standard", "vgg16-standard"]),
     "hve": ([f"tile_size={SIZE}"], 2, ["last-epoch", "last-2"]),
     "deepcon": ([], 1, ["deep-plain", "deep-detrac"]),

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from benchmarks.ports import digest, our_map, probe
+from benchmarks.ports import PORTS, digest, our_map, probe
 from histovote.errors import InputError, UsageError
 from histovote_train.config.settings import MemberSettings
-from histovote_train.networks import weights
-from histovote_train.networks.backbones.table import BACKBONES
+from histovote_train.networks import timm_weights
 from histovote_train.networks.classifier import build_classifier
 from tests.synthetic import make_tiles
 
@@ -32,7 +31,7 @@ def checkpoint(tmp_path):
 
 
 @pytest.mark.usefixtures("real_data")
-@pytest.mark.parametrize("name", BACKBONES)
+@pytest.mark.parametrize("name", PORTS)
 def test_a_port_gives_the_features_that_timm_does(name):
     assert digest(our_map(name, probe())) == pytest.approx(TIMM[name], rel=1e-4, abs=1e-5)
 
@@ -62,7 +61,7 @@ def test_a_failed_download_never_means_random_weights(monkeypatch):
     def offline(*_):
         raise ConnectionError
 
-    monkeypatch.setattr(weights, "hf_hub_download", offline)
+    monkeypatch.setattr(timm_weights, "hf_hub_download", offline)
     with pytest.raises(InputError, match=r"closed network.*weights=FILE"):
         build()
 

@@ -9,7 +9,8 @@ from keras import ops
 
 from histovote_train.augment.colour import restain, thin, vary_stain
 from histovote_train.augment.draws import Draws
-from histovote_train.augment.geometry import flip, warp
+from histovote_train.augment.geometry import flip, rescale, warp
+from histovote_train.augment.glass import add_glass
 from histovote_train.augment.mixing import cutmix, mixup
 from histovote_train.augment.scanner import compress, vary_focus
 from histovote_train.config.settings import Augment
@@ -25,6 +26,8 @@ def augment(
     if settings.flips:
         pixels = flip(pixels, draws)
     for share, change in [
+        (settings.scale, rescale),
+        (settings.glass, add_glass),
         (settings.warp, warp),
         (settings.restain, restain),
         (settings.stain, vary_stain),
@@ -43,7 +46,9 @@ def augment(
 def _change_some(pixels: Tensor, change: Callable[[Tensor, Draws], Tensor], share: float, draws: Draws) -> Tensor:
     """Works on only as many tiles as the share needs. Their number is fixed, so that a step is compiled once."""
     some = replace(draws, count=math.ceil(share * draws.count))
-    places = ops.argsort(draws.uniform(0, 1)[:, 0, 0, 0])[: some.count]
-    chosen = ops.take(pixels, places, axis=0)
-    changed = ops.where(some.chance(share * draws.count / some.count), ops.clip(change(chosen, some), 0, 1), chosen)
-    return ops.scatter_update(pixels, places[:, None], changed)
+    order = ops.argsort(draws.uniform(0, 1)[:, 0, 0, 0])
+    changed = ops.clip(change(ops.take(pixels, order[: some.count], axis=0), some), 0, 1)
+    rank = ops.argsort(order)
+    kept = ops.cast(rank, "float32") + draws.uniform(0, 1)[:, 0, 0, 0] < share * draws.count
+    places = ops.where(kept, draws.count + rank, ops.arange(draws.count, dtype=rank.dtype))
+    return ops.take(ops.concatenate([pixels, changed]), places, axis=0)

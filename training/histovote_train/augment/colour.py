@@ -18,7 +18,7 @@ def vary_stain(pixels: Tensor, draws: Draws) -> Tensor:
     """Varies each stain's amount and hue, the section's density, and the scanner's tone curve and white point."""
     amounts = ops.matmul(_density(pixels), _UNMIX) * draws.factor(0.65, 1.5, 3)
     density = sum(amounts[..., row : row + 1] * ops.add(_BASIS[row], draws.uniform(-0.13, 0.13, 3)) for row in range(3))
-    density = ops.power(ops.maximum(density, 1e-4), draws.factor(0.8, 1.25)) * draws.factor(0.4, 1.25)
+    density = _power(ops.maximum(density, 1e-4), draws.factor(0.8, 1.25)) * draws.factor(0.4, 1.25)
     pixels = ops.exp(-density)
 
     grey = ops.mean(pixels, axis=-1, keepdims=True)
@@ -36,7 +36,7 @@ def thin(pixels: Tensor, draws: Draws) -> Tensor:
     mean_hue = _average(density) / mean
     hue = mean_hue + (hue - mean_hue) * draws.factor(0.8, 2.2)
     # Fat and glass are pale already, and stretching them would turn noise into tissue.
-    stretched = ops.power(strength / mean, 1 + draws.uniform(0, 1) * ops.clip(2 * mean - 0.4, 0, 1))
+    stretched = _power(strength / mean, 1 + draws.uniform(0, 1) * ops.clip(2 * mean - 0.4, 0, 1))
     return ops.exp(-hue * stretched / _average(stretched) * ops.minimum(mean, draws.uniform(0.25, 0.75)))
 
 
@@ -70,6 +70,11 @@ def _own_stains(density: Tensor) -> tuple[Tensor, Tensor]:
 
 def _density(pixels: Tensor) -> Tensor:
     return -ops.log(ops.clip(pixels, 1 / 255, 1))
+
+
+def _power(base: Tensor, exponent: Tensor) -> Tensor:
+    """Several times as fast on a CPU as `ops.power`."""
+    return ops.exp(ops.log(base) * exponent)
 
 
 def _average(values: Tensor) -> Tensor:

@@ -24,5 +24,5 @@ class Draws:
     def chance(self, share: float) -> Tensor:
         return self.uniform(0, 1) < share
 
-    def noise(self, like: Tensor) -> Tensor:
-        return keras.random.normal(like.shape, dtype="float32", seed=self.seeds)
+    def normal(self, shape: tuple[int, ...]) -> Tensor:
+        return keras.random.normal(shape, dtype="float32", seed=self.seeds)

@@ -26,9 +26,37 @@ def crop(tiles: Tensor, wanted: int, draws: Draws) -> Tensor:
 
 def flip(pixels: Tensor, draws: Draws) -> Tensor:
     """One of the square's eight symmetries."""
-    pixels = ops.where(draws.chance(0.5), ops.flip(pixels, 1), pixels)
-    pixels = ops.where(draws.chance(0.5), ops.flip(pixels, 2), pixels)
-    return ops.where(draws.chance(0.5), ops.transpose(pixels, (0, 2, 1, 3)), pixels)
+    count, side = pixels.shape[:2]
+    rows = ops.reshape(ops.arange(count * side, dtype="int32"), (count, side))
+    for _ in range(2):
+        order = ops.where(draws.chance(0.5)[..., 0, 0], ops.flip(rows, 1), rows)
+        upright = ops.take(ops.reshape(pixels, (count * side, side, 3)), order, axis=0)
+        pixels = ops.transpose(upright, (0, 2, 1, 3))
+    places = ops.arange(count, dtype="int32") + count * ops.cast(draws.chance(0.5)[:, 0, 0, 0], "int32")
+    return ops.take(ops.concatenate([upright, pixels]), places, axis=0)
+
+
+def rescale(pixels: Tensor, draws: Draws) -> Tensor:
+    """Shows the tile at another magnification. At a lower one, its mirror images fill the wider field."""
+    side = pixels.shape[1]
+    positions = ops.arange(side, dtype="float32")
+    step = draws.factor(0.45, 4.4)[..., 0]
+
+    def weights() -> Tensor:
+        centres = (positions[:, None] - side / 2) * step + side * draws.uniform(0.3, 0.7)[..., 0]
+        mirrored = side - 0.5 - ops.abs(ops.mod(centres, 2 * side) - side)
+        return ops.relu(1 - ops.abs(mirrored - positions) / ops.maximum(0.8 * step, 1))
+
+    return resample(pixels, weights(), weights())
+
+
+def resample(pixels: Tensor, down: Tensor, across: Tensor) -> Tensor:
+    """Each new row, and then each new column, is a weighted mean of the old ones. Weights are `[N,new,old]`."""
+    count, side = pixels.shape[:2]
+    for weights in (down, across):
+        rows = ops.matmul(weights / ops.sum(weights, axis=-1, keepdims=True), ops.reshape(pixels, (count, side, -1)))
+        pixels = ops.transpose(ops.reshape(rows, pixels.shape), (0, 2, 1, 3))
+    return pixels
 
 
 def warp(pixels: Tensor, draws: Draws) -> Tensor:

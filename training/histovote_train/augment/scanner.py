@@ -4,6 +4,7 @@ import numpy as np
 from keras import ops
 
 from histovote_train.augment.draws import Draws
+from histovote_train.augment.geometry import resample
 from histovote_train.networks.blocks import Tensor
 
 _BLOCK = 8
@@ -21,11 +22,8 @@ def vary_focus(pixels: Tensor, draws: Draws) -> Tensor:
     offsets = ops.arange(pixels.shape[1], dtype="float32")
     spread = draws.uniform(0.6, 1.5)[..., 0]
     kernel = ops.exp(-0.5 * ops.square((offsets[:, None] - offsets[None, :]) / spread))
-    kernel = kernel / ops.sum(kernel, axis=-1, keepdims=True)
-    planes = ops.transpose(pixels, (0, 3, 1, 2))
-    blurred = ops.matmul(ops.matmul(kernel[:, None], planes), ops.transpose(kernel, (0, 2, 1))[:, None])
-    pixels = pixels + (pixels - ops.transpose(blurred, (0, 2, 3, 1))) * ops.maximum(draws.uniform(-1.4, 1.4), -1)
-    return pixels + draws.noise(pixels) * draws.factor(0.001, 0.02)
+    pixels = pixels + (pixels - resample(pixels, kernel, kernel)) * ops.maximum(draws.uniform(-1.4, 1.4), -1)
+    return pixels + draws.normal((1, *pixels.shape[1:])) * draws.factor(0.001, 0.02)
 
 
 def compress(pixels: Tensor, draws: Draws) -> Tensor:

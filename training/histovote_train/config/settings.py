@@ -18,6 +18,10 @@ class Augment(Record):
     """Flips and right-angle rotations."""
     warp: Share = 0
     """Any rotation, a shift and a zoom."""
+    scale: Share = 0
+    """Another magnification, from twice the tiles' own down to a quarter of it."""
+    glass: Share = 0
+    """A part of the tile replaced with glass, as at the edge of a section."""
     stain: Share = 0
     """Another lab's colours: each stain's amount and hue, density, contrast and white point."""
     restain: Share = 0
@@ -36,7 +40,7 @@ class MemberSettings(Record):
 
     backbone: str | None = None
     weights: str = "imagenet"
-    """`imagenet`, `random`, or the path of a safetensors file."""
+    """`imagenet`, `random`, a published member such as `kather-crc@1/mobilenetv2`, or a safetensors file."""
     stages: PositiveInt | None = None
     """How many of the backbone's stages to keep."""
     freeze: NonNegativeInt | Literal["all"] = 0
@@ -61,8 +65,6 @@ class MemberSettings(Record):
     augment: Augment = Augment()
     crop: NonNegativeInt = 0
     """Larger tiles are fitted on random squares of at least this side, and served whole. 0 is no cropping."""
-    abstain: bool = False
-    """After its fit, the member learns to give no opinion on tiles in other labs' colours."""
 
 
 class SplitSettings(Record):

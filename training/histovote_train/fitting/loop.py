@@ -12,6 +12,7 @@ import numpy as np
 from histovote.arrays import Floats
 from histovote.data.tile_store import DiskArray, Rows
 from histovote.errors import ModelError
+from histovote_train.augment import augment
 from histovote_train.config.settings import Augment, MemberSettings
 from histovote_train.fitting import checkpoint
 from histovote_train.fitting.checkpoint import History
@@ -20,6 +21,7 @@ from histovote_train.fitting.learner import Learner
 from histovote_train.fitting.optimizer import paced, plateau_rate
 from histovote_train.fitting.precision import mixed_precision
 from histovote_train.fitting.progress import Progress, say, track
+from histovote_train.networks.exported_weights import is_exported, unfold_batch_norms
 
 _FORWARD_BATCH = 32
 
@@ -54,6 +56,10 @@ def fit(
     settings = paced(settings, len(train))
     batches = Batches(train, settings, seed)
     learner = Learner(learning, settings, len(batches), seed)
+    if is_exported(settings.weights) and learning is network:
+        (tiles, _), labels = batches[0]
+        sample = keras.ops.array(tiles, "float32"), keras.ops.array(labels[:, None], "float32")
+        unfold_batch_norms(network, augment(*sample, settings.augment, learner.seeds)[0])
     state = [*learning.variables, learner.seeds.state, *learner.optimizer.variables]
     history = checkpoint.restore(latest, state) if latest.exists() else []
     if history:

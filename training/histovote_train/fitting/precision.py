@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import keras
+
+from histovote_train.networks.scaling import ScalePixels
 
 
 @contextmanager
 def mixed_precision(network: keras.Model) -> Iterator[None]:
-    """On a GPU, Keras's own layers compute in bfloat16. Weights, our pixel layers and the logits stay float32."""
-    inner = network.layers[1:-1] if _has_bfloat16_gpu() else []
-    chosen = [layer for layer in inner if type(layer).__module__.startswith("keras.")]
+    """Layers compute in bfloat16. Weights, the scaling of pixels and the logits stay float32."""
+    inner = network.layers[1:-1] if _has_bfloat16_gpu() or _gains_on_cpu(network) else []
+    chosen = [layer for layer in inner if not isinstance(layer, ScalePixels | keras.layers.Rescaling)]
     for layer in chosen:
         layer.dtype_policy = "mixed_bfloat16"
     try:
@@ -18,6 +21,14 @@ def mixed_precision(network: keras.Model) -> Iterator[None]:
     finally:
         for layer in chosen:
             layer.dtype_policy = "float32"
+
+
+def _gains_on_cpu(network: keras.Model) -> bool:
+    """With bfloat16 instructions, TensorFlow's plain convolutions are faster, and its depthwise ones slower."""
+    kinds = {type(layer) for layer in network.layers}
+    plain = keras.layers.Conv2D in kinds and not kinds & {keras.layers.DepthwiseConv2D, keras.layers.SeparableConv2D}
+    cpu = Path("/proc/cpuinfo")
+    return plain and keras.backend.backend() == "tensorflow" and cpu.exists() and "avx512_bf16" in cpu.read_text()
 
 
 def _has_bfloat16_gpu() -> bool:

@@ -5,12 +5,11 @@ from typing import Any, TypeAlias
 
 from keras import layers
 
+from histovote_train.networks.batch_norm import MOMENTUM, BatchNorm
+
 Tensor: TypeAlias = Any
 Stages: TypeAlias = Iterator[Tensor]
 """A backbone yields the output of each of its stages, so that a caller can stop early."""
-
-# Keras's own 0.99 leaves the statistics of ImageNet in place for most of a short run.
-BATCH_NORM_MOMENTUM = 0.9
 
 
 def layer_name(source_name: str) -> str:
@@ -39,7 +38,7 @@ def conv(
 
 
 def batch_norm(x: Tensor, name: str, epsilon: float = 1e-5) -> Tensor:
-    return layers.BatchNormalization(momentum=BATCH_NORM_MOMENTUM, epsilon=epsilon, name=layer_name(name))(x)
+    return BatchNorm(momentum=MOMENTUM, epsilon=epsilon, name=layer_name(name))(x)
 
 
 def relu(x: Tensor, ceiling: float | None = None) -> Tensor:

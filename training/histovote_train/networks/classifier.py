@@ -8,35 +8,34 @@ from keras import layers
 
 from histovote.errors import UsageError
 from histovote_train.config.settings import MemberSettings
-from histovote_train.networks.backbones.applications import APPLICATIONS, application
 from histovote_train.networks.backbones.table import BACKBONES
 from histovote_train.networks.blocks import Tensor
+from histovote_train.networks.exported_weights import is_exported, load_exported
 from histovote_train.networks.scaling import ScalePixels
-from histovote_train.networks.weights import download, load_weights
 
 
 def build_classifier(settings: MemberSettings, tile_size: int, classes: int) -> keras.Model:
     """A network from tiles in 0..255 to logits, with its pretrained weights in place."""
     tiles = keras.Input((tile_size, tile_size, 3), name="tiles")
-    return keras.Model(tiles, add_head(add_backbone(tiles, settings), settings, classes))
+    network = keras.Model(tiles, add_head(add_backbone(tiles, settings), settings, classes))
+    if is_exported(settings.weights):
+        load_exported(network, Path(settings.weights).expanduser())
+    return network
 
 
 def add_backbone(tiles: Tensor, settings: MemberSettings) -> Tensor:
     """The backbone's last feature map."""
-    known = BACKBONES | {name: application(name, settings.weights) for name in APPLICATIONS}
-    if settings.backbone not in known:
-        raise UsageError("bad_recipe", f"No backbone is called {settings.backbone!r}. Use: {', '.join(sorted(known))}.")
-    backbone = known[settings.backbone]
+    if settings.backbone not in BACKBONES:
+        raise UsageError("bad_recipe", f"No backbone is called {settings.backbone!r}. Use: {', '.join(BACKBONES)}.")
+    backbone = BACKBONES[settings.backbone]
     size = max(settings.input_size or tiles.shape[1], backbone.min_size)
     x = ScalePixels(backbone, settings.colour)(tiles)
     if size != tiles.shape[1]:
         x = layers.Resizing(size, size)(x)
     stages = list(islice(backbone.stages(x), settings.stages))
 
-    trunk = keras.Model(x, stages[-1])
-    if backbone.source and settings.weights != "random":
-        path = download(backbone.source) if settings.weights == "imagenet" else Path(settings.weights).expanduser()
-        load_weights(trunk.layers, path)
+    if settings.weights != "random" and not is_exported(settings.weights):
+        backbone.load(keras.Model(x, stages[-1]), settings.weights)
     frozen = stages if settings.freeze == "all" else stages[: settings.freeze]
     if frozen:
         keras.Model(x, frozen[-1]).trainable = False

@@ -6,14 +6,16 @@ import pytest
 
 from histovote.errors import InputError
 from histovote_train.config.settings import MemberSettings
-from histovote_train.networks.backbones.applications import APPLICATIONS
+from histovote_train.networks.backbones.applications import MOBILENET_V1, XCEPTION
 from histovote_train.networks.classifier import build_classifier
 from tests.synthetic import make_tiles
 
+APPLICATIONS = {"mobilenetv1": MOBILENET_V1, "xception": XCEPTION}
 
-@pytest.mark.parametrize("name", APPLICATIONS)
-def test_a_weights_file_gives_the_features_of_keras(tmp_path, name):
-    build = APPLICATIONS[name][0]
+
+@pytest.mark.parametrize(("name", "stages"), [("mobilenetv1", 4), ("xception", 2)])
+def test_a_weights_file_gives_the_features_of_keras(tmp_path, name, stages):
+    build = APPLICATIONS[name].build
     source = build(include_top=False, weights=None, input_shape=(72, 72, 3))
     for layer in source.layers:
         if isinstance(layer, keras.layers.BatchNormalization):
@@ -21,8 +23,11 @@ def test_a_weights_file_gives_the_features_of_keras(tmp_path, name):
     source.save(tmp_path / "weights.h5")
     tiles = make_tiles(1, size=72)[0].astype(np.float32)
 
-    network = build_classifier(MemberSettings(backbone=name, weights=str(tmp_path / "weights.h5")), 72, 2)
+    network = build_classifier(
+        MemberSettings(backbone=name, weights=str(tmp_path / "weights.h5"), stages=stages), 72, 2
+    )
 
+    source = keras.Model(source.input, source.get_layer(APPLICATIONS[name].stage_ends[stages - 1]).output)
     expected = source(sys.modules[build.__module__].preprocess_input(tiles.copy()))
     found = keras.Model(network.input, network.get_layer("feature_map").output)(tiles)
     np.testing.assert_allclose(found, expected, atol=1e-4)
@@ -45,5 +50,5 @@ def test_a_failed_download_names_the_file_that_keras_wanted(monkeypatch, name):
 
 def test_another_kind_of_file_is_refused(tmp_path):
     (tmp_path / "weights.h5").write_text("<html>Not found</html>")
-    with pytest.raises(InputError, match="as Keras's weights for mobilenetv1"):
+    with pytest.raises(InputError, match="as Keras's weights for this backbone"):
         build_classifier(MemberSettings(backbone="mobilenetv1", weights=str(tmp_path / "weights.h5")), 32, 2)

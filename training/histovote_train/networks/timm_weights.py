@@ -1,9 +1,11 @@
-"""Finds a backbone's pretrained weights and copies them into its Keras layers."""
+"""Downloads a backbone's weights as timm publishes them, and copies them into its Keras layers."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 from huggingface_hub import hf_hub_download
 from keras import layers
@@ -26,7 +28,17 @@ _SOURCE_NAMES = {
 }
 
 
-def download(source: str) -> Path:
+@dataclass(frozen=True)
+class TimmWeights:
+    repository: str
+    """The Hugging Face repository of a backbone's ImageNet weights."""
+
+    def __call__(self, trunk: keras.Model, weights: str) -> None:
+        path = _download(self.repository) if weights == "imagenet" else Path(weights).expanduser()
+        _copy_weights(trunk.layers, path)
+
+
+def _download(source: str) -> Path:
     """The weights of a Hugging Face repository, from the local cache when they are there."""
     try:
         return Path(hf_hub_download(source, WEIGHTS_FILE))
@@ -39,7 +51,7 @@ def download(source: str) -> Path:
         ) from error
 
 
-def load_weights(targets: Iterable[layers.Layer], path: Path) -> None:
+def _copy_weights(targets: Iterable[layers.Layer], path: Path) -> None:
     """Fills every variable of `targets` from a safetensors file with timm's names, or says which one it lacks."""
     try:
         with safe_open(path, framework="numpy") as checkpoint:
