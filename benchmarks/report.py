@@ -11,7 +11,7 @@ import numpy as np
 
 from histovote.evaluation.intervals import Bootstrap
 from histovote.evaluation.report import write_report
-from tests.evaluation.made import make_outcomes
+from tests.evaluation.made import make_predictions
 
 STUDIES = 1000
 TILES_A_GROUP = 50
@@ -19,10 +19,10 @@ TILES_A_GROUP = 50
 
 def main() -> None:
     for tiles in (1000, 100_000):
-        outcomes = make_outcomes(tiles, classes=8, members=5, groups=tiles // 100)
+        predictions = make_predictions(tiles, classes=8, members=5, groups=tiles // 100)
         with tempfile.TemporaryDirectory() as folder:
             start = time.process_time()
-            write_report(Path(folder), outcomes, title="benchmark")
+            write_report(Path(folder), predictions, title="benchmark")
             size = sum(path.stat().st_size for path in Path(folder).iterdir())
             print(f"{tiles:,} tiles: {time.process_time() - start:.1f} s of CPU, {size / 1000:.0f} kB")
 

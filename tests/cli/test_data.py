@@ -123,3 +123,22 @@ def test_check_shows_groups_copies_and_unreadable_tiles(tmp_path):
     (folder / "01_TUMOR/broken.png").touch()
     result = run("check", folder)
     assert (result.exit_code, "broken.png" in result.stderr) == (1, True)
+
+
+def test_check_names_copies_whose_labels_disagree(tmp_path):
+    folder = write_dataset(tmp_path, per_class=8)
+    for tile in sorted((folder / "01_TUMOR").iterdir()):
+        shutil.copy(tile, tile.with_stem(f"{tile.stem}-copy"))
+    last = max((folder / "02_STROMA").iterdir())
+    shutil.copy(last, folder / "01_TUMOR/moved.png")
+    output = run("check", folder).stdout
+    assert "labels that disagree, in 1 of" in output
+    assert f"02_STROMA/{last.name} (stroma) = 01_TUMOR/moved.png (tumor)" in output
+
+
+def test_check_gives_each_cause_once(tmp_path):
+    folder = write_dataset(tmp_path, per_class=1)
+    for number in range(30):
+        (folder / f"01_TUMOR/broken{number}.png").write_text("no")
+    short, whole = run("check", folder).stderr, run("check", folder, "--all").stderr
+    assert (short.count("broken"), "30 like this" in short, whole.count("broken")) == (5, True, 30)

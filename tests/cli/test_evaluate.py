@@ -1,4 +1,5 @@
 import json
+import resource
 import shutil
 import subprocess
 import sys
@@ -10,8 +11,9 @@ from histovote.cli.main import main
 from histovote.data.duplicates.hashes import write_seen
 from histovote.data.labelled import read_labelled
 from histovote.data.tile_store import store_tiles
+from histovote.errors import HistovoteError
 from histovote.evaluation.report import write_report
-from tests.evaluation.made import make_outcomes
+from tests.evaluation.made import make_predictions
 from tests.synthetic import MPP, TILE_SIZE, write_dataset, write_version
 
 
@@ -35,7 +37,7 @@ def run(registry):
 def test_evaluate_writes_a_report_with_the_mistake(run, tiles, tmp_path):
     result = run("evaluate", tiles, "--model", "toy", "--group-by", r"slide(\d)", "--out", tmp_path / "out")
     assert result.exit_code == 0
-    assert "24 tiles of 4 groups" in result.stdout
+    assert "24 tiles of 4 slides or patients" in result.stdout
     assert "Accuracy      95.8%" in result.stdout
     page = (tmp_path / "out/report.html").read_text()
     assert (page.count("data:image/jpeg"), page.count("slide0_0000.png")) == (1, 1)
@@ -72,7 +74,7 @@ def test_only_a_ready_made_test_part_is_used(run, tmp_path):
 
 
 def test_evaluate_needs_no_training_library(tiles, registry):
-    hidden = "import sys; sys.modules.update(dict.fromkeys(['tensorflow', 'keras', 'sklearn', 'matplotlib']))"
+    hidden = "import sys; sys.modules.update(dict.fromkeys(['tensorflow', 'keras', 'matplotlib']))"
     command = [sys.executable, "-c", f"{hidden}; from histovote.cli.main import main; main()", "evaluate", tiles]
     done = subprocess.run([*command, "--model", "toy", "--registry", registry.root], capture_output=True, text=True)
     assert "95.8%" in done.stdout, done.stderr
@@ -88,8 +90,8 @@ def test_a_model_knows_its_training_tiles(run, tiles, registry, tmp_path):
 
 
 def test_compare_reads_folders_and_stored_reports(run, registry, tmp_path):
-    write_report(tmp_path / "weak", make_outcomes(groups=10, skill=1), title="weak")
-    write_report(tmp_path / "draft/report", make_outcomes(groups=10, skill=3, seed=1), title="strong")
+    write_report(tmp_path / "weak", make_predictions(groups=10, skill=1), title="weak")
+    write_report(tmp_path / "draft/report", make_predictions(groups=10, skill=3, seed=1), title="strong")
     registry.publish(tmp_path / "draft", write_version(tmp_path / "draft", "strong"))
     (found,) = json.loads(run("compare", tmp_path / "weak", "strong", "--format", "json").stdout)
     assert (found["pairing"], found["wins"], found["t_p"] < 0.01) == ("groups", 10, True)
@@ -101,3 +103,28 @@ def test_compare_reads_folders_and_stored_reports(run, registry, tmp_path):
 def test_compare_on_new_tiles(run, tiles):
     result = run("compare", "toy:small", "toy", "--data", tiles, "--group-by", r"slide(\d)")
     assert (result.exit_code, "4 groups" in result.stdout) == (0, True)
+
+
+@pytest.mark.parametrize("limit", [100, 20_000])
+def test_a_full_disk_keeps_the_earlier_report(run, tiles, tmp_path, limit):
+    out = tmp_path / "out"
+    write_report(out, make_predictions(), title="earlier", private=False)
+    earlier = {path.name: path.read_bytes() for path in out.iterdir()}
+    old = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, old[1]))
+    try:
+        with pytest.raises(HistovoteError, match="Can't write to"):
+            write_report(out, make_predictions(seed=1), title="later")
+        result = run("evaluate", tiles, "--model", "toy", "--out", out)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, old)
+    assert (result.exit_code, "Can't write to" in result.stderr) == (1, True)
+    assert {path.name: path.read_bytes() for path in out.iterdir()} == earlier
+
+
+def test_grades_and_cases_are_reported(run, tiles, model):
+    options = ["evaluate", tiles, "--model", "toy", "--group-by", r"slide(\d)", "--grades"]
+    lines = run(*options, ", ".join(reversed(model.classes))).stdout
+    assert ("weighted kappa 0.9" in lines, "By case" in lines) == (True, True)
+    refused = run(*options, "tumor,stroma")
+    assert (refused.exit_code, "--grades lacks" in refused.stderr) == (2, True)

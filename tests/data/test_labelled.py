@@ -117,7 +117,7 @@ def test_csv_without_a_header_keeps_its_first_line(tmp_path):
         ("path,label\n1.png,a\n1.png,b\n", "line 3: an earlier line"),
         ("path,label\n1,5.png,a\n", "line 2: it has more cells"),
         ('path,label\n1.png,"a\n2.png,b\n', "quote"),
-        ("path,label,group\n1.png,a,s\n2.png,b,\n", "1 of 2 tiles have no group"),
+        ("path,label,group\n1.png,a,s\n2.png,b,\n", "1 of 2 tiles have no slide or patient"),
         ("path,label,mpp\n1.png,a,40x\n", "'40x' is no mpp"),
         ("path,label,mpp\n1.png,a,nan\n", "'nan' is no mpp"),
         ("path,label,split\n1.png,a,fold1\n", "'fold1' is not train"),
@@ -138,10 +138,10 @@ def test_labels_csv_gives_groups_to_folders_that_were_tidied_by_hand(tmp_path):
     data = read_labelled(tmp_path)
     assert labels_of(data) == {"a/1.png": "a", "a/2.png": "a", "b/3.png": "b", "b/moved.png": "b"}
     assert (data.groups, data.mpp) == (("s1", "s1", "s2", "s3"), (0.5,) * 4)
-    assert "labels.csv gives the groups and the scales" in data.notes[0]
+    assert "labels.csv gives the slides or patients and the scales" in data.notes[0]
 
     touch(tmp_path, "b/new.png")
-    with pytest.raises(InputError, match=r"no group, such as .*new\.png"):
+    with pytest.raises(InputError, match=r"no slide or patient, such as .*new\.png"):
         read_labelled(tmp_path)
     assert read_labelled(tmp_path, "^(.)").groups == tuple("aabbb")
 

@@ -71,10 +71,10 @@ def test_a_class_of_one_group_goes_to_training_and_is_named():
 
 def test_too_few_groups_are_refused_unless_they_are_ignored():
     data = make_labelled([0, 1] * 10, [0] * 10 + [1] * 10)
-    with pytest.raises(InputError, match="three groups or more"):
+    with pytest.raises(InputError, match="three slides or patients"):
         split_tiles(data, **NO_PIXELS, validation=0.1, test=0.2, seed=0)
     split = split_tiles(data, **NO_PIXELS, validation=0.1, test=0.2, seed=0, by_group=False)
-    assert "ignores the groups" in split.notes[-1]
+    assert "split is by tile" in split.notes[-1]
 
 
 @pytest.mark.parametrize("guard", [True, False])
@@ -98,7 +98,7 @@ def test_a_ready_made_test_part_is_kept_and_its_copies_leave_training():
 
 def test_ready_made_parts_that_share_every_group_are_refused():
     data = make_labelled([0, 1] * 4, ["one"] * 8, ["train"] * 6 + ["test"] * 2)
-    with pytest.raises(InputError, match=r"train part has no tiles of c0, c1.*shares a group"):
+    with pytest.raises(InputError, match=r"train part has no tiles of c0, c1.*shares a slide"):
         split_tiles(data, **NO_PIXELS, validation=0.2, test=0.2, seed=0)
 
 

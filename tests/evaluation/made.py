@@ -1,4 +1,4 @@
-"""Labelled data and outcomes made from numbers alone."""
+"""Labelled data and predictions made from numbers alone."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ def make_labelled(labels, groups=None, parts=None):
     )
 
 
-def make_outcomes(tiles=200, classes=3, members=2, groups=None, skill=2.5, seed=0, **fields):
+def make_predictions(tiles=200, classes=3, members=2, groups=None, skill=2.5, seed=0, **fields):
     """The same `tiles` and `classes` give the same tiles and truth; `seed` gives other answers."""
     truth = np.arange(tiles) % classes
     predictors = ("model", "rule:product", *(f"member:m{number}" for number in range(members)), "colour")

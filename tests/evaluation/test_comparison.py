@@ -5,29 +5,29 @@ import pytest
 from scipy import stats
 
 from histovote.errors import InputError, UsageError
-from histovote.evaluation.comparison import Entrant, compare_all
-from histovote.evaluation.correctness import Answers
-from tests.evaluation.made import make_outcomes
+from histovote.evaluation.comparison import Candidate, compare_all
+from histovote.evaluation.correctness import Correctness
+from tests.evaluation.made import make_predictions
 
 FOLDS = {"folds": np.arange(600) // 60, "trained": np.full(600, 540)}
 
 
 def pair(**fields):
-    return [make_outcomes(600, skill=skill, seed=seed, **fields) for seed, skill in enumerate((1.5, 1.8))]
+    return [make_predictions(600, skill=skill, seed=seed, **fields) for seed, skill in enumerate((1.5, 1.8))]
 
 
-def entrants(outcomes):
-    return [Entrant(str(number), Answers.of(each)) for number, each in enumerate(outcomes)]
+def candidates(predictions):
+    return [Candidate(str(number), Correctness.of(each)) for number, each in enumerate(predictions)]
 
 
-def right(outcomes):
-    return (outcomes.labels[:, 0] == outcomes.truth).astype(float)
+def right(predictions):
+    return (predictions.labels[:, 0] == predictions.truth).astype(float)
 
 
 def test_groups_are_paired_as_scipy_would():
-    outcomes = pair(groups=20)
-    (found,) = compare_all(entrants(outcomes))
-    first, second = (right(each).reshape(20, -1).mean(axis=1) for each in outcomes)
+    predictions = pair(groups=20)
+    (found,) = compare_all(candidates(predictions))
+    first, second = (right(each).reshape(20, -1).mean(axis=1) for each in predictions)
     expected = stats.ttest_rel(second, first)
     assert (found.pairing, found.pairs) == ("groups", 20)
     assert (found.t, found.t_p, *found.interval) == pytest.approx((*expected, *expected.confidence_interval()))
@@ -35,29 +35,29 @@ def test_groups_are_paired_as_scipy_would():
 
 
 def test_folds_allow_for_shared_training_tiles():
-    outcomes = pair(groups=20, **FOLDS)
-    (found,) = compare_all(entrants(outcomes))
-    plain = stats.ttest_rel(*(right(each).reshape(10, -1).mean(axis=1) for each in reversed(outcomes)))
+    predictions = pair(groups=20, **FOLDS)
+    (found,) = compare_all(candidates(predictions))
+    plain = stats.ttest_rel(*(right(each).reshape(10, -1).mean(axis=1) for each in reversed(predictions)))
     assert (found.pairing, found.pairs, found.uncorrected_t_p) == ("runs", 10, pytest.approx(plain.pvalue))
     assert found.t == pytest.approx(plain.statistic / np.sqrt(1 + 10 / 9))
-    assert compare_all(entrants(outcomes), "groups")[0].pairs == 20
+    assert compare_all(candidates(predictions), "groups")[0].pairs == 20
 
 
 def test_tiles_get_mcnemars_test_and_a_warning():
-    (found,) = compare_all(entrants(pair()))
+    (found,) = compare_all(candidates(pair()))
     assert found.wilcoxon_p == pytest.approx(2 * stats.binom.cdf(found.losses, found.wins + found.losses, 0.5))
     assert "not independent" in found.notes[0]
 
 
 def test_the_order_of_the_tiles_does_not_matter():
-    first = make_outcomes()
+    first = make_predictions()
     second = replace(first, **{name: values[::-1] for name, values in first._arrays().items()})
-    (found,) = compare_all(entrants([first, second]))
+    (found,) = compare_all(candidates([first, second]))
     assert (found.wins, found.losses, found.t, found.wilcoxon_p) == (0, 0, None, 1)
 
 
 def test_several_comparisons_are_adjusted():
-    first, second, third = entrants([*pair(), make_outcomes(600, skill=1.6, seed=5)])
+    first, second, third = candidates([*pair(), make_predictions(600, skill=1.6, seed=5)])
     alone = sorted(compare_all([first, other])[0].t_p for other in (second, third))
     together = sorted(each.t_p for each in compare_all([first, second, third]))
     assert together == pytest.approx([2 * alone[0], max(2 * alone[0], alone[1])])
@@ -65,17 +65,17 @@ def test_several_comparisons_are_adjusted():
 
 def test_what_is_not_paired_is_refused():
     with pytest.raises(InputError, match="not tested on the same tiles"):
-        compare_all(entrants([make_outcomes(200), make_outcomes(201)]))
+        compare_all(candidates([make_predictions(200), make_predictions(201)]))
     with pytest.raises(UsageError, match="only by tiles"):
-        compare_all(entrants(pair()), "groups")
+        compare_all(candidates(pair()), "groups")
 
 
 @pytest.mark.parametrize("groups", [None, 20])
 def test_answers_survive_saving(tmp_path, groups):
-    outcomes = [replace(each, copies=each.ids[np.arange(600) // 2]) for each in pair(groups=groups)]
+    predictions = [replace(each, copies=each.ids[np.arange(600) // 2]) for each in pair(groups=groups)]
     read = []
-    for number, each in enumerate(outcomes):
-        (tmp_path / "answers.npz").write_bytes(Answers.of(each).to_bytes())
-        read.append(Entrant(str(number), Answers.read(tmp_path / "answers.npz")))
-    found, expected = compare_all(read)[0], compare_all(entrants(outcomes))[0]
+    for number, each in enumerate(predictions):
+        (tmp_path / "answers.npz").write_bytes(Correctness.of(each).to_bytes())
+        read.append(Candidate(str(number), Correctness.read(tmp_path / "answers.npz")))
+    found, expected = compare_all(read)[0], compare_all(candidates(predictions))[0]
     assert (found.pairs, found.t) == (groups or 300, pytest.approx(expected.t))

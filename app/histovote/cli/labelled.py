@@ -101,19 +101,20 @@ def score_version(
     version: "Version",
     data: "LabelledTiles",
     device: DeviceChoice,
+    progress: Progress,
     fusion: FusionRule | None = None,
     skip_unreadable: bool = False,
 ) -> "Predictions":
-    """Score the tiles, with a progress bar on a terminal."""
-    from tqdm import tqdm
-
+    """Classify the tiles, as the step `classifying(version)` of a run."""
+    advance = progress.step(classifying(version), len(data))
     from histovote.evaluation.scoring import score_labelled
 
-    with (
-        version.open(device) as model,
-        tqdm(desc=str(version), total=len(data), unit="tile", disable=None, leave=False) as bar,
-    ):
-        return score_labelled(model, data, fusion=fusion, skip_unreadable=skip_unreadable, progress=bar.update)
+    with version.open(device) as model:
+        return score_labelled(model, data, fusion=fusion, skip_unreadable=skip_unreadable, progress=advance)
+
+
+def classifying(version: "Version") -> str:
+    return f"Classifying with {version}"
 
 
 def check_writable(folder: Path) -> None:

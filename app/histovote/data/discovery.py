@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from histovote.data.class_names import class_name
+from histovote.data.class_names import class_name, tidy
 from histovote.data.masks import check_no_masks
 from histovote.data.tables import top_lines
 from histovote.data.tile_table import PARTS, Part, Row, read_tile_table
@@ -72,7 +72,7 @@ def _list_folder(
         several = f"{' and '.join(file.name for file in tables)} each list tiles. To use one, give it as DATA."
         if tables:
             failure = InputError("several_tables", several)
-        if columns:
+        if columns or (failure and failure.code in ("ambiguous_column", "ambiguous_name")):
             raise failure or UsageError("bad_column", f"--column needs a CSV, and none in {root} lists its tiles.")
         if failure and len({image.parts[len(root.parts)] for image in images if image.parent != root}) < 2:
             raise failure
@@ -100,18 +100,19 @@ def _read_tables(
     files = [file for file in files if not (is_junk(file.name) or is_excluded(file))]
     if named := [file for file in files if file.name.lower() == LABELS_FILE]:
         return {named[0]: read_tile_table(named[0], columns, lambda: images, is_excluded)}, None
-    tables, failure, kept = {}, None, {image for image in images if not is_excluded(image)}
+    kept = {image for image in images if not is_excluded(image)}
+    names = {tidy(name) for image in kept for name in (image.name, image.stem)}
+    tables, failure = {}, None
     for file in files:
         try:
-            # A model's answers have paths and labels too.
-            if not any("verdict" in cells for _, (_, cells) in top_lines(file)):
-                rows, notes = read_tile_table(file, columns, lambda: images, is_excluded)
-                if 2 * sum(row.path in kept for row in rows) > len(kept):
-                    tables[file] = rows, notes
-                else:
-                    failure = InputError(
-                        "no_tiles", f"{file.name} lists under half of the images. Give it as DATA to use it."
-                    )
+            cells = {tidy(re.split(r"[/\\]", cell)[-1]) for _, (_, line) in top_lines(file) for cell in line}
+            # What `predict` wrote has paths and labels too.
+            if "verdict" in cells or cells.isdisjoint(names):
+                continue
+            rows, notes = read_tile_table(file, columns, lambda: images, is_excluded)
+            if 2 * sum(row.path in kept for row in rows) <= len(kept):
+                raise InputError("no_tiles", f"{file} lists few of the images. Give it as DATA to use it.")
+            tables[file] = rows, notes
         except InputError as error:
             failure = error
     return tables, failure
@@ -143,7 +144,7 @@ def _join(rows: list[Row], listed: list[Row], file: Path) -> _Listing:
             )
         relabelled += class_name(known.label) != class_name(row.label)
         joined.append(replace(row, group=known.group, mpp=known.mpp, part=row.part or known.part))
-    fields = {"groups": "group", "scales": "mpp", "split": "part"}
+    fields = {"slides or patients": "group", "scales": "mpp", "split": "part"}
     given = [word for word, field in fields.items() if any(getattr(row, field) for row in listed)]
     notes = [f"The folders give the classes, and {file.name} gives the {' and the '.join(given)}."] if given else []
     if relabelled:

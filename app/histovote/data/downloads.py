@@ -5,7 +5,6 @@ import shutil
 import tempfile
 import urllib.request
 import zipfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -13,8 +12,7 @@ from histovote.errors import InputError, UsageError
 from histovote.files import hash_file
 from histovote.imaging.files import IMAGE_SUFFIXES, is_junk
 from histovote.model.paths import check_inside
-
-Progress = Callable[[int], object]
+from histovote.progress import Advance, Progress
 
 _TIMEOUT_S = 60
 _CHUNK = 1 << 16
@@ -42,12 +40,14 @@ PUBLIC_SETS = {
 }
 
 
-def get_set(public: PublicSet, folder: Path, source: str | None = None, progress: Progress = lambda _: None) -> int:
+def get_set(public: PublicSet, folder: Path, source: str | None = None, progress: Progress | None = None) -> int:
     """Put the set's class folders in `folder`, whole or not at all, and count its tiles.
 
     `source` is the set's zip file, or a mirror's URL for it. A broken download is kept beside `folder`, and resumed.
     """
     folder, source = folder.resolve(), source or public.url
+    progress = progress or Progress(quiet=True)
+    progress.plan = {"Downloading": 20, "Unpacking": 1}
     remote = source.lower().startswith(("http://", "https://"))
     archive = folder.with_name(f".{folder.name}.{public.sha256[:8]}.part") if remote else Path(source).expanduser()
     try:
@@ -55,8 +55,9 @@ def get_set(public: PublicSet, folder: Path, source: str | None = None, progress
             raise UsageError("not_empty", f"{folder} is not empty, so nothing was fetched. Choose another with --out.")
         folder.parent.mkdir(parents=True, exist_ok=True)
         if remote:
-            _download(source, archive, public.size, progress)
+            _download(source, archive, public.size, progress.step("Downloading", public.size, "bytes"))
         try:
+            progress.step("Unpacking")
             if problem := _fault(archive, public):
                 raise InputError("bad_archive", f"{source} is not the published zip file: {problem}.")
             return _unpack(archive, folder, public.credit)
@@ -67,7 +68,7 @@ def get_set(public: PublicSet, folder: Path, source: str | None = None, progress
         raise InputError("unreadable", f"Can't use {error.filename or folder}: {error.strerror}.") from error
 
 
-def _download(url: str, path: Path, size: int, progress: Progress) -> None:
+def _download(url: str, path: Path, size: int, progress: Advance) -> None:
     have = path.stat().st_size if path.exists() else 0
     if have >= size:
         return

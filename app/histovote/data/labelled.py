@@ -131,7 +131,7 @@ def read_labelled(
     if group_by is not None:
         groups = _find_groups([relative_name(row.path, root) for row in rows], group_by)
         if any(row.group for row in rows):
-            notes.append("--group-by gives the groups, in place of the CSV's.")
+            notes.append("--group-by gives the slides or patients, in place of the CSV's.")
         rows = [replace(row, group=group) for row, group in zip(rows, groups, strict=True)]
     classes, names, naming = name_classes((row.label, row.part) for row in rows)
     places = {name: place for place, name in enumerate(classes)}
@@ -141,7 +141,7 @@ def read_labelled(
         paths=tuple(row.path for row in rows),
         labels=np.array([places[names[row.label]] for row in rows], dtype=np.intp),
         classes=classes,
-        groups=_all_or_none([row.group and spellings[tidy(row.group)] for row in rows], rows, "group"),
+        groups=_all_or_none([row.group and spellings[tidy(row.group)] for row in rows], rows, "slide or patient"),
         parts=_all_or_none([row.part for row in rows], rows, "split"),
         mpp=tuple(row.mpp for row in rows) if any(row.mpp for row in rows) else None,
         root=root,
@@ -168,7 +168,8 @@ def _find_groups(names: list[str], group_by: str) -> list[str]:
     if missed := [name for name, group in zip(names, groups, strict=True) if not group]:
         raise UsageError(
             "no_group",
-            f"--group-by {group_by} finds no group in {len(missed):,} of {len(names):,} paths, such as {missed[0]}.",
+            f"--group-by {group_by} finds no slide or patient in {len(missed):,} of {len(names):,} paths, "
+            f"such as {missed[0]}.",
         )
     return groups
 

@@ -15,6 +15,7 @@ _WORD = r"(?:masks?|labels?|lbls?|gts?|ground.?truths?|ann|anno|annotations?|seg
 _FOLDER = re.compile(rf"(?:.*[^a-z])?{_WORD}(?:[^a-z].*)?", re.IGNORECASE)
 _ENDING = re.compile(rf"[-_. ]{_WORD}$", re.IGNORECASE)
 _SAMPLE = 5
+_MOSTLY = 0.7
 _MAIN_COLOURS = 8
 
 
@@ -27,7 +28,7 @@ def check_no_masks(root: Path, images: Sequence[Path]) -> None:
     masks = {
         glob: paths
         for glob, paths in suspects.items()
-        if np.mean([_is_mask(paths[place]) for place in evenly(len(paths), _SAMPLE)]) > 0.5
+        if np.mean([_is_mask(paths[place]) for place in evenly(len(paths), _SAMPLE)]) > _MOSTLY
     }
     if masks:
         options = " ".join(f"--exclude '{glob}'" for glob in list(masks)[:_SAMPLE])
@@ -54,4 +55,4 @@ def _is_mask(path: Path) -> bool:
     step = max(1, len(pixels) // 128)
     colours = pixels[::step, ::step].reshape(-1, 3)
     counts = np.sort(np.unique(colours @ np.array([1 << 16, 1 << 8, 1]), return_counts=True)[1])
-    return bool(counts[-_MAIN_COLOURS:].sum() > 0.7 * len(colours) or not np.ptp(colours, axis=1).any())
+    return bool(counts[-_MAIN_COLOURS:].sum() > _MOSTLY * len(colours) or not np.ptp(colours, axis=1).any())

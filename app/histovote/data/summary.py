@@ -35,7 +35,7 @@ def count_lines(data: LabelledTiles) -> list[str]:
 def copy_lines(data: LabelledTiles, progress: Advance = ignore, listed: int = LISTED) -> list[str]:
     """Reads every tile, and names some sets of copies. Raises InputError if any tile is unreadable."""
     batches = read_each(
-        data, lambda path, _: to_tile(read_image(path), _TILE_SIZE, None), progress=progress, listed=listed
+        data, lambda path, mpp: to_tile(read_image(path, mpp=mpp), _TILE_SIZE, None), progress=progress, listed=listed
     )
     copies = link_copies(map(np.stack, batches))[1]
     sets = [tiles for tiles in gather(copies) if len(tiles) > 1]

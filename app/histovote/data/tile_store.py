@@ -175,7 +175,7 @@ def store_tiles(
     """Decode every tile once, at a model's size and scale."""
 
     def read(source: Path, own_mpp: float | None) -> Pixels:
-        return to_tile(read_image(source), tile_size, mpp, own_mpp)
+        return to_tile(read_image(source, mpp=own_mpp), tile_size, mpp, own_mpp)
 
     return DiskArray.write(path, map(np.stack, read_each(data, read, progress=progress)))
 

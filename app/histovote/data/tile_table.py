@@ -99,7 +99,7 @@ def _column_notes(table: Table) -> list[str]:
     headings = {role: table.header[place] for role, place in table.columns.items() if table.header}
     return [
         f"The column {headings[role]!r} gives the {what}."
-        for role, what in (("label", "classes"), ("group", "groups"))
+        for role, what in (("label", "classes"), ("group", "slides or patients"))
         if headings.get(role, role).lower() != role
     ]
 

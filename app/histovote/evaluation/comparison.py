@@ -11,7 +11,7 @@ from scipy import stats
 from histovote.arrays import Flags, Indices
 from histovote.data.groups import join
 from histovote.errors import InputError, UsageError
-from histovote.evaluation.correctness import Answers
+from histovote.evaluation.correctness import Correctness
 from histovote.evaluation.intervals import Numbers
 from histovote.evaluation.predictions import MODEL
 from histovote.records import Record
@@ -22,17 +22,17 @@ _WILCOXON_NEEDS = 6
 """With fewer differences, no two-sided p can be under 0.05."""
 
 
-class Entrant(NamedTuple):
+class Candidate(NamedTuple):
     name: str
-    answers: Answers
+    correctness: Correctness
     predictor: str = MODEL
     """`model`, `colour`, or the name of a rule, a member or a baseline."""
 
     def right(self) -> Flags:
-        known = self.answers.predictors
+        known = self.correctness.predictors
         for key in (self.predictor, f"member:{self.predictor}", f"rule:{self.predictor}", f"baseline:{self.predictor}"):
             if key in known:
-                return np.asarray(self.answers.right[known.index(key)])
+                return np.asarray(self.correctness.right[known.index(key)])
         names = ", ".join(key.split(":", 1)[-1] for key in known)
         raise UsageError("unknown_member", f"{self.name}: there is no {self.predictor!r}. Choose from {names}.")
 
@@ -59,9 +59,9 @@ class Comparison(Record):
     notes: list[str]
 
 
-def compare_all(entrants: Sequence[Entrant], pairing: Pairing | None = None) -> list[Comparison]:
+def compare_all(candidates: Sequence[Candidate], pairing: Pairing | None = None) -> list[Comparison]:
     """Each later entrant against the first. With several, the p-values are adjusted by Holm's method."""
-    found = [_compare(entrants[0], other, pairing) for other in entrants[1:]]
+    found = [_compare(candidates[0], other, pairing) for other in candidates[1:]]
     if len(found) == 1:
         return found
     note = f"The p-values are adjusted for {len(found)} comparisons (Holm). The intervals are not."
@@ -72,20 +72,20 @@ def compare_all(entrants: Sequence[Entrant], pairing: Pairing | None = None) -> 
     ]
 
 
-def _compare(first: Entrant, second: Entrant, pairing: Pairing | None) -> Comparison:
-    if first.answers.tested != second.answers.tested:
+def _compare(first: Candidate, second: Candidate, pairing: Pairing | None) -> Comparison:
+    if first.correctness.tested != second.correctness.tested:
         raise InputError(
             "not_paired",
             f"{first.name} and {second.name} were not tested on the same tiles with the same labels, so no paired test "
             "applies. Train both with the same data, seed and split, or test both on new tiles with --data.",
         )
-    pairing, units = _pair(first.answers, second.answers, pairing)
+    pairing, units = _pair(first.correctness, second.correctness, pairing)
     ours, theirs, sizes = first.right(), second.right(), np.bincount(units)
     if len(sizes) < 2:
         raise InputError("too_few", f"A paired test needs two {pairing} or more, and there is one. Try --by tiles.")
     gains = np.bincount(units, theirs.astype(np.float64) - ours) / sizes
     # Runs share training tiles, so their results vary less than new studies' would (Nadeau and Bengio, 2003).
-    overlap = sizes.mean() / first.answers.trained if pairing == "runs" and first.answers.trained else 0.0
+    overlap = sizes.mean() / first.correctness.trained if pairing == "runs" and first.correctness.trained else 0.0
     t, p, interval = _t_test(gains, overlap)
     return Comparison(
         first=first.name,
@@ -106,7 +106,7 @@ def _compare(first: Entrant, second: Entrant, pairing: Pairing | None) -> Compar
     )
 
 
-def _pair(first: Answers, second: Answers, wanted: Pairing | None) -> tuple[Pairing, Indices]:
+def _pair(first: Correctness, second: Correctness, wanted: Pairing | None) -> tuple[Pairing, Indices]:
     """By default the coarsest unit that both share: a test on tiles of one slide counts that slide many times."""
     possible: dict[Pairing, Indices] = {}
     if first.runs.any() and np.array_equal(first.runs, second.runs):
@@ -147,7 +147,7 @@ def _holm(values: Sequence[float | None]) -> list[float | None]:
     return adjusted
 
 
-def _notes(first: Entrant, second: Entrant, pairing: Pairing, gains: Numbers) -> list[str]:
+def _notes(first: Candidate, second: Candidate, pairing: Pairing, gains: Numbers) -> list[str]:
     notes = {
         "runs": [
             "Runs share training tiles. The t test allows for that (Nadeau and Bengio); Wilcoxon's can't, so its p is "
@@ -156,12 +156,12 @@ def _notes(first: Entrant, second: Entrant, pairing: Pairing, gains: Numbers) ->
         "groups": ["This compares these trained models, not their recipes: for that, train with --folds or --repeats."],
         "tiles": ["Tiles of one slide or patient are not independent, so both p-values are likely too small."],
     }[pairing]
-    if pairing == "runs" and first.answers.groups is None and second.answers.groups is None:
-        notes.append("No groups were given, so the runs were split per tile.")
+    if pairing == "runs" and first.correctness.groups is None and second.correctness.groups is None:
+        notes.append("No slides or patients were given, so the runs were split by tile.")
     if 0 < (moved := np.count_nonzero(gains)) < _WILCOXON_NEEDS:
         notes.append(f"Wilcoxon's test can't reach 0.05 with under {_WILCOXON_NEEDS} pairs that differ: here, {moved}.")
     return notes + [
-        f"{each.name} was trained or tuned on {each.answers.seen:,} of these tiles, which favours it."
+        f"{each.name} was trained or tuned on {each.correctness.seen:,} of these tiles, which favours it."
         for each in (first, second)
-        if each.answers.seen
+        if each.correctness.seen
     ]

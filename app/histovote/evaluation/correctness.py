@@ -14,11 +14,11 @@ from histovote.data.groups import numbered
 from histovote.errors import InputError
 from histovote.evaluation.predictions import Predictions
 
-ANSWERS_FILE = "answers.npz"
+CORRECTNESS_FILE = "answers.npz"
 
 
 @dataclass(frozen=True, eq=False)
-class Answers:
+class Correctness:
     """Rows are in an order that depends only on the tiles, so two evaluations of the same tiles line up."""
 
     tested: str
@@ -37,19 +37,19 @@ class Answers:
     """How many of the tiles had trained the model."""
 
     @classmethod
-    def of(cls, outcomes: Predictions) -> "Answers":
-        names = np.array(outcomes.classes)[outcomes.truth]
-        order = np.lexsort((names, outcomes.ids, outcomes.repeats))
-        rows = zip(*(column[order].tolist() for column in (outcomes.repeats, outcomes.ids, names)), strict=True)
+    def of(cls, predictions: Predictions) -> "Correctness":
+        names = np.array(predictions.classes)[predictions.truth]
+        order = np.lexsort((names, predictions.ids, predictions.repeats))
+        rows = zip(*(column[order].tolist() for column in (predictions.repeats, predictions.ids, names)), strict=True)
         return cls(
             tested=hashlib.sha256(repr(list(rows)).encode()).hexdigest(),
-            predictors=outcomes.predictors,
-            right=(outcomes.labels == outcomes.truth[:, None])[order].T,
-            tiles=outcomes.originals()[order],
-            groups=numbered(outcomes.groups)[order] if outcomes.groups else None,
-            runs=numbered(outcomes.repeats * (outcomes.folds.max() + 1) + outcomes.folds)[order],
-            trained=float(outcomes.trained.mean()),
-            seen=int(outcomes.seen.sum()),
+            predictors=predictions.predictors,
+            right=(predictions.labels == predictions.truth[:, None])[order].T,
+            tiles=predictions.originals()[order],
+            groups=numbered(predictions.groups)[order] if predictions.groups else None,
+            runs=numbered(predictions.repeats * (predictions.folds.max() + 1) + predictions.folds)[order],
+            trained=float(predictions.trained.mean()),
+            seen=int(predictions.seen.sum()),
         )
 
     def to_bytes(self) -> bytes:
@@ -66,7 +66,7 @@ class Answers:
         return buffer.getvalue()
 
     @classmethod
-    def read(cls, path: Path) -> "Answers":
+    def read(cls, path: Path) -> "Correctness":
         try:
             with np.load(path) as file:
                 back, groups = file["tiles"].astype(np.intp), file["groups"].astype(np.intp)

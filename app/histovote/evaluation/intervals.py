@@ -1,10 +1,11 @@
 """95% intervals from a bootstrap that resamples whole units: groups, or else tiles with their copies."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import ndtr, ndtri, stdtrit
+from scipy import stats
 
 from histovote.arrays import Indices
 from histovote.records import Record
@@ -38,7 +39,7 @@ class Bootstrap:
         self._weights = np.vstack([np.ones(self._blocks), draws])
         # Plain percentiles are too narrow for few units: reach as far out as Student's t would (Hesterberg, 2015).
         freedom = max(1, self._blocks - 1)
-        self._tail = float(ndtr(-math.sqrt(self._blocks / freedom) * stdtrit(freedom, _UPPER)))
+        self._tail = float(stats.norm.sf(math.sqrt(self._blocks / freedom) * stats.t.ppf(_UPPER, freedom)))
 
     def sums(self, values: NDArray[np.generic], bins: Indices | None = None, size: int = 1) -> Numbers:
         """`[1 + RESAMPLES, size]`: the sum of `values` in each bin, for the data as it is and then each resample."""
@@ -46,7 +47,7 @@ class Bootstrap:
         by_block = np.bincount(cells, values.astype(np.float64), self._blocks * size).reshape(self._blocks, size)
         return np.asarray(self._weights @ by_block)
 
-    def estimate(self, draws: Numbers, trials: float | None = None) -> Estimate:
+    def estimate(self, draws: Numbers, trials: float | None = None, least: float = 0) -> Estimate:
         """From a figure's value and resamples. A share of `trials` tiles is never given less than Wilson's interval.
 
         Without that floor, a class with no mistake would seem to be known exactly.
@@ -58,10 +59,11 @@ class Bootstrap:
             return Estimate(value=round(value, 6))
         ends = [value, *np.quantile(rest, [self._tail, 1 - self._tail])]
         if trials:
-            ends += _wilson(value, trials / self._tests_per_tile)
+            tiles = max(1, round(trials / self._tests_per_tile))
+            ends += _wilson(round(value * tiles), tiles)
         if max(ends) - min(ends) < 1e-9:
             return Estimate(value=round(value, 6))
-        return Estimate(value=round(value, 6), low=round(max(0, min(ends)), 4), high=round(max(ends), 4))
+        return Estimate(value=round(value, 6), low=round(max(least, min(ends)), 4), high=round(max(ends), 4))
 
     def share(self, hits: NDArray[np.bool_], among: NDArray[np.bool_] | None = None) -> Estimate:
         """The share of tiles, of all or of some, that are hits."""
@@ -74,7 +76,7 @@ def ratio(top: Numbers, bottom: Numbers) -> Numbers:
     return np.asarray(np.divide(top, bottom, out=np.full(top.shape, np.nan), where=bottom > 0))
 
 
-def _wilson(share: float, trials: float) -> list[float]:
-    weight = float(ndtri(_UPPER)) ** 2 / trials
-    reach = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
-    return [(share + weight / 2 + sign * reach) / (1 + weight) for sign in (-1, 1)]
+@lru_cache(maxsize=4096)
+def _wilson(hits: int, trials: int) -> tuple[float, float]:
+    low, high = stats.binomtest(hits, trials).proportion_ci(method="wilson")
+    return low, high

@@ -42,12 +42,20 @@ class Metrics(Record):
     """Expected calibration error of the likeliest class, in `BINS` bins of equal width."""
     brier: Estimate
     log_loss: Estimate
+    weighted_kappa: Estimate | None = None
+    """Cohen's, with quadratic weights, where the classes are grades."""
     detail: Detail | None
 
 
 def compute_metrics(
-    classes: Sequence[str], truth: Indices, probabilities: Floats, labels: Indices, bootstrap: Bootstrap
+    classes: Sequence[str],
+    truth: Indices,
+    probabilities: Floats,
+    labels: Indices,
+    bootstrap: Bootstrap,
+    ranks: Indices | None = None,
 ) -> Metrics:
+    """`ranks` gives each class's place, where the classes are grades."""
     size, ones, right = len(classes), np.ones(len(truth)), labels == truth
     actual = bootstrap.sums(ones, truth, size)
     fractions = _fractions(bootstrap.sums(right, truth, size), actual, bootstrap.sums(ones, labels, size))
@@ -74,6 +82,7 @@ def compute_metrics(
         ece=ece,
         brier=mean(((probabilities - np.eye(size, dtype=np.float32)[truth]) ** 2).sum(axis=1)),
         log_loss=mean(-floored_log(probabilities[rows, truth])),
+        weighted_kappa=None if ranks is None else weighted_kappa(ranks[truth], ranks[labels], bootstrap),
         detail=Detail(
             per_class={
                 name: {rate: bootstrap.estimate(rates[rate][:, each], trials[rate][each]) for rate in RATES}
@@ -89,6 +98,17 @@ def compute_metrics(
             reliability=reliability,
         ),
     )
+
+
+def weighted_kappa(truth: Indices, given: Indices, bootstrap: Bootstrap) -> Estimate:
+    """One less the mean squared gap between true and given grades, over what that gap would be by chance."""
+    count = bootstrap.sums(np.ones(len(truth)))[:, 0]
+
+    def mean(values: Indices) -> Numbers:
+        return np.asarray(bootstrap.sums(values)[:, 0] / count)
+
+    by_chance = mean(truth**2) + mean(given**2) - 2 * mean(truth) * mean(given)
+    return bootstrap.estimate(1 - ratio(mean((truth - given) ** 2), by_chance), least=-1)
 
 
 def _fractions(hits: Numbers, actual: Numbers, predicted: Numbers) -> dict[str, tuple[Numbers, Numbers]]:

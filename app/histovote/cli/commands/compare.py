@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from histovote.cli.labelled import map_option, read_tiles, score_version
-from histovote.cli.options import device_option, group_by_option, registry_option
+from histovote.cli.labelled import classifying, column_option, exclude_option, map_option, read_tiles, score_version
+from histovote.cli.options import device_option, group_by_option, mpp_option, registry_option
 from histovote.errors import InputError
 from histovote.names import DeviceChoice
+from histovote.progress import Progress
 
 if TYPE_CHECKING:
     from histovote.evaluation.comparison import Comparison, Pairing
-    from histovote.evaluation.correctness import Answers
+    from histovote.evaluation.correctness import Correctness
     from histovote.registry import Registry
 
 
@@ -21,7 +22,10 @@ if TYPE_CHECKING:
 @click.argument("names", metavar="FIRST OTHER...", nargs=-1, required=True)
 @click.option("--data", type=click.Path(exists=True, path_type=Path), help="Test the models on these labelled tiles.")
 @group_by_option
+@exclude_option
+@column_option
 @map_option
+@mpp_option
 @click.option(
     "--by",
     "pairing",
@@ -35,7 +39,10 @@ def compare(
     names: tuple[str, ...],
     data: Path | None,
     group_by: str | None,
+    exclude: tuple[str, ...],
+    columns: dict[str, str],
     mapping: dict[str, str],
+    mpp: float | None,
     pairing: "Pairing | None",
     form: str,
     registry: Path | None,
@@ -48,10 +55,10 @@ def compare(
     """
     if len(names) < 2:
         raise click.UsageError("Name two or more to compare.")
-    if not data and (group_by or mapping):
-        raise click.UsageError("--group-by and --map apply only with --data.")
-    from histovote.evaluation.comparison import Entrant, compare_all
-    from histovote.evaluation.correctness import Answers
+    if not data and (group_by or exclude or columns or mapping or mpp):
+        raise click.UsageError("--group-by, --exclude, --column, --map and --mpp apply only with --data.")
+    from histovote.evaluation.comparison import Candidate, compare_all
+    from histovote.evaluation.correctness import Correctness
     from histovote.registry import Registry
 
     models = Registry(registry)
@@ -59,13 +66,19 @@ def compare(
     sources = dict.fromkeys(source for source, _ in wanted)
     if data:
         versions = {source: models.resolve(source) for source in sources}
-        tiles = read_tiles(data, group_by)
+        tiles = read_tiles(data, group_by, mpp=mpp, exclude=exclude, columns=columns)
         matched = {source: tiles.match(version.card().classes, mapping) for source, version in versions.items()}
-        answers = {source: Answers.of(score_version(versions[source], matched[source], device)) for source in sources}
+        with Progress(dict.fromkeys(map(classifying, versions.values()), 1)) as progress:
+            correctness = {
+                source: Correctness.of(score_version(versions[source], matched[source], device, progress))
+                for source in sources
+            }
     else:
-        answers = {source: _stored(source, models) for source in sources}
-    entrants = [Entrant(name, answers[source], part) for name, (source, part) in zip(names, wanted, strict=True)]
-    comparisons = compare_all(entrants, pairing)
+        correctness = {source: _stored(source, models) for source in sources}
+    candidates = [
+        Candidate(name, correctness[source], part) for name, (source, part) in zip(names, wanted, strict=True)
+    ]
+    comparisons = compare_all(candidates, pairing)
     if form == "json":
         click.echo(json.dumps([each.model_dump() for each in comparisons], indent=1))
     else:
@@ -77,21 +90,21 @@ def _split_name(name: str) -> tuple[str, str]:
     return (source, part) if colon and source and not Path(name).exists() else (name, "model")
 
 
-def _stored(source: str, models: "Registry") -> "Answers":
-    from histovote.evaluation.correctness import ANSWERS_FILE, Answers
+def _stored(source: str, models: "Registry") -> "Correctness":
+    from histovote.evaluation.correctness import CORRECTNESS_FILE, Correctness
     from histovote.evaluation.report import REPORT_FOLDER
 
     path = Path(source)
     folder = path.parent if path.is_file() and path.stem in ("report", "answers") else path
-    if not (folder / ANSWERS_FILE).is_file() and len(path.parts) == 1 and not path.is_file():
+    if not (folder / CORRECTNESS_FILE).is_file() and len(path.parts) == 1 and not path.is_file():
         folder = models.resolve(source).folder / REPORT_FOLDER
-    if not (folder / ANSWERS_FILE).is_file():
+    if not (folder / CORRECTNESS_FILE).is_file():
         raise InputError(
             "no_report",
-            f"{source} has no report with {ANSWERS_FILE}. Give a folder that `evaluate --out` wrote, or test models "
-            "on labelled tiles with --data.",
+            f"{source} has no report with {CORRECTNESS_FILE}. Give a folder that `evaluate --out` wrote, or test "
+            "models on labelled tiles with --data.",
         )
-    return Answers.read(folder / ANSWERS_FILE)
+    return Correctness.read(folder / CORRECTNESS_FILE)
 
 
 def _text(found: "Comparison") -> str:

@@ -4,7 +4,11 @@ from pathlib import Path
 
 import click
 
+from histovote.cli.labelled import column_option, exclude_option, grades_option
 from histovote.cli.options import group_by_option
+from histovote.progress import Progress
+
+_READING = "Reading the tiles and looking for copies"
 
 
 @click.group()
@@ -29,15 +33,13 @@ def list_sets() -> None:
 @click.option("--from", "source", metavar="FILE|URL", help="The zip file, already downloaded, or a mirror of it.")
 def get(name: str, out: Path | None, source: str | None) -> None:
     """Download, check and unpack a public set, such as kather2016."""
-    from tqdm import tqdm
-
     from histovote.data.downloads import PUBLIC_SETS, get_set
 
     if name not in PUBLIC_SETS:
         raise click.BadParameter(f"there is no set {name!r}. Choose from {', '.join(PUBLIC_SETS)}.", param_hint="NAME")
     public, folder = PUBLIC_SETS[name], out or Path(name)
-    with tqdm(desc=name, total=public.size, unit="B", unit_scale=True, disable=None, leave=False, delay=0.2) as bar:
-        count = get_set(public, folder, source, bar.update)
+    with Progress() as progress:
+        count = get_set(public, folder, source, progress)
     click.echo(f"{count:,} tiles are in {folder}. To split them by slide: --group-by '{public.group_by}'")
     click.echo(f"Credit: {public.credit}")
 
@@ -45,11 +47,25 @@ def get(name: str, out: Path | None, source: str | None) -> None:
 @data.command()
 @click.argument("path", metavar="DATA", type=click.Path(exists=True, path_type=Path))
 @group_by_option
-def check(path: Path, group_by: str | None) -> None:
-    """Show how DATA is read: its classes, groups, copies and unreadable tiles."""
-    from histovote.data.labelled import read_labelled
-    from histovote.data.summary import copy_lines, count_lines
+@exclude_option
+@column_option
+@grades_option
+@click.option("--all", "everything", is_flag=True, help="Name every copy and every unreadable tile.")
+def check(
+    path: Path,
+    group_by: str | None,
+    exclude: tuple[str, ...],
+    columns: dict[str, str],
+    grades: tuple[str, ...],
+    everything: bool,
+) -> None:
+    """Show how DATA is read: its classes, slides or patients, copies and unreadable tiles."""
+    with Progress({"Listing the tiles": 0, _READING: 1}) as progress:
+        from histovote.data.labelled import read_labelled
+        from histovote.data.summary import copy_lines, count_lines
+        from histovote.data.tile_store import LISTED
 
-    labelled = read_labelled(path, group_by)
-    click.echo("\n".join([*count_lines(labelled), *labelled.notes]))
-    click.echo("\n".join(copy_lines(labelled)))
+        labelled = read_labelled(path, group_by, exclude=exclude, columns=columns, grades=grades)
+        progress.say("\n".join([*count_lines(labelled), *labelled.notes]), err=False)
+        lines = copy_lines(labelled, progress.step(_READING, len(labelled)), len(labelled) if everything else LISTED)
+    click.echo("\n".join(lines))

@@ -1,11 +1,19 @@
 """`histovote evaluate`: measure a model on labelled tiles."""
 
-import tempfile
 from pathlib import Path
 
 import click
 
-from histovote.cli.labelled import check_writable, map_option, read_tiles, score_version
+from histovote.cli.labelled import (
+    check_writable,
+    classifying,
+    column_option,
+    exclude_option,
+    grades_option,
+    map_option,
+    read_tiles,
+    score_version,
+)
 from histovote.cli.options import (
     device_option,
     fusion_option,
@@ -15,17 +23,25 @@ from histovote.cli.options import (
     registry_option,
 )
 from histovote.names import DeviceChoice, FusionRule
+from histovote.progress import Progress
+
+_REPORTING = "Computing the figures"
 
 
 @click.command()
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @model_option
 @group_by_option
+@exclude_option
+@column_option
+@grades_option
 @map_option
 @click.option(
     "--out", type=click.Path(file_okay=False, path_type=Path), help="Write the HTML, JSON and CSV report here."
 )
-@click.option("--private", is_flag=True, help="Keep pixels, file names and group names out of the report.")
+@click.option(
+    "--private", is_flag=True, help="Keep pixels, and the names of files, slides and patients, out of the report."
+)
 @click.option(
     "--part",
     type=click.Choice(["train", "validation", "test", "all"]),
@@ -39,6 +55,9 @@ def evaluate(
     data: Path,
     ref: str,
     group_by: str | None,
+    exclude: tuple[str, ...],
+    columns: dict[str, str],
+    grades: tuple[str, ...],
     mapping: dict[str, str],
     out: Path | None,
     private: bool,
@@ -52,26 +71,28 @@ def evaluate(
 
     DATA is a folder with one subfolder per class, or a CSV of path,label[,group].
     """
-    from histovote.data.tile_store import unusable
-    from histovote.evaluation.report import summary_lines, write_report
-    from histovote.registry import Registry
+    with Progress():
+        from histovote.data.tile_store import unusable
+        from histovote.evaluation.report import summary_lines, write_report
+        from histovote.registry import Registry
 
     models = Registry(registry)
     version = models.resolve(ref)
-    labelled = read_tiles(data, group_by, part, mpp).match(version.card().classes, mapping)
+    labelled = read_tiles(data, group_by, part, mpp, exclude=exclude, columns=columns, grades=grades)
+    labelled = labelled.match(version.card().classes, mapping)
     if out:
         check_writable(out)
         private = private or out.resolve().is_relative_to(models.root.resolve())
-    outcomes = score_version(version, labelled, device, fusion, skip_unreadable=True)
-
     notes = [*labelled.notes, *(f"The data's {ours} is counted as {theirs}." for ours, theirs in mapping.items())]
     notes.insert(0, f"The model is {version}, {version.digest()}.")
     title = str(version) if private else f"{version} on {data.resolve().name}"
-    with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
-        summary = write_report(out or Path(scratch), outcomes, title=title, notes=notes, private=private or not out)
+    with Progress({classifying(version): 20, _REPORTING: 1}) as progress:
+        predictions = score_version(version, labelled, device, progress, fusion, skip_unreadable=True)
+        progress.step(_REPORTING)
+        summary = write_report(out, predictions, title=title, notes=notes, private=private)
     click.echo("\n".join([f"{'Model':<14}{version}", *summary_lines(summary)]))
     click.echo(
         f"Report: {out / 'report.html'}" if out else "For plots and figures by class, add --out DIR.", err=not out
     )
-    if outcomes.unreadable:
-        raise unusable(outcomes.unreadable, len(labelled))
+    if predictions.unreadable:
+        raise unusable(predictions.unreadable, len(labelled))

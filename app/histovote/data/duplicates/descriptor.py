@@ -1,6 +1,6 @@
-"""A tile's texture on rings round its centre, where a turn, a flip and a zoom are all mere shifts.
+"""A tile's texture in log-polar coordinates, where a turn, a flip and a zoom are all mere shifts.
 
-The rings' radii grow by a fixed ratio (log-polar sampling). They can also be drawn as ellipses, to undo a stretch:
+It is sampled on circles round the centre, whose radii grow by a fixed ratio. They become ellipses to undo a stretch:
 the augmenter behind LC25000 crops each turned image to a wide rectangle, and then resizes that to a square.
 """
 
@@ -14,15 +14,15 @@ from histovote.imaging.resample import resize
 
 SIDE = 96
 RATIO = 1.06
-"""One step: between neighbouring rings' radii, of zoom and of stretch."""
+"""One step: between neighbouring circles' radii, of zoom and of stretch."""
 MAX_ZOOM = 16
 """In steps: 2.5 times."""
 MAX_STRETCH = 9
 """In steps: 1.7 times as tall."""
 
 _SHARED = 21
-"""The rings that two tiles are compared on."""
-_RINGS = _SHARED + MAX_ZOOM
+"""How many circles two tiles are compared on."""
+_RADII = _SHARED + MAX_ZOOM
 _ANGLES = 64
 _FLAT = 2.0
 """Grey levels. Fainter texture is sensor noise and JPEG blocks, which blank tiles share."""
@@ -46,29 +46,29 @@ def thumbnails(tiles: Pixels) -> Pixels:
 
 
 def sample(small: Pixels, stretch: int) -> Floats:
-    """`[N,rings,angles]` of thumbnails' texture, outermost ring first, taking them to be stretched by these steps."""
+    """`[N,radii,angles]` of thumbnails' texture, outermost circle first, taking them to be stretched by these steps."""
     columns = np.ascontiguousarray(small.reshape(len(small), SIDE * SIDE).T).astype(np.float32)
-    rings = np.ascontiguousarray((_sampler(stretch) @ columns).T).reshape(-1, _RINGS, _ANGLES)
-    detail = rings - _blur(rings, 3.4, 2.0, wrap=True)
+    polar = np.ascontiguousarray((_sampler(stretch) @ columns).T).reshape(-1, _RADII, _ANGLES)
+    detail = polar - _blur(polar, 3.4, 2.0, wrap=True)
     # Evening out the contrast makes every part count, so that one shared dark feature is no match.
     texture = detail / (np.sqrt(_blur(detail**2, 5.0, 3.0, wrap=True)) + _FLAT)
     return np.asarray(texture - texture.mean(axis=2, keepdims=True))
 
 
-def describe(rings: Floats, zooms: range) -> Floats:
+def describe(polar: Floats, zooms: range) -> Floats:
     """`[N,zooms,D]` unit vectors that no turn or flip changes, of each tile as if zoomed in by these steps."""
     centres = np.add.outer(zooms, np.linspace(2, _SHARED - 3, _BANDS))
-    weights = np.exp(-0.5 * (np.subtract.outer(centres, np.arange(_RINGS)) / 1.7) ** 2)
+    weights = np.exp(-0.5 * (np.subtract.outer(centres, np.arange(_RADII)) / 1.7) ** 2)
     weights = np.where(weights > 0.01, weights, 0).astype(np.float32)
-    bands = fft.rfft(weights @ rings[:, None])[..., _HARMONICS]
+    bands = fft.rfft(weights @ polar[:, None])[..., _HARMONICS]
     bands /= np.sqrt(np.abs(bands)) + 1e-6
     # A turn adds one phase to all bands and a flip negates it: neither changes the real part of these products.
     inner, outer = np.triu_indices(_BANDS, 1)
-    products = (bands[:, :, inner] * bands[:, :, outer].conj()).real.reshape(len(rings), len(zooms), -1)
+    products = (bands[:, :, inner] * bands[:, :, outer].conj()).real.reshape(len(polar), len(zooms), -1)
     return np.asarray(products / (np.linalg.norm(products, axis=2, keepdims=True) + 1e-6), np.float32)
 
 
-def likeness(first: Floats, second: Floats, zooms: Indices) -> Floats:
+def correlate(first: Floats, second: Floats, zooms: Indices) -> Floats:
     """`[2,N]`: each pair's correlation at its best turn, unflipped and flipped, if `second` is `zooms` steps closer."""
     zooms = np.clip(zooms, -MAX_ZOOM, MAX_ZOOM)[:, None]
     pairs, shared = np.arange(len(first))[:, None], np.arange(_SHARED)
@@ -95,9 +95,9 @@ def _kernel(size: int, sigma: float, wrap: bool) -> Floats:
 
 @cache
 def _sampler(stretch: int) -> sparse.csr_array:
-    """`[rings * angles, SIDE²]`: each point is a Gaussian average whose width follows its ring's radius."""
-    radii = np.repeat((SIDE / 2 - 3) / RATIO ** np.arange(_RINGS), _ANGLES)
-    angles = np.tile(np.arange(_ANGLES) * 2 * np.pi / _ANGLES, _RINGS)
+    """`[radii * angles, SIDE²]`: each point is a Gaussian average whose width follows its circle's radius."""
+    radii = np.repeat((SIDE / 2 - 3) / RATIO ** np.arange(_RADII), _ANGLES)
+    angles = np.tile(np.arange(_ANGLES) * 2 * np.pi / _ANGLES, _RADII)
 
     def taps(reach: Floats, wave: np.ufunc) -> tuple[Indices, Floats]:
         centres = (SIDE - 1) / 2 + reach * wave(angles)

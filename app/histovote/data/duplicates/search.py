@@ -18,6 +18,7 @@ from histovote.arrays import Floats, Indices, Pixels
 from histovote.data.duplicates import descriptor
 from histovote.data.groups import components
 from histovote.data.tile_store import DiskArray, Rows, in_batches
+from histovote.files import writing
 from histovote.runtime.threads import spread
 
 Keys = NDArray[np.uint64]
@@ -56,7 +57,9 @@ def link_copies(batches: Iterable[Pixels]) -> tuple[Keys, Indices]:
             keys.append(exact_keys(batch))
             yield from spread(descriptor.thumbnails, _chunks(batch, _STEP // 2))
 
-    with tempfile.TemporaryDirectory(prefix="histovote-") as folder:
+    with writing(Path(tempfile.gettempdir())):
+        scratch = tempfile.TemporaryDirectory(prefix="histovote-")
+    with scratch as folder:
         stored = DiskArray.write(Path(folder) / "thumbnails.npy", thumbnails())
         _, firsts, owners = np.unique(np.concatenate(keys), return_index=True, return_inverse=True)
         return np.concatenate(keys), _merge(stored.view(firsts))[owners]
@@ -82,11 +85,11 @@ def _merge(small: DiskArray) -> Indices:
     sets, misses = np.arange(len(small)), np.zeros(len(small), np.intp)
     while len(pairs := pairs[sets[pairs[:, 0]] != sets[pairs[:, 1]]]):
         asking, best = np.unique(sets[pairs[:, :2]], return_index=True)
-        hopeful = misses[asking] < _MISSES
-        if not hopeful.any():
+        trying = misses[asking] < _MISSES
+        if not trying.any():
             break
         misses[asking] += 1
-        tried = np.unique(best[hopeful] // 2)
+        tried = np.unique(best[trying] // 2)
         # Batches of like stretches are sampled together.
         batches = _chunks(pairs[tried[np.lexsort(pairs[tried, 2:4].T)]], _STEP)
         links = sets[np.concatenate(spread(lambda batch: _confirm(small, batch), batches))[:, :2]]
@@ -160,20 +163,20 @@ def _nearest(vectors: NDArray[np.int8], leaf: Indices) -> Indices:
 
 def _confirm(small: DiskArray, pairs: Indices) -> Indices:
     """The pairs that are copies."""
-    close = pairs[_best_likeness(small, pairs, (0,)) > _CLOSE]
-    same = close[_best_likeness(small, close, (-1, 0, 1)) > _SAME]
+    close = pairs[_best_correlation(small, pairs, (0,)) > _CLOSE]
+    same = close[_best_correlation(small, close, (-1, 0, 1)) > _SAME]
     # Drawn shapes match their own mirror image, and each other. Tissue does neither.
     own = descriptor.sample(small[same[:, 0]], 0)
-    return np.asarray(same[descriptor.likeness(own, own, np.zeros(len(own), np.intp))[1] < _SAME])
+    return np.asarray(same[descriptor.correlate(own, own, np.zeros(len(own), np.intp))[1] < _SAME])
 
 
-def _best_likeness(small: DiskArray, pairs: Indices, nudges: tuple[int, ...]) -> Floats:
+def _best_correlation(small: DiskArray, pairs: Indices, offsets: tuple[int, ...]) -> Floats:
     """Each pair's best correlation, over these changes to its two stretches and its zoom."""
     firsts, seconds = (
-        [_sample(small[pairs[:, side]], pairs[:, 2 + side] + nudge) for nudge in nudges] for side in (0, 1)
+        [_sample(small[pairs[:, side]], pairs[:, 2 + side] + offset) for offset in offsets] for side in (0, 1)
     )
-    tries = itertools.product(firsts, seconds, nudges)
-    return np.asarray(np.max([descriptor.likeness(a, b, pairs[:, 4] + nudge) for a, b, nudge in tries], axis=(0, 1)))
+    tries = itertools.product(firsts, seconds, offsets)
+    return np.asarray(np.max([descriptor.correlate(a, b, pairs[:, 4] + offset) for a, b, offset in tries], axis=(0, 1)))
 
 
 def _sample(batch: Pixels, stretches: Indices) -> Floats:

@@ -72,7 +72,7 @@ def fold_tiles(
     units, notes = _find_units(data, tiles, by_group, leak_guard, copies)
     if len(units) < folds:
         raise InputError(
-            "cannot_split", f"{folds} folds need {folds} separate tiles or groups; there are {len(units)}."
+            "cannot_split", f"{folds} folds need {folds} separate tiles, slides or patients; there are {len(units)}."
         )
     if data.parts:
         notes.append("Cross-validation ignores the ready-made train and test parts.")
@@ -87,7 +87,7 @@ def fold_tiles(
         raise InputError(
             "cannot_split",
             f"No {folds} folds keep every class in training: all tiles of {', '.join(confined)} fall in one fold. "
-            "Each class needs two groups or more (two different tiles, where there are no groups).",
+            "Each class needs two slides or patients, or two different tiles where those are not given.",
         )
     splits = []
     for fold, tested in enumerate(parts):
@@ -125,7 +125,7 @@ def _find_units(
     if data.groups and by_group:
         owners = join(owners, numbered(data.groups))
     elif data.groups:
-        notes.append("The split ignores the groups: a group's tiles may be on both sides of it.")
+        notes.append("The split is by tile: the tiles of one slide or patient may be on both sides of it.")
     return [_unit(data, indices) for indices in gather(owners)], notes
 
 
@@ -150,7 +150,7 @@ def _follow_parts(
     if dropped:
         notes.append(
             f"{dropped:,} training or validation tiles were left out, since each is a copy of a held-out tile or "
-            "shares a group with one."
+            "shares a slide or patient with one."
         )
     if lacking := _lacking(data, ready.get("train", [])):
         cause = f" {notes[-1]}" if dropped else ""
@@ -166,9 +166,9 @@ def _finish(
         if share and not units:
             raise InputError(
                 "cannot_split",
-                f"{fold}Too few separate tiles or groups ({sum(map(len, parts))}) to keep every class in training and "
-                f"still have a {name} part. Give each class three groups or more (without groups, three tiles that "
-                "are not copies of each other).",
+                f"{fold}Too few separate tiles, slides or patients ({sum(map(len, parts))}) to keep every class in "
+                f"training and still have a {name} part. Each class needs three slides or patients, or three "
+                "different tiles where those are not given.",
             )
         if units and (lacking := _lacking(data, units)):
             gaps.append(f"{fold}The {name} part has no tiles of {lacking}.")

@@ -29,7 +29,8 @@ class Axis:
 @dataclass(frozen=True)
 class Line:
     name: str
-    colour: int
+    colour: int | None
+    """A place in the palette of classes, or None for a line that is of no class."""
     points: Sequence[Point]
     dashed: bool = False
     dots: Sequence[float] = ()
@@ -67,7 +68,7 @@ def reliability_chart(detail: Detail) -> Chart:
     most = max(each.tiles for each in detail.reliability)
     points = [(each.confidence, each.accuracy) for each in detail.reliability]
     dots = [round(2 + 6 * math.sqrt(each.tiles / most), 1) for each in detail.reliability]
-    line = Line("larger dots hold more tiles", 0, points, dots=dots)
+    line = Line("larger dots hold more tiles", None, points, dots=dots)
     x, y = Axis("Probability of the likeliest class", _SHARES), Axis("Share that were right", _SHARES)
     return Chart("Calibration", x, y, [line], [(0, 0), (1, 1)])
 

@@ -8,19 +8,37 @@ from pathlib import Path
 
 import jinja2
 
+from histovote.colours import class_colours
 from histovote.errors import InputError
 from histovote.evaluation.intervals import RESAMPLES
 from histovote.evaluation.metrics import BINS
 from histovote.evaluation.report import charts
-from histovote.evaluation.report.findings import Findings
+from histovote.evaluation.report.contents import Report
 from histovote.imaging.decode import read_image
 from histovote.imaging.preview import shrink
+from histovote.model.card import Card
 
 _THUMBNAIL = 192
 
 
-def render_page(findings: Findings) -> str:
-    return _template().render(report=findings, charts=charts, resamples=RESAMPLES, bins=BINS)
+def render_page(report: Report, pictures: bool = True) -> str:
+    # Learning curves take a colour for each member.
+    palette = class_colours(max(len(report.classes), len(report.history)))
+    return _template().render(
+        report=report, palette=palette, pictures=pictures, charts=charts, resamples=RESAMPLES, bins=BINS
+    )
+
+
+def stored_page(folder: Path, card: Card) -> bytes:
+    """The page of the report in `folder`, drawn anew from its figures with all that the card says.
+
+    A report that was not made here is returned as it is. Raises OSError if there is none.
+    """
+    try:
+        report = Report.model_validate_json((folder / "report.json").read_bytes())
+        return render_page(report.with_card(card), pictures=False).encode(errors="replace")
+    except (OSError, ValueError, LookupError, ArithmeticError, jinja2.TemplateError):
+        return (folder / "report.html").read_bytes()
 
 
 @cache

@@ -3,28 +3,35 @@
 from collections.abc import Mapping
 from typing import Any
 
+from histovote.evaluation.intervals import Estimate
 from histovote.evaluation.predictions import COLOUR, MODEL
-from histovote.evaluation.report.findings import Findings
+from histovote.evaluation.report.contents import Report
 
 
-def summarise(findings: Findings) -> dict[str, Any]:
-    model, served = findings.metrics[MODEL], findings.served
-    accuracies = {name: metrics.accuracy.value for name, metrics in findings.metrics.items()}
+def summarise(report: Report) -> dict[str, Any]:
+    model, served = report.metrics[MODEL], report.served
+    kappa, cases = model.weighted_kappa or Estimate(), report.by_case
+    accuracies = {name: metrics.accuracy.value for name, metrics in report.metrics.items()}
 
     def of_kind(prefix: str) -> dict[str, float | None]:
         return {name.removeprefix(prefix): value for name, value in accuracies.items() if name.startswith(prefix)}
 
     return {
-        "tiles": findings.tiles,
-        "groups": findings.groups,
-        "split": findings.split,
-        "fusion": findings.fusion,
+        "tiles": report.tiles,
+        "groups": report.groups,
+        "split": report.split,
+        "fusion": report.fusion,
         "accuracy": model.accuracy.value,
-        "accuracy_interval": None if model.accuracy.low is None else [model.accuracy.low, model.accuracy.high],
+        "accuracy_interval": _interval(model.accuracy),
         "balanced_accuracy": model.balanced_accuracy.value,
         "f1": model.macro["f1"].value,
         "auc": model.macro["auc"].value,
         "ece": model.ece.value,
+        "weighted_kappa": kappa.value,
+        "weighted_kappa_interval": _interval(kappa),
+        "cases": cases and cases.cases,
+        "case_accuracy": cases and cases.accuracy.value,
+        "case_accuracy_interval": cases and _interval(cases.accuracy),
         "strict_accuracy": served.strict_accuracy.value,
         "coverage": served.coverage.value,
         "confident_accuracy": served.confident_accuracy.value,
@@ -33,10 +40,14 @@ def summarise(findings: Findings) -> dict[str, Any]:
         "members": of_kind("member:"),
         "baselines": of_kind("baseline:"),
         "colour_baseline": accuracies.get(COLOUR),
-        "runs": {run.name: run.accuracy for run in [*findings.runs, *findings.repeats]},
-        "lacking": {run.name: run.lacks for run in [*findings.runs, *findings.repeats] if run.lacks},
-        "caveats": findings.caveats,
+        "runs": {run.name: run.accuracy for run in [*report.runs, *report.repeats]},
+        "lacking": {run.name: run.lacks for run in [*report.runs, *report.repeats] if run.lacks},
+        "caveats": report.caveats,
     }
+
+
+def _interval(estimate: Estimate) -> list[float | None] | None:
+    return None if estimate.low is None else [estimate.low, estimate.high]
 
 
 def summary_lines(summary: Mapping[str, Any]) -> list[str]:
@@ -48,11 +59,18 @@ def summary_lines(summary: Mapping[str, Any]) -> list[str]:
     def listed(key: str) -> str:
         return ", ".join(f"{name} {value:.1%}" for name, value in summary[key].items())
 
-    interval, groups, auc = summary["accuracy_interval"], summary["groups"], summary["auc"]
+    def interval(key: str, form: str = ".1%") -> str:
+        ends = summary.get(f"{key}_interval")
+        return f" (95% interval {ends[0]:{form}} to {ends[1]:{form}})" if ends else ""
+
+    groups, auc, kappa, cases = (summary.get(key) for key in ("groups", "auc", "weighted_kappa", "cases"))
+    origin = f" of {groups:,} {'slides or patients' if groups > 1 else 'slide or patient'}" if groups else ""
     rows = {
-        "Tested": f"{summary['tiles']:,} tiles" + (f" of {groups:,} group{'s' * (groups > 1)}" if groups else ""),
-        "Accuracy": f"{share('accuracy')} with the {summary['fusion']} rule"
-        + (f" (95% interval {interval[0]:.1%} to {interval[1]:.1%})" if interval else ""),
+        "Tested": f"{summary['tiles']:,} tiles" + origin,
+        "Accuracy": f"{share('accuracy')} with the {summary['fusion']} rule" + interval("accuracy"),
+        "By case": cases
+        and f"{share('case_accuracy')} of {cases:,} case{'s' * (cases > 1)}{interval('case_accuracy')}",
+        "Grades": kappa is not None and f"quadratic weighted kappa {kappa:.3f}{interval('weighted_kappa', '.3f')}",
         "As served": f"{share('strict_accuracy')}, with rejected ({share('rejected')}) and mixed ({share('mixed')}) "
         "tiles as wrong",
         "Over classes": f"balanced accuracy {share('balanced_accuracy')}, F1 {share('f1')}, "
@@ -60,7 +78,12 @@ def summary_lines(summary: Mapping[str, Any]) -> list[str]:
         "Confident": f"{share('confident')} of tiles, of which {share('confident_accuracy')} are right"
         if summary["confident"]
         else "no tile",
-        "Calibration": f"coverage {share('coverage')}, expected calibration error {share('ece')}",
+        "Calibration": f"expected calibration error {share('ece')}"
+        + (
+            f"; the true class was plausible for {share('coverage')} of tiles"
+            if summary["coverage"] is not None
+            else ""
+        ),
         "Rules": listed("rules"),
         "Members": listed("members"),
         "Baselines": listed("baselines"),

@@ -1,0 +1,233 @@
+"""Everything that a report says, as one record: `report.json` holds it, and the page and the tables show it."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from numbers import Real
+from typing import Literal
+
+import numpy as np
+from pydantic import Field
+
+from histovote.arrays import Flags
+from histovote.data.groups import numbered
+from histovote.evaluation.cases import CaseMetrics, case_metrics
+from histovote.evaluation.intervals import Bootstrap, Estimate
+from histovote.evaluation.metrics import Metrics, compute_metrics
+from histovote.evaluation.predictions import MODEL, Predictions
+from histovote.evaluation.report.caveats import list_caveats
+from histovote.model.card import Card
+from histovote.names import VERDICTS
+from histovote.records import Record
+
+History = Mapping[str, Sequence[Mapping[str, float]]]
+
+_WORST = 24
+_MOST_GROUPS = 40
+
+
+class Served(Record):
+    """What a user of the service would have got."""
+
+    strict_accuracy: Estimate
+    """With rejected and mixed tiles counted as wrong."""
+    coverage: Estimate
+    """The share of tiles whose plausible classes hold the true one."""
+    confident_accuracy: Estimate
+    verdicts: dict[str, Estimate]
+    plausible_classes: float | None
+    """Their mean number."""
+
+
+class Subset(Record):
+    """The model's accuracy on one run, one group or the tiles that it never saw."""
+
+    name: str
+    tiles: int
+    accuracy: float
+    lacks: list[str]
+    """The data's classes that it has no tile of."""
+
+
+class Mistake(Record):
+    row: int
+    truth: str
+    label: str
+    probability: float
+    verdict: str
+    path: str | None
+
+
+class Report(Record):
+    format: Literal[1] = 1
+    title: str
+    created: datetime
+    classes: list[str]
+    fusion: str
+    tiles: int
+    """Each counted once, however often it was tested."""
+    tests: int
+    groups: int | None
+    units: int
+    """How many independent things the intervals resample."""
+    class_tiles: dict[str, int]
+    class_groups: dict[str, int] | None
+    split: Literal["by group", "per tile", "unknown"]
+    """How the tested tiles were kept from the training ones."""
+    colour_fit: Literal["training", "cross-validated"]
+    caveats: list[str]
+    notes: list[str]
+    served: Served
+    metrics: dict[str, Metrics]
+    """By predictor: `model`, `rule:NAME`, `member:NAME`, `baseline:NAME` and `colour`."""
+    unseen: Subset | None
+    """Only where the model had seen some of the tiles."""
+    runs: list[Subset]
+    repeats: list[Subset]
+    worst_groups: list[Subset]
+    mistakes: list[Mistake]
+    """The wrong answers that the model was surest of."""
+    history: dict[str, list[dict[str, float]]]
+    by_case: CaseMetrics | None = None
+    grades: list[str] = Field(default_factory=list)
+    """The classes from the lowest grade to the highest, where they have an order."""
+    organ: str | None = None
+    class_descriptions: dict[str, str] = Field(default_factory=dict)
+    card_caveats: list[str] = Field(default_factory=list)
+    """The model's own warnings, where they are not this report's too."""
+
+    def with_card(self, card: Card | None) -> "Report":
+        """With what the model's card says of it."""
+        if card is None:
+            return self
+        caveats = card.metrics.get("caveats")
+        others = [str(each) for each in caveats if each not in self.caveats] if isinstance(caveats, list) else []
+        return self.model_copy(
+            update={"organ": card.organ, "class_descriptions": card.class_descriptions, "card_caveats": others}
+        )
+
+
+def compute_report(
+    predictions: Predictions, title: str, history: History, notes: Sequence[str], private: bool
+) -> Report:
+    """If `private`, no tile or group is named."""
+    firsts = np.unique(numbered(predictions.paths), return_index=True)[1]
+    bootstrap = Bootstrap(predictions.units(), len(predictions) / len(firsts))
+    metrics = {
+        name: compute_metrics(
+            predictions.classes, predictions.truth, *predictions.of(name), bootstrap, predictions.ranks()
+        )
+        for name in predictions.predictors
+    }
+    class_groups = None
+    if predictions.groups:
+        groups = numbered(predictions.groups)
+        class_groups = {
+            name: len(set(groups[predictions.truth == n].tolist())) for n, name in enumerate(predictions.classes)
+        }
+    counts = np.bincount(predictions.truth[firsts], minlength=len(predictions.classes))
+    partly_seen = predictions.seen.any() and not predictions.seen.all()
+    unseen = _subset(predictions, "unseen", ~predictions.seen) if partly_seen else None
+    per_tile = predictions.trained.any()
+    served = _served(predictions, bootstrap)
+    return Report(
+        title=title,
+        created=datetime.now(UTC).replace(microsecond=0),
+        classes=list(predictions.classes),
+        fusion=predictions.fusion,
+        tiles=len(firsts),
+        tests=len(predictions),
+        groups=len(set(predictions.groups)) if predictions.groups else None,
+        units=bootstrap.units,
+        class_tiles=dict(zip(predictions.classes, counts.tolist(), strict=True)),
+        class_groups=class_groups,
+        split="by group" if predictions.grouped else "per tile" if per_tile else "unknown",
+        colour_fit="training" if predictions.trained.any() else "cross-validated",
+        caveats=list_caveats(predictions, metrics, served.coverage, bootstrap.units, class_groups),
+        notes=list(dict.fromkeys(notes)),
+        served=served,
+        metrics=metrics,
+        unseen=unseen,
+        runs=_runs(predictions),
+        repeats=_repeats(predictions),
+        worst_groups=_worst_groups(predictions, private),
+        mistakes=_mistakes(predictions, private),
+        history={name: [_finite(epoch) for epoch in epochs] for name, epochs in history.items() if epochs},
+        by_case=case_metrics(predictions),
+        grades=list(predictions.grades),
+    ).with_card(predictions.card)
+
+
+def _served(predictions: Predictions, bootstrap: Bootstrap) -> Served:
+    right = predictions.of(MODEL)[1] == predictions.truth
+    sizes = predictions.plausible.sum(axis=1)
+    return Served(
+        strict_accuracy=bootstrap.share(right & np.isin(predictions.verdicts, ["confident", "uncertain"])),
+        coverage=bootstrap.share(predictions.plausible[np.arange(len(predictions)), predictions.truth], sizes > 0),
+        confident_accuracy=bootstrap.share(right, predictions.verdicts == "confident"),
+        verdicts={verdict: bootstrap.share(predictions.verdicts == verdict) for verdict in VERDICTS},
+        plausible_classes=round(sizes[sizes > 0].mean(), 3) if sizes.any() else None,
+    )
+
+
+def _subset(predictions: Predictions, name: str, rows: Flags) -> Subset:
+    truth = predictions.truth[rows]
+    lacks = [predictions.classes[label] for label in np.setdiff1d(predictions.truth, truth)]
+    return Subset(
+        name=name, tiles=len(truth), accuracy=round((predictions.of(MODEL)[1][rows] == truth).mean(), 6), lacks=lacks
+    )
+
+
+def _runs(predictions: Predictions) -> list[Subset]:
+    if not np.ptp(predictions.folds):
+        return []
+    pattern = "repeat {0}, fold {1}" if np.ptp(predictions.repeats) else "fold {1}"
+    return [
+        _subset(
+            predictions,
+            pattern.format(repeat + 1, fold + 1),
+            (predictions.repeats == repeat) & (predictions.folds == fold),
+        )
+        for repeat, fold in np.unique(np.column_stack([predictions.repeats, predictions.folds]), axis=0)
+    ]
+
+
+def _repeats(predictions: Predictions) -> list[Subset]:
+    repeats = np.unique(predictions.repeats).tolist() if np.ptp(predictions.repeats) else []
+    return [_subset(predictions, f"repeat {repeat + 1}", predictions.repeats == repeat) for repeat in repeats]
+
+
+def _worst_groups(predictions: Predictions, private: bool) -> list[Subset]:
+    if not predictions.groups:
+        return []
+    names, groups = np.unique(predictions.groups, return_inverse=True)
+    sizes = np.bincount(groups)
+    accuracies = np.bincount(groups, predictions.of(MODEL)[1] == predictions.truth) / sizes
+    return [
+        _subset(predictions, f"number {rank}" if private else str(names[group]), groups == group)
+        for rank, group in enumerate(np.lexsort((-sizes, accuracies))[:_MOST_GROUPS], 1)
+    ]
+
+
+def _mistakes(predictions: Predictions, private: bool) -> list[Mistake]:
+    probabilities, labels = predictions.of(MODEL)
+    confidence = probabilities[np.arange(len(labels)), labels]
+    wrong = np.flatnonzero(labels != predictions.truth)
+    # A wrong answer that was served is worse than one that was withheld.
+    wrong = wrong[np.lexsort((-confidence[wrong], np.isin(predictions.verdicts[wrong], ["rejected", "mixed"])))]
+    once = np.sort(np.unique(predictions.ids[wrong], return_index=True)[1])
+    return [
+        Mistake(
+            row=row,
+            truth=predictions.classes[predictions.truth[row]],
+            label=predictions.classes[labels[row]],
+            probability=round(float(confidence[row]), 4),
+            verdict=str(predictions.verdicts[row]),
+            path=None if private else predictions.paths[row],
+        )
+        for row in wrong[once][:_WORST].tolist()
+    ]
+
+
+def _finite(epoch: Mapping[str, float]) -> dict[str, float]:
+    numbers = {key: float(value) for key, value in epoch.items() if isinstance(value, Real)}
+    return {key: round(value, 4) for key, value in numbers.items() if np.isfinite(value)}
