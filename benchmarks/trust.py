@@ -16,6 +16,7 @@ import click
 import numpy as np
 import skimage.data
 from PIL import Image, ImageFilter
+from pydantic_core import to_json
 
 from benchmarks.measure import labelled_tiles, median_seconds, processor, table
 from histovote.arrays import Indices, Pixels
@@ -25,13 +26,14 @@ from histovote.data.duplicates.search import exact_keys
 from histovote.evaluation import metrics
 from histovote.evaluation.intervals import Bootstrap
 from histovote.imaging.files import find_images
-from histovote.model.describe import Prepared
+from histovote.model.members import served_precisions
 from histovote.model.model import Model
 from histovote.model.ood.image_stats import image_stats
 from histovote.model.ood.rejection import probe_scores, read_probes, reject
 from histovote.model.results import Result
 from histovote.names import FUSION_RULES
 from histovote.registry import Registry
+from histovote.runtime.jobs import PreparedImage
 
 PICTURES = {
     "Colour photographs": ["astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg"],
@@ -137,13 +139,13 @@ def cost_rows(model: Model, tiles: Pixels) -> Iterator[list[str]]:
     weights = read_probes(model.folder / rejection.probes.file) if rejection.probes else {}
     for batch in (tiles[:1], tiles[:8], tiles[:64]):
         features = {member: model.engine.run(batch, [member])[0]["features"] for member in weights}
-        images = [Prepared(number, "tile.png", model.prepare(tile)) for number, tile in enumerate(batch)]
+        images = [PreparedImage(number, "tile.png", model.prepare(tile)) for number, tile in enumerate(batch)]
         scores = model.score(batch)
-        results = model.describe(images, scores)
+        results = model.result_builder()(images, scores)
         steps = [
             lambda: reject(image_stats(batch), probe_scores(weights, features) if weights else None, rejection),  # noqa: B023
-            lambda: model.describe(images, scores),  # noqa: B023
-            lambda: [result.model_dump_json() for result in results],  # noqa: B023
+            lambda: model.result_builder()(images, scores),  # noqa: B023
+            lambda: to_json(results),  # noqa: B023
         ]
         yield [str(len(batch)), *(f"{median_seconds(step, 0.3) / len(batch) * 1e6:.0f}" for step in steps)]
 
@@ -159,7 +161,8 @@ def main(data: Path, ref: str, registry: Path | None, labs: Sequence[Path], awkw
     tiles, labels, _ = labelled_tiles(data, model.card, most=10_000)
     unseen = ~were_seen(model.folder, exact_keys(tiles))
     tiles, labels = tiles[unseen], labels[unseen]
-    print(f"{model.card.name}@{model.card.version} ({', '.join(model.engine.precisions)}), {processor()}\n")
+    precisions = ", ".join(served_precisions(model.card, model.device))
+    print(f"{model.card.name}@{model.card.version} ({precisions}), {processor()}\n")
     print(f"{len(tiles):,} unseen tiles\n")
     header = ["Rule", "Accuracy", "Coverage", "Confident", "Right when confident", "Rejected", "ECE", "First alone"]
     print(table(header, answer_rows(model, tiles, labels)), end="\n\n")

@@ -134,7 +134,7 @@ def _built(classes, tile_size, mpp, seed, trust, outputs):
     if trust:
         tiles, labels = make_tiles(240 // len(classes), classes, tile_size, seed=2000 + seed)
         with Model(folder, card, "cpu") as draft:
-            card = card.model_copy(update={"trust": fit_trust(draft, tiles, labels, folder)})
+            card = card.model_copy(update={"trust": fit_trust(draft, tiles, labels, folder, passes=600)})
     seal(folder, card)
     return holder
 

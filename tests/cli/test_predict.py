@@ -61,7 +61,7 @@ def test_the_table_explains_each_row(predict):
     lines = [" ".join(line.split()) for line in predict("a.png", "mosaic.tif", "notes.txt").stdout.splitlines()]
     assert lines[0] == "verdict label p file"
     assert lines[1].startswith("confident tumor 0.9")
-    assert lines[2] == "mixed - - mosaic.tif (tumor 50%, stroma 50%)"
+    assert lines[2] == "mixed - - mosaic.tif (area: tumor 50%, stroma 50%)"
     assert lines[3].startswith("error - - notes.txt (not_an_image: ")
     assert predict("mosaic.tif", "--grid").stdout.splitlines()[-1].split() == ["tumor", "stroma"]
 

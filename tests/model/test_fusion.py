@@ -4,8 +4,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from histovote.errors import UsageError
-from histovote.model.fusion import check_rule, fuse, fused_labels
+from histovote.model.fusion import check_rule, fuse
 from histovote.names import FUSION_RULES
+
+
+def fused_probabilities(members, rule, abstained=None):
+    return fuse(members, rule, abstained).probabilities
+
+
+def fused_labels(members, rule):
+    return fuse(members, rule).logits.argmax(1)
 
 
 def tile(*members):
@@ -23,7 +31,7 @@ def ensembles(draw):
     ("rule", "expected"), [("product", [0.144, 0.036]), ("mean", [1.7, 1.3]), ("majority", [1, 2])]
 )
 def test_each_rule_by_hand(rule, expected):
-    fused = fuse(tile([0.9, 0.1], [0.4, 0.6], [0.4, 0.6]), rule)
+    fused = fused_probabilities(tile([0.9, 0.1], [0.4, 0.6], [0.4, 0.6]), rule)
     np.testing.assert_allclose(fused[0], np.divide(expected, sum(expected)), rtol=1e-5)
 
 
@@ -32,7 +40,7 @@ def test_one_zero_does_not_veto_a_class():
 
 
 def test_many_members_do_not_underflow():
-    np.testing.assert_allclose(fuse(tile(*[[1, 0], [0, 1]] * 50), "product"), [[0.5, 0.5]], atol=1e-3)
+    np.testing.assert_allclose(fused_probabilities(tile(*[[1, 0], [0, 1]] * 50), "product"), [[0.5, 0.5]], atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +60,7 @@ def test_majority(members, label):
 @pytest.mark.parametrize("rule", FUSION_RULES)
 @given(members=ensembles())
 def test_rules_give_probabilities_whose_highest_is_the_label(rule, members):
-    fused = fuse(members, rule)
+    fused = fused_probabilities(members, rule)
     np.testing.assert_allclose(fused.sum(1), 1, atol=1e-5)
     np.testing.assert_allclose(fused[np.arange(5), fused_labels(members, rule)], fused.max(1), rtol=1e-5)
 
@@ -61,7 +69,7 @@ def test_rules_give_probabilities_whose_highest_is_the_label(rule, members):
 @given(members=ensembles())
 def test_a_member_that_did_not_run_counts_for_nothing(rule, members):
     padded = np.concatenate([members, np.zeros_like(members[:, :2])], axis=1)
-    np.testing.assert_allclose(fuse(padded, rule), fuse(members, rule), atol=1e-4)
+    np.testing.assert_allclose(fused_probabilities(padded, rule), fused_probabilities(members, rule), atol=1e-4)
 
 
 def test_an_unknown_rule_lists_the_real_ones():
@@ -71,8 +79,12 @@ def test_an_unknown_rule_lists_the_real_ones():
 
 def test_a_member_that_abstains_has_no_vote_unless_all_do():
     flat = [0.336, 0.332, 0.332]
-    np.testing.assert_array_equal(fuse(tile([0.1, 0.8, 0.1], flat, flat), "majority"), [[0, 1, 0]])
-    np.testing.assert_array_equal(fuse(tile(flat, flat, [0, 0, 0]), "majority"), [[1, 0, 0]])
+    np.testing.assert_array_equal(
+        fused_probabilities(tile([0.1, 0.8, 0.1], flat, flat), "majority", np.array([[False, True, True]])), [[0, 1, 0]]
+    )
+    np.testing.assert_array_equal(
+        fused_probabilities(tile(flat, flat, [0, 0, 0]), "majority", np.array([[True, True, False]])), [[1, 0, 0]]
+    )
 
 
 def test_a_narrow_vote_still_counts():

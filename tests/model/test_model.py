@@ -13,10 +13,10 @@ from PIL import Image
 import histovote
 from histovote.errors import InputError, NotFoundError, UsageError
 from histovote.imaging.stain import fit_target, normalise
-from histovote.model import streaming
 from histovote.model.model import Model
-from histovote.model.scores import Scores
 from histovote.names import FUSION_RULES
+from histovote.runtime import pipeline, streams
+from histovote.runtime.rows import join
 from histovote.runtime.threads import pool
 from tests.synthetic import CLASSES, MEMBERS, make_tile, make_tiles, write_version
 
@@ -94,7 +94,7 @@ def test_tiles_of_another_size_are_refused(model):
 def test_a_stream_reads_only_a_little_ahead(model):
     counter, tile = itertools.count(), make_tile()
     assert len(list(itertools.islice(model.stream(tile for _ in counter), 3))) == 3
-    assert next(counter) <= streaming.BATCH_IMAGES * (streaming.MAX_AHEAD + 1)
+    assert next(counter) <= streams.JOB_TILES * streams.JOBS_AHEAD
 
 
 def test_a_generator_may_reuse_its_array_and_close_its_images(model, tmp_path):
@@ -110,14 +110,14 @@ def test_a_generator_may_reuse_its_array_and_close_its_images(model, tmp_path):
     assert [result.label for result in model.stream(sources())] == [name for name in CLASSES for _ in range(2)]
 
 
-def test_large_images_are_held_a_few_at_a_time_and_answered_the_same(model, monkeypatch, tmp_path):
+def test_images_that_are_decoded_apart_are_answered_the_same(model, monkeypatch, tmp_path):
     images = [make_tile(name, (192, 256), seed) for seed in range(3) for name in CLASSES]
     for number in range(8):
         Image.fromarray(images[number]).save(tmp_path / f"{number}.bmp")
         images[number] = tmp_path / f"{number}.bmp"
     whole = model.predict(images)
-    monkeypatch.setattr(streaming, "BATCH_BYTES", 5 * 64 * 64 * 3)
-    assert {len(batch) for batch in streaming.prepare_ahead(images, model.prepare)} == {1}
+    monkeypatch.setattr(pipeline, "SMALL_PIXELS", 64 * 64)
+    monkeypatch.setattr(streams, "JOB_BYTES", 400_000)
     for found, expected in zip(model.predict(images), whole, strict=True):
         assert (found.index, found.composition) == (expected.index, expected.composition)
         assert found.probabilities == pytest.approx(expected.probabilities, abs=1e-5)
@@ -128,7 +128,7 @@ def test_an_answer_depends_on_neither_batch_mates_nor_threads(model, cascade):
     tiles = np.concatenate([make_tiles(3)[0], make_tiles(1)[0][..., ::-1]])
     together = model.score(tiles, cascade)
     with ThreadPoolExecutor(4) as threads:
-        apart = Scores.join(list(threads.map(lambda tile: model.score(tile[None], cascade), tiles)))
+        apart = join(list(threads.map(lambda tile: model.score(tile[None], cascade), tiles)))
     np.testing.assert_allclose(apart.members, together.members, atol=1e-5)
     assert apart.rejections.tolist() == together.rejections.tolist()
     assert len(model.score(tiles[:0], cascade)) == 0

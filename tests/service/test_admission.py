@@ -1,4 +1,3 @@
-import asyncio
 import gc
 import io
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from histovote.imaging.decode import Picture
+from histovote.imaging.picture import Header
+from histovote.imaging.windows import Windows
 from histovote.model.model import Model
 from histovote.service.admission import Admission
-from histovote.service.batcher import Batcher
 from histovote.service.errors import HttpError
 from histovote.service.uploads import Upload
 from tests.serving import encode, form, wait_for
@@ -114,7 +113,7 @@ def test_no_upload_outlives_its_request_however_that_ends(client, monkeypatch):
     def held():
         objects = gc.get_objects()
         files = [each for each in objects if type(each) is io.BytesIO and not each.closed and each.getvalue() == tiff]
-        return files + [each for each in objects if type(each) in (Upload, Picture)]
+        return files + [each for each in objects if type(each) in (Upload, Header, Windows)]
 
     tiff = encode(make_tile(size=1100), "TIFF", compression="tiff_lzw")
     gc.freeze()  # Hides what other tests hold.
@@ -124,33 +123,10 @@ def test_no_upload_outlives_its_request_however_that_ends(client, monkeypatch):
         whole = client.build_request("POST", URL, files=form([TILE, TILE]))
         headers = {"content-type": whole.headers["content-type"]}
         assert client.post(URL, content=whole.read()[:-50], headers=headers).status_code == 400
-        monkeypatch.setattr(Model, "score", lambda *_: 1 / 0)
+        monkeypatch.setattr(Model, "score", lambda *_, **__: 1 / 0)
         for file in (TILE, REGION):
             assert client.post(URL, files=form([file, file])).status_code == 500
         wait_for(lambda: not held(), 5)
-    finally:
-        gc.enable()
-        gc.unfreeze()
-
-
-def test_nor_does_one_when_two_regions_fail_together(client, monkeypatch):
-    both = asyncio.Barrier(2)
-
-    async def run(self, job):
-        if isinstance(job.waiting[0][0].source, bytes):
-            return await original(self, job)
-        await both.wait()
-        job.waiting.clear()
-        job.error = HttpError(500, "inference_failed", "Inference failed.")
-        raise job.error
-
-    original = Batcher.run
-    monkeypatch.setattr(Batcher, "run", run)
-    gc.freeze()  # Hides what other tests hold.
-    gc.disable()
-    try:
-        assert client.post(URL, files=form([REGION] * 2)).status_code == 500
-        wait_for(lambda: not any(type(each) is Picture for each in gc.get_objects()), 5)
     finally:
         gc.enable()
         gc.unfreeze()

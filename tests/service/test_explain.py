@@ -4,10 +4,10 @@ import socket
 import numpy as np
 import pytest
 import schemathesis
-from histovote.model.engine import Engine
 from PIL import Image
 
 from histovote.model.explain import maps as evidence
+from histovote.model.members import Members
 from tests.model.mapless import write_version_without_a_map
 from tests.serving import assert_same, encode, form, wait_for
 from tests.synthetic import make_mosaic, make_tile
@@ -92,7 +92,7 @@ def test_the_key_is_needed(start, route):
 
 def test_a_fault_has_the_device_tested(client, monkeypatch):
     with monkeypatch.context() as broken:
-        broken.setattr(Engine, "run", lambda *_, **__: 1 / 0)
+        broken.setattr(Members, "run", lambda *_, **__: 1 / 0)
         assert client.post(EXPLAIN, content=TILE).status_code == 500
         wait_for(lambda: client.get("/health/ready").status_code == 503)
     wait_for(lambda: client.get("/health/ready").status_code == 200)

@@ -1,8 +1,8 @@
 import re
 
 import pytest
-from histovote.model.engine import Engine
 
+from histovote.model.members import Members
 from histovote.service.service import Service
 from tests.serving import encode, form, metric, wait_for
 from tests.synthetic import make_tile
@@ -109,7 +109,7 @@ def test_a_lost_device_shows_in_readiness_until_it_is_back(client, monkeypatch):
 
     assert client.get("/health/ready").json().items() >= {"status": "ready", "device": "cpu"}.items()
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "run", lost)
+        patch.setattr(Members, "run", lost)
         assert client.post(URL, content=TILE).json()["error"]["code"] == "inference_failed"
         wait_for(lambda: client.get("/health/ready").status_code == 503)
         assert "self-test" in client.get("/health/ready").json()["reason"]

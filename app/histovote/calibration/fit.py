@@ -16,12 +16,12 @@ from histovote.data.tile_store import Rows, in_batches
 from histovote.errors import InputError, UsageError
 from histovote.imaging.stain import normalise
 from histovote.model.card import Card
-from histovote.model.fusion import evidence, floored_log, softmax
+from histovote.model.fusion import floored_log, softmax
 from histovote.model.model import Model
 from histovote.model.ood.image_stats import ImageStats, image_stats
 from histovote.model.ood.rejection import reject
 from histovote.model.scores import Scores
-from histovote.model.scoring import sureness
+from histovote.model.scoring import top_probability
 from histovote.model.trust import Calibration, Cascade, Probes, Rejection, Trust
 from histovote.model.verdicts import calibrated
 from histovote.names import FUSION_RULES, FusionRule
@@ -121,9 +121,7 @@ def fit_calibration(
     scores = Scores(members.astype(np.float32), none.astype(np.uint8), none, none)
     familiar = ~(none if rejected is None else rejected)
 
-    rules = {
-        rule: Calibration(temperature=fit_temperature(evidence(scores.members, rule), labels)) for rule in trust.rules
-    }
+    rules = {rule: Calibration(temperature=fit_temperature(scores.fused(rule).logits, labels)) for rule in trust.rules}
     trust, in_turn = trust.model_copy(update={"rules": rules}), None
     # The cascade would let outliers through, if only the members that it spares could tell them.
     guarded = not (rejection and rejection.probes) or rejection.probes.first_limit is not None
@@ -232,5 +230,5 @@ def _fit_cascade(scores: Scores, familiar: Flags, labels: Indices, together: Flo
 def _in_turn(scores: Scores, familiar: Flags, cascade: Cascade) -> Scores:
     """The scores that the cascade would have given."""
     members = scores.members.copy()
-    members[familiar & (sureness(members[:, 0], cascade.temperature) >= cascade.sure), 1:] = 0
+    members[familiar & (top_probability(members[:, 0], cascade.temperature) >= cascade.sure), 1:] = 0
     return replace(scores, members=members, cascaded=np.ones_like(familiar))

@@ -1,6 +1,9 @@
 """The command group, and the one place where errors become messages and exit codes."""
 
+import errno
 import importlib
+import os
+import sys
 from typing import Any
 
 import click
@@ -53,6 +56,20 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except HistovoteError as error:
             raise (_WrongUsage if isinstance(error, UsageError) else click.ClickException)(error.message) from error
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+                raise
+            _drop_unwritten_output()
+            place = f" to {click.format_filename(error.filename)}" if error.filename else " the output"
+            raise click.ClickException(f"Can't write{place}: {error.strerror}.") from error
+
+
+def _drop_unwritten_output() -> None:
+    """Or Python would try again as it exits, and print the error once more."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from histovote.cli.terminal import printable
-from histovote.model.results import Grid, Result
+from histovote.model.results import Grid, Result, Window
 from histovote.spreadsheet import csv_text
 
 Style = tuple[str | None, Callable[[Result], str]]
@@ -35,14 +35,17 @@ def table_lines(classes: Sequence[str], grid: bool) -> Style:
 def _note(result: Result) -> str:
     if result.error:
         return f"({result.error.code}: {result.error.message})"
-    if result.reason:
-        return f"({result.reason})"
+    notes = []
+    if result.verdict == "uncertain" and (others := (result.plausible or [])[1:]):
+        notes.append(f"or {', '.join(others)}")
     if result.composition:
         shares = sorted(result.composition.items(), key=lambda item: -item[1])
-        rejected = f"; {_percent(result.rejected_share)} rejected" if result.rejected_share else ""
-        return f"({', '.join(f'{name} {_percent(share)}' for name, share in shares if share)}{rejected})"
-    others = (result.plausible or [])[1:]
-    return f"(or {', '.join(others)})" if others else ""
+        notes.append(f"area: {', '.join(f'{name} {_percent(share)}' for name, share in shares if share)}")
+    if result.reason:
+        notes.append(result.reason)
+    elif result.rejected_share:
+        notes.append(f"{_percent(result.rejected_share)} rejected")
+    return f"({'; '.join(notes)})" if notes else ""
 
 
 def _percent(share: float) -> str:
@@ -68,18 +71,23 @@ def csv_lines(classes: Sequence[str], grid: bool) -> Style:
         return _csv_row(fields.get(column) for column in columns)
 
     def lines(result: Result) -> str:
-        fields = vars(result) | _prefixed("prob", result.probabilities) | _prefixed("share", result.composition)
-        fields["plausible"] = ";".join(result.plausible or ())
+        fields = vars(result) | _probabilities(result) | _prefixed("share", result.composition)
+        fields["plausible"] = None if result.verdict == "rejected" else ";".join(result.plausible or ())
         if result.scale:
             fields |= {"mpp": result.scale.mpp, "mpp_source": result.scale.source, "windows": result.scale.windows}
         if result.error:
             fields |= {"error_code": result.error.code, "error_message": result.error.message}
         origin = {"source": result.source, "status": result.status}
         windows = result.grid.windows if result.grid else []
-        parts = (origin | vars(window) | _prefixed("prob", window.probabilities) for window in windows)
+        parts = (origin | vars(window) | _probabilities(window) for window in windows)
         return "\n".join(map(row, (fields, *parts)))
 
     return _csv_row(columns), lines
+
+
+def _probabilities(answer: Result | Window) -> dict[str, object]:
+    """None for what was rejected: they mean nothing, and would count in a column's average."""
+    return {} if answer.verdict == "rejected" else _prefixed("prob", answer.probabilities)
 
 
 def _prefixed(prefix: str, values: dict[str, float] | None) -> dict[str, object]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,16 +17,16 @@ from histovote.data.tile_store import Rows, Unreadable, unusable
 from histovote.evaluation.colour_baseline import MOST_TILES, colour_features, crossed_baseline, trained_baseline
 from histovote.evaluation.predictions import COLOUR, MODEL, Predictions
 from histovote.evaluation.tile_summary import TileSummary, image_id, summarise_tiles
-from histovote.imaging.picture import Picture
+from histovote.imaging.picture import Header, Picture
 from histovote.imaging.windows import Windows, to_tile
 from histovote.model.card import Card
-from histovote.model.describe import Prepared
 from histovote.model.model import Model
-from histovote.model.results import Result
+from histovote.model.regions import answer_images
 from histovote.model.scores import Scores
-from histovote.model.streaming import prepare_ahead, tile_batches
 from histovote.model.verdicts import judge
 from histovote.names import FUSION_RULES, FusionRule
+from histovote.runtime.jobs import PreparedImage
+from histovote.runtime.streams import stream_images
 
 
 def score_labelled(
@@ -49,11 +50,19 @@ def score_labelled(
     batches: dict[str, list[NDArray[Any]]] = defaultdict(list)
     problems: list[Unreadable] = []
 
+    def prepare(number: int, image: Header) -> Windows:
+        return model.prepare(image, data.mpp[number] if data.mpp else None)
+
     def middles() -> Iterator[Pixels]:
-        for images in _prepare(model, data, problems, progress):
-            for name, values in _answer(model, images, rule).items():
-                batches[name].append(values)
-            yield np.stack([_middle(model, image.windows) for image in images])
+        for outcome in stream_images(model.stage(), data.paths, prepare, partial(_columns, model, rule)):
+            for number, (_, error) in sorted(outcome.errors.items()):
+                problems.append(Unreadable(str(data.paths[number]), error.code, error.message))
+            if progress:
+                progress(len(outcome.numbers) + len(outcome.errors))
+            if outcome.numbers:
+                yield outcome.rows.pop("tiles")
+                for name, values in outcome.rows.items():
+                    batches[name].append(values)
         if problems and not (skip_unreadable and batches):
             raise unusable(problems, len(data))
 
@@ -147,48 +156,23 @@ def _collect(
     return predictions if baseline is None else predictions.with_predictor(COLOUR, baseline)
 
 
-def _prepare(
-    model: Model, data: LabelledTiles, problems: list[Unreadable], progress: Callable[[int], object] | None
-) -> Iterator[list[Prepared]]:
-    scales: dict[Any, float | None] = dict(zip(data.paths, data.mpp, strict=True)) if data.mpp else {}
-    for batch in prepare_ahead(data.paths, lambda path: model.prepare(path, scales.get(path))):
-        failures = [item for item in batch if isinstance(item, Result)]
-        problems += [
-            Unreadable(str(data.paths[item.index]), item.error.code, item.error.message)
-            for item in failures
-            if item.error
-        ]
-        if images := [item for item in batch if isinstance(item, Prepared)]:
-            yield images
-        if progress:
-            progress(len(batch))
-
-
 def _middle(model: Model, windows: Windows) -> Pixels:
     """The tile that training would have taken from this image."""
     return to_tile(Picture(windows.pixels, windows.mpp), model.card.tile_size, model.card.mpp)
 
 
-def _answer(model: Model, images: Sequence[Prepared], served: FusionRule) -> dict[str, NDArray[Any]]:
-    """These images' columns of `Predictions`."""
-    scores = Scores.join([model.score(tiles) for tiles in tile_batches([image.windows for image in images])])
-    results = {rule: model.describe(images, scores, fusion=rule) for rule in FUSION_RULES}
-    answers: list[list[Any]] = [
-        [result, *(results[rule][row] for rule in FUSION_RULES), *(result.members or {}).values()]
-        for row, result in enumerate(results[served])
-    ]
-    classes = model.classes
+def _columns(model: Model, served: FusionRule, images: Sequence[PreparedImage], scores: Scores) -> dict[str, Any]:
+    """These images' columns of `Predictions`, and their middle tiles."""
+    layouts = [image.windows for image in images]
+    by_rule = {rule: answer_images(model.card, layouts, scores, rule) for rule in FUSION_RULES}
+    answers, members = by_rule[served], slice(len(model.card.members))
+    fused = [answers, *by_rule.values()]
     return {
+        "tiles": np.stack([_middle(model, windows) for windows in layouts]),
         "numbers": np.array([image.number for image in images]),
-        "ids": np.array([image_id(image.windows.pixels) for image in images], np.uint64),
-        "probabilities": np.array(
-            [[[answer.probabilities[name] for name in classes] for answer in row] for row in answers], np.float32
-        ),
-        "labels": np.array([[classes.index(_likeliest(answer)) for answer in row] for row in answers]),
-        "verdicts": np.array([result.verdict for result in results[served]]),
-        "plausible": np.array([[name in (result.plausible or ()) for name in classes] for result in results[served]]),
+        "ids": np.array([image_id(windows.pixels) for windows in layouts], np.uint64),
+        "probabilities": np.hstack([*(each.probabilities[:, None] for each in fused), answers.raw[:, members]]),
+        "labels": np.column_stack([*(each.labels for each in fused), answers.raw_labels[:, members]]),
+        "verdicts": answers.verdicts,
+        "plausible": np.zeros_like(answers.probabilities, np.bool_) if answers.plausible is None else answers.plausible,
     }
-
-
-def _likeliest(answer: Any) -> str:
-    return str(answer.label or max(answer.probabilities, key=answer.probabilities.get))

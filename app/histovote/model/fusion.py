@@ -1,21 +1,28 @@
 """Combining the members' probabilities, `[N,M,C]`, into one row a tile.
 
-A member that did not run on a tile has a row of zeros there, and counts for nothing under every rule.
+A member that did not run on a tile has a row of zeros there, and counts for nothing under every rule. `abstained`,
+`[N,M]`, says where a member gave no opinion.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from histovote.arrays import Flags, Floats, Indices
+from histovote.arrays import Flags, Floats
 from histovote.errors import UsageError
 from histovote.names import FUSION_RULES, FusionRule
 
 FLOOR = np.float32(1e-7)
 """The least probability that is believed, so that one member's zero can't veto a class."""
 
-_LEAST_OPINION = 1.04
-"""A member has abstained unless its highest probability is over this many times its lowest."""
+
+class Fused(NamedTuple):
+    """A rule's answer. Both are `[N,C]`."""
+
+    probabilities: Floats
+    logits: Floats
+    """What a temperature calibrates. They rank the classes as the rule does, with ties broken."""
 
 
 def softmax(logits: Floats) -> Floats:
@@ -27,44 +34,37 @@ def floored_log(probabilities: Floats) -> Floats:
     return np.log(np.maximum(probabilities, FLOOR))
 
 
-def has_opinion(members: Floats) -> Flags:
-    """`[N,M]`: false where a member did not run, or gave every class about the same."""
-    speaks: Flags = members.max(2) > _LEAST_OPINION * members.min(2)
-    return speaks
-
-
 def _shares(weights: Floats) -> Floats:
     shares: Floats = weights / weights.sum(-1, keepdims=True)
     return shares
 
 
-def _log_product(members: Floats) -> Floats:
-    logs: Floats = floored_log(members).sum(1)
-    return logs
+def _product(members: Floats, abstained: Flags | None) -> Fused:
+    logits = floored_log(members).sum(1)
+    return Fused(softmax(logits), logits)
 
 
-def _product(members: Floats) -> Floats:
-    return softmax(_log_product(members))
+def _mean(members: Floats, abstained: Flags | None) -> Fused:
+    mean = _shares(members.sum(1))
+    return Fused(mean, floored_log(mean))
 
 
-def _mean(members: Floats) -> Floats:
-    return _shares(members.sum(1))
+def _majority(members: Floats, abstained: Flags | None) -> Fused:
+    """A member that abstains has no vote, unless all do. A tie goes to the higher mean, then to class order."""
+    chosen = (members.argmax(2)[..., None] == np.arange(members.shape[2])) & (members > 0)
+    if abstained is not None:
+        voted = chosen & ~abstained[..., None]
+        chosen = np.where(voted.any((1, 2), keepdims=True), voted, chosen)
+    votes = chosen.sum(1, dtype=np.float32)
+    # The mean is worth less than one vote, so it orders only classes whose votes are equal.
+    return Fused(_shares(votes), floored_log(_shares(members.sum(1)) + votes))
 
 
-def _votes(members: Floats) -> Floats:
-    """A member that abstains has no vote, unless all do."""
-    speaks = has_opinion(members)
-    voters = speaks | ~speaks.any(1, keepdims=True)
-    chosen = members.argmax(2)[..., None] == np.arange(members.shape[2])
-    votes: Floats = (chosen & (members > 0) & voters[..., None]).sum(1, dtype=np.float32)
-    return votes
-
-
-def _majority(members: Floats) -> Floats:
-    return _shares(_votes(members))
-
-
-_RULES: dict[FusionRule, Callable[[Floats], Floats]] = {"product": _product, "mean": _mean, "majority": _majority}
+_RULES: dict[FusionRule, Callable[[Floats, Flags | None], Fused]] = {
+    "product": _product,
+    "mean": _mean,
+    "majority": _majority,
+}
 
 
 def check_rule(rule: str) -> FusionRule:
@@ -74,20 +74,5 @@ def check_rule(rule: str) -> FusionRule:
     return rule
 
 
-def fuse(members: Floats, rule: FusionRule) -> Floats:
-    """`[N,C]`: the rule's raw probabilities."""
-    return _RULES[rule](members)
-
-
-def evidence(members: Floats, rule: FusionRule) -> Floats:
-    """`[N,C]`: the logits that a temperature calibrates. They rank the classes as the rule does, ties broken."""
-    if rule == "product":
-        return _log_product(members)
-    # The mean probability is worth less than one vote, so it orders only classes whose votes are equal.
-    return floored_log(_mean(members) + _votes(members) if rule == "majority" else fuse(members, rule))
-
-
-def fused_labels(members: Floats, rule: FusionRule) -> Indices:
-    """`[N]`: the rule's class. A tied vote goes to the higher mean probability, then to class order."""
-    labels: Indices = evidence(members, rule).argmax(1)
-    return labels
+def fuse(members: Floats, rule: FusionRule, abstained: Flags | None = None) -> Fused:
+    return _RULES[rule](members, abstained)

@@ -1,102 +1,192 @@
-"""One answer for an image that took several windows."""
+"""One answer for each image, from the answers for its windows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from histovote.arrays import Flags, Floats, Indices
 from histovote.imaging.windows import Windows
-from histovote.model.fusion import has_opinion
+from histovote.model.card import Card
+from histovote.model.ood.reasons import REASONS, WRONG_SCALE
 from histovote.model.scores import Scores
-from histovote.model.trust import Trust
-from histovote.model.verdicts import Judgement, decide
-from histovote.names import FusionRule
+from histovote.model.verdicts import Judgement, judge, plausible_sets
+from histovote.names import FUSION_RULES, FusionRule
+from histovote.runtime.rows import take
 
 APART = 0.75
 """Windows this share of a side apart show different tissue. Closer ones are views of one tile."""
 
 UNIFORM = 0.9
-"""A region is `mixed` unless one class has more than this share of it."""
+"""A region is `mixed` unless one class has more than this share of its tissue."""
+
+MIN_READ = 0.9
+"""An image is `confident` only if this share of its tissue was not rejected."""
 
 MIN_FOREIGN = 0.1
 """The least share of an image that can get all of it rejected, so that a speck on bare glass does not."""
 
+GLASS_CLASSES = frozenset({"empty", "background", "back", "glass", "blank"})
+"""The names of a class for glass. Under any other name, only windows that look blank count as glass."""
+
+_MAY_BE_TISSUE = ("blur", "unfamiliar")
+
 
 @dataclass(frozen=True, eq=False)
-class Region:
-    """What an image holds, when it is large enough to have parts."""
+class ImageAnswers:
+    """A table with one row an image."""
 
+    probabilities: Floats
+    """`[N,C]`, calibrated."""
+    labels: Indices
+    """The likeliest class, of mixed and rejected images too."""
+    plausible: Flags | None
+    verdicts: NDArray[np.str_]
+    reasons: list[str | None]
+    """A sentence, where an image is rejected, or is not `confident` for a reason that its probabilities don't show."""
+    raw: Floats
+    """`[N,M+R,C]`: each member's raw probabilities, and then each fusion rule's."""
+    raw_labels: Indices
+    abstained: Flags
+    """`[N,M]`: whether the member abstained on every window."""
     composition: Floats
-    rejected_share: float
+    """`[N,C]`: each class's share of a region's windows that were not rejected. NaN for a smaller image."""
+    rejected_shares: NDArray[np.float64]
+    """NaN for a smaller image."""
+
+
+def judge_windows(card: Card, images: Sequence[Windows], scores: Scores, rule: FusionRule) -> Judgement:
+    """Each window's answer. None is `confident` in an image whose scale was assumed and looks wrong."""
+    if sum(map(len, images)) != len(scores):
+        raise ValueError(f"{len(scores)} scores don't match the images' windows")
+    windows = judge(scores, rule, card.trust)
+    if scores.wrong_scale is not None and scores.wrong_scale.any():
+        counts = np.array([len(image) for image in images])
+        tissue = ~scores.blank & (scores.rejections == 0)
+        starts = counts.cumsum() - counts
+        wrong, marked = (
+            np.add.reduceat(flags, starts, dtype=np.intp) for flags in (scores.wrong_scale & tissue, tissue)
+        )
+        assumed = np.array([image.mpp_source == "assumed" for image in images])
+        doubted = np.repeat(assumed & (wrong > 0) & (2 * wrong >= marked), counts) & tissue
+        windows = replace(
+            windows,
+            verdicts=np.where(doubted, "uncertain", windows.verdicts),
+            reasons=np.where(doubted, "scale", windows.reasons),
+        )
+    return windows
+
+
+def answer_images(
+    card: Card, images: Sequence[Windows], scores: Scores, rule: FusionRule, windows: Judgement | None = None
+) -> ImageAnswers:
+    """`scores` holds the images' windows, one image after another. `windows` is `judge_windows` of the same."""
+    windows = windows or judge_windows(card, images, scores, rule)
+    fused = [scores.fused(each) for each in FUSION_RULES]
+    each_window = ImageAnswers(
+        windows.probabilities,
+        windows.labels,
+        windows.plausible,
+        windows.verdicts,
+        [_SENTENCES[code] for code in windows.reasons.tolist()],
+        np.concatenate([scores.members, *(each.probabilities[:, None] for each in fused)], axis=1),
+        np.column_stack([scores.members.argmax(2), *(each.logits.argmax(1) for each in fused)]),
+        np.zeros(scores.members.shape[:2], np.bool_) if scores.abstained is None else scores.abstained,
+        np.full_like(windows.probabilities, np.nan),
+        np.full(len(scores), np.nan),
+    )
+    if len(scores) == len(images):
+        return each_window
+    counts = np.array([len(image) for image in images])
+    starts = counts.cumsum() - counts
+    answers = take(each_window, starts)
+    glass_classes = np.array([name.lower() in GLASS_CLASSES for name in card.classes])
+    for row in np.flatnonzero(counts > 1).tolist():
+        own = slice(starts[row], starts[row] + counts[row])
+        image = _Image(take(each_window, own), windows.reasons[own], scores.blank[own], glass_classes)
+        _pool(answers, row, image, _is_region(images[row]))
+        if answers.verdicts[row] != "rejected":
+            sets = plausible_sets(
+                answers.probabilities[[row]], answers.labels[[row]], scores.cascaded[own][:1], rule, card.trust
+            )
+            _decide(answers, row, image, None if sets is None else sets[0], _is_region(images[row]))
+    return answers
+
+
+_SENTENCES = {code: sentence or None for code, sentence in REASONS.items()} | {"scale": WRONG_SCALE}
+
+
+class _Image:
+    """One image's windows, sorted into glass, tissue that was read, and tissue that was not."""
+
+    def __init__(self, windows: ImageAnswers, codes: NDArray[np.str_], blank: Flags, glass_classes: Flags) -> None:
+        self.windows, self.codes = windows, codes
+        self.rejected: Flags = windows.verdicts == "rejected"
+        self.confident: Flags = windows.verdicts == "confident"
+        called_glass = glass_classes[windows.labels]
+        # The inside of a fat cell is blank too. Only a model with a class for glass can tell the two apart.
+        glass = np.where(self.confident & glass_classes.any(), called_glass, blank)
+        self.unread: Flags = self.rejected & ~blank
+        self.tissue: Flags = ~self.rejected & ~glass & ~called_glass
+        self.marked: Flags = ~blank
 
     @property
-    def mixed(self) -> bool:
-        return bool(self.composition.max() <= np.float32(UNIFORM))
+    def rejection(self) -> str | None:
+        """The commonest reason, if the image as a whole is rejected. Glass would outvote the text on a page."""
+        unread = self.unread.sum()
+        mostly = unread > self.marked.sum() / 2 and unread >= MIN_FOREIGN * len(self.codes)
+        no_tissue_read = not self.tissue.any() and np.isin(self.codes[self.unread], _MAY_BE_TISSUE).any()
+        if not (self.rejected.all() or mostly or no_tissue_read):
+            return None
+        codes = self.codes[self.unread if unread else self.rejected].tolist()
+        return max(REASONS, key=codes.count)
 
 
-@dataclass(frozen=True, eq=False)
-class Pooled:
-    """One row an image."""
-
-    judgement: Judgement
-    raw: Floats
-    raw_labels: Indices
-    opinions: Flags
-    """`[N,M]`: whether each member had one, on any window."""
-    regions: list[Region | None]
-
-
-def pool_windows(
-    images: Sequence[Windows],
-    scores: Scores,
-    tiles: Judgement,
-    raw: Floats,
-    raw_labels: Indices,
-    rule: FusionRule,
-    trust: Trust | None,
-) -> Pooled:
-    """Average each image's windows, leaving out the rejected ones unless the whole image is rejected."""
-    counts = np.array([len(windows) for windows in images])
-    starts = counts.cumsum() - counts
-    probabilities, labels, rejections = tiles.probabilities[starts], tiles.labels[starts], scores.rejections[starts]
-    means, mean_labels = raw[starts], raw_labels[starts]
-    speaks = has_opinion(scores.members)
-    opinions = speaks[starts]
-    regions: list[Region | None] = [None] * len(images)
-    for image in np.flatnonzero(counts > 1).tolist():
-        rows = np.arange(starts[image], starts[image] + counts[image])
-        rejected = scores.rejections[rows] > 0
-        if _is_foreign(rejected, scores.blank[rows]):
-            marked = rejected & ~scores.blank[rows]
-            rejections[image] = np.bincount(scores.rejections[rows[marked if marked.any() else rejected]]).argmax()
-        else:
-            rejections[image], rows = 0, rows[~rejected]
-        probabilities[image] = tiles.probabilities[rows].mean(0)
-        labels[image] = probabilities[image].argmax()
-        # Dividing by the sum averages a member over just the windows that it ran on.
-        sums = raw[rows].sum(0)
-        means[image] = sums / np.maximum(sums.sum(1, keepdims=True), 1e-6)
-        mean_labels[image] = _break_ties(means[image], probabilities[image])
-        opinions[image] = speaks[rows].any(0)
-        if _has_parts(images[image]):
-            shares = np.bincount(tiles.labels[rows], minlength=probabilities.shape[1]) / len(rows)
-            regions[image] = Region(shares.astype(np.float32), float(rejected.mean()))
-    judgement = decide(probabilities, labels, rejections, scores.cascaded[starts], rule, trust)
-    return Pooled(judgement, means, mean_labels, opinions, regions)
+def _pool(answers: ImageAnswers, row: int, image: _Image, is_region: bool) -> None:
+    """Average the windows of tissue: or those of glass where there is none, or all where the image is rejected."""
+    windows, rejection, read = image.windows, image.rejection, ~image.rejected
+    pooled = np.ones_like(read) if rejection else image.tissue if image.tissue.any() else read
+    probabilities = answers.probabilities[row] = windows.probabilities[pooled].mean(0)
+    votes = np.bincount(windows.labels[pooled], minlength=len(probabilities))
+    answers.labels[row] = _likeliest(votes if is_region else votes > 0, probabilities)
+    # Dividing by the sum averages a member over just the windows that it ran on.
+    sums = windows.raw[pooled].sum(0)
+    answers.raw[row] = sums / np.maximum(sums.sum(1, keepdims=True), 1e-6)
+    answers.raw_labels[row] = _likeliest(answers.raw[row], probabilities)
+    answers.abstained[row] = windows.abstained[pooled].all(0)
+    answers.verdicts[row], answers.reasons[row] = ("rejected", REASONS[rejection]) if rejection else ("uncertain", None)
+    if is_region:
+        answers.rejected_shares[row] = image.rejected.mean()
+        if not rejection:
+            answers.composition[row] = np.bincount(windows.labels[read], minlength=len(votes)) / read.sum()
 
 
-def _is_foreign(rejected: Flags, blank: Flags) -> bool:
-    """Glass has no say: it would outvote the text on a page, or the tissue on a slide."""
-    foreign = (rejected & ~blank).sum()
-    return bool(rejected.all() or (foreign > (~blank).sum() / 2 and foreign >= MIN_FOREIGN * len(rejected)))
+def _decide(answers: ImageAnswers, row: int, image: _Image, plausible: Flags | None, is_region: bool) -> None:
+    """The verdict of an image that is not rejected. A mean hides a small focus, so each window has a say too."""
+    windows, label = image.windows, answers.labels[row]
+    other = image.tissue & (windows.labels != label)
+    if plausible is not None and windows.plausible is not None and answers.plausible is not None:
+        plausible[windows.labels[other & ~windows.plausible[:, label]]] = True
+        answers.plausible[row] = plausible
+    read, unread = image.tissue.sum(), image.unread.sum()
+    if (image.codes == "scale").any():
+        answers.reasons[row] = WRONG_SCALE
+    elif read < MIN_READ * (read + unread) - 1e-9:
+        share = f"{unread / (read + unread):.0%} of its tissue" if read else "A mark on the glass"
+        answers.reasons[row] = f"{share} could not be read."
+    if is_region and ((other & image.confident).any() or (other.any() and read - other.sum() <= UNIFORM * read + 1e-9)):
+        answers.verdicts[row] = "mixed"
+    elif plausible is not None and plausible.sum() == 1 and not answers.reasons[row]:
+        answers.verdicts[row] = "confident"
 
 
-def _has_parts(windows: Windows) -> bool:
+def _is_region(windows: Windows) -> bool:
     height, width = windows.field
     return bool(np.ptp(windows.tops) >= APART * height or np.ptp(windows.lefts) >= APART * width)
 
 
-def _break_ties(shares: Floats, probabilities: Floats) -> Indices:
-    labels: Indices = np.where(shares == shares.max(1, keepdims=True), probabilities, -1).argmax(1)
+def _likeliest(shares: NDArray[np.generic], probabilities: Floats) -> Indices:
+    """The class with the largest share. A tie goes to the higher probability."""
+    labels: Indices = np.where(shares == shares.max(-1, keepdims=True), probabilities, -1).argmax(-1)
     return labels

@@ -19,7 +19,7 @@ class MemberVote(Vote):
     """One member's raw answer."""
 
     abstained: bool
-    """It gave every class about the same probability, so its label means nothing and `majority` leaves it out."""
+    """It was trained to abstain on unfamiliar colours, and did: its label means nothing, and `majority` ignores it."""
 
 
 class Scale(Record):
@@ -86,7 +86,7 @@ class Result(Record):
     grid: Grid | None = None
     """Only on request."""
     reason: str | None = None
-    """Why the image was rejected."""
+    """Why the image was rejected. Or why it is not `confident`: part of it is unread, or its scale looks wrong."""
     error: Failure | None = None
 
 

@@ -1,18 +1,24 @@
 """What the members say of some tiles, before any fusion rule is chosen."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from histovote.arrays import Flags, Floats, Indices
+from histovote.model.card import Card
+from histovote.model.fusion import Fused, fuse
+from histovote.names import FusionRule
+from histovote.runtime.rows import take
+
+_LEAST_OPINION = 1.04
+"""A member that can abstain has done so unless its highest probability is over this many times its lowest."""
 
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """One row a tile. Slice it with `[]`, and join slices with `Scores.join`."""
+    """A table with one row a tile."""
 
     members: Floats
     """`[N,M,C]` probabilities. A member that the cascade spared has a row of zeros."""
@@ -22,21 +28,30 @@ class Scores:
     """Which tiles show nothing but glass."""
     cascaded: Flags
     """Which tiles went through the cascade."""
+    abstained: Flags | None = None
+    """`[N,M]`. None for a model with no member that abstains."""
+    wrong_scale: Flags | None = None
+    """Which tiles look more or less magnified than the model's. None for a model with no such check."""
 
     def __len__(self) -> int:
         return len(self.members)
 
     def __getitem__(self, rows: slice | Indices | Flags) -> Self:
-        return type(self)(self.members[rows], self.rejections[rows], self.blank[rows], self.cascaded[rows])
+        return take(self, rows)
 
-    @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
-        if len(parts) == 1:
-            return parts[0]
-        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+    def fused(self, rule: FusionRule) -> Fused:
+        return fuse(self.members, rule, self.abstained)
 
     @property
     def alone(self) -> Flags:
         """Which tiles the cascade's first member answered alone."""
         alone: Flags = self.cascaded & ~self.members[:, -1].any(1)
         return alone
+
+
+def find_abstentions(card: Card, members: Floats) -> Flags | None:
+    """Only the card says which members can abstain: any other that gives every class the same is just unsure."""
+    if not any(able := [member.abstains for member in card.members]):
+        return None
+    flat: Flags = members.max(2) <= _LEAST_OPINION * members.min(2)
+    return flat & able

@@ -1,8 +1,10 @@
-"""Running the members on tiles, all of them or as a cascade, and screening the tiles as they pass."""
+"""Running the members on tiles, all of them or as a cascade, with the out-of-distribution tests."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,117 +15,116 @@ from histovote.model.card import Card
 from histovote.model.fusion import floored_log, softmax
 from histovote.model.ood.image_stats import ImageStats, image_stats
 from histovote.model.ood.rejection import probe_scores, read_probes, reject, stain_penalty
-from histovote.model.scores import Scores
+from histovote.model.ood.scale import wrong_scale
+from histovote.model.scores import Scores, find_abstentions
 from histovote.model.trust import Cascade, Rejection
+from histovote.runtime.cpu import Outputs
 from histovote.runtime.engine import Engine
-from histovote.runtime.threads import pool
+from histovote.runtime.rows import join, take
+from histovote.runtime.threads import spread
 
-
-@dataclass(frozen=True, eq=False)
-class Reading:
-    """What some members made of some tiles."""
-
-    probabilities: Floats
-    """`[N,M,C]`"""
-    features: dict[int, Floats]
-    """By each member's place in the card, for those that have probes."""
-    maps: dict[int, Floats]
-    """Likewise `[N,h,w,C]` class maps, where they were asked for and the graph has them."""
+ClassMaps = dict[int, Floats]
+"""`[N,h,w,C]` for each member that has them, by its place in the card."""
 
 
 class Scorer:
-    """Turns tiles into `Scores`, as a card says."""
+    """Turns tiles, or the members' outputs for them, into `Scores`, as a card says."""
 
-    def __init__(self, engine: Engine, folder: Path, card: Card) -> None:
-        self.engine = engine
+    def __init__(self, folder: Path, card: Card) -> None:
         self._card = card
         self._cascade = card.trust and card.trust.cascade
+        self._scale = card.trust and card.trust.scale
         self._rejection = (card.trust and card.trust.rejection) or Rejection()
         self._probes = read_probes(folder / self._rejection.probes.file) if self._rejection.probes else {}
+        self._scale_probes = read_probes(folder / self._scale.file) if self._scale else {}
+        self._outputs = ("probabilities", "features") if self._probes else ("probabilities",)
 
-    def score(self, tiles: Pixels, cascade: bool) -> Scores:
+    def score(self, engine: Engine, tiles: Pixels, cascade: bool = False) -> Scores:
         if cascade and self._cascade:
-            return self._score_in_turn(*self._prepare(tiles), self._cascade)
-        stained = self._stain(tiles)
-        # An idle thread measures the looks while the members run.
-        measuring = pool().submit(image_stats, tiles)
-        reading = self._read(stained, range(len(self._card.members)))
-        return self._score_together(reading, image_stats(tiles) if measuring.cancel() else measuring.result())
+            return self._score_in_turn(engine, tiles, self._cascade)
+        return self.from_outputs(*self._run(engine, self._normalised(tiles), tiles, None, self._outputs))
 
-    def score_with_maps(self, tiles: Pixels) -> tuple[Scores, dict[int, Floats]]:
-        tiles, stats = self._prepare(tiles)
-        reading = self._read(tiles, range(len(self._card.members)), "class_maps")
-        return self._score_together(reading, stats), reading.maps
+    def score_with_maps(self, engine: Engine, tiles: Pixels) -> tuple[Scores, ClassMaps]:
+        outputs, stats = self._run(engine, self._normalised(tiles), tiles, None, (*self._outputs, "class_maps"))
+        maps = {number: output["class_maps"] for number, output in enumerate(outputs) if "class_maps" in output}
+        return self.from_outputs(outputs, stats), maps
 
-    def survey(self, tiles: Pixels) -> tuple[Scores, Flags]:
-        """Every member's scores, and which tiles the first finds familiar: what a cascade is fitted on."""
-        tiles, stats = self._prepare(tiles)
-        reading = self._read(tiles, range(len(self._card.members)))
-        return self._score_together(reading, stats), self._is_familiar(reading, stats)
+    def from_outputs(self, outputs: Sequence[Outputs], stats: ImageStats) -> Scores:
+        """Scores from every member's outputs, or from the first member's where the cascade stopped at it."""
+        members = np.zeros((len(stats.blank), len(self._card.members), len(self._card.classes)), np.float32)
+        for number, output in enumerate(outputs):
+            members[:, number] = output["probabilities"]
+        features = {number: output["features"] for number, output in enumerate(outputs) if number in self._probes}
+        # The cascade stops only at tiles that have passed the first member's own probes.
+        probed = self._probes and len(outputs) == len(self._card.members)
+        return Scores(
+            members,
+            reject(stats, probe_scores(self._probes, features) if probed else None, self._rejection),
+            stats.blank,
+            np.zeros_like(stats.blank),
+            find_abstentions(self._card, members),
+            self._wrong_scale(stats, features),
+        )
 
-    def check_probes(self, tiles: Pixels) -> None:
+    def check_probes(self, engine: Engine) -> None:
         """Raise ModelError unless the probes fit the members' features."""
-        if not (probes := self._rejection.probes):
-            return
-        outputs = self.engine.run(tiles)
-        kinds = max((weights.shape[-1:] for weights in self._probes.values()), default=())
-        wanted = {n: (out["features"].shape[1] + 1, *kinds) for n, out in enumerate(outputs) if "features" in out}
-        found = {member: weights.shape for member, weights in self._probes.items()}
-        if not found or found != wanted or (probes.first_limit is not None and 0 not in found):
-            raise ModelError("self_test_failed", f"The probes in {probes.file} don't fit the members' features.")
+        side = self._card.tile_size
+        for probes, loaded in ((self._rejection.probes, self._probes), (self._scale, self._scale_probes)):
+            if not probes:
+                continue
+            outputs = engine.run(np.zeros((1, side, side, 3), np.uint8))
+            kinds = max((weights.shape[-1:] for weights in loaded.values()), default=())
+            wanted = {n: (out["features"].shape[1] + 1, *kinds) for n, out in enumerate(outputs) if "features" in out}
+            found = {member: weights.shape for member, weights in loaded.items()}
+            if not found or found != wanted or (probes.first_limit is not None and 0 not in found):
+                raise ModelError("self_test_failed", f"The probes in {probes.file} don't fit the members' features.")
 
-    def _prepare(self, tiles: Pixels) -> tuple[Pixels, ImageStats]:
-        # Looks come from the tiles as they were, since normalising paints anything in H&E's colours.
-        return self._stain(tiles), image_stats(tiles)
-
-    def _stain(self, tiles: Pixels) -> Pixels:
+    def _normalised(self, tiles: Pixels) -> Pixels:
         side = self._card.tile_size
         if tiles.dtype != np.uint8 or tiles.shape[1:] != (side, side, 3):
             raise InputError("bad_pixels", f"Tiles must be uint8 [N,{side},{side},3], not {tiles.dtype} {tiles.shape}.")
         return normalise(tiles, self._card.stain) if self._card.stain else tiles
 
-    def _score_together(self, reading: Reading, stats: ImageStats) -> Scores:
-        outlier_scores = probe_scores(self._probes, reading.features) if self._probes else None
-        rejections = reject(stats, outlier_scores, self._rejection)
-        return Scores(reading.probabilities, rejections, stats.blank, np.zeros_like(stats.blank))
+    def _run(
+        self, engine: Engine, normalised: Pixels, tiles: Pixels, members: Sequence[int] | None, outputs: Sequence[str]
+    ) -> tuple[list[Outputs], ImageStats]:
+        """Statistics are of the tiles as they came, since normalising paints anything in H&E's colours."""
+        steps: list[Callable[[], Any]] = [
+            partial(engine.run, normalised, members, outputs),
+            partial(image_stats, tiles),
+        ]
+        found, stats = spread(operator.call, steps)
+        return found, stats
 
-    def _score_in_turn(self, tiles: Pixels, stats: ImageStats, cascade: Cascade) -> Scores:
-        first = self._read(tiles, [0])
-        members = np.zeros((len(tiles), len(self._card.members), len(self._card.classes)), np.float32)
-        members[:, :1] = first.probabilities
-        sure = sureness(members[:, 0], cascade.temperature) >= cascade.sure
-        outlier_scores = np.full(len(tiles), -np.inf, np.float32)
-        if len(rest := np.flatnonzero(~(sure & self._is_familiar(first, stats)))):
-            others = self._read(tiles[rest], range(1, len(self._card.members)))
-            members[rest, 1:] = others.probabilities
-            if self._probes:
-                features = {member: values[rest] for member, values in first.features.items()} | others.features
-                outlier_scores[rest] = probe_scores(self._probes, features)
-        return Scores(
-            members, reject(stats, outlier_scores, self._rejection), stats.blank, np.ones(len(tiles), np.bool_)
-        )
+    def _score_in_turn(self, engine: Engine, tiles: Pixels, cascade: Cascade) -> Scores:
+        normalised = self._normalised(tiles)
+        first, stats = self._run(engine, normalised, tiles, [0], self._outputs)
+        sure = top_probability(first[0]["probabilities"], cascade.temperature) >= cascade.sure
+        stopped = sure & self._first_accepts(first[0], stats)
+        scores = self.from_outputs(first, stats)
+        if len(rest := np.flatnonzero(~stopped)):
+            others = engine.run(normalised[rest], range(1, len(self._card.members)), self._outputs)
+            full = self.from_outputs([take(first[0], rest), *others], take(stats, rest))
+            rows = np.arange(len(tiles))
+            rows[rest] = len(tiles) + np.arange(len(rest))
+            scores = join([scores, full])[rows]
+        scores.cascaded[:] = True
+        return scores
 
-    def _is_familiar(self, reading: Reading, stats: ImageStats) -> Flags:
-        familiar: Flags = reject(stats, None, self._rejection) == 0
+    def _first_accepts(self, first: Outputs, stats: ImageStats) -> Flags:
+        accepted: Flags = reject(stats, None, self._rejection) == 0
         if self._rejection.probes and (limit := self._rejection.probes.first_limit) is not None:
-            outlier_scores = probe_scores(self._probes, {0: reading.features[0]}) + stain_penalty(
-                stats, self._rejection
-            )
-            familiar &= stats.blank | (outlier_scores <= limit)
-        return familiar
+            score = probe_scores(self._probes, {0: first["features"]}) + stain_penalty(stats, self._rejection)
+            accepted &= stats.blank | (score <= limit)
+        return accepted
 
-    def _read(self, tiles: Pixels, members: Sequence[int], *more: str) -> Reading:
-        outputs = self.engine.run(tiles, members, ("probabilities", "features")[: 2 if self._probes else 1] + more)
-        features = {
-            member: output["features"]
-            for member, output in zip(members, outputs, strict=True)
-            if member in self._probes
-        }
-        maps = {member: out["class_maps"] for member, out in zip(members, outputs, strict=True) if "class_maps" in out}
-        return Reading(np.stack([output["probabilities"] for output in outputs], axis=1), features, maps)
+    def _wrong_scale(self, stats: ImageStats, features: Mapping[int, Floats]) -> Flags | None:
+        if not self._scale:
+            return None
+        return wrong_scale(stats, self._scale_probes, features, self._scale) if features else np.zeros_like(stats.blank)
 
 
-def sureness(probabilities: Floats, temperature: float) -> Floats:
+def top_probability(probabilities: Floats, temperature: float) -> Floats:
     """`[N]`: one member's calibrated probability of its likeliest class."""
     highest: Floats = softmax(floored_log(probabilities) / np.float32(temperature)).max(1)
     return highest

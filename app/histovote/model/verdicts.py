@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histovote.arrays import Flags, Floats, Indices
-from histovote.model.fusion import evidence, floored_log, fuse, softmax
+from histovote.model.fusion import floored_log, softmax
 from histovote.model.ood.reasons import REASON_CODES
 from histovote.model.scores import Scores
 from histovote.model.trust import Trust
@@ -34,8 +34,8 @@ class Judgement:
 def calibrated(scores: Scores, rule: FusionRule, trust: Trust | None) -> Floats:
     """`[N,C]`: the rule's probabilities at its temperature, or the first member's at its own where it ran alone."""
     if trust is None:
-        return fuse(scores.members, rule)
-    logits = evidence(scores.members, rule) / np.float32(trust.rules[rule].temperature)
+        return scores.fused(rule).probabilities
+    logits = scores.fused(rule).logits / np.float32(trust.rules[rule].temperature)
     if trust.cascade and scores.cascaded.any():
         alone = scores.alone
         logits[alone] = floored_log(scores.members[alone, 0]) / np.float32(trust.cascade.temperature)
@@ -45,25 +45,22 @@ def calibrated(scores: Scores, rule: FusionRule, trust: Trust | None) -> Floats:
 def judge(scores: Scores, rule: FusionRule, trust: Trust | None) -> Judgement:
     """Judge each tile on its own."""
     probabilities = calibrated(scores, rule, trust)
-    labels = (probabilities if trust else evidence(scores.members, rule)).argmax(1)
-    return decide(probabilities, labels, scores.rejections, scores.cascaded, rule, trust)
-
-
-def decide(
-    probabilities: Floats,
-    labels: Indices,
-    rejections: NDArray[np.uint8],
-    cascaded: Flags,
-    rule: FusionRule,
-    trust: Trust | None,
-) -> Judgement:
-    """The sets and verdicts for probabilities that are already calibrated."""
-    plausible = None
+    labels = (probabilities if trust else scores.fused(rule).logits).argmax(1)
+    plausible = plausible_sets(probabilities, labels, scores.cascaded, rule, trust)
     verdicts = np.zeros(len(labels), np.intp)
-    if trust and (threshold := trust.rules[rule].threshold) is not None:
-        thresholds = np.where(cascaded, trust.rules[rule].cascade_threshold or 0.0, threshold)
-        plausible = probabilities >= thresholds[:, None]
-        plausible[np.arange(len(labels)), labels] = True
+    if plausible is not None:
         verdicts[plausible.sum(1) == 1] = 1
-    verdicts[rejections > 0] = 2
-    return Judgement(probabilities, labels, plausible, _VERDICTS[verdicts], _REASONS[rejections])
+    verdicts[scores.rejections > 0] = 2
+    return Judgement(probabilities, labels, plausible, _VERDICTS[verdicts], _REASONS[scores.rejections])
+
+
+def plausible_sets(
+    probabilities: Floats, labels: Indices, cascaded: Flags, rule: FusionRule, trust: Trust | None
+) -> Flags | None:
+    """`[N,C]`: the conformal sets for calibrated probabilities, if the model has them. Each holds its label."""
+    if not trust or (threshold := trust.rules[rule].threshold) is None:
+        return None
+    thresholds = np.where(cascaded, trust.rules[rule].cascade_threshold or 0.0, threshold)
+    plausible: Flags = probabilities >= thresholds[:, None]
+    plausible[np.arange(len(labels)), labels] = True
+    return plausible

@@ -66,9 +66,7 @@ def why_no_gpu() -> str | None:
 def load_libraries() -> None:
     """Load the CUDA libraries, from pip's packages or the system. Only making a session shows whether they work."""
     if PROVIDER not in onnxruntime.get_available_providers():
-        raise RuntimeError(
-            "this ONNX Runtime has no CUDA. Uninstall onnxruntime, then reinstall onnxruntime-gpu"
-        )
+        raise RuntimeError("this ONNX Runtime has no CUDA. Uninstall onnxruntime, then reinstall onnxruntime-gpu")
     # It prints, and that would end up among the results of `histovote predict`.
     with contextlib.redirect_stdout(io.StringIO()):
         onnxruntime.preload_dlls()

@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -49,11 +50,23 @@ def _read(path: Path) -> str:
         return ""
 
 
+_thread = threading.local()
+
+
+def _join_pool() -> None:
+    _thread.in_pool = True
+
+
+def in_pool() -> bool:
+    """Whether the caller is one of the pool's threads."""
+    return hasattr(_thread, "in_pool")
+
+
 class Pool(ThreadPoolExecutor):
     """Runs tasks, and lends its idle threads to `spread`."""
 
     def __init__(self, threads: int) -> None:
-        super().__init__(threads, thread_name_prefix="histovote")
+        super().__init__(threads, thread_name_prefix="histovote", initializer=_join_pool)
         self._unfinished: set[Future[Any]] = set()
 
     def submit(self, function: Callable[..., Answer], /, *arguments: Any, **keywords: Any) -> Future[Answer]:

@@ -67,6 +67,7 @@ class Reservation:
         self._tiles = 0
         self._images = 0
         self._windows = 0
+        self._pixels = 0
 
     def add_bytes(self, size: int) -> None:
         with self._admission.lock:
@@ -88,7 +89,9 @@ class Reservation:
         self._hold_tiles(0)
 
     def expect_pixels(self, pixels: int) -> None:
-        """Hold a place for large images that have yet to be decoded, so that any refusal comes before that work."""
+        """Hold a place for a large image that has yet to be decoded, so that any refusal comes before that work."""
+        with self._admission.lock:
+            pixels = self._pixels = self._pixels + pixels
         if pixels > MAX_REGION_PIXELS:
             raise _too_much(f"{MAX_REGION_PIXELS // 10**6:,} megapixels")
         self._hold_tiles(pixels // _TILE_PIXELS)

@@ -3,35 +3,36 @@
 import asyncio
 import logging
 import time
-from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
+from functools import partial
 
 from starlette.requests import Request
 
-from histovote.arrays import Pixels
-from histovote.errors import InputError
+from histovote.imaging.picture import Header
+from histovote.imaging.windows import Windows
 from histovote.model.integrity import self_test
 from histovote.model.model import Model
-from histovote.model.results import Result, failed
+from histovote.model.result_dicts import ResultDict, with_failures
 from histovote.registry import Registry
+from histovote.runtime.jobs import Finish, Finished, Input, Job, Prepare, Queue
+from histovote.runtime.pipeline import pipeline
+from histovote.runtime.rows import Table
 from histovote.service.admission import Admission, Reservation
-from histovote.service.batcher import Batcher
-from histovote.service.images import Job, Options
+from histovote.service.errors import HttpError
 from histovote.service.middleware import add_log_fields
 from histovote.service.model_cache import ModelCache
 from histovote.service.model_loader import ModelLoader
-from histovote.service.monitoring.logs import log
+from histovote.service.monitoring.logs import log, traceback_fields
 from histovote.service.monitoring.metrics import Metrics
-from histovote.service.regions import Regions, count_pixels
+from histovote.service.options import Options
 from histovote.service.settings import MB, Settings
 from histovote.service.uploads import declared_length, while_connected
 
 _GPU_CHECK_SECONDS = 10
 _HUNG_SECONDS = 60
-
-Named = tuple[str | None, bytes | Pixels]
-"""An image, encoded or not, after its name."""
+_GRID_BYTES = 2000
+"""About what one window of a grid holds until the answer is sent."""
 
 
 class Service:
@@ -43,11 +44,9 @@ class Service:
         self.admission = Admission(settings.queue_mb * MB, settings.queue_tiles)
         loader = ModelLoader(self.registry, settings.device, self.metrics)
         self.models = ModelCache(loader, settings.ref, settings.model_memory_mb * MB, self.metrics)
-        self.batcher = Batcher(self.models.default.device, self.metrics)
-        self.regions = Regions()
         self.stopping = False
         self.needs_self_test = False
-        """Set when inference fails outside the batcher, to have the device tested."""
+        """Set when inference fails, to have the device tested."""
         self._fault: str | None = None
         self.metrics.queue_tiles.set_function(lambda: self.admission.tiles.used)
         self.metrics.queue_bytes.set_function(lambda: self.admission.bytes.used)
@@ -74,50 +73,53 @@ class Service:
             yield model
 
     async def classify(
-        self, model: Model, images: Sequence[Named], options: Options, reservation: Reservation
-    ) -> list[Result]:
+        self, model: Model, images: Sequence[Input], options: Options, reservation: Reservation
+    ) -> list[ResultDict]:
         """A result for each image, in order."""
-        job = Job(model, ((index, *image) for index, image in enumerate(images)), options, reservation)
-        results = sorted(await self.batcher.run(job), key=lambda result: result.index)
-        regions = deque(
-            (index, name, data)
-            for index, ((name, data), result) in enumerate(zip(images, results, strict=True))
-            if result.error and result.error.code == "too_large" and isinstance(data, bytes)
-        )
-        if regions:
-            for result in await self._classify_regions(model, regions, options, reservation):
-                results[result.index] = result
+
+        def prepare(_: int, header: Header) -> Windows:
+            windows = model.prepare(header, options.mpp)
+            if options.grid:
+                reservation.add_bytes(len(windows) * _GRID_BYTES)
+            return windows
+
+        queue = Queue(model.stage(options.cascade), on_batch=partial(self.metrics.count_batch, model.card))
+        finish = model.result_builder(options.fusion, options.grid)
+        results = with_failures(await self.run(queue, images, prepare, finish, reservation))
         self.metrics.count_results(model.card, results)
         return results
 
-    async def _classify_regions(
-        self, model: Model, regions: deque[tuple[int, str | None, bytes]], options: Options, reservation: Reservation
-    ) -> list[Result]:
-        """Two at a time, so that one is decoded while the other is scored."""
-        reservation.expect_pixels(await asyncio.to_thread(count_pixels, [data for _, _, data in regions]))
-        results: list[Result] = []
+    async def run(
+        self, queue: Queue, images: Sequence[Input], prepare: Prepare, finish: Finish[Table], reservation: Reservation
+    ) -> Finished[Table]:
+        """Send a request's images through the pipeline, and charge the request for their pixels and windows."""
 
-        async def classify(index: int, name: str | None, data: bytes) -> list[Result]:
-            try:
-                async with self.regions.decode(data, reservation) as picture:
-                    return await self.batcher.run(Job(model, [(index, name, picture)], options, reservation))
-            except InputError as error:
-                return [failed(index, name, error)]
+        def charged(number: int, header: Header) -> Windows:
+            if len(windows := prepare(number, header)) > 1:
+                reservation.add_windows(len(windows) - 1)
+            return windows
 
-        async def work() -> None:
-            while regions:
-                results.extend(await classify(*regions.popleft()))
-
+        job, queued = Job(queue, images, charged, finish, on_large=reservation.expect_pixels), time.perf_counter()
+        future, ended, loop = pipeline().submit(job), asyncio.Event(), asyncio.get_running_loop()
+        future.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
         try:
-            async with asyncio.TaskGroup() as group:
-                group.create_task(work())
-                group.create_task(work())
-        except ExceptionGroup as errors:
-            # A job holds its error, whose traceback holds the job. The middleware breaks that cycle for the first only.
-            for other in errors.exceptions[1:]:
-                other.__traceback__ = None
-            raise errors.exceptions[0] from None
-        return results
+            await ended.wait()
+        except asyncio.CancelledError:
+            pipeline().cancel(future)
+            # The request must hold the model, and its place in the queue, until no thread is using them.
+            await ended.wait()
+            raise
+        if job.started:
+            self.metrics.queue_seconds.observe(job.started - queued)
+        if (error := future.exception()) is None:
+            return future.result()
+        if isinstance(error, HttpError):
+            raise error
+        # The runtime's own errors say what is wrong with the device, and it is never told a file's name.
+        detail = {"message": str(error)[:500]} if type(error).__module__.startswith("onnxruntime") else {}
+        log("batch_failed", logging.ERROR, images=len(images), **detail, **traceback_fields(error))
+        error.__traceback__, self.needs_self_test = None, True
+        raise HttpError(500, "inference_failed", "Inference failed. The log has the cause.")
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -132,12 +134,12 @@ class Service:
 
     async def _watch_device(self) -> None:
         """Test the default model after any fault, while it fails, and now and then on a GPU, which can go when idle."""
-        faults, checked = 0, time.monotonic()
+        checked = time.monotonic()
         while True:
             await asyncio.sleep(0.25)
             due = self.models.default.device == "cuda" and time.monotonic() - checked > _GPU_CHECK_SECONDS
-            if due or self._fault or self.needs_self_test or faults != self.batcher.faults:
-                faults, self.needs_self_test = self.batcher.faults, False
+            if due or self._fault or self.needs_self_test:
+                self.needs_self_test = False
                 await self._check_device()
                 checked = time.monotonic()
 

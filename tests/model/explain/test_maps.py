@@ -65,7 +65,7 @@ def test_each_window_goes_through_the_members_once(model, monkeypatch):
     run, sizes = model.engine.run, []
     monkeypatch.setattr(model.engine, "run", lambda tiles, *rest: sizes.append(len(tiles)) or run(tiles, *rest))
     model.explain(make_tile("tumor", (128, 192)))
-    assert sizes == [6]
+    assert sum(sizes) == 6
 
 
 @pytest.mark.parametrize("at", [0.3, 0.62])

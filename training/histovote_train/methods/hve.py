@@ -56,7 +56,7 @@ def _choose(run: Run, networks: list[keras.Model], counts: list[int]) -> int:
     answers = np.stack([probabilities(network, run.validation.inputs, "voting") for network in networks], axis=1)
     merits = {}
     for count in counts:
-        vote = fuse(answers[:, :count], "mean")
+        vote = fuse(answers[:, :count], "mean").probabilities
         merits[count] = (vote.argmax(1) == labels).mean(), floored_log(vote[np.arange(len(labels)), labels]).mean()
     chosen = max(counts, key=merits.__getitem__)
     tried = ", ".join(f"{count}: {accuracy:.1%}" for count, (accuracy, _) in merits.items())

@@ -51,8 +51,8 @@ def explain(
     from histovote.cli.result_lines import table_lines
     from histovote.model.explain.maps import NO_MAP
     from histovote.model.results import failed
-    from histovote.model.streaming import source_name
     from histovote.registry import Registry
+    from histovote.runtime.streams import source_name
 
     if out and any(out.resolve().is_relative_to(os.path.realpath(path)) for path in paths):
         raise UsageError("bad_out", "--out must lie outside the images' folder, or overlays would be taken for tiles.")

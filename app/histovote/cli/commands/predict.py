@@ -57,9 +57,8 @@ def predict(
     import sys
     from collections import Counter
 
-    from tqdm import tqdm
-
     from histovote.cli.result_lines import csv_lines, jsonl_lines, table_lines
+    from histovote.progress import Progress
     from histovote.registry import Registry
 
     files, problems = find_files(paths)
@@ -71,15 +70,23 @@ def predict(
     if model.card.mpp is None:
         click.echo(_NO_SCALE, err=True)
 
-    # On a terminal the rows themselves show progress.
-    quiet = sys.stdout.isatty() or not sys.stderr.isatty()
     header, lines_of = {"table": table_lines, "jsonl": jsonl_lines, "csv": csv_lines}[style](model.classes, grid)
     counts: Counter[str] = Counter()
+    assumed: Counter[float | None] = Counter()
     if header:
         click.echo(header.encode())
-    for result in tqdm(results, total=len(files), unit="image", delay=1, leave=False, disable=quiet):
-        counts[result.verdict or "failed"] += 1
-        click.echo(lines_of(result).encode())
+    # On a terminal the rows themselves show progress.
+    with Progress(quiet=sys.stdout.isatty()) as progress:
+        advance = progress.step("Classifying", len(files), unit="images")
+        for result in results:
+            counts[result.verdict or "failed"] += 1
+            if result.scale and result.scale.source == "assumed":
+                assumed[result.scale.mpp] += 1
+            click.echo(lines_of(result).encode())
+            advance(1)
+    for scale, count in assumed.items():
+        images = "1 image states" if count == 1 else f"{count:,} images state"
+        click.echo(f"{images} no scale, so {scale:g} mpp was assumed. If that is wrong, give --mpp.", err=True)
     if len(files) > 1:
         click.echo(", ".join(f"{count:,} {verdict}" for verdict, count in counts.most_common()), err=True)
     if problems or counts["failed"]:

@@ -5,34 +5,27 @@ The graphs give every class's map beside their probabilities, so one pass answer
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
 from histovote.arrays import Flags, Floats, Pixels
 from histovote.errors import InputError, UsageError
-from histovote.imaging.decode import Source
-from histovote.imaging.resample import check_mpp
+from histovote.imaging.windows import Windows
 from histovote.model.card import Card
-from histovote.model.describe import Prepared
 from histovote.model.explain.overlay import draw_overlay
 from histovote.model.explain.stitching import stitch
-from histovote.model.fusion import has_opinion
+from histovote.model.regions import answer_images
+from histovote.model.result_dicts import ResultBuilder
 from histovote.model.results import Identity, Result
 from histovote.model.scores import Scores
-from histovote.model.streaming import source_name, tile_batches
+from histovote.model.scoring import ClassMaps
 from histovote.names import FusionRule
 from histovote.records import Record
-
-if TYPE_CHECKING:
-    from histovote.model.model import Model
+from histovote.runtime.jobs import PreparedImage
 
 MAX_WINDOWS = 2500
 NO_MAP = "Its graph has no class maps: it was imported, or its method does not end in pooling and dense layers."
-
-Part = tuple[Scores, dict[int, Floats]]
-"""Some windows' scores, and their `[N,h,w,C]` class maps by each member's place in the card."""
 
 
 class MemberMap(Record):
@@ -103,17 +96,6 @@ class Evidence:
         )
 
 
-def explain(
-    model: "Model", source: Source, label: str | None, fusion: FusionRule | None, mpp: float | None
-) -> Evidence:
-    """The maps for `label`, or for the image's likeliest class. Raises InputError for an image that can't be used."""
-    check_choice(model.card, label)
-    rule = model.rule(fusion)
-    image = Prepared(0, source_name(source), model.prepare(source, None if mpp is None else check_mpp(mpp)))
-    check_size(image)
-    return gather(model, image, [model.score_with_maps(tiles) for tiles in tile_batches([image.windows])], label, rule)
-
-
 def check_choice(card: Card, label: str | None, member: str | None = None) -> None:
     """Refuse a class or a member that the model lacks."""
     if label is not None:
@@ -122,45 +104,47 @@ def check_choice(card: Card, label: str | None, member: str | None = None) -> No
         _check_among("member", member, [each.name for each in card.members])
 
 
-def check_size(image: Prepared) -> None:
-    if len(image.windows) > MAX_WINDOWS:
+def check_size(windows: Windows) -> Windows:
+    if len(windows) > MAX_WINDOWS:
         raise InputError(
             "too_large",
-            f"The image is too large to explain: it takes {len(image.windows):,} windows, and the limit is "
+            f"The image is too large to explain: it takes {len(windows):,} windows, and the limit is "
             f"{MAX_WINDOWS:,}. Crop it to the part that matters.",
         )
+    return windows
 
 
-def gather(model: "Model", image: Prepared, parts: Sequence[Part], label: str | None, rule: FusionRule) -> Evidence:
-    """An image's evidence, from what `score_with_maps` made of its windows, in order."""
-    scores = Scores.join([each for each, _ in parts])
-    result = model.describe([image], scores, fusion=rule)[0]
-    likeliest = _likeliest(result)
-    label = label or likeliest
-    columns = [model.classes.index(name) for name in (label, likeliest)]
-    # As in the result, a rejected window has no say, unless the image itself is rejected.
-    heard = (scores.rejections == 0) | (result.verdict == "rejected")
-    # Nor has a member that gives every class the same: stretched, its map would be noise.
-    speaks = has_opinion(scores.members)
-    cells = {
-        number: _scaled(np.concatenate([maps[number][..., columns] for _, maps in parts]), heard & speaks[:, number])
-        for number in parts[0][1]
-    }
-    found = dict(zip(cells, stitch(list(cells.values()), image.windows), strict=True))
-    members = {member.name: found.get(number) for number, member in enumerate(model.card.members)}
-    voices = [each for number, each in found.items() if speaks[:, number].any()] or list(found.values())
-    fused = np.mean(voices, axis=0) if voices else None
-    return Evidence(model.identity, rule, result, label, fused, members, image.windows.pixels)
+@dataclass(frozen=True, eq=False)
+class EvidenceBuilder:
+    """The pipeline's last step for `explain`, which takes one image at a time."""
+
+    card: Card
+    identity: Identity
+    rule: FusionRule
+    label: str | None
+    """By default, the image's likeliest class."""
+
+    def __call__(self, images: Sequence[PreparedImage], rows: tuple[Scores, ClassMaps]) -> list[Evidence]:
+        (image,), (scores, maps), card = images, rows, self.card
+        result = Result.model_validate(ResultBuilder(self.identity.digest, self.rule, False, card)(images, scores)[0])
+        likeliest = card.classes[answer_images(card, [image.windows], scores, self.rule).labels[0]]
+        label = self.label or likeliest
+        columns = [card.classes.index(name) for name in (label, likeliest)]
+        # As in the result, a rejected window does not count, unless the image itself is rejected.
+        counted = (scores.rejections == 0) | (result.verdict == "rejected")
+        # Nor does a member that abstains: stretched, its map would be noise.
+        answered = np.ones(scores.members.shape[:2], np.bool_) if scores.abstained is None else ~scores.abstained
+        cells = [_scaled(values[..., columns], counted & answered[:, number]) for number, values in maps.items()]
+        found = dict(zip(maps, stitch(cells, image.windows), strict=True))
+        members = {member.name: found.get(number) for number, member in enumerate(card.members)}
+        averaged = [each for number, each in found.items() if answered[:, number].any()] or list(found.values())
+        fused = np.mean(averaged, axis=0) if averaged else None
+        return [Evidence(self.identity, self.rule, result, label, fused, members, image.windows.pixels)]
 
 
-def _likeliest(result: Result) -> str:
-    shares = result.composition or result.probabilities or {}
-    return result.label or max(shares, key=shares.__getitem__)
-
-
-def _scaled(pair: Floats, heard: Flags) -> Floats:
+def _scaled(pair: Floats, counted: Flags) -> Floats:
     """The first of `[N,h,w,2]` maps, as a share of the peak of both. Stretched alone, an absent class looks present."""
-    cells = np.maximum(pair, 0) * heard[:, None, None, None]
+    cells = np.maximum(pair, 0) * counted[:, None, None, None]
     scaled: Floats = cells[..., 0] / (cells.max() or 1)
     return scaled
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
 
 from histovote.model.card import Card
-from histovote.model.results import Result
+from histovote.model.result_dicts import ResultDict
 from histovote.names import VERDICTS
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -61,8 +61,10 @@ class Metrics:
         self._batch_size.labels(card.name, card.version).observe(tiles)
         self._compute_seconds.labels(card.name, card.version).observe(seconds)
 
-    def count_results(self, card: Card, results: Sequence[Result]) -> None:
-        kinds = collections.Counter((each.verdict, each.label, each.error and each.error.code) for each in results)
+    def count_results(self, card: Card, results: Sequence[ResultDict]) -> None:
+        kinds = collections.Counter(
+            (each["verdict"], each["label"], each["error"] and each["error"]["code"]) for each in results
+        )
         for (verdict, label, code), count in kinds.items():
             if code:
                 self._image_errors.labels(code).inc(count)

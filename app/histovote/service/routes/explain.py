@@ -1,30 +1,24 @@
 """Evidence maps for an uploaded image."""
 
 import asyncio
-import time
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, TypeVar
+from functools import partial
+from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
 
 from histovote.imaging.preview import png_bytes
-from histovote.model.describe import Prepared
-from histovote.model.explain.maps import Explanation, Part, check_choice, check_size, gather
-from histovote.model.model import Model
+from histovote.model.explain.maps import Evidence, Explanation, check_choice, check_size
 from histovote.names import FusionRule
 from histovote.records import Record
-from histovote.runtime.threads import pool
-from histovote.service.batcher import MAX_BATCH
+from histovote.runtime.jobs import Queue
 from histovote.service.errors import ErrorBody, json_response, openapi_errors
-from histovote.service.images import Mpp
+from histovote.service.options import Mpp
 from histovote.service.routes.predict import Ref
 from histovote.service.routes.preview import ONE_UPLOAD_OPENAPI, PNG_CONTENT, read_one_upload
-from histovote.service.service import Service, service_of
+from histovote.service.service import service_of
 
 router = APIRouter(prefix="/api/v1", tags=["Explain"])
-
-Answer = TypeVar("Answer")
 
 
 class Question(Record):
@@ -67,44 +61,19 @@ async def explain(request: Request, question: Annotated[Question, Query()]) -> R
 async def explain_with(request: Request, ref: Ref, question: Annotated[Question, Query()]) -> Response:
     service = service_of(request)
     with service.admit(request) as reservation:
-        name, data = await read_one_upload(request, reservation, service.settings)
+        upload = await read_one_upload(request, reservation, service.settings)
         async with service.use_model(request, reservation, ref, 1) as model:
             check_choice(model.card, question.label, question.member)
-            async with service.regions.decode(data, reservation) as picture:
-                image = Prepared(0, name, model.prepare(picture, question.mpp))
-                check_size(image)
-                reservation.add_windows(len(image.windows) - 1)
-                # A batch at a time, so that other requests get their turns, and a client that leaves ends the work.
-                starts = range(0, len(image.windows), MAX_BATCH[model.device])
-                parts = [await _on_pool(_score, service, model, image, start) for start in starts]
-                return await _on_pool(_answer, model, image, parts, question)
+            queue = Queue(model.maps_stage(), on_batch=partial(service.metrics.count_batch, model.card))
+            builder = model.evidence_builder(question.label, question.fusion)
+            outcome = await service.run(
+                queue, [upload], lambda _, image: check_size(model.prepare(image, question.mpp)), builder, reservation
+            )
+            return await asyncio.to_thread(_respond, outcome.only(), question)
 
 
-def _score(service: Service, model: Model, image: Prepared, start: int) -> Part:
-    tiles = image.windows.tiles(start, start + MAX_BATCH[model.device])
-    started = time.perf_counter()
-    try:
-        part = model.score_with_maps(tiles)
-    except Exception:
-        service.needs_self_test = True
-        raise
-    service.metrics.count_batch(model.card, len(tiles), time.perf_counter() - started)
-    return part
-
-
-def _answer(model: Model, image: Prepared, parts: list[Part], question: Question) -> Response:
-    evidence = gather(model, image, parts, question.label, model.rule(question.fusion))
+def _respond(evidence: Evidence, question: Question) -> Response:
     if question.format == "json":
         return json_response(evidence.record())
     headers = {"X-Label": quote(evidence.label, safe=""), "X-Verdict": str(evidence.result.verdict)}
     return Response(png_bytes(evidence.overlay(question.member)), headers=headers, media_type="image/png")
-
-
-async def _on_pool(function: Callable[..., Answer], *arguments: object) -> Answer:
-    work = asyncio.get_running_loop().run_in_executor(pool(), function, *arguments)
-    try:
-        return await asyncio.shield(work)
-    except asyncio.CancelledError:
-        # The model and the request's place in the queue must be held until no thread is using them.
-        await asyncio.wait([work])
-        raise

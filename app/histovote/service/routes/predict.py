@@ -3,10 +3,11 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Request, Response
+from pydantic_core import to_json
 
 from histovote.model.results import Prediction
-from histovote.service.errors import ErrorBody, json_response, openapi_errors
-from histovote.service.images import Options
+from histovote.service.errors import ErrorBody, openapi_errors
+from histovote.service.options import Options
 from histovote.service.routes.examples import PREDICTION
 from histovote.service.service import service_of
 from histovote.service.uploads import UPLOADS_OPENAPI, read_uploads
@@ -46,5 +47,6 @@ async def predict_with(request: Request, ref: Ref, options: Annotated[Options, Q
         uploads = await read_uploads(request, reservation, service.settings)
         async with service.use_model(request, reservation, ref, len(uploads)) as model:
             results = await service.classify(model, uploads, options, reservation)
-    prediction = Prediction(model=model.identity, fusion=model.rule(options.fusion), results=results)
-    return json_response(prediction, 200 if any(result.status == "ok" for result in results) else 422)
+    prediction = {"model": model.identity, "fusion": model.rule(options.fusion), "results": results}
+    status = 200 if any(result["status"] == "ok" for result in results) else 422
+    return Response(to_json(prediction), status, media_type="application/json")

@@ -1,12 +1,16 @@
 """An uploaded image as a PNG, so that a browser can show whatever a model can read."""
 
-import asyncio
+from collections.abc import Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
+from histovote.imaging.picture import Header
 from histovote.imaging.preview import MAX_SIDE, png_bytes, shrink
+from histovote.imaging.windows import Windows, cut_windows
+from histovote.runtime.jobs import PreparedImage, Queue, Stage
 from histovote.service.admission import Reservation
 from histovote.service.errors import ErrorBody, HttpError, openapi_errors
 from histovote.service.service import service_of
@@ -14,6 +18,9 @@ from histovote.service.settings import Settings
 from histovote.service.uploads import FIELD, UPLOADS_OPENAPI, Upload, read_uploads, while_connected
 
 router = APIRouter(prefix="/api/v1", tags=["Explain"])
+
+_NO_NETWORK = Stage(lambda tiles: tiles)
+"""A preview goes through the pipeline for its limits on the large images that are held in memory."""
 
 PNG_CONTENT = {"image/png": {"schema": {"type": "string", "format": "binary"}}}
 ONE_UPLOAD_OPENAPI = deepcopy(UPLOADS_OPENAPI)
@@ -47,7 +54,16 @@ async def preview(
     with service.admit(request) as reservation:
         upload = await read_one_upload(request, reservation, service.settings)
         reservation.add_images(1)
-        async with while_connected(request), service.regions.decode(upload.data, reservation) as picture:
-            png = await asyncio.to_thread(lambda: png_bytes(shrink(picture.pixels, side)))
-    height, width = picture.pixels.shape[:2]
-    return Response(png, headers={"X-Width": str(width), "X-Height": str(height)}, media_type="image/png")
+        async with while_connected(request):
+            outcome = await service.run(Queue(_NO_NETWORK), [upload], _decode, partial(_draw, side), reservation)
+    return outcome.only()
+
+
+def _decode(_: int, header: Header) -> Windows:
+    return cut_windows(header.decode(), 1, None)
+
+
+def _draw(side: int, images: Sequence[PreparedImage], _: object) -> list[Response]:
+    pixels = images[0].windows.pixels
+    size = {"X-Width": str(pixels.shape[1]), "X-Height": str(pixels.shape[0])}
+    return [Response(png_bytes(shrink(pixels, side)), headers=size, media_type="image/png")]

@@ -11,10 +11,10 @@ from fastapi import APIRouter, Path, Request, Response
 from histovote.arrays import Floats, Pixels
 from histovote.model.card import Card
 from histovote.model.model import Model
-from histovote.model.results import Result
+from histovote.model.result_dicts import ResultDict
 from histovote.records import Record
 from histovote.service.errors import HttpError, ProtocolErrorBody, openapi_errors
-from histovote.service.images import Options
+from histovote.service.options import Options
 from histovote.service.routes.models import resolve_version
 from histovote.service.routes.predict import Ref
 from histovote.service.routes.v2 import tensors
@@ -143,8 +143,8 @@ async def model_infer(request: Request, ref: Ref) -> Response:
             results = await service.classify(model, [(None, image) for image in images], options, reservation)
     # A tensor has no place for an error, and a row of zeros would read as the first class.
     for result in results:
-        if result.error:
-            raise HttpError(400, result.error.code, f"Element {result.index}: {result.error.message}")
+        if error := result["error"]:
+            raise HttpError(400, error["code"], f"Element {result['index']}: {error['message']}")
     return _respond(model, asked.id, options, wanted, results)
 
 
@@ -192,17 +192,17 @@ def _check_tiles(images: Pixels | list[bytes], card: Card) -> None:
         )
 
 
-def _column(name: str, results: Sequence[Result]) -> Floats | list[str]:
+def _column(name: str, results: Sequence[ResultDict]) -> Floats | list[str]:
     if name in ("label", "verdict", "reason"):
-        return [getattr(result, name) or "" for result in results]
+        return [result[name] or "" for result in results]
     votes: Sequence[Any] = results
     if name.startswith(_MEMBER):
-        votes = [result.members[name.removeprefix(_MEMBER)] for result in results if result.members]
-    return np.array([list(vote.probabilities.values()) for vote in votes], np.float32)
+        votes = [result["members"][name.removeprefix(_MEMBER)] for result in results]
+    return np.array([list(vote["probabilities"].values()) for vote in votes], np.float32)
 
 
 def _respond(
-    model: Model, id: str | None, options: RequestParameters, wanted: dict[str, bool], results: Sequence[Result]
+    model: Model, id: str | None, options: RequestParameters, wanted: dict[str, bool], results: Sequence[ResultDict]
 ) -> Response:
     outputs = [tensors.write_tensor(name, _column(name, results), binary) for name, binary in wanted.items()]
     answer = InferResponse(

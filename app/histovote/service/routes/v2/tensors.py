@@ -17,7 +17,7 @@ from pydantic_core import from_json
 from histovote.arrays import Floats, Pixels
 from histovote.records import Record
 from histovote.service.errors import HttpError, summarise
-from histovote.service.images import Options
+from histovote.service.options import Options
 from histovote.service.settings import MB
 from histovote.service.uploads import too_many_files
 

@@ -1,0 +1,122 @@
+"""From arrays of answers to the fields of `Result`, which HTTP writes as JSON with no further object."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from histovote.arrays import Floats
+from histovote.imaging.windows import Windows
+from histovote.model.card import Card
+from histovote.model.regions import answer_images, judge_windows
+from histovote.model.results import failed
+from histovote.model.scores import Scores
+from histovote.model.verdicts import Judgement
+from histovote.names import FUSION_RULES, FusionRule
+from histovote.runtime.jobs import Finished, PreparedImage
+
+DIGITS = 6
+"""Significant digits in a result's probabilities: all that float32 holds, in half the text of a double."""
+
+ResultDict = dict[str, Any]
+"""Every field of a `Result`, in its order."""
+
+
+@dataclass(frozen=True)
+class ResultBuilder:
+    """The pipeline's last step for `predict`. Requests whose builders are equal share a call."""
+
+    digest: str
+    rule: FusionRule
+    grid: bool
+    card: Card = field(compare=False)
+
+    def __call__(self, images: Sequence[PreparedImage], scores: Scores) -> list[ResultDict]:
+        """`scores` holds the images' windows, one image after another."""
+        card, classes, layouts = self.card, self.card.classes, [image.windows for image in images]
+        windows = judge_windows(card, layouts, scores, self.rule)
+        answers = answer_images(card, layouts, scores, self.rule, windows)
+        # Arrays become lists once for the whole batch, since reading NumPy scalars one by one is far slower.
+        rows = _rounded(np.concatenate([answers.probabilities[:, None], answers.raw], axis=1))
+        sets = [None] * len(rows) if answers.plausible is None else answers.plausible.tolist()
+        columns = answers.labels, answers.raw_labels, answers.verdicts, answers.abstained, answers.rejected_shares
+        names, results, start = [member.name for member in card.members], [], 0
+        for row, (image, (top, *raw), plausible, label, raw_labels, verdict, abstained, rejected) in enumerate(
+            zip(images, rows, sets, *(column.tolist() for column in columns), strict=True)
+        ):
+            layout, count, is_region = image.windows, len(image.windows), not math.isnan(rejected)
+            votes = [
+                {"label": classes[choice], "probabilities": dict(zip(classes, values, strict=False))}
+                for values, choice in zip(raw, raw_labels, strict=False)
+            ]
+            members = {}
+            for name, vote, silent in zip(names, votes, abstained, strict=False):
+                if vote["probabilities"][vote["label"]]:
+                    members[name], vote["abstained"] = vote, silent
+            results.append(
+                {
+                    "index": image.number,
+                    "source": image.name,
+                    "status": "ok",
+                    "verdict": verdict,
+                    "label": None if verdict in ("mixed", "rejected") else classes[label],
+                    "probabilities": dict(zip(classes, top, strict=False)),
+                    "plausible": plausible and _likeliest_first(classes, plausible, label, top),
+                    "members": members,
+                    "fused": dict(zip(FUSION_RULES, votes[len(names) :], strict=False)),
+                    "scale": {"mpp": layout.mpp and float(layout.mpp), "source": layout.mpp_source, "windows": count},
+                    "composition": dict(zip(classes, _rounded(answers.composition[row]), strict=True))
+                    if is_region and verdict != "rejected"
+                    else None,
+                    "rejected_share": round(rejected, DIGITS) if is_region else None,
+                    "grid": _grid(classes, layout, windows, slice(start, start + count)) if self.grid else None,
+                    "reason": answers.reasons[row],
+                    "error": None,
+                }
+            )
+            start += count
+        return results
+
+
+def with_failures(outcome: Finished[list[ResultDict]]) -> list[ResultDict]:
+    """A result for every image of a job, in order."""
+    if not outcome.errors:
+        return outcome.rows or []
+    failures = [failed(number, *failure).model_dump() for number, failure in outcome.errors.items()]
+    return sorted([*(outcome.rows or []), *failures], key=lambda result: result["index"])
+
+
+def _likeliest_first(classes: list[str], plausible: list[bool], label: int, probabilities: list[float]) -> list[str]:
+    if plausible.count(True) == 1:
+        return [classes[label]]
+    others = [number for number, kept in enumerate(plausible) if kept and number != label]
+    return [classes[number] for number in (label, *sorted(others, key=probabilities.__getitem__, reverse=True))]
+
+
+def _grid(classes: Sequence[str], windows: Windows, tiles: Judgement, rows: slice) -> dict[str, Any]:
+    columns = windows.boxes.tolist(), tiles.verdicts[rows].tolist(), tiles.labels[rows].tolist()
+    cells = [
+        {
+            "x": x,
+            "y": y,
+            "width": width,
+            "height": height,
+            "verdict": verdict,
+            "label": None if verdict == "rejected" else classes[label],
+            "probabilities": dict(zip(classes, row, strict=True)),
+        }
+        for (x, y, width, height), verdict, label, row in zip(
+            *columns, _rounded(tiles.probabilities[rows]), strict=True
+        )
+    ]
+    return {"rows": windows.rows, "cols": windows.cols, "windows": cells}
+
+
+def _rounded(probabilities: Floats) -> list[Any]:
+    values = probabilities.astype(np.float64)
+    # Powers of ten are exact up to 1e22, and only then does the division give the short decimal.
+    scale = 10.0 ** (DIGITS - 1 - np.floor(np.log10(np.maximum(values, 1e-16))))
+    rounded: list[Any] = (np.rint(values * scale) / scale).tolist()
+    return rounded

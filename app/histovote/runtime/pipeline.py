@@ -1,0 +1,376 @@
+"""The one batching pipeline: decode images, cut their windows, run a stage on batches of tiles, and finish each image.
+
+Queues take turns, so a large request can't starve a small one. A batch is whatever is waiting when a thread of the
+shared pool comes free: nothing waits on a timer. Large images are decoded on other threads, a few at a time.
+"""
+
+import math
+import os
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import groupby
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from histovote.arrays import Pixels
+from histovote.errors import InputError
+from histovote.imaging.decode import read_header
+from histovote.imaging.picture import Header
+from histovote.imaging.windows import Windows
+from histovote.runtime.jobs import Finished, Job, PreparedImage, Queue, Stage, TileRange, TileSource
+from histovote.runtime.rows import Table, join, take
+from histovote.runtime.threads import cpu_budget, in_pool, pool, spread
+
+SMALL_PIXELS = 1024 * 1024
+"""The largest image that is decoded as part of a batch."""
+
+MEDIUM_PIXELS = 8_000_000
+"""Up to this, a few images are held in memory at once, and beyond it one. So a snapshot never waits for a region."""
+
+_GPU_THREADS = 3
+"""One batch on the GPU, one being decoded and one being finished. More would only make batches smaller."""
+
+_FEW_WINDOWS = 4
+"""An image with no more than this stays in the batch that decoded it."""
+
+_READ_TILES = 8
+"""How many neighbouring tiles, which often share a file's blocks, one thread reads in a row."""
+
+
+@dataclass(eq=False, slots=True)
+class _Run:
+    """A job's progress. It changes only under the pipeline's lock."""
+
+    job: Job[Any]
+    future: Future[Finished[Any]] | None
+    unfinished: int
+    running: int = 0
+    stopped: bool = False
+    error: BaseException | None = None
+    parts: list[tuple[list[int], Any]] = field(default_factory=list)
+    errors: dict[int, tuple[str | None, InputError]] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class _Image:
+    run: _Run
+    number: int
+    name: str | None
+    source: Any
+    tiles: TileSource | None = None
+    rows: dict[int, Any] | None = None
+    """The stage's rows so far, by their first window, for an image that takes several batches."""
+    scored: int = 0
+
+
+class _Task(NamedTuple):
+    """Some of an image's windows. The task of window 0 also decodes a small image."""
+
+    image: _Image
+    start: int
+    stop: int
+
+
+@dataclass(eq=False)
+class _Decoder:
+    """Large images of one size class: those that wait, by queue, and those whose pixels are held."""
+
+    width: int
+    waiting: dict[Queue, deque[_Image]] = field(default_factory=dict)
+    held: set[_Image] = field(default_factory=set)
+
+
+class Pipeline:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._runs: dict[Future[Any], _Run] = {}
+        self._queues: dict[Stage, deque[Queue]] = {}
+        """A queue is listed while it has tasks."""
+        self._threads = self._waiting = self._running = 0
+        self._decoders = _Decoder(max(2, min(cpu_budget(), 6))), _Decoder(1)
+        self._decoding = ThreadPoolExecutor(sum(each.width for each in self._decoders), "histovote-decode")
+
+    def submit(self, job: Job[Table]) -> Future[Finished[Table]]:
+        """Start a job. Its future ends only once no thread is working on it, even after an error or `cancel`."""
+        future: Future[Finished[Table]] = Future()
+        future.set_running_or_notify_cancel()
+        run = _Run(job, future, len(job.inputs))
+        tasks = []
+        for number, (name, source) in enumerate(job.inputs, job.first):
+            tiles = source if isinstance(source, TileRange) else None
+            tasks.append(_Task(_Image(run, number, name, source, tiles), 0, len(tiles) if tiles else 1))
+        with self._lock:
+            self._runs[future] = run
+            self._enqueue(job.queue, tasks)
+        if not tasks:
+            self._settle([run])
+        return future
+
+    def cancel(self, future: Future[Any]) -> None:
+        """Drop the work of a job that has not begun."""
+        with self._lock:
+            if run := self._runs.get(future):
+                self._stop(run, InterruptedError("The job was cancelled."))
+        self._settle([run] if run else [])
+
+    def wait(self, future: Future[Finished[Table]]) -> Finished[Table]:
+        """A job's outcome. A thread of the pool runs batches meanwhile, since it may be the only one."""
+        while in_pool() and not future.done():
+            if not self._run_batch():
+                time.sleep(0.001)
+        return future.result()
+
+    def _enqueue(self, queue: Queue, tasks: list[_Task], *, first: bool = False) -> None:
+        if tasks and not queue.tasks:
+            self._queues.setdefault(queue.stage, deque()).append(queue)
+        (queue.tasks.extendleft if first else queue.tasks.extend)(tasks)
+        added = sum(task.stop - task.start for task in tasks)
+        self._waiting += added
+        # A lone tile gets one thread, which leaves the others free to run its members side by side.
+        for _ in range(min(added, _most_threads(queue.stage) - self._threads)):
+            self._threads += 1
+            pool().submit(self._work)
+
+    def _work(self) -> None:
+        self._run_batch()
+        with self._lock:
+            if self._waiting:
+                # Not a loop: whatever else was given to the pool gets its turn in between.
+                pool().submit(self._work)
+            else:
+                self._threads -= 1
+
+    def _run_batch(self) -> bool:
+        with self._lock:
+            if not self._queues:
+                return False
+            tasks, size = self._take_batch()
+        runs = {task.image.run for task in tasks}
+        try:
+            self._compute(tasks, size)
+        except BaseException as error:
+            with self._lock:
+                for run in runs:
+                    self._stop(run, error)
+        with self._lock:
+            self._running -= size
+            for task in tasks:
+                task.image.run.running -= 1
+        self._settle(runs)
+        return True
+
+    def _take_batch(self) -> tuple[list[_Task], int]:
+        stage = next(iter(self._queues))
+        queues = self._queues.pop(stage)
+        room = size = self._batch_size(stage, all(queue.background for queue in queues))
+        tasks, now = [], time.perf_counter()
+        while queues and room:
+            queue = queues.popleft()
+            share = max(1, room // (len(queues) + 1))
+            while queue.tasks and share:
+                image, start, stop = task = queue.tasks.popleft()
+                if stop - start > (count := min(stop - start, share, _READ_TILES)):
+                    queue.tasks.appendleft(_Task(image, start + count, stop))
+                    task = _Task(image, start, start + count)
+                tasks.append(task)
+                image.run.running += 1
+                image.run.job.started = image.run.job.started or now
+                share, room = share - count, room - count
+            if queue.tasks:
+                queues.append(queue)
+        if queues:
+            self._queues[stage] = queues
+        self._waiting -= size - room
+        self._running += size - room
+        return tasks, size - room
+
+    def _batch_size(self, stage: Stage, background: bool) -> int:
+        """A GPU takes all that it can. Cores take equal shares, in a whole number of rounds, to finish together."""
+        limit = stage.sizer.limit(background)
+        if stage.sizer.device == "cuda":
+            return limit
+        total, threads = self._waiting + self._running, cpu_budget()
+        return math.ceil(total / (threads * math.ceil(total / (threads * limit))))
+
+    def _compute(self, tasks: list[_Task], size: int) -> None:
+        queue, began = tasks[0].image.run.job.queue, time.perf_counter()
+        read = [each for each in zip(tasks, spread(self._read, tasks), strict=True) if each[1] is not None]
+        if not read:
+            return
+        batch = np.concatenate([tiles for _, tiles in read if tiles is not None])
+        started = time.perf_counter()
+        rows = queue.stage.run(batch)
+        if queue.on_batch:
+            queue.on_batch(len(batch), time.perf_counter() - started)
+        self._finish([(task, len(cast(Pixels, tiles))) for task, tiles in read], rows)
+        queue.stage.sizer.record((time.perf_counter() - began) / size)
+
+    def _read(self, task: _Task) -> Pixels | None:
+        """A task's tiles. None for an image that failed, or that is too large to decode here."""
+        image, start, stop = task
+        try:
+            if image.tiles is None:
+                if isinstance(image.source, InputError):
+                    raise image.source
+                image.source = read_header(image.source)
+                if image.source.pixel_count > SMALL_PIXELS:
+                    self._defer(image)
+                    return None
+                count = len(self._decode(image))
+                if count <= _FEW_WINDOWS:
+                    stop = count
+                else:
+                    # Before its job's other images, so that few are held decoded at any one time.
+                    self._add_windows(image, _Task(image, 1, count), first=True)
+            return None if image.run.stopped else cast(TileSource, image.tiles).tiles(start, stop)
+        except Exception as error:
+            self._fail(image, error)
+            return None
+
+    def _decode(self, image: _Image) -> Windows:
+        header: Header = image.source
+        image.source, prepare = None, image.run.job.prepare
+        assert prepare
+        image.tiles = windows = prepare(image.number, header)
+        return windows
+
+    def _add_windows(self, image: _Image, task: _Task, *, first: bool) -> None:
+        with self._lock:
+            if not image.run.stopped:
+                self._enqueue(image.run.job.queue, [task], first=first)
+
+    def _defer(self, image: _Image) -> None:
+        job, pixels = image.run.job, image.source.pixel_count
+        if job.on_large:
+            job.on_large(pixels)
+        with self._lock:
+            if not image.run.stopped:
+                self._decoders[pixels > MEDIUM_PIXELS].waiting.setdefault(job.queue, deque()).append(image)
+                self._start_decoding()
+
+    def _start_decoding(self) -> None:
+        for decoder in self._decoders:
+            while decoder.waiting and len(decoder.held) < decoder.width:
+                queue = next(iter(decoder.waiting))
+                images = decoder.waiting.pop(queue)
+                decoder.held.add(image := images.popleft())
+                image.run.running += 1
+                self._decoding.submit(self._decode_large, image)
+                if images:
+                    decoder.waiting[queue] = images
+
+    def _decode_large(self, image: _Image) -> None:
+        try:
+            self._add_windows(image, _Task(image, 0, len(self._decode(image))), first=False)
+        except Exception as error:
+            self._fail(image, error)
+        with self._lock:
+            image.run.running -= 1
+        self._settle([image.run])
+
+    def _finish(self, counts: list[tuple[_Task, int]], rows: Any) -> None:
+        """Hand the images whose last window was in this batch to their jobs' `finish`."""
+        whole: dict[object, tuple[list[_Image], list[int]]] = {}
+        place = 0
+        for (image, start, _), count in counts:
+            places = range(place, place := place + count)
+            if count == len(image.tiles or ()):
+                images, chosen = whole.setdefault(image.run.job.finish, ([], []))
+                images.append(image)
+                chosen.extend(places)
+                continue
+            with self._lock:
+                image.rows = parts = image.rows or {}
+                parts[start] = take(rows, slice(places.start, places.stop))
+                image.scored += count
+                complete = image.scored == len(image.tiles or ())
+            if complete:
+                self._answer([image], join([parts[start] for start in sorted(parts)]))
+        for images, chosen in whole.values():
+            self._answer(images, rows if len(chosen) == place else take(rows, np.array(chosen)))
+
+    def _answer(self, images: list[_Image], rows: Any) -> None:
+        prepared = [PreparedImage(image.number, image.name, cast(Windows, image.tiles)) for image in images]
+        answers, place = images[0].run.job.finish(prepared, rows), 0
+        with self._lock:
+            for run, own in groupby(images, key=lambda image: image.run):
+                numbers = [image.number for image in own]
+                part = slice(place, place := place + len(numbers))
+                run.parts.append((numbers, answers if len(numbers) == len(images) else take(answers, part)))
+                run.unfinished -= len(numbers)
+            self._release(images)
+
+    def _fail(self, image: _Image, error: Exception) -> None:
+        with self._lock:
+            if isinstance(error, InputError) and image.tiles is None:
+                # A new error, since this one's traceback holds the image.
+                image.run.errors[image.number] = image.name, InputError(error.code, error.message)
+                image.run.unfinished -= 1
+                self._release([image])
+            else:
+                self._stop(image.run, error)
+
+    def _release(self, images: list[_Image]) -> None:
+        if any(decoder.held for decoder in self._decoders):
+            for decoder in self._decoders:
+                decoder.held.difference_update(images)
+            self._start_decoding()
+
+    def _stop(self, run: _Run, error: BaseException) -> None:
+        if run.stopped or run.future is None:
+            return
+        run.stopped, run.error, queue = True, error, run.job.queue
+        if dropped := sum(stop - start for image, start, stop in queue.tasks if image.run is run):
+            self._waiting -= dropped
+            queue.tasks = deque(task for task in queue.tasks if task.image.run is not run)
+            if not queue.tasks:
+                self._queues[queue.stage].remove(queue)
+                if not self._queues[queue.stage]:
+                    del self._queues[queue.stage]
+        for decoder in self._decoders:
+            if kept := deque(image for image in decoder.waiting.pop(queue, ()) if image.run is not run):
+                decoder.waiting[queue] = kept
+
+    def _settle(self, runs: set[_Run] | list[_Run]) -> None:
+        """End the futures of those that are over."""
+        for run in runs:
+            with self._lock:
+                if run.running or (run.unfinished and not run.stopped) or (future := run.future) is None:
+                    continue
+                # An error's traceback holds the run, so the run must not hold the error.
+                error, run.error, run.future = run.error, None, None
+                del self._runs[future]
+                self._release([image for decoder in self._decoders for image in decoder.held if image.run is run])
+            if error:
+                future.set_exception(error)
+            else:
+                future.set_result(_in_order(run))
+            error = future = None
+
+
+def _most_threads(stage: Stage) -> int:
+    return cpu_budget() if stage.sizer.device == "cpu" else min(cpu_budget(), _GPU_THREADS)
+
+
+def _in_order(run: _Run) -> Finished[Any]:
+    parts = sorted(run.parts, key=lambda part: part[0][0])
+    numbers = [number for own, _ in parts for number in own]
+    rows = join([rows for _, rows in parts]) if parts else None
+    if numbers != (ordered := sorted(numbers)):
+        rows = take(rows, np.argsort(numbers))
+    return Finished(ordered, rows, run.errors)
+
+
+@cache
+def pipeline() -> Pipeline:
+    """The one that every caller in this process shares."""
+    return Pipeline()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=pipeline.cache_clear)

@@ -1,0 +1,126 @@
+"""Feeding the pipeline any number of images or tiles, in order and in bounded memory."""
+
+import io
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from histovote.arrays import Pixels
+from histovote.errors import InputError
+from histovote.imaging.decode import Source, read_image
+from histovote.imaging.picture import Picture
+from histovote.runtime.jobs import Finish, Finished, Input, Job, Prepare, Queue, Stage, TileRange
+from histovote.runtime.pipeline import pipeline
+from histovote.runtime.rows import Table
+from histovote.runtime.threads import cpu_budget
+
+JOB_TILES = 256
+JOB_BYTES = 16 * 2**20
+"""A job ends once its files or arrays pass this, so large images are held, and answered, a few at a time."""
+
+JOBS_AHEAD = 3
+
+
+def stream_images(
+    stage: Stage, sources: Source | Iterable[Source], prepare: Prepare, finish: Finish[Table]
+) -> Generator[Finished[Table], None, None]:
+    """The outcome of every image, some at a time. Images are numbered from 0."""
+
+    def jobs() -> Iterator[Job[Table]]:
+        queue, first, held = Queue(stage), 0, 0
+        inputs: list[Input] = []
+        for source in _each(sources):
+            kept = _own_copy(source, reused=isinstance(sources, Iterator))
+            inputs.append((source_name(source), kept))
+            if (held := held + _size(kept)) >= JOB_BYTES or len(inputs) >= _job_size(stage):
+                yield Job(queue, inputs, prepare, finish, first)
+                first, inputs, held = first + len(inputs), [], 0
+        if inputs:
+            yield Job(queue, inputs, prepare, finish, first)
+
+    return _run_in_order(jobs())
+
+
+def stream_tiles(
+    stage: Stage, count: int, read: Callable[[int, int], Pixels], *, background: bool = False
+) -> Generator[Any, None, None]:
+    """The stage's rows for `count` tiles, some at a time. Any thread may call `read(start, stop)` for a few of them.
+
+    Close the generator before what `read` reads: that waits for the threads that are using it.
+    """
+
+    def jobs() -> Iterator[Job[list[Any]]]:
+        queue, first = Queue(stage, background), 0
+        while first < count:
+            tiles = TileRange(read, first, min(count - first, _job_size(stage)))
+            yield Job(queue, [(None, tiles)], None, lambda _, rows: [rows])
+            first += len(tiles)
+
+    with closing(_run_in_order(jobs())) as outcomes:
+        for outcome in outcomes:
+            yield outcome.rows[0]
+
+
+def source_name(source: Source) -> str | None:
+    if not isinstance(source, str | os.PathLike):
+        return None
+    # A name need not be valid UTF-8, and JSON must be.
+    return os.fsencode(source).decode(errors="backslashreplace")
+
+
+def _run_in_order(jobs: Iterator[Job[Table]]) -> Generator[Finished[Table], None, None]:
+    ahead: deque[Future[Finished[Table]]] = deque()
+    try:
+        while True:
+            ahead.extend(pipeline().submit(job) for job in islice(jobs, JOBS_AHEAD - len(ahead)))
+            if not ahead:
+                return
+            yield pipeline().wait(ahead[0])
+            ahead.popleft()
+    finally:
+        for future in reversed(ahead):
+            pipeline().cancel(future)
+        for future in ahead:
+            with suppress(Exception):
+                pipeline().wait(future)
+
+
+def _job_size(stage: Stage) -> int:
+    """A few batches for each core, so that answers come steadily from slow networks too."""
+    return min(JOB_TILES, 4 * cpu_budget() * stage.sizer.limit())
+
+
+def _each(sources: Source | Iterable[Source]) -> Iterable[Source]:
+    if isinstance(sources, np.ndarray):
+        return sources if sources.ndim == 4 else [sources]
+    if isinstance(sources, bytearray | memoryview):
+        return [bytes(sources)]
+    if isinstance(sources, io.IOBase):
+        raise TypeError("An open file is not an image. Give its path, or its bytes.")
+    return sources if isinstance(sources, Iterable) and not isinstance(sources, bytes | str) else [sources]
+
+
+def _own_copy(source: Source, *, reused: bool) -> Source | InputError:
+    """A generator may refill its array, or close its Pillow image, as soon as the next is asked for."""
+    if isinstance(source, np.ndarray) and reused:
+        return source.copy()
+    try:
+        return read_image(source) if isinstance(source, Image.Image) else source
+    except InputError as error:
+        return error
+
+
+def _size(source: Source | InputError) -> int:
+    if isinstance(source, str | os.PathLike):
+        with suppress(OSError, ValueError):
+            return os.path.getsize(source)  # noqa: PTH202 - making a Path costs more than the call
+    if isinstance(source, Picture):
+        return source.pixels.nbytes
+    return source.nbytes if isinstance(source, np.ndarray) else len(source) if isinstance(source, bytes) else 0

@@ -1,0 +1,174 @@
+import threading
+from concurrent.futures import wait
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from histovote.errors import InputError
+from histovote.imaging.windows import cut_windows
+from histovote.runtime import pipeline as pipelines
+from histovote.runtime.jobs import MAX_BATCH, BatchSizer, Job, Queue, Stage
+from histovote.runtime.pipeline import pipeline
+from histovote.runtime.streams import stream_images, stream_tiles
+from histovote.runtime.threads import cpu_budget
+from tests.serving import wait_for
+
+SIDE = 16
+
+
+def image(value, windows=1):
+    """A row of windows whose pixels count up from `value`."""
+    row = np.repeat((value + np.arange(windows)) % 256, SIDE).astype(np.uint8)
+    return np.ascontiguousarray(np.broadcast_to(row[None, :, None], (SIDE, len(row), 3)))
+
+
+def prepare(_, header):
+    return cut_windows(header.decode(), SIDE, 1.0)
+
+
+def finish(images, rows):
+    ends = np.cumsum([len(each.windows) for each in images])
+    return [part.tolist() for part in np.split(rows, ends[:-1])]
+
+
+class Rig:
+    """A stage that gives each tile's first pixel. It records its batches, and holds them until it is opened."""
+
+    def __init__(self, device="cpu"):
+        self.opened, self.batches = threading.Event(), []
+        self.stage = Stage(self.run, BatchSizer(device, 1e-4))
+
+    def run(self, tiles):
+        self.batches.append(tiles[:, 0, 0, 0].tolist())
+        assert self.opened.wait(30)
+        return tiles[:, 0, 0, 0]
+
+    def submit(self, images, prepare=prepare, **fields):
+        return pipeline().submit(Job(Queue(self.stage), [(None, each) for each in images], prepare, finish, **fields))
+
+    def occupy(self):
+        """Give every thread a batch."""
+        for count in range(1, cpu_budget() + 1):
+            self.submit([image(0)])
+            wait_for(lambda count=count: len(self.batches) == count)
+
+
+@pytest.fixture
+def rig():
+    rig = Rig()
+    yield rig
+    rig.opened.set()
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@given(
+    st.lists(st.lists(st.tuples(st.integers(0, 255), st.sampled_from([0, 1, 1, 3, 9, 150])), max_size=9), max_size=4)
+)
+def test_every_image_gets_its_own_rows_in_order(device, jobs):
+    rig = Rig(device)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pipelines, "SMALL_PIXELS", 9 * SIDE**2)
+        futures = [rig.submit([image(*each) if each[1] else b"bad" for each in job]) for job in jobs]
+        rig.opened.set()
+        outcomes = [future.result(30) for future in futures]
+    for job, outcome in zip(jobs, outcomes, strict=True):
+        assert outcome.numbers == [number for number, (_, windows) in enumerate(job) if windows]
+        assert sorted(outcome.errors) == [number for number, (_, windows) in enumerate(job) if not windows]
+        assert (outcome.rows or []) == [[(value + n) % 256 for n in range(count)] for value, count in job if count]
+
+
+def test_a_lone_tile_runs_at_once_and_waiting_ones_share_batches(rig):
+    rig.occupy()
+    futures = [rig.submit([image(1)]) for _ in range(8 * cpu_budget())]
+    rig.opened.set()
+    wait(futures)
+    assert sum(map(len, rig.batches)) == 9 * cpu_budget()
+    assert max(map(len, rig.batches)) >= 4
+
+
+@pytest.mark.parametrize("large", [[image(0)] * 2560, [image(0, 2560)]], ids=["files", "region"])
+def test_a_large_job_does_not_starve_a_small_one(rig, large):
+    first, other = rig.submit(large), Rig()
+    wait_for(lambda: rig.batches)
+    seen = []
+    other.stage = Stage(lambda tiles: seen.append(sum(map(len, rig.batches))) or tiles[:, 0, 0, 0])
+    second = other.submit([image(7)])
+    rig.opened.set()
+    wait([first, second])
+    assert seen[0] <= 2 * MAX_BATCH * cpu_budget()
+
+
+def test_cancelled_work_is_dropped_once_its_running_batches_end(rig):
+    future = rig.submit([image(0)] * 10 * MAX_BATCH * cpu_budget())
+    wait_for(lambda: len(rig.batches) == cpu_budget())
+    pipeline().cancel(future)
+    assert not future.done()
+    rig.opened.set()
+    assert isinstance(future.exception(30), InterruptedError)
+    assert len(rig.batches) == cpu_budget()
+    assert rig.submit([image(5)]).result(30).rows == [[5]]
+
+
+def test_a_fault_fails_only_its_own_jobs(rig):
+    broken = Rig()
+    broken.stage = Stage(lambda _: 1 / 0)
+    rig.occupy()
+    doomed = [broken.submit([image(0)] * 300), rig.submit([image(0)], prepare=lambda *_: 1 / 0)]
+    sound = rig.submit([image(3)] * 5)
+    rig.opened.set()
+    assert {type(future.exception(30)) for future in doomed} == {ZeroDivisionError}
+    assert sound.result(30).rows == [[3]] * 5
+
+
+def test_large_images_are_known_by_their_headers_and_held_one_at_a_time(rig, monkeypatch):
+    monkeypatch.setattr(pipelines, "SMALL_PIXELS", SIDE**2)
+    monkeypatch.setattr(pipelines, "MEDIUM_PIXELS", SIDE**2)
+    decoded, told = [], []
+    future = rig.submit([image(0, 2)] * 5, lambda *each: decoded.append(1) or prepare(*each), on_large=told.append)
+    wait_for(lambda: rig.batches)
+    assert len(decoded) == 1
+    rig.opened.set()
+    assert future.result(30).rows == [[0, 1]] * 5
+    assert told == [2 * SIDE**2] * 5
+
+
+def test_slow_stages_get_small_batches_and_background_work_smaller_still():
+    sizer = BatchSizer()
+    sizer.record(0.001)
+    assert (sizer.limit(), sizer.limit(background=True)) == (40, 5)
+    for _ in range(20):
+        sizer.record(1.0)
+    assert sizer.limit() == 1
+
+
+def read(start, stop):
+    return np.stack([image(number) for number in range(start, stop)])
+
+
+@pytest.mark.parametrize("count", [0, 1, 700])
+def test_a_stream_of_tiles_keeps_its_order(rig, count):
+    rig.opened.set()
+    assert [value for rows in stream_tiles(rig.stage, count, read) for value in rows] == [n % 256 for n in range(count)]
+
+
+def test_a_stream_of_tiles_raises_its_readers_error(rig):
+    def faulty(start, stop):
+        if stop > 300:
+            raise InputError("corrupt", "The slide is corrupt.")
+        return read(start, stop)
+
+    rig.opened.set()
+    with pytest.raises(InputError, match="is corrupt"):
+        list(stream_tiles(rig.stage, 5000, faulty))
+
+
+def test_nothing_is_read_once_a_stream_is_closed(rig):
+    rig.opened.set()
+    stream = stream_images(rig.stage, (image(0) for _ in range(10**6)), prepare, finish)
+    next(stream)
+    stream.close()
+    count = len(rig.batches)
+    assert rig.submit([image(1)]).result(30).rows == [[1]]
+    assert len(rig.batches) == count + 1
