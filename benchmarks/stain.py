@@ -4,6 +4,7 @@
     python -m benchmarks.stain KATHER_FOLDER
 
 Every implementation fits the same reference tile and runs on one thread. A peer that isn't installed is left out.
+The peers have no limit on the gain, so ours is turned off for that table. A second table shows what the limit does.
 """
 
 import argparse
@@ -28,7 +29,7 @@ METHODS: tuple[StainMethod, ...] = ("reinhard", "macenko", "vahadane")
 
 
 def histovote(method: StainMethod, reference: Pixels) -> Normaliser:
-    target = fit_target(method, reference[None])
+    target = fit_target(method, reference[None], max_gain=None)
     return lambda tile: normalise(tile[None], target)[0]
 
 
@@ -97,9 +98,19 @@ def count_unharmed(normaliser: Normaliser, tiles: list[Pixels]) -> int:
     return unharmed
 
 
+def change_in_fat(folder: Path, tissue: list[Pixels]) -> Iterator[str]:
+    fat = np.stack([read_image(path).pixels for path in find_images(folder)[::5]])
+    yield f"| Method | Mean change in {len(fat)} tiles of fat, in levels of 255 | With `max_gain=None` |"
+    yield "| --- | --- | --- |"
+    for method in METHODS:
+        targets = fit_target(method, np.stack(tissue)), fit_target(method, np.stack(tissue), max_gain=None)
+        limited, free = (np.abs(normalise(fat, target).astype(np.int16) - fat).mean() for target in targets)
+        yield f"| {method} | {limited:.0f} | {free:.0f} |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path, help="Kather 2016 tiles; the first six classes are used")
+    parser.add_argument("folder", type=Path, help="Kather 2016 tiles; the first six classes are tissue, then fat")
     parser.add_argument("--tiles", type=int, default=30)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -120,7 +131,7 @@ def main() -> None:
             passed = f"{count_unharmed(normaliser, awkward)} of {len(awkward)}"
             large_ms = run(normaliser, large)[1]
             rows.append(f"| {method} | {name} | {small_ms:.2f} | {large_ms:.1f} | {gap} | {passed} |")
-    print(*rows, sep="\n")
+    print(*rows, "", *change_in_fat(sorted(options.folder.iterdir())[6], tiles), sep="\n")
 
 
 if __name__ == "__main__":

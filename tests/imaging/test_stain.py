@@ -90,6 +90,33 @@ def test_any_colours_give_no_numerical_warning(target, colours, seed):
     assert normalise(tiles, target).shape == tiles.shape
 
 
+def fat(glass=242):
+    """Thin, pale membranes on glass."""
+    tile = np.clip(glass + NOISE, 0, 255).astype(np.uint8)
+    tile[::16] = stained(THERE, (0.5, 0.4), glass=glass)[::16]
+    return tile
+
+
+@pytest.mark.parametrize("glass", [228, 242, 255])
+def test_fat_stays_pale_and_its_glass_as_it_was(target, glass):
+    tile = fat(glass)
+    normalised = normalise(tile[None], target)[0]
+    assert 0 < gap(normalised, tile) < 4
+    np.testing.assert_array_equal(normalised[1:16], tile[1:16])
+
+
+def test_tissue_gets_the_same_colours_beside_glass(target):
+    tissue = stained(THERE, (1.1, 1.4))
+    beside = np.vstack([tissue, np.full((128, 64, 3), 245, np.uint8)])
+    assert gap(normalise(beside[None], target)[0, :64], normalise(tissue[None], target)[0]) < 3
+
+
+@pytest.mark.parametrize(("method", "mean"), [("reinhard", 137.195), ("macenko", 207.509), ("vahadane", 211.211)])
+def test_a_target_of_an_earlier_card_gives_its_earlier_pixels(method, mean):
+    numbers = {"mean": (50, 35, -15), "std": (15, 6, 7), "stains": HERE.tolist(), "strengths": (1.6, 1.0)}
+    assert normalise(fat()[None], StainTarget(method=method, **numbers)).mean() == pytest.approx(mean, abs=0.01)
+
+
 def test_blank_tiles_do_not_move_a_target(target):
     tiles = np.stack([UNUSABLE["white"], stained(), UNUSABLE["glass"]]).astype(np.uint8)
     assert fit_target(target.method, tiles) == target
@@ -107,7 +134,8 @@ def test_reinhard_agrees_with_scikit_image(strengths):
     reference, tile = stained(strengths=strengths), stained(THERE, (3.0, 3.5), seed=1, side=200)
     aim, lab = rgb2lab(reference), rgb2lab(tile)
     expected = lab2rgb((lab - lab.mean((0, 1))) / lab.std((0, 1)) * aim.std((0, 1)) + aim.mean((0, 1))) * 255
-    np.testing.assert_allclose(normalise(tile[None], fit_target("reinhard", reference[None]))[0], expected, atol=1)
+    target = fit_target("reinhard", reference[None], max_gain=None)
+    np.testing.assert_allclose(normalise(tile[None], target)[0], expected, atol=1)
 
 
 @pytest.mark.parametrize("stains", [HERE, THERE])
@@ -134,3 +162,8 @@ def test_real_tissue_is_normalised_and_real_glass_is_not(real_data, target):
     for folder, changed in (("01_TUMOR", True), ("02_STROMA", True), ("08_EMPTY", False)):
         tiles = np.stack([read_image(path).pixels for path in find_images(real_data / "kather2016" / folder)[3::25]])
         assert ((normalise(tiles, target) != tiles).any(axis=(1, 2, 3)) == changed).all()
+
+
+def test_real_fat_stays_pale(real_data, target):
+    tiles = np.stack([read_image(path).pixels for path in find_images(real_data / "kather2016/07_ADIPOSE")[3::25]])
+    assert gap(normalise(tiles, target), tiles) < 10

@@ -48,9 +48,8 @@ def find_scale(image: Image.Image) -> Scale:
         across, down = (float(tags.get(tag, 0)) for tag in (_Tag.XResolution, _Tag.YResolution))
         # Pillow reads text tags as Latin-1, and OME-XML is UTF-8.
         description = tags.get(_Tag.ImageDescription, "").encode("latin-1").decode(errors="replace")
-        return read_metadata(
-            description, image.height, image.width, (across, down), tags.get(_Tag.ResolutionUnit)
-        ).scale
+        unit = tags.get(_Tag.ResolutionUnit)
+        return read_metadata(description, image.height, image.width, (across, down), unit).scale
     across, down = image.info.get("dpi", (0, 0))
     return density_mpp(float(across), float(down))
 

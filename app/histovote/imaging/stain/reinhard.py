@@ -29,26 +29,29 @@ _RUN = 2**15
 _ONES = np.ones(_RUN, np.float32)
 
 
-def measure(tile: Pixels) -> tuple[Floats, Floats] | None:
-    """A tile's mean and standard deviation in CIELAB, or None if it is flat."""
-    return _moments([_roots(run) for run in _runs(tile)])
+def measure(pixels: Pixels) -> tuple[Floats, Floats] | None:
+    """The mean and standard deviation of `pixels [...,3]` in CIELAB, or None if they are flat."""
+    sums, squares = np.zeros((2, 3))
+    for run in _runs(pixels):
+        lab = _TO_LAB @ _roots(run)
+        sums += lab @ _ONES[: lab.shape[1]]
+        squares += np.vecdot(lab, lab)
+    count = pixels.size // 3
+    mean = sums / count
+    variance = squares / count - mean**2
+    return None if variance.min() < MIN_STD**2 else (mean + _LAB_OFFSET, np.sqrt(variance))
 
 
-def transfer(tile: Pixels, mean: Floats, std: Floats) -> Pixels:
-    """The tile with this mean and standard deviation. A flat tile is returned as it is."""
-    roots = [_roots(run) for run in _runs(tile)]
-    own = _moments(roots)
-    if own is None:
-        return tile
-    gain = std / own[1]
+def transfer(tile: Pixels, own_mean: Floats, mean: Floats, gain: Floats) -> Pixels:
+    """The tile with `own_mean` moved to `mean`, and each CIELAB channel's spread round it multiplied by `gain`."""
     # CIELAB is affine in the cube roots, so the way there, the matching and the way back are one matrix.
     matrix = (_FROM_LAB * gain @ _TO_LAB).astype(np.float32)
-    offset = (_FROM_LAB @ (mean - _LAB_OFFSET - gain * (own[0] - _LAB_OFFSET))).astype(np.float32)[:, None]
+    offset = (_FROM_LAB @ (mean - _LAB_OFFSET - gain * (own_mean - _LAB_OFFSET))).astype(np.float32)[:, None]
     result = np.empty(tile.shape, np.uint8)
-    for run, out in zip(roots, _runs(result), strict=True):
-        matched = matrix @ run
+    for run, out in zip(_runs(tile), _runs(result), strict=True):
+        matched = matrix @ _roots(run)
         matched += offset
-        _paint(matched, out)
+        _to_rgb(matched, out)
     return result
 
 
@@ -66,7 +69,7 @@ def _roots(pixels: Pixels) -> Floats:
     return roots
 
 
-def _paint(roots: Floats, pixels: Pixels) -> None:
+def _to_rgb(roots: Floats, pixels: Pixels) -> None:
     xyz = roots * roots
     xyz *= roots
     dark = np.flatnonzero(roots < _KNEE)
@@ -74,15 +77,3 @@ def _paint(roots: Floats, pixels: Pixels) -> None:
     steps = np.matmul(_XYZ_TO_STEPS, xyz, out=roots)
     for channel in range(3):
         pixels[:, channel] = _FROM_LINEAR.take(steps[channel].astype(np.intp), mode="clip")
-
-
-def _moments(roots: list[Floats]) -> tuple[Floats, Floats] | None:
-    sums, squares = np.zeros((2, 3))
-    for run in roots:
-        lab = _TO_LAB @ run
-        sums += lab @ _ONES[: lab.shape[1]]
-        squares += np.vecdot(lab, lab)
-    count = sum(run.shape[1] for run in roots)
-    mean = sums / count
-    variance = squares / count - mean**2
-    return None if variance.min() < MIN_STD**2 else (mean + _LAB_OFFSET, np.sqrt(variance))

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from histovote.records import Record
 
@@ -23,6 +23,9 @@ class StainTarget(Record):
     """Macenko and Vahadane: the RGB optical density of haematoxylin, then of eosin, as unit vectors."""
     strengths: tuple[PositiveFloat, PositiveFloat] | None = None
     """Macenko and Vahadane: the 99th percentile of each stain's concentration."""
+    max_gain: float | None = Field(None, ge=1)
+    """The most that contrast or stain is multiplied or divided by. With it, glass is left as it is. None is the
+    method as its paper gives it, which darkens fat and glass."""
 
     @model_validator(mode="after")
     def _has_its_numbers(self) -> Self:

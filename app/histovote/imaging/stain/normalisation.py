@@ -6,10 +6,14 @@ from histovote.arrays import Floats, Pixels, evenly
 from histovote.errors import InputError
 from histovote.imaging.stain import macenko, reinhard, vahadane
 from histovote.imaging.stain.density import mix, percentile, stained_sample, to_density
+from histovote.imaging.stain.glass import limit_change, tissue_pixels
 from histovote.imaging.stain.target import StainMethod, StainTarget
 
 MIN_ANGLE = np.radians(2)
 """Stains closer than this can't be unmixed."""
+
+MAX_GAIN = 2.0
+"""For new targets."""
 
 MIN_STRENGTH = 0.05
 FIT_TILES = 256
@@ -22,44 +26,51 @@ SMALL_SAMPLE = 512
 _SEPARATORS = {"macenko": (macenko.find_stains, macenko.unmix), "vahadane": (vahadane.find_stains, vahadane.unmix)}
 
 
-def fit_target(method: StainMethod, tiles: Pixels) -> StainTarget:
+def fit_target(method: StainMethod, tiles: Pixels, max_gain: float | None = MAX_GAIN) -> StainTarget:
     """The median colours of `tiles [N,H,W,3]`, or of an even sample of them. One tile makes a reference image."""
     chosen = evenly(len(tiles), FIT_TILES)
-    measured = [found for tile in tiles[chosen] if (found := _measure(method, tile))]
+    measured = [found for tile in tiles[chosen] if (found := _measure(method, tile, max_gain))]
     if not measured:
         raise InputError("no_stain", f"No tile shows enough stained tissue to fit {method} stain normalisation to.")
     first, second = (np.median(np.array(values, float), axis=0) for values in zip(*measured, strict=True))
     if method == "reinhard":
-        return StainTarget(method=method, mean=first.round(6).tolist(), std=second.round(6).tolist())
+        return StainTarget(method=method, mean=first.round(6).tolist(), std=second.round(6).tolist(), max_gain=max_gain)
     stains = first / np.linalg.norm(first, axis=1, keepdims=True)
-    return StainTarget(method=method, stains=stains.round(6).tolist(), strengths=second.round(6).tolist())
+    return StainTarget(
+        method=method, stains=stains.round(6).tolist(), strengths=second.round(6).tolist(), max_gain=max_gain
+    )
 
 
 def normalise(tiles: Pixels, target: StainTarget) -> Pixels:
     """`tiles [N,H,W,3]` in the target's colours. Blank, tiny and one-stain tiles pass through unchanged."""
     normalised = np.empty(tiles.shape, np.uint8)
     for tile, out in zip(tiles, normalised, strict=True):
-        out[:] = _normalise_tile(tile, target)
+        matched = _match(tile, target)
+        out[:] = limit_change(tile, matched, target.max_gain) if target.max_gain and matched is not tile else matched
     return normalised
 
 
-def _normalise_tile(tile: Pixels, target: StainTarget) -> Pixels:
+def _match(tile: Pixels, target: StainTarget) -> Pixels:
+    least, most = (1 / target.max_gain, target.max_gain) if target.max_gain else (0, np.inf)
     if target.method == "reinhard":
-        if stained_sample(tile, SMALL_SAMPLE) is None:
+        if (measured := _measure(target.method, tile, target.max_gain)) is None:
             return tile
-        return reinhard.transfer(tile, np.array(target.mean), np.array(target.std))
+        mean, std = measured
+        return reinhard.transfer(tile, mean, np.array(target.mean), (np.array(target.std) / std).clip(least, most))
     if (separated := _separate(target.method, tile)) is None:
         return tile
     _, strengths, amounts = separated
-    stains = np.array(target.stains) * (np.array(target.strengths) / strengths)[:, None]
+    stains = np.array(target.stains) * (np.array(target.strengths) / strengths).clip(least, most)[:, None]
     return mix(stains.astype(np.float32), amounts).reshape(tile.shape)
 
 
-def _measure(method: StainMethod, tile: Pixels) -> tuple[Floats, Floats] | None:
-    if method == "reinhard":
-        return None if stained_sample(tile, SMALL_SAMPLE) is None else reinhard.measure(tile)
-    separated = _separate(method, tile)
-    return separated and separated[:2]
+def _measure(method: StainMethod, tile: Pixels, max_gain: float | None) -> tuple[Floats, Floats] | None:
+    if method != "reinhard":
+        separated = _separate(method, tile)
+        return separated and separated[:2]
+    if stained_sample(tile, SMALL_SAMPLE) is None:
+        return None
+    return reinhard.measure(tissue_pixels(tile) if max_gain else tile)
 
 
 def _separate(method: StainMethod, tile: Pixels) -> tuple[Floats, Floats, Floats] | None:
