@@ -1,20 +1,23 @@
-"""What `histovote data check` says of labelled tiles."""
+"""What `histovote data check` and `train` say of labelled tiles: their counts and their copies."""
 
 from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
-from histovote.arrays import Indices
+from histovote.arrays import Indices, Pixels
 from histovote.data.duplicates.search import link_copies
 from histovote.data.groups import gather
 from histovote.data.labelled import LabelledTiles
 from histovote.data.tile_store import LISTED, read_each, shortened
 from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile
-from histovote.progress import Advance, ignore
+from histovote.progress import Progress
 
 _TILE_SIZE = 150
 _CONFLICTS = 20
+_READING, _SEARCHING = "Reading the tiles", "Looking for copies"
 
 
 def count_lines(data: LabelledTiles) -> list[str]:
@@ -32,12 +35,18 @@ def count_lines(data: LabelledTiles) -> list[str]:
     return lines
 
 
-def copy_lines(data: LabelledTiles, progress: Advance = ignore, listed: int = LISTED) -> list[str]:
+def copy_lines(data: LabelledTiles, progress: Progress, listed: int = LISTED) -> list[str]:
     """Reads every tile, and names some sets of copies. Raises InputError if any tile is unreadable."""
-    batches = read_each(
-        data, lambda path, mpp: to_tile(read_image(path, mpp=mpp), _TILE_SIZE, None), progress=progress, listed=listed
-    )
-    copies = link_copies(map(np.stack, batches))[1]
+
+    def read(path: Path, mpp: float | None) -> Pixels:
+        return to_tile(read_image(path, mpp=mpp), _TILE_SIZE, None)
+
+    def batches() -> Iterator[Pixels]:
+        yield from map(np.stack, read_each(data, read, progress=progress.step(_READING, len(data)), listed=listed))
+        progress.step(_SEARCHING)
+
+    progress.plan = {_READING: 2, _SEARCHING: 1}
+    copies = link_copies(batches())[1]
     sets = [tiles for tiles in gather(copies) if len(tiles) > 1]
     if not sets:
         return ["Every tile is readable, and none is a copy of another."]

@@ -8,8 +8,6 @@ from histovote.cli.labelled import column_option, exclude_option, grades_option
 from histovote.cli.options import group_by_option
 from histovote.progress import Progress
 
-_READING = "Reading the tiles and looking for copies"
-
 
 @click.group()
 def data() -> None:
@@ -60,12 +58,12 @@ def check(
     everything: bool,
 ) -> None:
     """Show how DATA is read: its classes, slides or patients, copies and unreadable tiles."""
-    with Progress({"Listing the tiles": 0, _READING: 1}) as progress:
+    with Progress({"Listing the tiles": 1}) as progress:
         from histovote.data.labelled import read_labelled
         from histovote.data.summary import copy_lines, count_lines
         from histovote.data.tile_store import LISTED
 
         labelled = read_labelled(path, group_by, exclude=exclude, columns=columns, grades=grades)
         progress.say("\n".join([*count_lines(labelled), *labelled.notes]), err=False)
-        lines = copy_lines(labelled, progress.step(_READING, len(labelled)), len(labelled) if everything else LISTED)
+        lines = copy_lines(labelled, progress, len(labelled) if everything else LISTED)
     click.echo("\n".join(lines))

@@ -14,7 +14,12 @@ SEEN_FILE = "seen.npy"
 
 def write_seen(folder: Path, tiles: Rows) -> None:
     """Record that these tiles trained or tuned the model in `folder`, beside any recorded before."""
-    keys = np.unique(np.concatenate([_read(folder), *map(exact_keys, in_batches(tiles))]))
+    write_seen_keys(folder, np.concatenate([np.empty(0, np.uint64), *map(exact_keys, in_batches(tiles))]))
+
+
+def write_seen_keys(folder: Path, keys: Keys) -> None:
+    """The same, for tiles whose `exact_keys` are known."""
+    keys = np.union1d(_read(folder), keys)
     with writing(folder), replacing(folder / SEEN_FILE) as draft, draft.open("wb") as file:
         np.save(file, keys)
 

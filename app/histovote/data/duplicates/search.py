@@ -67,15 +67,16 @@ def link_copies(batches: Iterable[Pixels]) -> tuple[Keys, Indices]:
 
 def exact_keys(tiles: Pixels) -> Keys:
     """A hash of each tile that flips and quarter turns don't change."""
-    return np.array([_exact_key(tile) for tile in tiles], np.uint64)
+    return np.array(spread(_exact_key, np.ascontiguousarray(tiles)), np.uint64)
 
 
 def _exact_key(tile: Pixels) -> int:
     """Hashes the one of the eight orientations whose top row sorts first, trying all that tie."""
-    turns = [np.rot90(side, turn) for side in (tile, tile.transpose(1, 0, 2)) for turn in range(4)]
+    whole = tile.view("V3")[..., 0]  # Whole pixels are copied faster than their channels.
+    turns = [side[::down, ::across] for side in (whole, whole.T) for down in (1, -1) for across in (1, -1)]
     tops = [turn[0].tobytes() for turn in turns]
     least = min(tops)
-    pixels = min(turn.tobytes() for turn, top in zip(turns, tops, strict=True) if top == least)
+    pixels = min(np.ascontiguousarray(turn).tobytes() for turn, top in zip(turns, tops, strict=True) if top == least)
     return int.from_bytes(hashlib.sha256(pixels).digest()[:8])
 
 
