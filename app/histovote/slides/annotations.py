@@ -10,7 +10,7 @@ import shapely
 
 from histovote.errors import InputError
 from histovote.slides.geojson import outlines
-from histovote.slides.geojson.objects import NO_ANSWER, class_name, kind_of, read_objects, too_large, was_reclassified
+from histovote.slides.geojson.objects import REJECTED, class_name, kind_of, read_objects, too_large, was_reclassified
 from histovote.slides.readers.find import Scene
 
 IGNORE = "ignore*"
@@ -22,6 +22,7 @@ MAX_NAMES = 2_000
 TileChoice = Literal["none", "reclassified", "all"]
 """Which of a file's tile objects count as annotations."""
 
+_SUFFIXES = (".geojson", ".json", ".tiles.geojson")
 _EMPTY = shapely.Polygon()
 _SHAPE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
@@ -62,12 +63,12 @@ def annotation_files(place: Path, slides: Sequence[Scene]) -> Callable[[Scene], 
 
     def find(slide: Scene) -> Path:
         if not place.is_dir():
-            if slide.number:
-                message = f"Each scene has coordinates of its own. Give a folder that holds {slide.stem}.geojson."
+            if slide.number and place.name not in [slide.stem + suffix for suffix in _SUFFIXES]:
+                message = f"Each scene has coordinates of its own. Name its annotations like {slide.stem}.geojson."
                 raise InputError("no_annotations", message)
             return place
         for name in names(slide):
-            for file in (place / f"{name}.geojson", place / f"{name}.json"):
+            for file in (place / (name + suffix) for suffix in _SUFFIXES):
                 if not file.is_file():
                     continue
                 if claims[name] > 1:
@@ -127,10 +128,6 @@ def read_regions(file: Path) -> Regions:
     return Regions(whole, {name: join(areas) for name, areas in by_name.items()})
 
 
-def read_region(file: Path) -> shapely.Geometry:
-    return read_regions(file).area
-
-
 def check_on_slide(area: shapely.Geometry, size: tuple[int, int]) -> None:
     if not area.intersection(shapely.box(0, 0, *size)).area:
         raise InputError(
@@ -151,7 +148,7 @@ def _select(feature: Any, tiles: TileChoice) -> tuple[Annotation, list[Any]] | s
     reclassified = was_reclassified(properties, label)
     # A model's answer stays one when a script turns its tile into an annotation.
     is_tile = kind == "tile" or (tiles != "none" and reclassified is not None)
-    wanted = {"none": False, "reclassified": reclassified, "all": label not in NO_ANSWER}
+    wanted = {"none": False, "reclassified": reclassified, "all": label != REJECTED}
     if is_tile and not wanted[tiles]:
         return "tiles"
     geometry = feature if "coordinates" in feature or "geometries" in feature else feature["geometry"]

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tifffile
 from click.testing import CliRunner
 from PIL import Image
 
@@ -8,7 +9,18 @@ from histovote.data.labelled import read_labelled
 from histovote.errors import HistovoteError, UsageError
 from histovote.imaging.decode import read_image
 from histovote.slides import cut_tiles
-from tests.slides.makers import contents, enlarge, feature, mosaic, read_csv, ring, write_geojson, write_scn, write_svs
+from tests.slides.makers import (
+    contents,
+    enlarge,
+    feature,
+    mosaic,
+    read_csv,
+    ring,
+    write_geojson,
+    write_scn,
+    write_svs,
+    write_tiff,
+)
 
 PIXELS, TRUTH = mosaic(4, 4, margin=4)
 ALL = ring(256, 256, 256, 256)
@@ -127,3 +139,37 @@ def test_another_kind_of_folder_is_left_alone(out, cut, file):
 def test_one_file_cannot_annotate_two_slides(tmp_path, out):
     with pytest.raises(UsageError, match="folder"):
         cut_tiles(["a.svs", "b.svs"], tmp_path / "a.geojson", out, tile_size=64, tile_mpp=0.5)
+
+
+def test_each_scene_is_cut_by_its_own_file_into_one_group(tmp_path, out):
+    scenes = [PIXELS, PIXELS[::-1]]
+    with tifffile.TiffWriter(slide := tmp_path / "a.ome.tif", ome=True) as tiff:
+        for pixels in scenes:
+            tiff.write(
+                pixels, tile=(128, 128), photometric="rgb", metadata={"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.5}
+            )
+
+    def cut(annotations):
+        results = cut_tiles(slide, annotations, out, tile_size=64, tile_mpp=0.5)
+        return [(each.scene, each.error.code if each.error else each.added) for each in results]
+
+    square = feature(ring(256, 256, 64, 64), label="A")
+    assert cut(write_geojson(tmp_path / "a.geojson", square)) == [(1, "no_annotations")]
+    assert cut(write_geojson(tmp_path / "a-scene2.geojson", square)) == cut(tmp_path) == [(2, 1)]
+    write_geojson(tmp_path / "a-scene1.geojson", square)
+    assert cut(tmp_path) == [(1, 1), (2, 1)]
+    for row, pixels in zip(read_csv(out / "labels.csv"), scenes, strict=True):
+        assert row["group"] == "a"
+        assert np.array_equal(Image.open(out / row["path"]), pixels[256:320, 256:320])
+
+
+def test_a_sparse_tiff_is_counted_from_its_first_stored_tile(tmp_path, out, cut):
+    with tifffile.TiffFile(
+        write_tiff(tmp_path / "a.tif", PIXELS, tile=(128, 128), compression="zlib"), mode="r+"
+    ) as tiff:
+        for name in ("TileByteCounts", "TileOffsets"):
+            values = np.reshape(tiff.pages.first.tags[name].value, (6, 6))
+            values[:2] = values[:, :2] = 0
+            tiff.pages.first.tags[name].overwrite(values.ravel().tolist())
+    cut(feature(ring(0, 0, 64, 64), label="A"), slide="a.tif")
+    assert np.array_equal(Image.open(out / "A/a_x0_y0.png"), PIXELS[256:320, 256:320])

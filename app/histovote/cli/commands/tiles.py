@@ -35,6 +35,9 @@ if TYPE_CHECKING:
     help="How much of a tile must lie in its annotation.",
 )
 @click.option("--max-per-class", type=click.IntRange(1), metavar="N", help="Sample at most N of a class from a slide.")
+@click.option(
+    "--all-tiles", is_flag=True, help="Take every tile of a scan as checked, not only those that you reclassified."
+)
 @options.model_option
 @options.registry_option
 def tiles(
@@ -47,10 +50,10 @@ def tiles(
     registry: Path | None,
     **settings: Any,
 ) -> None:
-    """Cut QuPath annotations into a training set.
+    """Cut QuPath's annotations, or a scan's corrected tiles, into a training set.
 
-    Tiles go in a folder for each class, and labels.csv gives their groups and scale. Runs with one --out add up.
-    The model only lends its tile size and scale.
+    Tiles go in a folder for each class, and labels.csv gives their groups and scale. Runs with one --out add up,
+    and tiles that you moved, relabelled or deleted stay so. The model gives only its tile size and scale.
     """
     from histovote.registry import Registry
     from histovote.slides import cut_tiles
@@ -59,9 +62,9 @@ def tiles(
         card = Registry(registry).resolve(ref).card()
         tile_size, tile_mpp = tile_size or card.tile_size, card.mpp if tile_mpp is None else tile_mpp
         if tile_mpp is None:
-            raise UsageError("no_model_mpp", f"{card.name} has no scale to lend. Give --tile-mpp.")
+            raise UsageError("no_model_mpp", f"{card.name} states no scale. Give --tile-mpp.")
     results = cut_tiles(slides, annotations, out, tile_size=tile_size, tile_mpp=tile_mpp, report=_report, **settings)
-    if total := sum(sum(result.counts.values()) for result in results):
+    if total := sum(result.added for result in results):
         click.echo(
             f"{total:,} tiles of {tile_size} px at {tile_mpp:g} mpp. The set is in {click.format_filename(out)}."
         )
@@ -73,4 +76,6 @@ def _report(result: "CutResult") -> None:
     counts = [
         f"{label} {count:,}{'' if count else ' (too small for a tile)'}" for label, count in result.counts.items()
     ]
-    click.echo(click.format_filename(f"{result.path}: {result.error or ', '.join(counts)}"), err=bool(result.error))
+    slide = f"{result.path}, scene {result.scene}" if result.scene else result.path
+    kept = f". Your earlier corrections stay: {result.corrections_kept:,}" if result.corrections_kept else ""
+    click.echo(click.format_filename(f"{slide}: {result.error or ', '.join(counts)}{kept}"), err=bool(result.error))

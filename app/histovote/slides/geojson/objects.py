@@ -11,8 +11,8 @@ MAX_BYTES = 256_000_000
 MAX_VALUES = 16_000_000
 """Numbers, texts and lists. They decide the memory that parsing takes; a scanned tile has about 45."""
 
-NO_ANSWER = frozenset({"rejected", "ink", "unread"})
-"""The classes of `tiles.geojson` that name no tissue."""
+REJECTED = "rejected"
+"""The one class of `tiles.geojson` that names no tissue."""
 
 _KINDS = {
     **dict.fromkeys(("tile", "pathtileobject"), "tile"),
@@ -72,9 +72,9 @@ def was_reclassified(properties: dict[str, Any], label: str | None) -> bool | No
         measurements = {each["name"]: each["value"] for each in measurements}
     if "verdict" not in metadata and "confident" not in measurements:
         return None
-    if label is None or label in NO_ANSWER:
+    if label is None or label == REJECTED:
         return False
-    if metadata.get("verdict") in NO_ANSWER:
+    if metadata.get("verdict") == REJECTED:
         return True
     if "predicted" in metadata:
         return _parts(label) != _parts(metadata["predicted"])

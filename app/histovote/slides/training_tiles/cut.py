@@ -1,35 +1,43 @@
 """Cutting annotated slides into a training set."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import shapely
 from PIL import Image
 
-from histovote.arrays import Indices
 from histovote.errors import InputError, UsageError
 from histovote.imaging.resample import check_mpp
 from histovote.imaging.resolution import INCH
 from histovote.runtime.threads import spread
 from histovote.slides.annotations import annotation_files, check_on_slide, read_annotations
 from histovote.slides.outputs.folder import drafting
-from histovote.slides.readers.find import Place, Scene, find_slides
+from histovote.slides.readers.find import Place, Scene, find_scenes, find_slides
 from histovote.slides.readers.open import open_slide
 from histovote.slides.readers.slide import Slide
 from histovote.slides.tissue import find_tissue
 from histovote.slides.training_tiles import training_set
-from histovote.slides.training_tiles.labels import label_boxes
-from histovote.slides.training_tiles.training_set import Tile
+from histovote.slides.training_tiles.corrections import Tile
+from histovote.slides.training_tiles.layout import choose_tiles
+
+_A = TypeVar("_A")
+_B = TypeVar("_B")
 
 
 @dataclass(frozen=True)
 class CutResult:
     path: Path
     counts: dict[str, int] = field(default_factory=dict)
-    """Tiles of each class. 0 means that its annotations were too small."""
+    """The tiles that each class's annotations give. 0 means that they were too small."""
     error: InputError | None = None
+    scene: int | None = None
+    added: int = 0
+    """The tiles that were written: all but those at places that the user had corrected."""
+    corrections_kept: int = 0
 
 
 def cut_tiles(
@@ -43,12 +51,14 @@ def cut_tiles(
     group: str | None = None,
     min_cover: float = 0.8,
     max_per_class: int | None = None,
+    all_tiles: bool = False,
     report: Callable[[CutResult], None] | None = None,
 ) -> list[CutResult]:
     """Add the tiles of classified annotations to the training set in `out`, as `histovote tiles` does.
 
-    `annotations` is a GeoJSON file for one slide, or a folder of them named after the slides. A slide that was cut
-    before replaces its own tiles. A bad slide is a result with an error, not an exception.
+    `annotations` is a GeoJSON file for one slide, or a folder of them named after the slides. Of a scan's tiles in
+    it, only the reclassified ones count, unless `all_tiles`. A slide that was cut before replaces its own tiles, but
+    for those that the user corrected. A bad slide is a result with an error, not an exception.
     """
     for scale in (tile_mpp, mpp):
         if scale is not None:
@@ -60,47 +70,77 @@ def cut_tiles(
         raise UsageError(
             "one_file", "For several slides, --annotations is a folder of files that are named after them."
         )
-    file_of = annotation_files(Path(annotations), [Scene(path) for path in paths])
     training_set.check(out)
 
-    def cut(path: Path) -> dict[str, int]:
-        file = file_of(Scene(path))
-        drawn = read_annotations(file)
-        with open_slide(path, mpp, tile_mpp) as slide:
-            check_on_slide(shapely.union_all([each.area for each in drawn]), slide.size)
-            boxes = label_boxes(drawn, find_tissue(slide), slide.field(tile_size, tile_mpp), min_cover)
-            boxes = {label: _thin(found, max_per_class) for label, found in sorted(boxes.items())}
-            _check_found(boxes, file, slide.field(tile_size, tile_mpp))
-            name = training_set.claim_name(out, path)
-            tiles = [Tile(name, label, x, y) for label, found in boxes.items() for x, y, _, _ in found.tolist()]
+    def cut(scene: Scene, file: Path) -> CutResult:
+        drawn = read_annotations(file, "all" if all_tiles else "reclassified")
+        with open_slide(scene.path, mpp, tile_mpp, scene.number) as slide:
+            check_on_slide(shapely.GeometryCollection([each.area for each in drawn]).envelope, slide.size)
+            side = slide.field(tile_size, tile_mpp)
+            chosen = choose_tiles(drawn, find_tissue(slide), side, min_cover)
+            chosen = {label: _sample(found, max_per_class) for label, found in sorted(chosen.items())}
+            _check_found(chosen, file, side)
+            tiles, name = [tile for found in chosen.values() for tile in found], training_set.claim_name(out, scene)
+            # A slide's scenes are sections of one block, so they are one group.
+            default_group = re.sub(r"-scene\d+(-[0-9a-f]{8})?$", "", name) if scene.number else name
             with drafting(out, name) as draft:
-                _save(slide, tiles, draft, tile_size, tile_mpp)
-                training_set.replace_tiles(out, draft, name, tiles, (group or "").strip() or name, tile_mpp)
-        return {label: len(found) for label, found in boxes.items()}
+                _save(slide, {draft / tile.file(name): tile for tile in tiles}, tile_size, tile_mpp)
+                added, kept = training_set.add_tiles(
+                    out, draft, name, tiles, mpp=tile_mpp, group=(group or "").strip(), default_group=default_group
+                )
+        counts = {label: len(found) for label, found in chosen.items()}
+        return CutResult(scene.path, counts, None, scene.number, added, kept)
 
     results = []
-    for path in paths:
+    for scene, file in _match_files(paths, Path(annotations)):
         try:
-            results.append(CutResult(path, cut(path)))
+            if isinstance(file, InputError):
+                raise file
+            results.append(cut(scene, file))
         except InputError as error:
-            results.append(CutResult(path, error=InputError(error.code, error.message)))
+            results.append(CutResult(scene.path, error=InputError(error.code, error.message), scene=scene.number))
         if report:
             report(results[-1])
     return results
 
 
-def _thin(boxes: Indices, most: int | None) -> Indices:
-    if most is None or len(boxes) <= most:
-        return boxes
-    return boxes[np.sort(np.random.default_rng(0).choice(len(boxes), most, replace=False))]
+def _match_files(paths: list[Path], annotations: Path) -> list[tuple[Scene, Path | InputError]]:
+    """Each scene and its annotations, or why it has none. Where a slide has several scenes, some may go without."""
+    scenes = {path: _attempt(find_scenes, path) for path in paths}
+    file_of = annotation_files(
+        annotations, [scene for found in scenes.values() if isinstance(found, list) for scene in found]
+    )
+    pairs: list[tuple[Scene, Path | InputError]] = []
+    for path, found in scenes.items():
+        if isinstance(found, InputError):
+            pairs.append((Scene(path), found))
+        else:
+            files = [(scene, _attempt(file_of, scene)) for scene in found]
+            pairs += [(scene, file) for scene, file in files if isinstance(file, Path)] or files[:1]
+    return pairs
 
 
-def _check_found(boxes: dict[str, Indices], file: Path, side: tuple[int, int]) -> None:
-    if not boxes:
+def _attempt(find: Callable[[_A], _B], subject: _A) -> _B | InputError:
+    try:
+        return find(subject)
+    except InputError as error:
+        return error
+
+
+def _sample(tiles: list[Tile], most: int | None) -> list[Tile]:
+    if most is None or len(tiles) <= most:
+        return tiles
+    return [tiles[number] for number in np.sort(np.random.default_rng(0).choice(len(tiles), most, replace=False))]
+
+
+def _check_found(tiles: dict[str, list[Tile]], file: Path, side: tuple[int, int]) -> None:
+    if not tiles:
         raise InputError(
-            "no_classes", f"No annotation in {file} has a class. In QuPath, select each and set its class."
+            "no_classes",
+            f"No annotation in {file} has a class, and no tile was reclassified. In QuPath, select each and set its "
+            "class.",
         )
-    if not any(map(len, boxes.values())):
+    if not any(tiles.values()):
         raise InputError(
             "no_tiles",
             f"No annotation in {file} has room for a tile, which is {side[0]} x {side[1]} pixels of this slide. "
@@ -108,10 +148,9 @@ def _check_found(boxes: dict[str, Indices], file: Path, side: tuple[int, int]) -
         )
 
 
-def _save(slide: Slide, tiles: list[Tile], draft: Path, tile_size: int, tile_mpp: float) -> None:
-    def save(tile: Tile) -> None:
-        image = Image.fromarray(slide.tile(tile.x, tile.y, tile_size, tile_mpp))
-        (draft / tile.path).parent.mkdir(exist_ok=True)
-        image.save(draft / tile.path, compress_level=1, dpi=(INCH / tile_mpp,) * 2)
+def _save(slide: Slide, tiles: dict[Path, Tile], tile_size: int, tile_mpp: float) -> None:
+    def save(file: Path) -> None:
+        pixels = slide.tile(tiles[file].x, tiles[file].y, tile_size, tile_mpp)
+        Image.fromarray(pixels).save(file, compress_level=1, dpi=(INCH / tile_mpp,) * 2)
 
-    spread(save, sorted(tiles, key=lambda tile: (tile.y, tile.x)))
+    spread(save, sorted(tiles, key=lambda file: (tiles[file].y, tiles[file].x)))

@@ -1,51 +1,39 @@
 """A training set on disk that slides are added to: class folders, and `labels.csv`."""
 
-import csv
-import io
 import re
+import shutil
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
 from histovote.errors import HistovoteError
 from histovote.files import move_durably, replacing, writing
-from histovote.imaging.files import find_images
-from histovote.slides.identity import SlideFile, file_name, name_slides
+from histovote.imaging.files import find_files, find_images
+from histovote.slides.identity import SlideFile, name_slides
 from histovote.slides.readers.find import Scene
+from histovote.slides.training_tiles.corrections import Tile, find_edit, folder_of, merge
+from histovote.slides.training_tiles.label_list import LABELS, LabelList, Line
 from histovote.spreadsheet import cell
 
-LABELS = "labels.csv"
-COLUMNS = ["path", "label", "group", "mpp"]
+_T = TypeVar("_T")
 
 _SLIDES = ".slides.json"
 """Which slide has which name."""
-_ORIGINS = TypeAdapter(dict[str, SlideFile])
-
-
-@dataclass(frozen=True)
-class Tile:
-    slide: str
-    label: str
-    x: int
-    y: int
-
-    @property
-    def folder(self) -> str:
-        """Its label in the set too, so that the folder and the list agree. QuPath's "A: B" is "A - B"."""
-        return file_name(self.label.replace(": ", " - "))
-
-    @property
-    def path(self) -> str:
-        return f"{self.folder}/{self.slide}_x{self.x}_y{self.y}.png"
+_CUTS = ".cuts"
+"""A file for each slide that says where its tiles were left, so that the next cut can tell what the user changed."""
+_SLIDE_FILES = TypeAdapter(dict[str, SlideFile])
+_TILES = TypeAdapter(list[Tile])
 
 
 def check(out: Path) -> None:
     """Refuse a folder that can't be added to, before any work."""
-    _read_labels(out)
+    LabelList(out)
     ours = (out / LABELS).exists() or (out / _SLIDES).exists()
     if not ours and out.is_dir() and any(image.parent != out for image in find_images(out)):
         raise HistovoteError(
@@ -53,45 +41,93 @@ def check(out: Path) -> None:
         )
 
 
-def claim_name(out: Path, path: Path) -> str:
+def claim_name(out: Path, scene: Scene) -> str:
     """The name that this slide's tiles start with, now and whenever it is cut again."""
     with _locked(out):
-        record = out / _SLIDES
-        try:
-            origins = _ORIGINS.validate_json(record.read_bytes()) if record.exists() else {}
-        except ValidationError as error:
-            raise HistovoteError("not_a_set", f"{record} is damaged. Delete it, or use another --out.") from error
-        (name,) = name_slides([Scene(path)], origins)
-        with replacing(record) as draft:
-            draft.write_bytes(_ORIGINS.dump_json(origins | {name: SlideFile.of(Scene(path))}, indent=2))
+        slides = _read_record(out / _SLIDES, _SLIDE_FILES) or {}
+        (name,) = name_slides([scene], slides)
+        with replacing(out / _SLIDES) as draft:
+            draft.write_bytes(_SLIDE_FILES.dump_json(slides | {name: SlideFile.of(scene)}, indent=2))
     return name
 
 
-def replace_tiles(out: Path, draft: Path, name: str, tiles: Sequence[Tile], group: str, mpp: float) -> None:
-    """Put the tiles in `draft` in place of this slide's earlier ones. Other rows stay as their user left them."""
-    own = re.compile(rf"[^./\\:][^/\\:]*/{re.escape(name)}_x\d+_y\d+\.png")
+def add_tiles(
+    out: Path, draft: Path, name: str, tiles: Sequence[Tile], *, mpp: float, group: str, default_group: str
+) -> tuple[int, int]:
+    """Move a slide's tiles from `draft` into the set. Returns how many were added, and how many corrections stayed."""
+    names = re.compile(rf"{re.escape(name)}_x(\d+)_y(\d+)\.png")
+    record = out / _CUTS / f"{name}.json"
     with _locked(out):
-        columns, rows = _read_labels(out)
-        stale = {row["path"] for row in rows if own.fullmatch(row["path"])}
-        with (draft / LABELS).open("w", encoding="utf-8", newline="") as file:
-            table = csv.DictWriter(file, columns, lineterminator="\n")
-            table.writeheader()
-            table.writerows(row for row in rows if row["path"] not in stale)
-            table.writerows(
-                {"path": tile.path, "label": tile.folder, "group": cell(group), "mpp": mpp} for tile in tiles
-            )
-        # In this order, the list never names a file that isn't there.
-        for tile in tiles:
-            (out / tile.path).parent.mkdir(exist_ok=True)
-            (draft / tile.path).replace(out / tile.path)
+        labels = LabelList(out)
+        lines, copies = labels.take(names), defaultdict(list)
+        for file in find_files(out, lambda path: bool(names.fullmatch(path.name)) and path.parent != out):
+            copies[file.name].append(file.relative_to(out).as_posix())
+
+        # With none of the slide's tiles left, the user is starting again.
+        earlier = _earlier_tiles(record, name, names, lines, copies, tiles[0]) if copies else {}
+        edits = {}
+        for each, tile in earlier.items():
+            label = lines[each]["label"] if each in lines else "" if lines and tile.path else None
+            edits[each] = find_edit(tile, copies[each], label)
+        kept, added = merge([tile for tile, _ in edits.values()], tiles)
+        added = [replace(tile, path=f"{tile.cut_as}/{tile.file(name)}") for tile in added]
+
+        def line_of(tile: Tile, is_new: bool) -> Line:
+            line = lines.get(tile.file(name), {"mpp": str(mpp)})
+            own_group = cell(group) if group else line.get("group") or usual_group
+            line = line | {"path": tile.path or "", "label": cell(folder_of(tile.path or "")), "group": own_group}
+            return line | {"mpp": str(mpp)} if is_new else line
+
+        usual_group = next((line["group"] for line in lines.values() if line["group"]), cell(default_group))
+        listed = [*(line_of(tile, False) for tile in kept if tile.path), *(line_of(tile, True) for tile in added)]
+        labels.write(draft / LABELS, listed)
+        (draft / record.name).write_bytes(_TILES.dump_json(kept + added))
+
+        # In this order, the list never names a file that isn't there, and a kill is never taken for a correction.
+        for tile in kept:
+            if tile.path and (found := edits[tile.file(name)][1]) and tile.path not in copies[tile.file(name)]:
+                _put(Path(shutil.copy(out / found, draft / ".relabelled")), out / tile.path)
+        for tile in added:
+            _put(draft / tile.file(name), out / tile.cut_as / tile.file(name))
         move_durably(draft / LABELS, out / LABELS)
-        # Where names ignore case, a class that was only respelt has just been written over its old files.
-        fresh = {tile.path.casefold(): out / tile.path for tile in tiles}
-        for path in stale:
-            with suppress(OSError):
-                if path.casefold() not in fresh or not (out / path).samefile(fresh[path.casefold()]):
-                    (out / path).unlink()
-                    (out / path).parent.rmdir()
+        now = {tile.file(name): out / tile.path for tile in kept + added if tile.path}
+        for each, tile in earlier.items():
+            for path in {tile.path, edits[each][1]}.intersection(copies[each]):
+                _remove(out / str(path), unless=now.get(each))
+        _put(draft / record.name, record)
+    return len(added), sum(tile.is_correction for tile in kept)
+
+
+def _earlier_tiles(
+    record: Path, name: str, names: re.Pattern[str], lines: dict[str, Line], copies: dict[str, list[str]], like: Tile
+) -> dict[str, Tile]:
+    """By file name, as the last cut left them. One with no record is older than the records, or the user added it."""
+    earlier = {tile.file(name): tile for tile in _read_record(record, _TILES) or ()}
+    for each in sorted({*lines, *copies} - earlier.keys()):
+        x, y = map(int, names.findall(each)[0])
+        path = lines[each]["path"] if each in lines else copies[each][0]
+        earlier[each] = Tile(x, y, like.width, like.height, folder_of(path), path, edited=each not in lines)
+    return earlier
+
+
+def _put(source: Path, target: Path) -> None:
+    target.parent.mkdir(exist_ok=True)
+    source.replace(target)
+
+
+def _remove(file: Path, unless: Path | None) -> None:
+    """Where names ignore case, two spellings of a class are one folder, so `unless` is compared as a file."""
+    with suppress(OSError):
+        if not (unless and file.samefile(unless)):
+            file.unlink()
+            file.parent.rmdir()
+
+
+def _read_record(file: Path, kind: TypeAdapter[_T]) -> _T | None:
+    try:
+        return kind.validate_json(file.read_bytes()) if file.exists() else None
+    except ValidationError as error:
+        raise HistovoteError("not_a_set", f"{file} is damaged. Delete it, or use another --out.") from error
 
 
 @contextmanager
@@ -100,27 +136,3 @@ def _locked(out: Path) -> Iterator[None]:
         out.mkdir(parents=True, exist_ok=True)
         with FileLock(out / ".lock"):
             yield
-
-
-def _read_labels(out: Path) -> tuple[list[str], list[dict[str, str]]]:
-    file = out / LABELS
-    if not file.exists():
-        return COLUMNS, []
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-        # A spreadsheet may have saved it with another delimiter.
-        for delimiter in ",;\t":
-            table = csv.DictReader(io.StringIO(text), restval="", delimiter=delimiter, skipinitialspace=True)
-            table.fieldnames = columns = [_heading(name) for name in table.fieldnames or ()]
-            if set(columns) >= set(COLUMNS):
-                rows = list(table)
-                if len(set(columns)) < len(columns) or any(None in row for row in rows):
-                    raise ValueError("each column needs a heading of its own")
-                return columns, rows
-        raise ValueError(f"its first line must be the header {','.join(COLUMNS)}")
-    except (OSError, ValueError, csv.Error) as error:
-        raise HistovoteError("not_a_set", f"Can't add to {file}: {error}.") from error
-
-
-def _heading(name: str) -> str:
-    return tidy if (tidy := name.strip().lower()) in COLUMNS else name

@@ -1,6 +1,6 @@
-"""From classified annotations to the boxes of training tiles."""
+"""Where the training tiles of classified annotations lie."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,21 +9,50 @@ import shapely
 from histovote.arrays import Indices
 from histovote.slides.annotations import Annotation
 from histovote.slides.tissue import MIN_TISSUE, Tissue
+from histovote.slides.training_tiles.corrections import Tile, class_folder
 
 _NESTED = 0.95
+"""An annotation with this share of its area in a larger one lies inside it."""
 
 
-def label_boxes(
+def choose_tiles(
     annotations: Sequence[Annotation], tissue: Tissue, field: tuple[int, int], min_cover: float
+) -> dict[str, list[Tile]]:
+    """Each class's tiles, of the size `field`. A reclassified tile of that size is cut just as it lies."""
+    places: dict[str, set[tuple[int, int, bool]]] = defaultdict(set)
+    outlines: dict[bool, list[Annotation]] = {False: [], True: []}
+    for each in annotations:
+        left, top, right, bottom = map(round, each.area.bounds)
+        on_slide = min(left, top, tissue.size[0] - right, tissue.size[1] - bottom) >= 0
+        if each.reclassified and each.tissue_class and on_slide and (right - left, bottom - top) == field:
+            places[each.tissue_class].add((left, top, True))
+        elif each.ignored or each.tissue_class:
+            outlines[each.reclassified and not each.ignored].append(each)
+    for reclassified, drawn in outlines.items():
+        for label, boxes in _fill_classes(drawn, tissue, field, min_cover).items():
+            places[label].update((x, y, reclassified) for x, y, _, _ in boxes.tolist())
+    claims = Counter(place for found in places.values() for place in found)
+    return {
+        label: [
+            Tile(x, y, *field, class_folder(label), None, reclassified)
+            for x, y, reclassified in sorted(found)
+            if claims[x, y, reclassified] == 1
+        ]
+        for label, found in places.items()
+    }
+
+
+def _fill_classes(
+    drawn: Sequence[Annotation], tissue: Tissue, field: tuple[int, int], min_cover: float
 ) -> dict[str, Indices]:
-    """Each class's tiles. QuPath marks with a star the classes, such as Region*, that are no kind of tissue."""
-    drawn = [each for each in annotations if each.ignored or (each.label and not each.label.endswith("*"))]
     tree = shapely.STRtree([each.area for each in drawn])
     areas = defaultdict(list)
     for each in drawn:
         if each.label and not each.ignored:
-            rivals = [drawn[near].area for near in tree.query(each.area, "intersects") if _yields(each, drawn[near])]
-            areas[each.label].append(each.area.difference(shapely.union_all(rivals)))
+            others = [
+                drawn[near].area for near in tree.query(each.area, "intersects") if _loses_overlap(each, drawn[near])
+            ]
+            areas[each.label].append(each.area.difference(shapely.union_all(others)))
     slide = shapely.box(0, 0, *tissue.size)
     found = {}
     for label, pieces in areas.items():
@@ -32,11 +61,11 @@ def label_boxes(
         boxes = np.concatenate([np.empty((0, 4), np.intp), *filled])
         stained = tissue.fills(boxes, MIN_TISSUE)
         # A loose outline takes in glass. But a class that is nearly all glass, such as "empty", is meant to be.
-        found[label] = np.unique(boxes[stained] if stained.sum() > 0.1 * len(boxes) else boxes, axis=0)
+        found[label] = boxes[stained] if stained.sum() > 0.1 * len(boxes) else boxes
     return found
 
 
-def _yields(one: Annotation, other: Annotation) -> bool:
+def _loses_overlap(one: Annotation, other: Annotation) -> bool:
     """Whether `one` gives up what it shares with `other`. The inner of two wins, and a plain overlap is neither's."""
     if one.label == other.label:
         return False
