@@ -1,7 +1,9 @@
 import csv
 import io
 import json
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -94,3 +96,28 @@ def test_a_folder_with_no_images_fails_without_costing_the_rest(predict, tmp_pat
 def test_wrong_usage_exits_with_2_and_prints_no_rows(predict, arguments):
     done = predict(*arguments)
     assert (done.exit_code, done.stdout) == (2, "")
+
+
+def test_what_was_rejected_has_no_probabilities_in_the_csv(predict):
+    Image.fromarray(make_tile()[..., [0, 2, 1]]).save("green.png")
+    rows = list(csv.DictReader(io.StringIO(predict("green.png", "a.png", "--format", "csv", "--grid").stdout)))
+    assert [row["verdict"] for row in rows] == ["rejected", "rejected", "confident", "confident"]
+    assert [any(row[f"prob_{name}"] for name in CLASSES) for row in rows] == [False, False, True, True]
+    assert [row["plausible"] for row in rows] == ["", "", "tumor", ""]
+
+
+def test_an_assumed_scale_is_said(predict):
+    assert "2 images state no scale, so 0.5 mpp was assumed" in predict("a.png", "mosaic.tif").stderr
+    assert "assumed" not in predict("a.png", "--mpp", "0.5").stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize("command", [["predict"], ["predict", "--format", "csv"], ["explain"]])
+def test_a_full_disk_ends_in_one_plain_message(predict, registry, command):
+    script = "from histovote.cli.main import main; main()"
+    arguments = [sys.executable, "-c", script, *command, "a.png", "--registry", registry.root, "--model", "toy"]
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(arguments, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 1
+    assert done.stderr.endswith("Error: Can't write the output: No space left on device.\n")
+    assert "Traceback" not in done.stderr

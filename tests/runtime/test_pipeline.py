@@ -124,7 +124,7 @@ def test_a_fault_fails_only_its_own_jobs(rig):
 
 def test_large_images_are_known_by_their_headers_and_held_one_at_a_time(rig, monkeypatch):
     monkeypatch.setattr(pipelines, "SMALL_PIXELS", SIDE**2)
-    monkeypatch.setattr(pipelines, "MEDIUM_PIXELS", SIDE**2)
+    monkeypatch.setattr("histovote.runtime.large_images.MEDIUM_PIXELS", SIDE**2)
     decoded, told = [], []
     future = rig.submit([image(0, 2)] * 5, lambda *each: decoded.append(1) or prepare(*each), on_large=told.append)
     wait_for(lambda: rig.batches)

@@ -117,3 +117,15 @@ def test_spread_keeps_no_answer():
         assert answer() is None
     finally:
         gc.enable()
+
+
+def test_one_setting_bounds_the_libraries_pools_too():
+    script = """
+import numpy, threadpoolctl
+from histovote.runtime.threads import pool
+pool()
+import scipy.linalg, sklearn.cluster
+print({each["num_threads"] for each in threadpoolctl.threadpool_info()})
+"""
+    settings = os.environ | {"HISTOVOTE_THREADS": "1", "OPENBLAS_NUM_THREADS": "2", "OMP_NUM_THREADS": "2"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=settings, text=True).strip() == "{1}"

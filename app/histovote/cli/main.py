@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from histovote.errors import HistovoteError, UsageError
+from histovote.runtime.threads import limit_library_threads
 
 # Each command, and the module of this package that defines it under the same name.
 COMMANDS = {
@@ -53,6 +54,7 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
+            limit_library_threads()
             return super().invoke(ctx)
         except HistovoteError as error:
             raise (_WrongUsage if isinstance(error, UsageError) else click.ClickException)(error.message) from error

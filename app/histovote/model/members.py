@@ -88,8 +88,10 @@ class Members:
 
         def run_encoder(file: str) -> dict[int, Outputs]:
             engine, size = self._encoders[file]
-            needed = list(dict.fromkeys(name for head in heads[file].values() for name in head.inputs))
-            encoded = engine.run(resized[size], None, needed)[0]
+            needed = {name for head in heads[file].values() for name in head.inputs}
+            if "class_maps" in outputs:  # Only these need a head's optional input, the encoder's large feature map.
+                needed.update(name for head in heads[file].values() for name in head.optional_inputs)
+            encoded = engine.run(resized[size], None, sorted(needed))[0]
             return {number: head.feed(encoded, outputs) for number, head in heads[file].items()}
 
         return {

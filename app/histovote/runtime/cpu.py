@@ -31,6 +31,7 @@ class CpuGraph:
         else:
             self.session = (GraphFile.at(graph) if isinstance(graph, Path) else graph).session(options, providers)
         self.inputs: list[str] = [each.name for each in self.session.get_inputs()]
+        self.optional_inputs: list[str] = [each.name for each in self.session.get_overridable_initializers()]
         self.outputs: list[str] = [each.name for each in self.session.get_outputs()]
 
     def run(self, tiles: Pixels) -> Outputs:
@@ -40,7 +41,7 @@ class CpuGraph:
     def feed(self, values: Outputs, outputs: Sequence[str]) -> Outputs:
         """Those of `outputs` that the graph has, in one run on those of `values` that it takes."""
         names = [name for name in outputs if name in self.outputs]
-        inputs = {name: values[name] for name in self.inputs}
+        inputs = {name: values[name] for name in (*self.inputs, *self.optional_inputs) if name in values}
         return dict(zip(names, self.session.run(names, inputs), strict=True)) if names else {}
 
 

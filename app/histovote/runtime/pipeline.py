@@ -23,14 +23,9 @@ from histovote.imaging.decode import read_header
 from histovote.imaging.picture import Header
 from histovote.imaging.windows import Windows
 from histovote.runtime.jobs import Finished, Job, PreparedImage, Queue, Stage, TileRange, TileSource
+from histovote.runtime.large_images import SMALL_PIXELS, LargeImages
 from histovote.runtime.rows import Table, join, take
 from histovote.runtime.threads import cpu_budget, in_pool, pool, spread
-
-SMALL_PIXELS = 1024 * 1024
-"""The largest image that is decoded as part of a batch."""
-
-MEDIUM_PIXELS = 8_000_000
-"""Up to this, a few images are held in memory at once, and beyond it one. So a snapshot never waits for a region."""
 
 _GPU_THREADS = 3
 """One batch on the GPU, one being decoded and one being finished. More would only make batches smaller."""
@@ -76,15 +71,6 @@ class _Task(NamedTuple):
     stop: int
 
 
-@dataclass(eq=False)
-class _Decoder:
-    """Large images of one size class: those that wait, by queue, and those whose pixels are held."""
-
-    width: int
-    waiting: dict[Queue, deque[_Image]] = field(default_factory=dict)
-    held: set[_Image] = field(default_factory=set)
-
-
 class Pipeline:
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -92,8 +78,8 @@ class Pipeline:
         self._queues: dict[Stage, deque[Queue]] = {}
         """A queue is listed while it has tasks."""
         self._threads = self._waiting = self._running = 0
-        self._decoders = _Decoder(max(2, min(cpu_budget(), 6))), _Decoder(1)
-        self._decoding = ThreadPoolExecutor(sum(each.width for each in self._decoders), "histovote-decode")
+        self._large: LargeImages[_Image] = LargeImages()
+        self._decoding = ThreadPoolExecutor(sum(self._large.limits), "histovote-decode")
 
     def submit(self, job: Job[Table]) -> Future[Finished[Table]]:
         """Start a job. Its future ends only once no thread is working on it, even after an error or `cancel`."""
@@ -250,19 +236,13 @@ class Pipeline:
             job.on_large(pixels)
         with self._lock:
             if not image.run.stopped:
-                self._decoders[pixels > MEDIUM_PIXELS].waiting.setdefault(job.queue, deque()).append(image)
+                self._large.add(job.queue, image, pixels)
                 self._start_decoding()
 
     def _start_decoding(self) -> None:
-        for decoder in self._decoders:
-            while decoder.waiting and len(decoder.held) < decoder.width:
-                queue = next(iter(decoder.waiting))
-                images = decoder.waiting.pop(queue)
-                decoder.held.add(image := images.popleft())
-                image.run.running += 1
-                self._decoding.submit(self._decode_large, image)
-                if images:
-                    decoder.waiting[queue] = images
+        for image in self._large.admit():
+            image.run.running += 1
+            self._decoding.submit(self._decode_large, image)
 
     def _decode_large(self, image: _Image) -> None:
         try:
@@ -316,10 +296,8 @@ class Pipeline:
                 self._stop(image.run, error)
 
     def _release(self, images: list[_Image]) -> None:
-        if any(decoder.held for decoder in self._decoders):
-            for decoder in self._decoders:
-                decoder.held.difference_update(images)
-            self._start_decoding()
+        self._large.release(images)
+        self._start_decoding()
 
     def _stop(self, run: _Run, error: BaseException) -> None:
         if run.stopped or run.future is None:
@@ -332,9 +310,7 @@ class Pipeline:
                 self._queues[queue.stage].remove(queue)
                 if not self._queues[queue.stage]:
                     del self._queues[queue.stage]
-        for decoder in self._decoders:
-            if kept := deque(image for image in decoder.waiting.pop(queue, ()) if image.run is not run):
-                decoder.waiting[queue] = kept
+        self._large.drop_waiting(queue, lambda image: image.run is run)
 
     def _settle(self, runs: set[_Run] | list[_Run]) -> None:
         """End the futures of those that are over."""
@@ -345,7 +321,7 @@ class Pipeline:
                 # An error's traceback holds the run, so the run must not hold the error.
                 error, run.error, run.future = run.error, None, None
                 del self._runs[future]
-                self._release([image for decoder in self._decoders for image in decoder.held if image.run is run])
+                self._release([image for image in self._large.held if image.run is run])
             if error:
                 future.set_exception(error)
             else:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -25,6 +26,17 @@ def cpu_budget() -> int:
         return int(text)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([cores, *(math.ceil(quota) for quota in cgroup_quotas())])
+
+
+def limit_library_threads() -> None:
+    """Keep other libraries' pools within the budget. BLAS gets one thread: the shared pool calls it in parallel."""
+    budget = str(cpu_budget())
+    os.environ.update(dict.fromkeys(("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"))
+    os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TIFFFILE_NUM_THREADS"), budget))
+    if "numpy" in sys.modules:  # It has read its variable already.
+        from threadpoolctl import threadpool_limits
+
+        threadpool_limits({"blas": 1, "openmp": cpu_budget()})
 
 
 def cgroup_quotas(root: Path = Path("/")) -> Iterator[float]:
@@ -87,6 +99,8 @@ class Pool(ThreadPoolExecutor):
 @cache
 def pool() -> Pool:
     """The shared pool. A task on it may call `spread`, but must not wait for another task's future."""
+    if os.environ.get("HISTOVOTE_THREADS"):  # Otherwise a program that imports histovote keeps its own settings.
+        limit_library_threads()
     return Pool(cpu_budget())
 
 

@@ -88,6 +88,7 @@ def _places(files: Sequence[Path]) -> list[Path]:
 
 
 def _write_overlays(evidence: "Evidence", stem: Path, members: bool) -> None:
+    from histovote.files import replacing
     from histovote.imaging.preview import png_bytes
     from histovote.slides.identity import file_name
 
@@ -100,6 +101,7 @@ def _write_overlays(evidence: "Evidence", stem: Path, members: bool) -> None:
         path = stem.with_name(".".join([stem.name, *tags, "png"]))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(png_bytes(image))
+            with replacing(path) as draft:
+                draft.write_bytes(png_bytes(image))
         except OSError as error:
             raise InputError("unwritable", f"Can't write {click.format_filename(path)}: {error.strerror}.") from error

@@ -129,7 +129,9 @@ class EvidenceBuilder:
         result = Result.model_validate(ResultBuilder(self.identity.digest, self.rule, False, card)(images, scores)[0])
         likeliest = card.classes[answer_images(card, [image.windows], scores, self.rule).labels[0]]
         label = self.label or likeliest
-        columns = [card.classes.index(name) for name in (label, likeliest)]
+        # A class that some windows of a region have is measured against itself, however small that focus is.
+        reference = label if (result.composition or {}).get(label) else likeliest
+        columns = [card.classes.index(name) for name in (label, reference)]
         # As in the result, a rejected window does not count, unless the image itself is rejected.
         counted = (scores.rejections == 0) | (result.verdict == "rejected")
         # Nor does a member that abstains: stretched, its map would be noise.
