@@ -111,3 +111,25 @@ def contents(folder):
 
 def whole(slide, downsample=1):
     return slide.read((0, 0, *slide.size), tuple(round(side / downsample) for side in slide.size))
+
+
+def write_images(path, *images, ome=True, tile=(128, 128)):
+    """A TIFF of several images, each as (pixels, mpp or None, name)."""
+    with tifffile.TiffWriter(path, ome=ome) as tiff:
+        for pixels, mpp, name in images:
+            if ome:
+                layout = {"metadata": {"Name": name} | ({"PhysicalSizeX": mpp, "PhysicalSizeY": mpp} if mpp else {})}
+            else:
+                layout = {"metadata": None, "resolution": (1e4 / mpp,) * 2 if mpp else None, "resolutionunit": 3}
+            tiff.write(pixels, tile=tile, photometric="rgb", **layout)
+    return path
+
+
+def write_levels(path, *levels, **layout):
+    """A pyramid at 0.5 mpp whose levels are given, and need not be right."""
+    layout = {"tile": (128, 128), "photometric": "rgb", "metadata": None, "compression": "zlib", **layout}
+    with tifffile.TiffWriter(path) as tiff:
+        tiff.write(levels[0], resolution=(20_000, 20_000), resolutionunit=3, **layout | {"subfiletype": 0})
+        for pixels in levels[1:]:
+            tiff.write(pixels, **{"subfiletype": 1} | layout)
+    return path

@@ -1,8 +1,10 @@
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from click.testing import CliRunner
+from scipy import ndimage
 
 from histovote.cli.main import main
 from histovote.errors import HistovoteError
@@ -156,3 +158,50 @@ def test_any_slide_name_works(tmp_path, out, run, name):
 )
 def test_file_names_are_safe(text, name):
     assert file_name(text) == name
+
+
+@pytest.mark.parametrize("place", ["in/a.svs", "elsewhere/a.svs"])
+def test_a_slide_of_the_same_name_size_and_time_is_scanned(tmp_path, out, run, place):
+    def write(path, seed):
+        os.utime(write_svs(path, mosaic(seed=seed)[0], compression=None), ns=(10**18, 10**18))
+        return path
+
+    run(first := write(tmp_path / "in/a.svs", 0))
+    first.unlink()
+    second = write(tmp_path / place, 1)
+    assert run(second) == ["scanned"]
+    (name,) = [row["slide"] for row in read_csv(out / "cohort.csv") if row["path"] == str(second)]
+    assert labels_of(out, name) == mosaic(seed=1)[1]
+
+
+def test_a_failed_rerun_stays_failed_until_the_slide_is_scanned(tmp_path, slide, out, run):
+    def statuses():
+        return [(row["slide"], row["status"], bool(row["tiles"])) for row in read_csv(out / "cohort.csv")]
+
+    run(slide)
+    assert run(slide, tmp_path / "typo.svs", mpp=10) == ["failed"] * 2
+    run(write_svs(tmp_path / "b.svs", mosaic()[0]))
+    assert statuses() == [("a", "error", False), ("b", "ok", True)]
+    run(slide)
+    assert statuses() == [("a", "ok", True), ("b", "ok", True)]
+
+
+def test_four_runs_can_share_a_folder(slide, out, run):
+    for name in "bc":
+        write_svs(slide.with_stem(name), mosaic()[0])
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda _: run(slide.parent, force=True), range(4))) == [["scanned"] * 3] * 4
+    assert run(slide.parent) == ["skipped"] * 3
+    assert not list(out.glob(".*part*"))
+
+
+def test_an_error_that_nobody_foresaw_fails_one_slide(slide, run, monkeypatch):
+    errors, label = [MemoryError()], ndimage.label
+
+    def fail_once(*arguments):
+        if errors:
+            raise errors.pop()
+        return label(*arguments)
+
+    monkeypatch.setattr(ndimage, "label", fail_once)
+    assert run(slide, write_svs(slide.with_stem("b"), mosaic()[0])) == ["failed", "scanned"]

@@ -136,6 +136,7 @@ def test_no_tissue_gives_a_valid_empty_result(tmp_path, model, pixels):
     assert (read_csv(out / "a.tiles.csv"), shapes_of(out)) == ([], [])
     Image.open(out / "a.map.png").verify()
     assert read_csv(out / "cohort.csv")[0]["status"] == "ok"
+    assert read_csv(out / "cohort.csv")[0]["share_tumor"] == ""
 
 
 def test_min_tissue_0_scans_glass_too(tmp_path, model):

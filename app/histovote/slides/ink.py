@@ -13,8 +13,6 @@ FLAT = 12
 """Neighbouring pixels of a stroke differ by at most this many levels."""
 MIN_FLAT_SHARE = 0.15
 MIN_MARK_UM2 = 10_000
-EDGE_UM = 24
-"""How far the faint edge of a stroke reaches."""
 
 
 def ink_mask(overview: Pixels, mpp: float) -> Flags:
@@ -25,15 +23,13 @@ def ink_mask(overview: Pixels, mpp: float) -> Flags:
     if _has_ink_colour(overview[::step, ::step]).sum() * (step * mpp) ** 2 < MIN_MARK_UM2 / 2:
         return ink
     marks, _ = ndimage.label(_has_ink_colour(overview))
-    edge = max(1, round(EDGE_UM / mpp))
     for number, slices in enumerate(ndimage.find_objects(marks), 1):
         if marks[slices].size * mpp**2 < MIN_MARK_UM2:
             continue
-        around = tuple(slice(max(each.start - edge, 0), each.stop + edge) for each in slices)
-        mark, green = marks[around] == number, overview[around][..., 1]
+        mark, green = marks[slices] == number, overview[slices][..., 1]
         flat = mark & (dilate(green, 3) - erode(green, 3) <= FLAT)
         if mark.sum() * mpp**2 >= MIN_MARK_UM2 and flat.sum() >= MIN_FLAT_SHARE * mark.sum():
-            ink[around] |= dilate(mark, 2 * edge + 1)
+            ink[slices] |= mark
     return ink
 
 

@@ -36,6 +36,7 @@ DARKER = 8
 DENSE = 190
 """Tissue with less green than this is no fat."""
 
+INK_FRINGE_UM = 28
 MEMBRANE_UM = 56
 SPECK_UM2 = 500
 FAT_CELL_UM = 100
@@ -105,6 +106,7 @@ def tissue_mask(overview: Pixels, mpp: float, ink: Flags) -> Flags:
     # Scanners fill what they skip with white or black.
     scanned = (green > 0) & (green < 255)
     stained = (darkness >= DARKER) | (scanned & (pinkness >= _tint(green, pinkness) + PINKER))
+    ink = dilate(ink, _odd(2 * INK_FRINGE_UM / mpp))
     stained &= ~ink
     stained &= ~_small_parts(stained, SPECK_UM2 / mpp**2, diagonal=True)
     # A margin of glass keeps tissue from growing out to the edge, and glass at the edge from being a hole.

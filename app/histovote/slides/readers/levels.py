@@ -73,7 +73,7 @@ def _best_window(level: Level, x: int, y: int, side: int) -> tuple[float, tuple[
     return float(contrasts.max()), (x + col * _WINDOW, y + row * _WINDOW)
 
 
-def matching_ratio(fine: Level, coarse: Level, corners: Corners) -> float | None:
+def matching_ratio(fine: Level, coarse: Level, corners: Corners, limit: float = _MAX_MISMATCH) -> float | None:
     """How many of `fine`'s pixels make one of `coarse`'s, judged by these windows of it. None if nothing fits."""
     if not len(corners):
         return None
@@ -81,7 +81,7 @@ def matching_ratio(fine: Level, coarse: Level, corners: Corners) -> float | None
     # Filling out makes a level larger than its scale implies, and cutting to whole tiles makes it a little smaller.
     padded = [ratio for ratio in (2, 3, 4, 8, 16, 32, 64) if 0.7 * stated < ratio < 4.5 * stated]
     others = [ratio for ratio in padded if abs(coarse.width - fine.width / ratio) <= 2048 and ratio != stated]
-    best, least = None, _MAX_MISMATCH
+    best, least = None, limit
     for ratio in (stated, *others):
         mismatches = sorted(_mismatch(fine, coarse, x, y, ratio) for x, y in corners.tolist())
         # A quarter may differ, since a scanner can leave tiles out of one level and not of another.

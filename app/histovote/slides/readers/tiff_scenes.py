@@ -17,6 +17,9 @@ from histovote.slides.readers.tiff_images import TiffImage, list_images
 OVERVIEW_MPP = 1.5
 """An image this coarse, in a file whose finest is 2.5 times as fine, was taken to find the tissue."""
 
+_SAME_TEXTURE = 0.25
+"""A stricter limit on the mismatch than a marked level needs, since two sections of one block have the same outline."""
+
 _NOT_A_SCAN = re.compile(r"\b(label|macro|overview|thumbnail|preview|barcode)( image)?\W*\d*\W*$", re.IGNORECASE)
 
 
@@ -68,7 +71,9 @@ def _is_level(tiff: tifffile.TiffFile, parent: TiffImage, image: TiffImage) -> b
     with closing(TiffReader(tiff, [finer, image.planes])) as reader:
         fine, coarse = (reader.level(planes, finer[0].imagewidth) for planes in (finer, image.planes))
         corners = detailed_windows(coarse)
-        return not len(corners) or matching_ratio(fine, coarse, corners) is not None
+        if not len(corners):
+            return _has_shape_of(parent, image.planes)
+        return matching_ratio(fine, coarse, corners, _SAME_TEXTURE) is not None
 
 
 def _has_shape_of(parent: TiffImage, planes: Planes) -> bool:

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw, ImageFilter
+
+from histovote.slides import scan_slides
+from tests.slides.makers import GLASS, labels_of, mosaic, read_csv, write_svs
+
+PENS = {
+    "blue": (58, 75, 170),
+    "pale blue": (130, 170, 225),
+    "green": (40, 140, 100),
+    "black": (25, 25, 30),
+    "grey": (95, 92, 98),
+    "red": (205, 45, 55),
+}
+
+
+def scan_one(folder, pixels, model):
+    (result,) = scan_slides(write_svs(folder / "a.svs", pixels), folder, model=model)
+    return result.summary
+
+
+@pytest.mark.parametrize("pen", PENS)
+def test_pen_ink_is_reported_apart_from_the_tissue(tmp_path, model, pen):
+    pixels, truth = mosaic(margin=8)
+    stroke = Image.new("L", pixels.shape[1::-1])
+    ImageDraw.Draw(stroke).ellipse((40, 40, 1240, 1176), outline=255, width=200)
+    streaks = np.random.default_rng(0).uniform(0.93, 1, (len(pixels), 1))
+    cover = (np.asarray(stroke.filter(ImageFilter.GaussianBlur(6))) / 255 * streaks)[..., None]
+    summary = scan_one(tmp_path, (pixels * (1 - cover) + cover * PENS[pen]).astype(np.uint8), model)
+    assert labels_of(tmp_path, "a") == truth
+    assert summary.ink_mm2 == pytest.approx((cover > 0.5).sum() * 0.5**2 / 1e6, rel=0.25)
+    assert float(read_csv(tmp_path / "cohort.csv")[0]["ink_mm2"]) == summary.ink_mm2
+
+
+def test_textured_tissue_in_a_pens_colour_is_no_ink(tmp_path, model):
+    pixels, _ = mosaic(8, 8)
+    assert scan_one(tmp_path, pixels[..., [1, 0, 2]].copy(), model).ink_mm2 == 0
+
+
+def kather_slide(real_data, pattern, side=6):
+    files = sorted((real_data / "kather2016").glob(f"{pattern}/*"))[::7][: side**2]
+    tiles = np.stack([np.asarray(Image.open(file).convert("RGB")) for file in files]).reshape(side, side, 150, 150, 3)
+    return np.pad(np.vstack([np.hstack(row) for row in tiles]), ((300, 300), (300, 300), (0, 0)), constant_values=GLASS)
+
+
+@pytest.mark.parametrize("pattern", ["04*", "05*", "07*"])
+def test_lymphocytes_blood_and_fat_are_neither_ink_nor_faded(tmp_path, real_data, pattern):
+    summary = scan_one(tmp_path, kather_slide(real_data, pattern), "kather-crc@1")
+    assert (summary.ink_mm2, summary.contrast_gain) == (0, 1)
+
+
+def test_a_faded_slide_is_classified(tmp_path, real_data):
+    faded = (255 - (255 - kather_slide(real_data, "06*")) * 0.3).astype(np.uint8)
+    summary = scan_one(tmp_path, faded, "kather-crc@1")
+    assert summary.rejected_share < 0.05
+    assert summary.classes["mucosa"].share > 0.85
+
+
+def test_a_faded_mosaic_is_not_rejected(tmp_path, model):
+    pixels, truth = mosaic()
+    summary = scan_one(tmp_path, (255 - (255 - pixels) * 0.3).astype(np.uint8), model)
+    assert summary.contrast_gain > 2
+    assert labels_of(tmp_path, "a") == truth
+
+
+@pytest.mark.parametrize("channels", [[1, 0, 2], [1, 1, 1]])
+def test_a_pale_slide_of_another_stain_is_left_as_it_is(tmp_path, model, channels):
+    summary = scan_one(tmp_path, (255 - (255 - mosaic()[0][..., channels]) * 0.35).astype(np.uint8), model)
+    assert summary.contrast_gain == 1
+    assert summary.rejected_share > 0.5
