@@ -1,13 +1,18 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from histovote.errors import UsageError
+from histovote.imaging.resample import resize
 from histovote.model.model import Model
-from histovote.slides import scan_slides
+from histovote.slides import scan, scan_slides
+from histovote.slides.outputs.areas import TileAnswers
+from histovote.slides.readers.find import Scene
 from histovote.slides.readers.open import open_slide
+from histovote.slides.tiling import Tiling
 from tests.slides.makers import (
     GLASS,
     TISSUES,
@@ -178,3 +183,47 @@ def test_the_real_slides_tiles_lie_on_its_tissue(tmp_path, model, real_data):
         scanned[y : y + 64, x : x + 64] = True
     assert scanned[dark].mean() > 0.97
     assert scanned.mean() < 0.5
+
+
+def job_for(path, model):
+    return scan.Job.of(Scene(path), path.parent / "out", "a", model.identity, scan.scan_settings(model.card))
+
+
+def test_a_callback_gets_every_tile_and_can_cancel(tmp_path, model):
+    job, seen = job_for(write_svs(tmp_path / "a.svs", PIXELS), model), {}
+
+    def collect(tiling, rows, answers):
+        seen.update(zip(map(tuple, tiling.boxes[rows, :2].tolist()), np.take(CLASSES, answers.labels), strict=True))
+
+    def cancel(_, rows, __):
+        if rows.stop:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        scan.scan(model, job, cancel)
+    assert not job.out.exists()
+    scan.scan(model, job, collect, background=True)
+    assert seen == labels_of(job.out, "a") == TRUTH
+
+
+def test_files_are_written_from_new_answers_without_reading_a_tile(tmp_path, model, monkeypatch):
+    job = job_for(write_svs(tmp_path / "a.svs", PIXELS), model)
+    monkeypatch.delattr(Tiling, "read")
+    with scan.open_tiling(job, 64) as (tiling, regions):
+        answers = TileAnswers.empty(len(tiling), 2)
+        answers.labels[:] = 1
+        summary = scan.write_results(job, tiling, regions, ["x", '=50%, "y"'], answers, "cpu")
+    assert labels_of(job.out, "a") == dict.fromkeys(TRUTH, '\'=50%, "y"')
+    assert shapes_of(job.out)[0]["properties"]["classification"]["name"] == '=50%, "y"'
+    assert summary.classes['=50%, "y"'].share == 1
+
+
+@pytest.mark.parametrize("write", [write_svs, lambda path, pixels: write_scn(path, pixels, (30, 20))])
+def test_threads_read_any_box_at_any_size_from_one_slide(tmp_path, write):
+    rng = np.random.default_rng(0)
+    wanted = [(tuple(rng.integers(1, 220, 4).tolist()), tuple(rng.integers(1, 300, 2).tolist())) for _ in range(60)]
+    with open_slide(write(tmp_path / "a.tif", PIXELS), None, 0.5) as slide, ThreadPoolExecutor(6) as pool:
+        for ((x, y, width, height), size), pixels in zip(
+            wanted, pool.map(lambda each: slide.read(*each), wanted), strict=True
+        ):
+            assert np.array_equal(pixels, resize(PIXELS[y : y + height, x : x + width], *size[::-1]))

@@ -66,7 +66,7 @@ def test_a_ratios_range_is_that_of_every_choice_of_plausible_classes(tiles, top,
     sets, areas = zip(*tiles, strict=True)
     plausible = np.array([[name in each for name in CLASSES] for each in sets])
     labels = np.array([CLASSES.index(each[0]) for each in sets])
-    answers = TileAnswers(plausible.astype(np.float32), labels, plausible.sum(1) > 1, plausible)
+    answers = TileAnswers(plausible.astype(np.float32), labels, plausible.sum(1) > 1, plausible, labels < 0)
     found = add_up(CLASSES, answers, np.array(areas, float), 0)
     value, low, high = Ratio(name="r", numerator=top, denominator=bottom).of([found])
 

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 import shapely
 
+from histovote.arrays import Pixels
 from histovote.errors import UsageError
 from histovote.files import hash_file
 from histovote.imaging.resample import check_mpp
@@ -17,6 +18,7 @@ from histovote.model.fusion import check_rule
 from histovote.model.model import Model
 from histovote.model.results import Identity
 from histovote.names import Device, FusionRule
+from histovote.runtime.streams import stream_tiles
 from histovote.slides.annotations import Regions, read_regions
 from histovote.slides.errors import reading
 from histovote.slides.fading import restore_contrast
@@ -85,11 +87,14 @@ class Job:
             return cls(scene, out, name, SlideFile.of(scene), model, settings, region)
 
 
-def scan(model: Model, job: Job, on_batch: OnBatch | None = None) -> Summary:
-    """Classify a slide's tissue and write its files. A fault of the slide or its region is an InputError."""
+def scan(model: Model, job: Job, on_batch: OnBatch | None = None, *, background: bool = False) -> Summary:
+    """Classify a slide's tissue and write its files. A fault of the slide or its region is an InputError.
+
+    In the `background`, batches are small, so that other requests to the model stay quick.
+    """
     with open_tiling(job, model.card.tile_size) as (tiling, regions):
         tiling = restore_contrast(tiling, lambda tiles: model.score(tiles, job.settings.cascade).rejections > 0)
-        answers = classify(model, tiling, job.settings, on_batch)
+        answers = classify(model, tiling, job.settings, on_batch, background=background)
         return write_results(job, tiling, regions, model.classes, answers, model.device)
 
 
@@ -102,14 +107,20 @@ def open_tiling(job: Job, tile_size: int) -> Iterator[tuple[Tiling, Regions | No
         yield tile_slide(slide, tile_size, settings.tile_mpp, settings.min_tissue, area), regions
 
 
-def classify(model: Model, tiling: Tiling, settings: Settings, on_batch: OnBatch | None = None) -> TileAnswers:
+def classify(
+    model: Model, tiling: Tiling, settings: Settings, on_batch: OnBatch | None = None, *, background: bool = False
+) -> TileAnswers:
+    def read(start: int, stop: int) -> Pixels:
+        return tiling.read(slice(start, stop))
+
     answers, rows = TileAnswers.empty(len(tiling), len(model.classes)), slice(0, 0)
     if on_batch:
         on_batch(tiling, rows, answers[rows])
-    with closing(tiling.batches()) as batches:
-        for tiles in batches:
-            rows = slice(rows.stop, rows.stop + len(tiles))
-            answers[rows] = model.judge(model.score(tiles, cascade=settings.cascade), settings.fusion)
+    with closing(stream_tiles(model.stage(settings.cascade), len(tiling), read, background=background)) as batches:
+        for scores in batches:
+            rows = slice(rows.stop, rows.stop + len(scores))
+            answers[rows] = model.judge(scores, settings.fusion)
+            answers.wrong_scale[rows] = False if scores.wrong_scale is None else scores.wrong_scale & ~scores.blank
             if on_batch:
                 on_batch(tiling, rows, answers[rows])
     return answers
@@ -131,6 +142,7 @@ def write_results(
             **dict(whole),
             annotations=dict(zip(regions.named if regions else (), named, strict=True)),
             contrast_gain=tiling.contrast_gain,
+            wrong_scale=bool(2 * answers.wrong_scale.sum() > len(tiling)),
             slide=job.file,
             model=job.model,
             settings=job.settings,

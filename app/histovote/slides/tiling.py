@@ -1,7 +1,5 @@
 """Which tiles of a slide hold tissue, and reading them."""
 
-from collections.abc import Generator
-from concurrent.futures import wait
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,12 +8,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from histovote.arrays import Flags, Indices, Pixels
-from histovote.runtime.threads import cpu_budget, pool, spread
 from histovote.slides.annotations import check_on_slide
 from histovote.slides.readers.slide import Slide
 from histovote.slides.tissue import MIN_TISSUE, Tissue, find_tissue
-
-BATCH_BYTES = 24 * 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,28 +42,6 @@ class Tiling:
         table = np.minimum(glass - (glass - np.arange(256)) * self.contrast_gain, np.maximum(glass, np.arange(256)))
         image = Image.fromarray(tiles.reshape(-1, self.tile_size, 3)).point(table.clip(0).round().ravel().tolist())
         return np.asarray(image).reshape(tiles.shape)
-
-    def batches(self) -> Generator[Pixels, None, None]:
-        """Every tile, in batches. The next is read while the caller works on this one."""
-        size = max(BATCH_BYTES // (3 * self.tile_size**2), 8 * cpu_budget())
-
-        def read(start: int) -> Pixels:
-            end = min(start + size, len(self))
-            return np.concatenate(
-                spread(self.read, [slice(each, min(each + 16, end)) for each in range(start, end, 16)])
-            )
-
-        if not len(self):
-            return
-        coming = pool().submit(read, 0)
-        try:
-            for start in range(size, len(self), size):
-                tiles = coming.result()
-                coming = pool().submit(read, start)
-                yield tiles
-            yield coming.result()
-        finally:
-            wait([coming])  # The slide must not be closed under a reader.
 
 
 def tile_slide(

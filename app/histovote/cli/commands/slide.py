@@ -73,6 +73,8 @@ def slide(files: tuple[Path, ...], out: Path, ref: str, **settings: Any) -> None
 
 
 def _describe(result: "SlideResult") -> str:
+    from histovote.slides.outputs.cohort_tables import WRONG_MPP
+
     if (summary := result.summary) is None:
         return f"{result.path}{f', scene {result.scene}' if result.scene else ''}: {result.error}"
     if result.status == "skipped":
@@ -89,6 +91,7 @@ def _describe(result: "SlideResult") -> str:
     notes = {
         f"pen ink {summary.ink_mm2:,.2f} mm2": summary.ink_mm2,
         f"faded, so contrast was raised {summary.contrast_gain:.1f} times": summary.contrast_gain > 1,
+        WRONG_MPP: summary.wrong_scale,
         "read without the pyramid levels that don't match the full-size image": geometry.mismatched_levels,
     }
     return "; ".join([f"{result.name}: {line}", *(note for note, applies in notes.items() if applies)])

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from histovote.arrays import Flags, Floats, Indices
 from histovote.model.verdicts import Judgement
 from histovote.records import Record
+from histovote.runtime.rows import take
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,14 +23,16 @@ class TileAnswers:
     uncertain: Flags
     plausible: Flags
     """`[N,C]`: the classes that an uncertain tile may be of."""
+    wrong_scale: Flags
+    """Which tiles look more or less magnified than the model's."""
 
     @classmethod
     def empty(cls, tiles: int, classes: int) -> Self:
-        shape = tiles, classes
-        return cls(np.zeros(shape, np.float32), np.full(tiles, -1), np.zeros(tiles, bool), np.ones(shape, bool))
+        shape, no = (tiles, classes), np.zeros(tiles, bool)
+        return cls(np.zeros(shape, np.float32), np.full(tiles, -1), no, np.ones(shape, bool), no.copy())
 
     def __getitem__(self, rows: slice | Indices | Flags) -> Self:
-        return type(self)(self.probabilities[rows], self.labels[rows], self.uncertain[rows], self.plausible[rows])
+        return take(self, rows)
 
     def __setitem__(self, rows: slice | Indices, judged: Judgement) -> None:
         self.probabilities[rows] = judged.probabilities

@@ -13,6 +13,8 @@ from histovote.spreadsheet import cell
 
 SLIDES, ANNOTATIONS, PATIENTS = "cohort.csv", "cohort.annotations.csv", "cohort.patients.csv"
 
+WRONG_MPP = "most tiles look more or less magnified than the model's: check the mpp"
+
 Row = dict[str, object]
 
 _ENDS = ("", "_low", "_high")
@@ -47,7 +49,9 @@ def write_tables(
     more += [f"ratio_{ratio.name}{end}" for ratio in study.ratios for end in _ENDS]
     patient, model = ["patient"] if study.patients else [], ["model", "digest", "fusion"]
     _write(
-        out / SLIDES, ["slide", "status", "mpp", *figures, *model, "region", "path", "error", *more, *patient], slides
+        out / SLIDES,
+        ["slide", "status", "mpp", *figures, *model, "region", "path", "error", "warning", *more, *patient],
+        slides,
     )
     _write(out / ANNOTATIONS, ["slide", "annotation", *patient, *figures, *more, *model], annotations or None)
     columns = ["patient", "status", "slides", "slides_missing", *figures, *more, *model]
@@ -89,6 +93,7 @@ def _scan_cells(summary: Summary) -> Row:
     return {
         "status": "ok",
         "mpp": f"{sum(summary.geometry.mpp) / 2:.6g}",
+        "warning": WRONG_MPP if summary.wrong_scale else None,
         "model": f"{summary.model.name}@{summary.model.version}",
         "digest": summary.model.digest,
         "fusion": summary.settings.fusion,

@@ -38,6 +38,8 @@ class Summary(Areas):
     """The same areas for each named annotation of the region."""
     contrast_gain: float = 1
     """Over 1 where the slide was faded, and its contrast was restored."""
+    wrong_scale: bool = False
+    """Whether most tiles look more or less magnified than the model's, which suggests a wrong mpp."""
     slide: SlideFile
     model: Identity
     settings: Settings

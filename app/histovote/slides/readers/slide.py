@@ -63,11 +63,13 @@ class Slide:
         """Any box of the slide, resampled to `size`, a width and a height. Memory grows with `size` alone."""
         x, y, width, height = box
         cols, rows = size
-        downsample = max(width / cols, height / rows) if min(size) < 16 else min(width / cols, height / rows)
+        steps = width / cols, height / rows
+        # A side of one pixel may have been rounded up from much less, and then says nothing of the scale.
+        downsample = min((step for step, count in zip(steps, size, strict=True) if count > 1), default=max(steps))
         level = self.level_for(downsample * max(self.mpp))
         lefts = np.rint((self.origin[0] + np.linspace(x, x + width, cols + 1)) / level.downsample).astype(int).tolist()
         tops = np.rint((self.origin[1] + np.linspace(y, y + height, rows + 1)) / level.downsample).astype(int).tolist()
-        wide, tall = (max(1, int(side * level.downsample / downsample)) for side in _BLOCK)
+        wide, tall = (max(1, int(side * level.downsample / step)) for side, step in zip(_BLOCK, steps, strict=True))
         pixels = np.empty((rows, cols, 3), np.uint8)
 
         def fill(corner: tuple[int, int]) -> None:
