@@ -1,48 +1,60 @@
 """Copies of real tiles as another lab, scanner or objective would show them."""
 
 import io
+import math
 
 import numpy as np
 from numpy.random import Generator
 from numpy.typing import ArrayLike
-from PIL import Image, ImageFilter
+from PIL import Image, ImageFilter, ImageStat
 
 from histovote.arrays import Pixels
 
 _FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS, Image.Resampling.BOX)
-# How many times a patch fits across a tile: as often as in copies at 1, 2 and 4 times the mpp.
-_REPEATS = ((1, 1), (1.75, 2.4), (3, 4.5))
+_MOST_REPEATS = 4.5
 
 
-def rescaled(tile: Pixels, factor: float, rng: Generator) -> Pixels:
+def rescaled(tile: Pixels, others: Pixels, factor: float, rng: Generator) -> Pixels:
     """The tissue at `factor` times its mpp, in a tile of the same size.
 
-    A wider field is filled with mirror images, and a narrower one is enlarged and so is soft. Neither may tell a
-    probe the scale, so copies at every scale are mirrored, softened and sharpened at random.
+    A wider field is filled with mirror images or with `others` of its class, and a narrower one is enlarged and so is
+    soft. Neither may tell a probe the scale, so copies at every scale are pieced together, softened and sharpened.
     """
     side = len(tile)
-    repeats = max(factor, rng.uniform(*_REPEATS[rng.integers(len(_REPEATS))]))
-    patch = max(2, round(side / repeats))
-    kept = min(side, max(2, round(patch * factor)))
-    top, left = rng.integers(side - kept + 1, size=2)
-    image = Image.fromarray(np.rot90(tile, int(rng.integers(4)))[top : top + kept, left : left + kept])
+    repeats = max(factor, 1 if rng.random() < 0.4 else _MOST_REPEATS ** rng.random())
+    patch_side = max(2, round(side / repeats))
+    kept = min(side, max(2, round(patch_side * factor)))
+
+    def patch(source: Pixels) -> Pixels:
+        top, left = rng.integers(side - kept + 1, size=2)
+        return _resized(source[top : top + kept, left : left + kept], patch_side, rng)
+
+    field, across = patch(np.rot90(tile, int(rng.integers(4)))), math.ceil(side / patch_side) + 1
+    if patch_side < side and rng.random() < 0.5:
+        field = _mosaic([field, *map(patch, others)], across, rng)
+    elif patch_side < side:
+        field = np.pad(field, ((0, side), (0, side), (0, 0)), "symmetric")
+    top, left = rng.integers(len(field) - side + 1, size=2)
+    field = field[top : top + side, left : left + side]
     if factor > 0.7 and rng.random() < 0.25:
-        image = _resized(image, max(1, round(patch * rng.uniform(0.5, 0.8))), rng)
-    image = _resized(image, patch, rng)
+        field = _resized(_resized(field, round(side * rng.uniform(0.5, 0.8)), rng), side, rng)
     if factor < 1.4 and rng.random() < 0.4:
-        image = image.filter(ImageFilter.UnsharpMask(rng.uniform(0.7, 2), int(rng.integers(50, 200)), 0))
-    above, before = rng.integers(side - patch + 1, size=2)
-    return np.pad(image, ((above, side - patch - above), (before, side - patch - before), (0, 0)), "symmetric")
+        sharpening = ImageFilter.UnsharpMask(rng.uniform(0.7, 2), int(rng.integers(50, 200)), 0)
+        field = np.asarray(Image.fromarray(field).filter(sharpening))
+    return field
 
 
 def restained(tile: Pixels, rng: Generator) -> Pixels:
-    """The tissue in other shades of its dyes, from faded to strong, under another lamp."""
-    mixing = (np.eye(3) + rng.normal(0, 0.05, (3, 3))) * rng.uniform([0.7, 0.9, 0.7], 1.1) * rng.uniform(0.25, 1.3)
+    """The tissue in other shades and strengths of its dyes, under another lamp."""
+    mixing = (np.eye(3) + rng.normal(0, 0.05, (3, 3))) * rng.uniform([0.7, 0.9, 0.7], 1.1) * rng.uniform(0.35, 1.3)
     lamp = 256 * rng.uniform(0.9, 1.04) * rng.uniform(0.97, 1.03, 3)
-    light = np.exp(np.log((tile + np.float32(1)) / 256) @ mixing.astype(np.float32))
-    # Glare and overexposure wash out dark tissue most, which less dye does not.
-    haze = rng.uniform(0, 0.7) if rng.random() < 0.25 and mixing.trace() > 2 else 0
-    return to_pixels(lamp.astype(np.float32) * (haze + (1 - haze) * light))
+    return to_pixels(lamp.astype(np.float32) * np.exp(np.log((tile + np.float32(1)) / 256) @ mixing.astype(np.float32)))
+
+
+def faded(tile: Pixels, rng: Generator) -> Pixels:
+    """The tissue with most of its dye gone, or washed out by glare."""
+    light, kept = tile / np.float32(255), rng.uniform(0.2, 0.6)
+    return to_pixels(rng.uniform(235, 255) * (light**kept if rng.random() < 0.5 else 1 - kept * (1 - light)))
 
 
 def rescanned(tile: Pixels, rng: Generator) -> Pixels:
@@ -62,6 +74,18 @@ def to_pixels(levels: ArrayLike) -> Pixels:
     return np.clip(levels, 0, 255).astype(np.uint8)
 
 
-def _resized(image: Image.Image, side: int, rng: Generator) -> Image.Image:
-    # The box filter only shrinks well.
-    return image.resize((side, side), _FILTERS[rng.integers(len(_FILTERS) - (side > image.width))])
+def _mosaic(patches: list[Pixels], across: int, rng: Generator) -> Pixels:
+    """A square of the patches, turned at random and all given the first one's mean colour."""
+    means = np.array([ImageStat.Stat(Image.fromarray(patch)).mean for patch in patches], np.float32) + 1
+    matched = to_pixels(np.stack(patches) * (means[0] / means)[:, None, None])
+    cells = [
+        [np.rot90(matched[n], int(rng.integers(4))) for n in row]
+        for row in rng.integers(len(patches), size=(across, across))
+    ]
+    return np.vstack([np.hstack(row) for row in cells])
+
+
+def _resized(pixels: Pixels, side: int, rng: Generator) -> Pixels:
+    # The last filter only shrinks well.
+    method = _FILTERS[rng.integers(len(_FILTERS) - (side > len(pixels)))]
+    return np.asarray(Image.fromarray(pixels).resize((side, side), method))

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from histovote.arrays import Flags, Indices, Pixels
-from histovote.calibration.ood.altered_tissue import rescaled, rescanned, restained
+from histovote.calibration.ood.altered_tissue import faded, rescaled, rescanned, restained
 from histovote.calibration.ood.synthetic_outliers import OUTLIERS
 from histovote.data.tile_store import Rows
 from histovote.runtime.threads import spread
@@ -14,9 +15,11 @@ from histovote.runtime.threads import spread
 SCALES = ((0.85, 1.2), (0.4, 0.6), (1.75, 2.4), (3.0, 4.5))
 """Ranges of mpp, as multiples of the model's. For a 20x model they are 20x, 40x, 10x and 5x."""
 
-# What is made of each real tile, after the tile itself: its place in SCALES, or None for an outlier.
-_COPIES = (0, 0, 1, 2, 3, None, None)
+# What is made of each real tile: a rescaled copy, by its place in SCALES, or one of these.
+_UNALTERED, _FADED, _OUTLIER = -1, -2, -3
+_ROUND = (_UNALTERED, _FADED, 0, 0, 1, 2, 3, _OUTLIER, _OUTLIER)
 _MIN_ROUNDS = 60
+_MOSAIC_TILES = 5
 _BATCH = 64
 
 
@@ -27,12 +30,32 @@ class ProbeTiles:
     tiles: Rows
     sources: Indices
     """The place in `tiles` of the real tile that each is made from."""
-    unaltered: Flags
-    scales: Indices
-    """The place in `SCALES`."""
-    outliers: Indices
-    """0 for tissue, else one more than the place in `OUTLIERS`."""
+    labels: Indices
+    """The class of each source."""
+    kinds: Indices
     seed: int
+
+    @property
+    def scales(self) -> Indices:
+        """Each tile's place in `SCALES`."""
+        return np.maximum(self.kinds, 0)
+
+    @property
+    def other_lab(self) -> Flags:
+        """Which tiles are at the model's scale, as another lab might show them."""
+        other_lab: Flags = self.kinds == 0
+        return other_lab
+
+    @property
+    def shows_scale(self) -> Flags:
+        """Which tiles are tissue that is stained well enough to learn the scale from."""
+        return np.isin(self.kinds, (_FADED, _OUTLIER), invert=True)
+
+    @cached_property
+    def outliers(self) -> Indices:
+        """0 for tissue, else one more than the outlier's place in `OUTLIERS`."""
+        is_outlier = self.kinds == _OUTLIER
+        return np.where(is_outlier, is_outlier.cumsum() % len(OUTLIERS) + 1, 0)
 
     def batches(self) -> Iterator[Pixels]:
         rows = range(len(self.sources))
@@ -40,28 +63,23 @@ class ProbeTiles:
 
     def _make(self, row: int) -> Pixels:
         tile: Pixels = self.tiles[self.sources[row : row + 1]][0]
-        if self.unaltered[row]:
+        kind, rng = int(self.kinds[row]), np.random.default_rng([self.seed, row])
+        if kind == _UNALTERED:
             return tile
-        rng = np.random.default_rng([self.seed, row])
-        if self.outliers[row]:
+        if kind == _FADED:
+            return rescanned(faded(tile, rng), rng)
+        if kind == _OUTLIER:
             return rescanned(OUTLIERS[int(self.outliers[row]) - 1](tile, rng), rng)
-        tile = rescaled(tile, rng.uniform(*SCALES[int(self.scales[row])]), rng)
+        others = self.tiles[rng.choice(self.sources[self.labels == self.labels[row]], _MOSAIC_TILES)]
+        tile = rescaled(tile, others, rng.uniform(*SCALES[kind]), rng)
         return rescanned(restained(tile, rng) if rng.random() < 0.8 else tile, rng)
 
 
 def plan_probe_tiles(tiles: Rows, labels: Indices, usable: Indices, passes: int, seed: int) -> ProbeTiles:
     """About `passes` tiles at most, made from those that are `usable`. Rare classes count as much as common ones."""
-    each = 1 + len(_COPIES)
-    rounds = max(len(OUTLIERS) * 2, min(passes // each, max(len(usable), _MIN_ROUNDS)))
+    rounds = max(len(OUTLIERS) * 2, min(passes // len(_ROUND), max(len(usable), _MIN_ROUNDS)))
     weights = 1 / np.bincount(labels[usable])[labels[usable]]
     rng = np.random.default_rng(seed)
     chosen = rng.choice(usable, min(len(usable), rounds), replace=False, p=weights / weights.sum())
-    is_outlier = np.tile([False, *(copy is None for copy in _COPIES)], rounds)
-    return ProbeTiles(
-        tiles,
-        sources=np.resize(chosen, rounds).repeat(each),
-        unaltered=np.arange(rounds * each) % each == 0,
-        scales=np.tile([0, *(copy or 0 for copy in _COPIES)], rounds),
-        outliers=np.where(is_outlier, is_outlier.cumsum() % len(OUTLIERS) + 1, 0),
-        seed=seed,
-    )
+    sources = np.resize(chosen, rounds).repeat(len(_ROUND))
+    return ProbeTiles(tiles, sources, labels[sources], np.tile(_ROUND, rounds), seed)

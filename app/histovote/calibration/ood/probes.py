@@ -19,7 +19,7 @@ OUTLIER_FILE, SCALE_FILE = "trust.npz", "scale.npz"
 OUTLIER_LIMIT = 0.6
 """Tissue scores 0 and outliers 1. Other labs' tissue needs this much room, however alike the calibration tiles."""
 
-SCALE_FALSE_ALARMS = 0.03
+SCALE_FALSE_ALARMS = 0.02
 """The share of altered copies at the model's own scale that each scale probe may flag. Real tiles are easier."""
 
 MIN_SCALE_RECALL = 0.25
@@ -51,11 +51,10 @@ def fit_scale_probes(features: Features, plan: ProbeTiles, folder: Path) -> Prob
     """Probes for tissue at another scale, or None if the features can't tell. Weights are written into `folder`."""
     from sklearn.linear_model import LogisticRegression
 
-    tissue = plan.outliers == 0
+    tissue = plan.shows_scale
     scales, features = plan.scales[tissue], {member: values[tissue] for member, values in features.items()}
-    weights, scores = _cross_fit(lambda _: LogisticRegression(C=0.05), features, scales, plan.sources[tissue])
-    # Unaltered tiles are easier than another lab's will be, so they don't set the limits.
-    usual, together = (scales == 0) & ~plan.unaltered[tissue], _mean(scores)
+    weights, scores = _cross_fit(lambda _: LogisticRegression(C=0.1), features, scales, plan.sources[tissue])
+    usual, together = plan.other_lab[tissue], _mean(scores)
     limits = np.quantile(together[usual], 1 - SCALE_FALSE_ALARMS, axis=0)
     recalls = np.array([(together[scales == n + 1, n] > limit).mean() for n, limit in enumerate(limits)])
     if not (kept := recalls >= MIN_SCALE_RECALL).any():
