@@ -113,3 +113,19 @@ def test_scores_give_the_predictions_that_running_the_model_gives(model, folder,
     np.testing.assert_allclose(made.probabilities, run.probabilities, atol=1e-5)
     for field in ("predictors", "labels", "verdicts", "plausible", "ids", "copies", "paths", "trained", "grouped"):
         np.testing.assert_array_equal(getattr(made, field), getattr(run, field))
+
+
+def test_a_white_tile_is_no_sign_of_a_leak(model, folder, tmp_path):
+    white = np.full((1, TILE_SIZE, TILE_SIZE, 3), 255, np.uint8)
+    Image.fromarray(white[0]).save(folder / "01_TUMOR/white.png")
+    version = shutil.copytree(model.folder, tmp_path / "version")
+    write_seen(version, white)
+    with Model(version, model.card, "cpu") as trained:
+        assert not score_labelled(trained, read_labelled(folder)).seen.any()
+
+
+def test_a_regions_class_is_the_one_that_explain_shows(model, tmp_path):
+    (tmp_path / "tumor").mkdir()
+    Image.fromarray(make_mosaic([["tumor", "stroma"], ["stroma", "lympho"]])).save(tmp_path / "tumor/region.png")
+    (label,) = score_labelled(model, read_labelled(tmp_path)).of("model")[1]
+    assert model.classes[label] == model.explain(tmp_path / "tumor/region.png").label == "stroma"

@@ -25,7 +25,7 @@ GROUP_HEADINGS = (
     *("case", "caseid", "case(no|nr|num|number|code|name)"),
 )
 """For a column of patients."""
-MISSING = frozenset({"NA", "N/A", "#N/A", "NAN", "NULL", "#REF!", "#VALUE!", "?"})
+MISSING = frozenset({"NA", "N/A", "#N/A", "NAN", "NULL", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "?"})
 """What spreadsheets and people write, in any case, for no value."""
 
 _DELIMITERS = ",;\t|"

@@ -17,6 +17,8 @@ from histovote.data.splits.stratify import Unit, stratify
 
 MOST_TILES = 5000
 """That the baseline learns from."""
+DEVIATIONS = slice(3, 6)
+"""Among the features."""
 _FOLDS = 5
 _SIDE = 32
 

@@ -1,7 +1,7 @@
 """Runs labelled tiles through the stages that serve them, and keeps every prediction."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,22 +9,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from histovote.arrays import Indices, Pixels, evenly
+from histovote.arrays import Floats, Indices, Pixels, evenly
 from histovote.data.duplicates.hashes import were_seen
 from histovote.data.groups import join, numbered
 from histovote.data.labelled import LabelledTiles
 from histovote.data.tile_store import Rows, Unreadable, unusable
-from histovote.evaluation.colour_baseline import MOST_TILES, colour_features, crossed_baseline, trained_baseline
+from histovote.evaluation.colour_baseline import (
+    DEVIATIONS,
+    MOST_TILES,
+    colour_features,
+    crossed_baseline,
+    trained_baseline,
+)
 from histovote.evaluation.predictions import COLOUR, MODEL, Predictions
 from histovote.evaluation.tile_summary import TileSummary, image_id, summarise_tiles
 from histovote.imaging.picture import Header, Picture
 from histovote.imaging.windows import Windows, to_tile
 from histovote.model.card import Card
 from histovote.model.model import Model
-from histovote.model.regions import answer_images
+from histovote.model.regions import ImageAnswers, answer_images
 from histovote.model.scores import Scores
-from histovote.model.verdicts import judge
+from histovote.model.verdicts import Judgement, judge
 from histovote.names import FUSION_RULES, FusionRule
+from histovote.progress import Advance, ignore
 from histovote.runtime.jobs import PreparedImage
 from histovote.runtime.streams import stream_images
 
@@ -39,7 +46,7 @@ def score_labelled(
     fold: int = 0,
     repeat: int = 0,
     skip_unreadable: bool = False,
-    progress: Callable[[int], object] | None = None,
+    progress: Advance = ignore,
 ) -> Predictions:
     """Classify every tile as the service would. Classes are matched to the model's by name.
 
@@ -54,11 +61,10 @@ def score_labelled(
         return model.prepare(image, data.mpp[number] if data.mpp else None)
 
     def middles() -> Iterator[Pixels]:
-        for outcome in stream_images(model.stage(), data.paths, prepare, partial(_columns, model, rule)):
+        for outcome in stream_images(model.stage(), data.paths, prepare, partial(_image_columns, model, rule)):
             for number, (_, error) in sorted(outcome.errors.items()):
                 problems.append(Unreadable(str(data.paths[number]), error.code, error.message))
-            if progress:
-                progress(len(outcome.numbers) + len(outcome.errors))
+            progress(len(outcome.numbers) + len(outcome.errors))
             if outcome.numbers:
                 yield outcome.rows.pop("tiles")
                 for name, values in outcome.rows.items():
@@ -69,14 +75,19 @@ def score_labelled(
     summary = summarise_tiles(middles())
     found: dict[str, Any] = {name: np.concatenate(values) for name, values in batches.items()}
     data, summary = data.subset(found.pop("numbers")), replace(summary, ids=found.pop("ids"))
-    known = None
-    if training:
+    colours, known = found.pop("colours"), None
+    if not training:
+        # With no training tiles to match, the baseline sees whole images, and so is the same beside every model.
+        summary = replace(summary, colours=colours)
+    else:
         chosen = evenly(len(training[1]), MOST_TILES)
         known = colour_features(training[0][place] for place in chosen), training[1][chosen]
     predictions = _collect(model.card, rule, data, summary, np.arange(len(data)), found, known)
+    seen = were_seen(model.folder, summary.keys)
     return replace(
         predictions,
-        seen=were_seen(model.folder, summary.keys),
+        # Tiles of one flat colour, such as pure white, are alike in every data set.
+        seen=seen & colours[seen, DEVIATIONS].any(),
         folds=np.full(len(data), fold),
         repeats=np.full(len(data), repeat),
         trained=np.full(len(data), len(training[1]) if training else 0),
@@ -102,13 +113,7 @@ def predictions_from_scores(
     `data` and `summary` are of all tiles. `scores` are of those at `test`, from members that learnt from `train`.
     """
     judged = [judge(scores, rule, card.trust) for rule in (card.fusion, *FUSION_RULES)]
-    served = judged[0]
-    columns = {
-        "probabilities": np.hstack([*(each.probabilities[:, None] for each in judged), scores.members]),
-        "labels": np.column_stack([*(each.labels for each in judged), scores.members.argmax(axis=2)]),
-        "verdicts": served.verdicts,
-        "plausible": np.zeros(served.probabilities.shape, np.bool_) if served.plausible is None else served.plausible,
-    }
+    columns = _columns(judged, scores.members, scores.members.argmax(axis=2))
     return replace(
         _collect(card, card.fusion, data, summary, test, columns, (summary.colours[train], data.labels[train])),
         folds=np.full(len(test), fold),
@@ -125,7 +130,7 @@ def _collect(
     summary: TileSummary,
     rows: Indices,
     columns: dict[str, Any],
-    training: tuple[NDArray[Any], Indices] | None,
+    training: tuple[Floats, Indices] | None,
 ) -> Predictions:
     """The predictions for these `rows` of the data, with the colour baseline's."""
     data, colours, copies = data.subset(rows), summary.colours[rows], summary.copies[rows]
@@ -161,18 +166,26 @@ def _middle(model: Model, windows: Windows) -> Pixels:
     return to_tile(Picture(windows.pixels, windows.mpp), model.card.tile_size, model.card.mpp)
 
 
-def _columns(model: Model, served: FusionRule, images: Sequence[PreparedImage], scores: Scores) -> dict[str, Any]:
+def _image_columns(model: Model, served: FusionRule, images: Sequence[PreparedImage], scores: Scores) -> dict[str, Any]:
     """These images' columns of `Predictions`, and their middle tiles."""
     layouts = [image.windows for image in images]
     by_rule = {rule: answer_images(model.card, layouts, scores, rule) for rule in FUSION_RULES}
     answers, members = by_rule[served], slice(len(model.card.members))
-    fused = [answers, *by_rule.values()]
     return {
         "tiles": np.stack([_middle(model, windows) for windows in layouts]),
         "numbers": np.array([image.number for image in images]),
         "ids": np.array([image_id(windows.pixels) for windows in layouts], np.uint64),
-        "probabilities": np.hstack([*(each.probabilities[:, None] for each in fused), answers.raw[:, members]]),
-        "labels": np.column_stack([*(each.labels for each in fused), answers.raw_labels[:, members]]),
-        "verdicts": answers.verdicts,
-        "plausible": np.zeros_like(answers.probabilities, np.bool_) if answers.plausible is None else answers.plausible,
+        "colours": colour_features(windows.pixels for windows in layouts),
+        **_columns([answers, *by_rule.values()], answers.raw[:, members], answers.raw_labels[:, members]),
+    }
+
+
+def _columns(fused: Sequence[Judgement | ImageAnswers], members: Floats, member_labels: Indices) -> dict[str, Any]:
+    """Fields of `Predictions`. `fused` has the served rule's answers, and then each rule's."""
+    served = fused[0]
+    return {
+        "probabilities": np.hstack([*(each.probabilities[:, None] for each in fused), members]),
+        "labels": np.column_stack([*(each.labels for each in fused), member_labels]),
+        "verdicts": served.verdicts,
+        "plausible": np.zeros_like(served.probabilities, np.bool_) if served.plausible is None else served.plausible,
     }
