@@ -28,9 +28,10 @@ def colour_features(images: Iterable[Pixels]) -> Floats:
 
     They are taken at one small size, since the spread of an image's own pixels grows with its resolution.
     """
-    small = np.stack(
-        [Image.fromarray(image).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=2) for image in images]
+    resized = (
+        Image.fromarray(image).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=2) for image in images
     )
+    small = np.stack([np.asarray(image) for image in resized])
     values = np.sort(np.moveaxis(small, 3, 1).reshape(len(small), 3, -1), kind="stable")
     percentiles = values[..., [values.shape[2] * tenth // 10 for tenth in (1, 5, 9)]].reshape(len(small), -1)
     return np.hstack([values.mean(axis=2), values.std(axis=2), percentiles], dtype=np.float32)

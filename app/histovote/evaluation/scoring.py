@@ -153,6 +153,7 @@ def _collect(
         coverage=card.trust.coverage if card.trust else None,
         **columns,
     )
+    baseline: Floats | None
     if training:
         baseline = trained_baseline(*training, colours, len(data.classes))
     else:
