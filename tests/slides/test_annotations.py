@@ -51,6 +51,7 @@ def test_every_export_gives_just_the_drawn_areas(tmp_path, document):
         ({"names": ["Tumor", "Positive"], "color": [1, 2, 3]}, "Tumor: Positive"),
         ({"parentClass": {"name": "Tumor"}, "name": "Positive"}, "Tumor: Positive"),
         (" Immune  cells", "Immune cells"),
+        ("Tumor\0", "Tumor"),
         (["Tumor", "Positive"], "Tumor: Positive"),
         (None, None),
         ({}, None),
@@ -158,6 +159,7 @@ PAST_A_LIMIT = {
     "pile": lambda: [feature(SQUARE, label=str(number)) for number in range(5000)],
     "names": lambda: [feature(ring(3 * number, 0, 2, 2), name=str(number)) for number in range(2001)],
     "points": lambda: feature([[1, 2]] * (outlines.MAX_POINTS + 1)),
+    "lists": lambda: "[" * (objects.MAX_LISTS + 1),
     "values": lambda: "," * (objects.MAX_VALUES + 1),
 }
 CAPPED = """

@@ -16,7 +16,7 @@ from histovote.imaging.formats import array, common, pillow, tiff_baseline
 from histovote.imaging.formats.signatures import SIGNATURE_BYTES, find_format
 from histovote.imaging.picture import MAX_PIXELS, Header, Picture, check_bytes, max_bytes
 
-__all__ = ["MAX_PIXELS", "Header", "Picture", "Source", "peek_size", "read_header", "read_image"]
+__all__ = ["MAX_PIXELS", "Header", "Picture", "Source", "read_header", "read_image"]
 
 Source = bytes | str | os.PathLike[str] | Image.Image | np.ndarray | Picture | Header
 
@@ -35,10 +35,6 @@ def read_image(source: Source, max_pixels: int = MAX_PIXELS, mpp: float | None =
     `mpp` replaces the file's own scale, even one that is corrupt or not square.
     """
     return read_header(source, max_pixels).decode(mpp)
-
-
-def peek_size(data: bytes) -> tuple[int, int]:
-    return read_header(data).size
 
 
 def read_header(source: Source, max_pixels: int = MAX_PIXELS) -> Header:

@@ -29,7 +29,7 @@ def decode(data: bytes, image: ImageFile.ImageFile) -> Samples:
 def _uncompressed(data: bytes, start: int, most_bytes: int) -> bytes | None:
     """The same PNG with its pixel chunks, which begin at `start`, inflated. None leaves any fault to libspng.
 
-    Written by hand because libdeflate inflates twice as fast as libspng does: see `benchmarks.images`.
+    Written by hand because libdeflate inflates twice as fast as libspng does: see `benchmarks.decoders`.
     """
     chunks, place = [], start
     while data[place + 4 : place + 8] == b"IDAT":

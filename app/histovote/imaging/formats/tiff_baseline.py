@@ -1,6 +1,6 @@
 """The commonest TIFF, one page of plain 8-bit RGB, read by libtiff without the GIL.
 
-The tags are parsed by hand because tifffile takes several times as long for a tile: see `benchmarks.images`.
+The tags are parsed by hand because tifffile takes several times as long for a tile: see `benchmarks.decoders`.
 """
 
 import struct

@@ -1,6 +1,7 @@
 """The objects in a GeoJSON file, in the forms that QuPath 0.2 and later write."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ from histovote.errors import InputError
 
 MAX_BYTES = 256_000_000
 MAX_VALUES = 16_000_000
-"""Numbers, texts and lists. They decide the memory that parsing takes; a scanned tile has about 45."""
+MAX_LISTS = 6_000_000
+"""These two decide the memory that parsing takes. A point is a list of two values, and a scanned tile 45 values."""
 
 REJECTED = "rejected"
 """The one class of `tiles.geojson` that names no tissue."""
@@ -62,7 +64,7 @@ def class_name(classification: Any) -> str | None:
         ]
     else:
         names = classification if isinstance(classification, list) else [classification]
-    return ": ".join(text for name in names if name is not None and (text := " ".join(str(name).split()))) or None
+    return ": ".join(text for name in names if name is not None and (text := _tidy(str(name)))) or None
 
 
 def was_reclassified(properties: dict[str, Any], label: str | None) -> bool | None:
@@ -87,7 +89,12 @@ def was_reclassified(properties: dict[str, Any], label: str | None) -> bool | No
 
 def _parts(name: str) -> tuple[str, ...]:
     """QuPath splits a class's name at colons, and trims each part."""
-    return tuple(" ".join(part.split()) for part in name.split(":"))
+    return tuple(map(_tidy, name.split(":")))
+
+
+def _tidy(text: str) -> str:
+    """Single spaces, and none of the characters that a terminal obeys or UTF-8 can't hold."""
+    return re.sub(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff]+", " ", text).strip()
 
 
 def _parse(file: Path) -> Any:
@@ -98,8 +105,8 @@ def _parse(file: Path) -> Any:
         raise InputError("bad_geojson", f"Can't read {file}: {error.strerror}.") from error
     if data is None or len(data) > MAX_BYTES:
         raise too_large(file, f"over {MAX_BYTES // 10**6} MB")
-    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES:
-        raise too_large(file, f"over {MAX_VALUES // 10**6} million values")
+    if (lists := data.count(b"[") + data.count(b"{")) > MAX_LISTS or lists + data.count(b",") > MAX_VALUES:
+        raise too_large(file, f"over {MAX_VALUES // 10**6} million values, or {MAX_LISTS // 10**6} million lists")
     try:
         return json.loads(data, object_hook=_without_detections)
     except UnicodeDecodeError as error:
