@@ -106,3 +106,7 @@ def test_grades_put_the_classes_in_order(tmp_path):
     assert data.match(["bad", "good", "low"], {"normal": "good", "high": "bad"}).grades == ("good", "low", "bad")
     with pytest.raises(UsageError, match="lacks 'normal'"):
         read_labelled(tmp_path, grades=["low", "high"])
+
+
+def test_a_name_may_have_lost_its_leading_zeros(tmp_path):
+    assert read_labelled(write(touch(tmp_path, "x/007.png", "x/70.png"), "id,label\n7,a")).names() == ["x/007.png"]

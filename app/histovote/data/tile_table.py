@@ -133,7 +133,8 @@ class _ImageFinder:
         self._by_folder: dict[tuple[str, str], list[Path]] = defaultdict(list)
         for image in images:
             folders = image.parts[len(root.parts) : -1]
-            for name in (image.name, image.stem):
+            # A spreadsheet turns 007 into 7.
+            for name in {image.name, image.stem, image.stem.lstrip("0") if image.stem.isdecimal() else image.stem}:
                 for start in range(len(folders) + 1):
                     self._by_ending[tidy("/".join([*folders[start:], name]))].append(image)
                 for folder in set(map(class_name, folders)):
