@@ -17,6 +17,8 @@ import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
+WORKERS = 2 if sys.platform == "linux" else 1
+
 
 def encode(pixels, kind="PNG", **options):
     file = io.BytesIO()
@@ -80,11 +82,13 @@ class Server:
 
 @contextmanager
 def run_server(registry, *options, model="toy", env=None):
-    """Serve `model` from a registry's folder, with more of `serve`'s options and more variables."""
+    """Serve `model` from a registry's folder in one process, with more of `serve`'s options and more variables."""
     command = [sys.executable, "-c", "from histovote.cli.main import main; main()", "serve", "--port", "0"]
     command += ["--host", "127.0.0.1", "--registry", str(registry), "--model", model, *map(str, options)]
+    variables = {**os.environ, "HISTOVOTE_WORKERS": "1", **(env or {})}
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), os.getenv("PYTHONPATH")]))
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
-        process = subprocess.Popen(command, stderr=log, env={**os.environ, **(env or {})})
+        process = subprocess.Popen(command, stderr=log, env=variables)
         try:
             server = Server(process, Path(log.name))
             with server.client:

@@ -8,7 +8,7 @@ from histovote.model.model import Model
 from histovote.registry import Registry
 from histovote.service.app import create_app
 from histovote.service.settings import Settings
-from tests.serving import run_server
+from tests.serving import WORKERS, run_server
 from tests.synthetic import write_version
 
 
@@ -46,10 +46,10 @@ def publish(registry, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    """A real process with small limits, which tests share. They must leave its registry alone."""
+    """A real service with workers and small limits, which tests share. They must leave its registry alone."""
     draft, registry = tmp_path_factory.mktemp("draft"), Registry(tmp_path_factory.mktemp("registry"))
     registry.publish(draft, write_version(draft))
-    with run_server(registry.root, "--max-body-mb", 8, "--max-files", 40) as server:
+    with run_server(registry.root, "--max-body-mb", 8, "--max-files", 40, "--workers", WORKERS) as server:
         yield server
 
 

@@ -119,8 +119,8 @@ def test_a_lost_device_shows_in_readiness_until_it_is_back(client, monkeypatch):
 
 
 def test_a_gpu_that_is_lost_while_idle_shows_in_readiness(client, monkeypatch):
-    engine = client.app.state.service.models.default.engine
-    monkeypatch.setattr("histovote.service.service._GPU_CHECK_SECONDS", 0)
-    monkeypatch.setattr(engine, "run", lambda *_, **__: 1 / 0)
-    monkeypatch.setattr(engine, "device", "cuda")
+    model = client.app.state.service.models.default
+    monkeypatch.setattr("histovote.service.models.cache._GPU_CHECK_SECONDS", 0)
+    monkeypatch.setattr(model.engine, "run", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(model, "device", "cuda")
     wait_for(lambda: client.get("/health/ready").status_code == 503)

@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from histovote.cli.commands.serve import serve as command
 from histovote.cli.main import main
 from histovote.service.settings import Settings
-from tests.serving import encode, form, wait_for
+from tests.serving import WORKERS, encode, form, wait_for
 from tests.synthetic import make_tile
 
 URL = "/api/v1/predict"
@@ -94,7 +94,8 @@ def test_a_signal_lets_the_requests_in_flight_finish(registry, serve, number):
 
 @posix
 def test_a_shutdown_delay_turns_readiness_off_first(registry, serve):
-    server = serve(registry.root, "--shutdown-delay", 30, "--root-path", "/lab/", "--api-key", "sesame")
+    options = ["--shutdown-delay", 30, "--root-path", "/lab/", "--api-key", "sesame", "--workers", WORKERS]
+    server = serve(registry.root, *options)
     assert server.client.get("/openapi.json").json()["servers"] == [{"url": "/lab"}]
     assert server.client.get("/static/swagger/swagger-ui.css").status_code == 200
     assert isinstance(server.client.get("/v2").json()["error"], str)
@@ -138,7 +139,7 @@ def test_serving_writes_no_file_and_opens_no_connection(registry, serve, tmp_pat
             "FASTAPI_OTEL_AUTO_CONFIGURE": "true",
             "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.getsockname()[1]}",
         }
-        server = serve(registry.root, env=env)
+        server = serve(registry.root, "--workers", WORKERS, env=env)
         assert server.client.post(URL, files=form([encode(make_tile(size=1100), "TIFF"), TILE])).status_code == 200
         assert {each.laddr.port for each in psutil.Process(server.process.pid).net_connections()} == {server.port}
         server.process.terminate()
@@ -146,7 +147,7 @@ def test_serving_writes_no_file_and_opens_no_connection(registry, serve, tmp_pat
         collector.setblocking(False)
         with pytest.raises(BlockingIOError):
             collector.accept()
-    assert [line for line in server.log_path.read_text().splitlines() if not line.startswith("{")] == ["auditing"]
+    assert {line for line in server.log_path.read_text().splitlines() if not line.startswith("{")} == {"auditing"}
 
 
 @posix

@@ -1,7 +1,7 @@
 """The bounds on what the service takes on: bytes of uploads, and tiles of work."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableSequence
 from contextlib import contextmanager
 
 from histovote.service.errors import HttpError
@@ -14,14 +14,25 @@ _SHARES = 16
 _TILE_PIXELS = 150 * 150
 """For guessing the work in a body from its length, and in an image from its header."""
 
+Parts = MutableSequence[int] | memoryview
+"""How much the requests of each worker hold."""
+
 
 class Budget:
     """An amount that requests share."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, parts: Parts, place: int) -> None:
         self.limit = limit
         self.share = max(1, limit // _SHARES)
-        self.used = 0
+        self._parts = parts
+        self._place = place
+
+    @property
+    def used(self) -> int:
+        return sum(self._parts)
+
+    def add(self, amount: int) -> None:
+        self._parts[self._place] += amount
 
     def check(self, amount: int, held: int = 0) -> None:
         """Refuse an amount unless as much again, up to a share, stays free: large requests leave room for small."""
@@ -34,14 +45,18 @@ class Budget:
         if amount <= held:
             return held
         self.check(amount, held)
-        self.used += amount - held
+        self.add(amount - held)
         return amount
 
 
 class Admission:
-    def __init__(self, max_bytes: int, max_tiles: int) -> None:
-        self.bytes = Budget(max_bytes)
-        self.tiles = Budget(max_tiles)
+    def __init__(
+        self, max_bytes: int, max_tiles: int, parts: tuple[Parts, Parts] | None = None, place: int = 0
+    ) -> None:
+        """With several workers, `parts` has the bytes and the tiles that each holds, and `place` is this one's."""
+        byte_parts, tile_parts = parts or ([0], [0])
+        self.bytes = Budget(max_bytes, byte_parts, place)
+        self.tiles = Budget(max_tiles, tile_parts, place)
         self.max_request_bytes = max_bytes - 2 * self.bytes.share
         """The most that one request is charged, so that a body larger than the queue doesn't shut out small ones."""
         self.lock = threading.Lock()
@@ -98,8 +113,8 @@ class Reservation:
 
     def release(self) -> None:
         with self._admission.lock:
-            self._admission.bytes.used -= self._bytes
-            self._admission.tiles.used -= self._tiles
+            self._admission.bytes.add(-self._bytes)
+            self._admission.tiles.add(-self._tiles)
 
     def _hold_tiles(self, expected: int) -> None:
         # Requests take turns, so the size of one beyond its share delays no other.

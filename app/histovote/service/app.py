@@ -8,7 +8,10 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from histovote.errors import HistovoteError
+from histovote.service.direct_routes import DirectRoutes
 from histovote.service.middleware import RequestMiddleware, handle_error
+from histovote.service.models.cache import ModelCache
+from histovote.service.monitoring.metrics import Metrics
 from histovote.service.routes import docs, explain, health, models, page, predict, preview
 from histovote.service.routes.v2 import endpoints
 from histovote.service.routes.v2.tensors import InferRequest
@@ -26,13 +29,18 @@ class _App(FastAPI):
 
 
 def create_app(settings: Settings) -> FastAPI:
-    """The app, with its default model loaded and warm. `app.state.service` is its `Service`."""
-    service = Service(settings)
+    """The app of a service in one process, with its default model loaded and warm."""
+    metrics = Metrics()
+    return build_app(Service(settings, ModelCache(settings, metrics), metrics))
+
+
+def build_app(service: Service) -> FastAPI:
+    """`app.state.service` is the service."""
     app = _App(
         title="histovote",
         version=version("histovote"),
         description="Classifies H&E histopathology tiles with an ensemble of CNNs. For research, not diagnosis.",
-        lifespan=lambda _: service.running(),
+        lifespan=lambda _: service.models.running(),
         docs_url=None,
         redoc_url=None,
         # A redirect would be built from the Host header, and most clients drop an upload when they follow one.
@@ -42,7 +50,8 @@ def create_app(settings: Settings) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service = service
-    app.add_middleware(RequestMiddleware, settings=settings, metrics=service.metrics)
+    app.add_middleware(DirectRoutes, routes=[*predict.router.routes, *endpoints.router.routes])
+    app.add_middleware(RequestMiddleware, settings=service.settings, metrics=service.metrics)
     for kind in (HistovoteError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, handle_error)
     for group in (predict, explain, preview, models, health, endpoints, docs, page):

@@ -12,8 +12,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from histovote.errors import HistovoteError
 from histovote.service.access import PROBES, check_access
-from histovote.service.errors import HttpError, error_response, to_http_error
+from histovote.service.errors import error_response, to_http_error
 from histovote.service.monitoring.logs import log, traceback_fields
 from histovote.service.monitoring.metrics import Metrics
 from histovote.service.settings import Settings
@@ -65,7 +66,7 @@ class RequestMiddleware:
             check_access(self._settings, path, exchange.headers)
             await self._app(scope, exchange.receive, exchange.send)
         except Exception as error:
-            if not isinstance(error, HttpError):
+            if not isinstance(error, HistovoteError):
                 fields.update(traceback_fields(error))
             if not exchange.status:
                 response = await handle_error(Request(scope), error)

@@ -11,7 +11,6 @@ from starlette.requests import Request
 
 from histovote.imaging.picture import Header
 from histovote.imaging.windows import Windows
-from histovote.model.integrity import self_test
 from histovote.model.model import Model
 from histovote.model.result_dicts import ResultDict, with_failures
 from histovote.registry import Registry
@@ -21,33 +20,28 @@ from histovote.runtime.rows import Table
 from histovote.service.admission import Admission, Reservation
 from histovote.service.errors import HttpError
 from histovote.service.middleware import add_log_fields
-from histovote.service.model_cache import ModelCache
-from histovote.service.model_loader import ModelLoader
+from histovote.service.models.loaded import LoadedModels
 from histovote.service.monitoring.logs import log, traceback_fields
 from histovote.service.monitoring.metrics import Metrics
 from histovote.service.options import Options
 from histovote.service.settings import MB, Settings
 from histovote.service.uploads import declared_length, while_connected
 
-_GPU_CHECK_SECONDS = 10
-_HUNG_SECONDS = 60
 _GRID_BYTES = 2000
 """About what one window of a grid holds until the answer is sent."""
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
-        """Load the default model, or raise why it can't be."""
+    def __init__(
+        self, settings: Settings, models: LoadedModels, metrics: Metrics, admission: Admission | None = None
+    ) -> None:
+        """A worker is given the `admission` that it shares with the others."""
         self.settings = settings
         self.registry = Registry(settings.registry)
-        self.metrics = Metrics()
-        self.admission = Admission(settings.queue_mb * MB, settings.queue_tiles)
-        loader = ModelLoader(self.registry, settings.device, self.metrics)
-        self.models = ModelCache(loader, settings.ref, settings.model_memory_mb * MB, self.metrics)
+        self.models = models
+        self.metrics = metrics
+        self.admission = admission or Admission(settings.queue_mb * MB, settings.queue_tiles)
         self.stopping = False
-        self.needs_self_test = False
-        """Set when inference fails, to have the device tested."""
-        self._fault: str | None = None
         self.metrics.queue_tiles.set_function(lambda: self.admission.tiles.used)
         self.metrics.queue_bytes.set_function(lambda: self.admission.bytes.used)
         self.metrics.ready.set_function(lambda: self.not_ready_reason is None)
@@ -55,7 +49,7 @@ class Service:
     @property
     def not_ready_reason(self) -> str | None:
         """Why no more requests should be sent here. A full queue is no reason: it empties by itself."""
-        return "The service is shutting down." if self.stopping else self._fault
+        return "The service is shutting down." if self.stopping else self.models.fault
 
     def admit(self, request: Request) -> AbstractContextManager[Reservation]:
         """Refuse a request before its body is read, or hold its place for the block."""
@@ -118,49 +112,9 @@ class Service:
         # The runtime's own errors say what is wrong with the device, and it is never told a file's name.
         detail = {"message": str(error)[:500]} if type(error).__module__.startswith("onnxruntime") else {}
         log("batch_failed", logging.ERROR, images=len(images), **detail, **traceback_fields(error))
-        error.__traceback__, self.needs_self_test = None, True
+        error.__traceback__ = None
+        self.models.request_self_test()
         raise HttpError(500, "inference_failed", "Inference failed. The log has the cause.")
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """Follow the registry and watch the device."""
-        seconds = self.settings.poll_interval
-        tasks = [asyncio.create_task(self.models.follow(seconds)), asyncio.create_task(self._watch_device())]
-        try:
-            yield
-        finally:
-            for task in tasks:
-                task.cancel()
-
-    async def _watch_device(self) -> None:
-        """Test the default model after any fault, while it fails, and now and then on a GPU, which can go when idle."""
-        checked = time.monotonic()
-        while True:
-            await asyncio.sleep(0.25)
-            due = self.models.default.device == "cuda" and time.monotonic() - checked > _GPU_CHECK_SECONDS
-            if due or self._fault or self.needs_self_test:
-                self.needs_self_test = False
-                await self._check_device()
-                checked = time.monotonic()
-
-    async def _check_device(self) -> None:
-        async with self.models.use(self.models.default_ref) as model:
-            test = asyncio.get_running_loop().run_in_executor(None, self_test, model.engine, model.card)
-            if not (await asyncio.wait([test], timeout=_HUNG_SECONDS))[0]:
-                self._report(f"The {model.device} device does not answer.")
-            try:
-                await test
-            except Exception as error:
-                self._report(f"The model fails its self-test on the {model.device} device.", cause=str(error)[:500])
-            else:
-                self._report(None)
-
-    def _report(self, fault: str | None, **detail: str) -> None:
-        if fault and fault != self._fault:
-            log("device_lost", logging.ERROR, message=fault, **detail)
-        elif self._fault and not fault:
-            log("device_recovered")
-        self._fault = fault
 
 
 def service_of(request: Request) -> Service:

@@ -20,6 +20,7 @@ class Settings:
     ref: str = DEFAULT_MODEL
     registry: Path | None = None
     device: DeviceChoice = "auto"
+    workers: int | None = None
     api_key: str | None = field(default=None, repr=False)
     allow_host: tuple[str, ...] = ()
     root_path: str = ""
@@ -28,7 +29,7 @@ class Settings:
     upload_timeout: float = 120
     queue_tiles: int = 4096
     queue_mb: int = 192
-    model_memory_mb: int = 1024
+    model_memory_mb: int = 4096
     poll_interval: float = 0.5
     shutdown_delay: int = 0
     log_level: str = "info"

@@ -55,6 +55,12 @@ def _host_names(context: click.Context, parameter: click.Parameter, values: tupl
 @registry_option
 @device_option
 @_setting(
+    "workers",
+    click.IntRange(1, 256),
+    "Processes that handle requests. They share one copy of each model.  [default: enough for the model's speed]",
+    metavar="N",
+)
+@_setting(
     "api_key",
     str,
     "Require this key, except for probes and pages. Prefer the variable: other users can see a command line.",

@@ -15,6 +15,7 @@ from typing import Any
 _LOGGER = logging.getLogger("histovote.service")
 _BACKLOG = 10_000
 _FLUSH_SECONDS = 0.1
+_PIPE_BYTES = 4096
 
 
 def log(event: str, level: int = logging.INFO, **fields: Any) -> None:
@@ -55,11 +56,18 @@ class _JsonLines(logging.Handler):
         stopped = False
         while not stopped:
             stopped = self.stopping.wait(_FLUSH_SECONDS)
-            text = "".join([self._lines.popleft() for _ in range(len(self._lines))]).encode()
             # Unbuffered: a thread stuck inside sys.stderr would hold its lock, and the process could not exit.
             with suppress(OSError):
-                while text:
-                    text = text[os.write(sys.stderr.fileno(), text) :]
+                while text := self._take_lines():
+                    while text:
+                        text = text[os.write(sys.stderr.fileno(), text) :]
+
+    def _take_lines(self) -> bytes:
+        """No more than a pipe takes in one piece, so that the lines of several workers are never mixed."""
+        text = ""
+        while self._lines and (not text or len(text) + len(self._lines[0]) <= _PIPE_BYTES):
+            text += self._lines.popleft()
+        return text.encode()
 
 
 @contextmanager

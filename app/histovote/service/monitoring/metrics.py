@@ -1,9 +1,22 @@
 """What the service counts, for Prometheus. No label takes its value from a client."""
 
 import collections
-from collections.abc import Sequence
+import copy
+import itertools
+from collections.abc import Iterable, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    disable_created_metrics,
+)
+from prometheus_client.exposition import generate_latest
+from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from histovote.model.card import Card
 from histovote.model.result_dicts import ResultDict
@@ -12,6 +25,35 @@ from histovote.names import VERDICTS
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _TILES = (1, 2, 4, 8, 16, 32, 64)
 _VERSION = ["model", "version"]
+_SUMMED_GAUGES = {"process_resident_memory_bytes", "process_virtual_memory_bytes", "process_open_fds"}
+
+
+class _Collected(Collector):
+    def __init__(self, metrics: Iterable[Metric]) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> Iterable[Metric]:
+        return self._metrics
+
+
+def merge(processes: Iterable[Iterable[Metric]]) -> list[Metric]:
+    """Several processes' metrics as one. Counts are added. A gauge is the whole service's, so the greatest is taken."""
+    merged: dict[str, tuple[Metric, dict[object, Sample]]] = {}
+    for metric in itertools.chain(*processes):
+        _, samples = merged.setdefault(metric.name, (copy.copy(metric), {}))
+        for sample in metric.samples:
+            if earlier := samples.get(key := (sample.name, *sample.labels.items())):
+                sample = sample._replace(value=_combine(metric, earlier.value, sample.value))
+            samples[key] = sample
+    for metric, samples in merged.values():
+        metric.samples = list(samples.values())
+    return [metric for metric, _ in merged.values()]
+
+
+def _combine(metric: Metric, first: float, second: float) -> float:
+    if metric.type != "gauge" or metric.name in _SUMMED_GAUGES:
+        return first + second
+    return min(first, second) if metric.name == "process_start_time_seconds" else max(first, second)
 
 
 class Metrics:
@@ -45,6 +87,13 @@ class Metrics:
         self.queue_tiles = gauge("queue_tiles", "Tiles charged to the queue.")
         self.queue_bytes = gauge("queue_bytes", "Bytes of uploads held.")
         self.ready = gauge("ready", "1 while the service is ready.")
+
+    async def collect(self) -> Iterable[Metric]:
+        return self.registry.collect()
+
+    async def text(self) -> bytes:
+        """In Prometheus's format."""
+        return generate_latest(_Collected(await self.collect()))
 
     def start_counters(self, card: Card) -> None:
         """Start a version's counters at 0: a rate can't see the first count of a series that begins at 1."""

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
-from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from histovote.model.results import Identity
 from histovote.names import Device
@@ -56,4 +56,4 @@ async def ready(request: Request) -> Response:
 )
 async def metrics(request: Request) -> Response:
     """Requests, queue and compute time, batch sizes, verdicts and classes."""
-    return Response(generate_latest(service_of(request).metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(await service_of(request).metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,13 +1,13 @@
 """Reading the registry: its models, a version's card and its report."""
 
 import asyncio
-import hashlib
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse
 from pydantic import Field
 
 from histovote.errors import HistovoteError, ModelError, NotFoundError
+from histovote.files import hash_file
 from histovote.model.card import Card, read_card_and_digest
 from histovote.records import Record
 from histovote.registry import Registry, Version
@@ -17,7 +17,6 @@ from histovote.service.service import Service, service_of
 
 router = APIRouter(prefix="/api/v1/models", tags=["Models"])
 
-REPORT = "report/report.html"
 # An imported version's report is foreign HTML. In a sandbox it has an origin of its own, so no way to the API or its
 # key, and it can't run a script, send a form, redirect or fetch anything.
 _SANDBOX = {
@@ -107,14 +106,18 @@ def _entry(registry: Registry, name: str) -> Entry:
 
 
 def _report(version: Version) -> bytes:
-    expected = version.card().files.get(REPORT)
-    if expected is None:
+    # These are slow to import, and few services need them.
+    from histovote.evaluation.report import stored_page
+    from histovote.evaluation.report.writing import REPORT_FOLDER
+
+    card, folder = version.card(), version.folder / REPORT_FOLDER
+    if f"{REPORT_FOLDER}/report.html" not in card.files:
         raise NotFoundError("no_report", f"{version} was published without a report. `histovote evaluate` makes one.")
     try:
-        html = (version.folder / REPORT).read_bytes()
+        # This also keeps a link in the version's folder from exposing some other file.
+        for file in [folder / "report.html", *folder.glob("report.json")]:
+            if hash_file(file) != card.files.get(f"{REPORT_FOLDER}/{file.name}"):
+                raise ModelError("corrupt_file", f"The report of {version} does not match its hash in the card.")
+        return stored_page(folder, card)
     except OSError as error:
         raise ModelError("missing_file", f"The report of {version} can't be read: {error.strerror}.") from error
-    # This also keeps a link in the version's folder from exposing some other file.
-    if hashlib.sha256(html).hexdigest() != expected:
-        raise ModelError("corrupt_file", f"The report of {version} does not match its hash in the card.")
-    return html

@@ -10,6 +10,7 @@ from histovote.model.card import CARD_FILE
 from histovote.model.model import Model
 from histovote.names import DeviceChoice
 from histovote.registry import Registry, Version
+from histovote.registry.contents import ENCODERS_IN_VERSION
 from histovote.registry.refs import parse_ref
 from histovote.service.monitoring.logs import log
 from histovote.service.monitoring.metrics import Metrics
@@ -20,16 +21,23 @@ _RETRY_SECONDS = 30
 _MEMBER_BYTES = 16 * MB
 _BYTES_PER_STORED_BYTE = 3
 
+Key = str
 Listing = frozenset[tuple[str, int, int]]
+Sizes = dict[str, int]
+"""The bytes of memory that each part of a model is expected to need. A part that models share has one name."""
 
 
 @dataclass(frozen=True)
 class Target:
     """What a ref points to."""
 
-    version: Version
+    source: Version
     stamp: int
     """When the card was written. It tells apart two versions of one number, if a registry is deleted and made anew."""
+
+    @property
+    def title(self) -> str:
+        return str(self.source)
 
 
 class ModelLoader:
@@ -54,19 +62,25 @@ class ModelLoader:
         except HistovoteError as error:
             return isinstance(error, NotFoundError)
 
-    def measure(self, version: Version) -> int:
+    def measure(self, target: Target) -> Sizes:
         """The memory that a version is expected to need. A version refused lately, and unchanged, is refused again."""
+        version = target.source
         listing = _list_files(version)
         if version in self._refused:
             seen, when, code, message = self._refused[version]
             if seen == listing and time.monotonic() - when < _RETRY_SECONDS:
                 raise ModelError(code, message)
         card = version.card()
-        stored = sum(size for name, size, _ in listing if name in card.files and not name.startswith("report/"))
-        return stored * _BYTES_PER_STORED_BYTE + len(card.members) * _MEMBER_BYTES
+        sizes = {f"{version} members": len(card.members) * _MEMBER_BYTES}
+        for name, size, _ in listing:
+            if name in card.files and not name.startswith("report/"):
+                shared = name.startswith(f"{ENCODERS_IN_VERSION}/")
+                sizes[card.files[name] if shared else f"{version} {name}"] = size * _BYTES_PER_STORED_BYTE
+        return sizes
 
-    def open(self, version: Version) -> Model:
+    def open(self, target: Target) -> Model:
         """Check, load and warm a version."""
+        version = target.source
         listing, started = _list_files(version), time.monotonic()
         try:
             model = version.open(self._device)

@@ -1,0 +1,1 @@
+"""The models that the service has loaded."""
