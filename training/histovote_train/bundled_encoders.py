@@ -1,0 +1,203 @@
+"""Makes the encoders in `models/encoders/`: python -m histovote_train.bundled_encoders KATHER_2016_FOLDER
+
+Two are the backbones of `kather-crc@1`, and read its weights files. The third is timm's ImageNet EfficientNet-B0 (Tan
+and Le, 2019). An embedding holds each channel's mean and standard deviation at several depths. `feature_map` says
+what each 32 px cell of the tile adds to those, so its mean over the cells is the embedding.
+"""
+
+import shutil
+import sys
+from dataclasses import replace
+from itertools import accumulate, count
+from pathlib import Path
+
+import numpy as np
+import onnx
+from huggingface_hub import hf_hub_download
+from onnx import TensorProto, helper
+from safetensors.numpy import load_file
+
+from histovote.arrays import Floats, Pixels, evenly
+from histovote.data.labelled import read_labelled
+from histovote.heads.views import altered
+from histovote.imaging.decode import read_image
+from histovote.imaging.resample import resize
+from histovote.registry.encoder import EncoderGraph, EncoderRecord, write_record
+from histovote.registry.registry import BUNDLED
+from histovote_train.export.draft import Array, Draft, attributes
+from histovote_train.export.storage import round_weights, write_graphs
+
+_KATHER = "kather-crc/1"
+_KATHER_LICENCE = "Apache-2.0. Trained on Kather et al., Sci Rep 6:27988 (2016), CC BY 4.0"
+_EFFICIENTNET = "timm/efficientnet_b0.ra_in1k"
+_SIZE, _SAMPLE = 224, 256
+
+
+def make_kather(member: str, tiles: Pixels) -> None:
+    folder, weights = _empty_folder(f"kather-{member}"), f"{member}.weights"
+    exact, quantised = (Draft.read(onnx.load(BUNDLED / _KATHER / f"{member}.{p}.onnx")) for p in ("float32", "int8"))
+    depths = _mobilenet_depths(exact) if member == "mobilenetv2" else _activations(exact)[2:]
+    exact, quantised = (_with_new_input(draft) for draft in (exact, quantised))
+    integers = [quantised.add("Cast", [f"{name}.uint8"], f"{name}.float", to=TensorProto.FLOAT) for name in depths]
+    exact, quantised = _pooled(exact, depths), _pooled(quantised, integers)
+
+    # Each uint8 channel has a scale of its own. One line for each value of the embedding maps it to float32's.
+    wanted, found = _embed(exact, tiles), _embed(quantised, tiles)
+    gain = wanted.std(0) / np.maximum(found.std(0), 1e-3)
+    shift = wanted.mean(0) - gain * found.mean(0)
+    quantised = _with_outputs(quantised, gain, shift)
+    mapped = found * gain + shift
+    cosine = ((wanted * mapped).sum(1) / np.linalg.norm(wanted, axis=1) / np.linalg.norm(mapped, axis=1)).min()
+
+    for precision, draft in (("float32", _with_outputs(exact)), ("int8", quantised)):
+        source = onnx.load(BUNDLED / _KATHER / f"{member}.{precision}.onnx", load_external_data=False)
+        stored = [each for each in source.graph.initializer if each.external_data and each.name in draft.constants]
+        for tensor in stored:
+            del draft.constants[tensor.name]
+        (folder / f"{precision}.onnx").write_bytes(draft.model(stored).SerializeToString())
+    record = EncoderRecord(
+        name=folder.name,
+        description=f"kather-crc@1's {member}, trained on colorectal tissue in many labs' colours",
+        source="kather-crc@1",
+        licence=_KATHER_LICENCE,
+        embedding_size=wanted.shape[1],
+        graphs={"float32": EncoderGraph(file="float32.onnx"), "int8": EncoderGraph(file="int8.onnx", cosine=cosine)},
+        borrowed={weights: f"{_KATHER}/{weights}"},
+    )
+    write_record(folder, record)
+
+
+def make_efficientnet(tiles: Pixels) -> None:
+    folder = _empty_folder("imagenet-efficientnet-b0")
+    draft = _pooled(*_efficientnet(load_file(hf_hub_download(_EFFICIENTNET, "model.safetensors"))))
+    write_graphs({folder / "float32.onnx": _with_outputs(round_weights(draft))}, folder / "efficientnet.weights")
+    record = EncoderRecord(
+        name=folder.name,
+        description="EfficientNet-B0, trained on ImageNet's photographs",
+        source=_EFFICIENTNET,
+        licence="Apache-2.0. Weights by Ross Wightman (timm), trained on ImageNet-1k",
+        embedding_size=_embed(draft, tiles[:1]).shape[1],
+        graphs={"float32": EncoderGraph(file="float32.onnx")},
+    )
+    write_record(folder, record)
+
+
+def _empty_folder(name: str) -> Path:
+    folder = BUNDLED / "encoders" / name
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
+def _scaled_pixels(output: str) -> Draft:
+    """From tiles of any size to channels first, less ImageNet's mean and over its deviation."""
+    draft = Draft([helper.make_tensor_value_info("tiles", TensorProto.UINT8, ["N", "side", "side", 3])], [], [], {})
+    mean, deviation = 255 * np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)[..., None, None]
+    x = draft.add("Cast", [draft.add("Transpose", ["tiles"], "planes", perm=[0, 3, 1, 2])], "pixels", to=1)
+    draft.add("Mul", [draft.add("Sub", [x, mean], "centred"), 1 / deviation], output)
+    return draft
+
+
+def _with_new_input(member: Draft) -> Draft:
+    """A member's graph takes one tile size, up to its first transposition."""
+    first = next(node for node in member.nodes if node.op_type == "Transpose")
+    start = _scaled_pixels(first.output[0])
+    rest = [node for node in member.nodes if node is not first]
+    return Draft(start.inputs, [], start.nodes + rest, member.constants | start.constants)
+
+
+def _activations(draft: Draft) -> list[str]:
+    return [node.output[0] for node in draft.nodes if node.op_type in ("Relu", "Clip")]
+
+
+def _mobilenet_depths(draft: Draft) -> list[str]:
+    """The depthwise convolution that opens each of five groups of blocks, the last block, and the last layer."""
+    activations = _activations(draft)
+    last = [node for node in draft.nodes if node.op_type == "Conv"][-1]
+    return [*(activations[2 * block + 1] for block in accumulate((1, 2, 3, 4, 3))), last.input[0], activations[-1]]
+
+
+def _efficientnet(weights: dict[str, Array]) -> tuple[Draft, list[str]]:
+    """The network, and the same depths as MobileNetV2's."""
+    draft, depths = _scaled_pixels("scaled"), []
+
+    def conv(x: str, name: str, norm: str | None, stride: int = 1) -> str:
+        kernel, bias = weights[f"{name}.weight"], weights.get(f"{name}.bias", np.zeros(1))
+        if norm:
+            gain = weights[f"{norm}.weight"] / np.sqrt(weights[f"{norm}.running_var"] + np.float32(1e-5))
+            kernel = kernel * gain[:, None, None, None]
+            bias = weights[f"{norm}.bias"] - gain * weights[f"{norm}.running_mean"]
+        groups, pad = len(kernel) if kernel.shape[1] == 1 else 1, kernel.shape[2] // 2
+        return draft.add("Conv", [x, kernel, bias], name, strides=[stride] * 2, pads=[pad] * 4, group=groups)
+
+    def gated(x: str, gate: str) -> str:
+        return draft.add("Mul", [x, draft.add("Sigmoid", [gate], f"{gate}.sigmoid")], f"{gate}.gated")
+
+    def silu(x: str) -> str:
+        return gated(x, x)
+
+    x = silu(conv("scaled", "conv_stem", "bn1", 2))
+    for group, (blocks, stride) in enumerate([(1, 1), (2, 2), (2, 2), (3, 2), (3, 1), (4, 2), (1, 1)]):
+        for index in range(blocks):
+            name, y = f"blocks.{group}.{index}", x
+            norms = (f"blocks.{group}.{index}.bn{number}" for number in count(1))
+            if group:
+                y = silu(conv(y, f"{name}.conv_pw", next(norms)))
+            y = silu(conv(y, f"{name}.conv_dw", next(norms), 1 if index else stride))
+            if 1 <= group <= 5 and not index:
+                depths.append(y)
+            squeezed = silu(conv(draft.add("GlobalAveragePool", [y], f"{name}.se"), f"{name}.se.conv_reduce", None))
+            y = gated(y, conv(squeezed, f"{name}.se.conv_expand", None))
+            y = conv(y, f"{name}.conv_pwl" if group else f"{name}.conv_pw", next(norms))
+            x = draft.add("Add", [x, y], name) if index else y
+    return draft, [*depths, x, silu(conv(x, "conv_head", "bn2"))]
+
+
+def _pooled(draft: Draft, depths: list[str]) -> Draft:
+    """Adds `cells`, `[N,K,h,w]`: the mean at every depth, then the share of the deviation at all but the last."""
+    strides = {draft.inputs[0].name: 1}
+    for node in draft.nodes:
+        known = [strides[name] for name in node.input if name in strides]
+        strides[node.output[0]] = max(known, default=1) * attributes(node).get("strides", [1])[0]
+
+    def in_cells(x: str, stride: int) -> str:
+        side = [32 // stride] * 2
+        return draft.add("AveragePool", [x], f"{x}.cells", kernel_shape=side, strides=side, ceil_mode=1)
+
+    means = [in_cells(x, strides[x]) for x in depths]
+    squares = [in_cells(draft.add("Mul", [x, x], f"{x}.squared"), strides[x]) for x in depths[:-1]]
+    local, square = draft.add("Concat", means[:-1], "means", axis=1), draft.add("Concat", squares, "squares", axis=1)
+    mean = draft.add("GlobalAveragePool", [local], "mean")
+    # A cell's mean squared distance from the tile's mean is square + mean * (mean - 2 * local).
+    gap = draft.add("Sub", [mean, draft.add("Add", [local, local], "twice")], "gap")
+    spread = draft.add("Add", [square, draft.add("Mul", [mean, gap], "cross")], "spread")
+    variance = draft.add("Max", [draft.add("GlobalAveragePool", [spread], "variance"), np.float32(1e-4)], "positive")
+    shares = draft.add("Div", [spread, draft.add("Sqrt", [variance], "deviation")], "shares")
+    draft.add("Concat", [local, means[-1], shares], "cells", axis=1)
+    return draft
+
+
+def _with_outputs(source: Draft, gain: Floats | None = None, shift: Floats | None = None) -> Draft:
+    draft, x = replace(source, nodes=list(source.nodes), constants=dict(source.constants)), "cells"
+    if gain is not None and shift is not None:
+        x = draft.add("Add", [draft.add("Mul", [x, gain[:, None, None]], "gained"), shift[:, None, None]], "shifted")
+    draft.add("Flatten", [draft.add("GlobalAveragePool", [x], "pooled")], "embedding")
+    draft.add("Transpose", [x], "feature_map", perm=[0, 2, 3, 1])
+    draft.outputs = [
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
+        for name, shape in (("embedding", ["N", "D"]), ("feature_map", ["N", "cells", "cells", "D"]))
+    ]
+    return draft.pruned()
+
+
+def _embed(draft: Draft, tiles: Pixels) -> Floats:
+    return _with_outputs(draft).run(tiles, ["embedding"])["embedding"]
+
+
+if __name__ == "__main__":
+    paths = read_labelled(sys.argv[1]).paths
+    images = [resize(read_image(paths[index]).pixels, _SIZE, _SIZE) for index in evenly(len(paths), _SAMPLE)]
+    sample = np.stack([altered(image, place % 2 * 2) for place, image in enumerate(images)])
+    make_kather("mobilenetv2", sample)
+    make_kather("resnet18", sample)
+    make_efficientnet(sample)
