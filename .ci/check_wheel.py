@@ -39,7 +39,7 @@ def check_commands():
     subprocess.run([COMMAND, "--help"], check=True, stdout=subprocess.DEVNULL)
     subprocess.run([COMMAND, "models", "verify", DEFAULT_MODEL], check=True)
     train = subprocess.run(
-        [COMMAND, "train", ".", "--recipe", "default", "--name", "a"], capture_output=True, text=True
+        [COMMAND, "train", ".", "--recipe", "deep", "--name", "a"], capture_output=True, text=True
     )
     assert "[train]" in train.stderr and "Traceback" not in train.stderr, f"train must name its extra: {train.stderr}"
 

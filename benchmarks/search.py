@@ -26,13 +26,14 @@ from histovote.data.labelled import read_labelled
 from histovote.data.splits.partition import Split
 from histovote.data.tile_store import store_tiles
 from histovote.imaging.stain import fit_target, normalise
+from histovote.training.dataset import Dataset, sample, store_dataset
+from histovote.training.splitting import make_splits
 from histovote_train.config.recipe import load_recipe
 from histovote_train.config.settings import Recipe
-from histovote_train.dataset import Dataset, sample, start_run, store_dataset
+from histovote_train.dataset import start_run
 from histovote_train.fitting.examples import Examples
 from histovote_train.fitting.loop import forward
 from histovote_train.methods import ensemble
-from histovote_train.splitting import make_splits
 
 SLIDE = r"CRC-Prim-HE-(\d\d)"
 HELD_OUT_SLIDES = ("02", "03", "09")

@@ -41,7 +41,7 @@ def _speed(work: Path) -> str:
         return f"{(len(timed) - 1) * _TILES / (timed[-1] - timed[0]):,.0f}"
 
     rows = []
-    cases = [("default", "mobilenetv2", 3), ("default", "resnet18", 3), ("ecnn", "mobilenetv2", _FROZEN_EPOCHS)]
+    cases = [("deep", "mobilenetv2", 3), ("default", "resnet18", 3), ("ecnn", "mobilenetv2", _FROZEN_EPOCHS)]
     for recipe, name, epochs in cases:
         settings = load_recipe(recipe, ["weights=random", "least_steps=1", f"epochs={epochs}"]).members[name]
         frozen = settings.freeze == "all"

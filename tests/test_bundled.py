@@ -24,7 +24,7 @@ def bundled():
 def test_it_is_small_quick_and_credited(bundled):
     card = bundled.card
     assert card.classes == ["tumor", "stroma", "complex", "lympho", "debris", "mucosa", "adipose", "empty"]
-    assert [member.name for member in card.members] == list(load_recipe("default").members)
+    assert [member.name for member in card.members] == list(load_recipe("deep").members)
     assert all(set(member.graphs) == {"float32", "int8", "float16"} for member in card.members)
     assert sum(path.stat().st_size for path in bundled.folder.rglob("*")) <= 30_000_000
     assert "CC BY 4.0" in card.data["credit"]

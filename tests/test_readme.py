@@ -83,8 +83,7 @@ def test_curl_gets_the_answer_that_is_shown(real_data, curl):
 def test_a_command_works(command, folder):
     write_svs(folder / "slide.svs", make_tile("stroma", 600))
     write_dataset(folder / "my-tiles", size=32)
-    quick = ["--epochs", "1", *(f"--set={each}" for each in ("weights=random", "stages=1", "only=resnet18"))]
-    done = CliRunner().invoke(main, command[1:] + (quick if command[1] == "train" else []))
+    done = CliRunner().invoke(main, command[1:])
     assert done.exit_code == 0, done.output
     assert {"predict": "tile.png", "slide": "slide", "train": "Published lab@1"}[command[1]] in done.output
 

@@ -5,14 +5,15 @@ from PIL import Image
 
 from histovote.data.labelled import read_labelled
 from histovote.errors import InputError
+from histovote.training.dataset import MAX_TILE_SIZE, store_dataset
+from histovote.training.splitting import make_splits
 from histovote_train.config.recipe import load_recipe
-from histovote_train.dataset import MAX_TILE_SIZE, start_run, store_dataset
-from histovote_train.splitting import make_splits
+from histovote_train.dataset import start_run
 from tests.synthetic import make_tile, write_dataset
 
 
 def stored(folder, work, *changes):
-    recipe = load_recipe("default", changes)
+    recipe = load_recipe("deep", changes)
     return store_dataset(read_labelled(folder, r"slide(\d+)"), recipe, work), recipe
 
 

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from histovote.cli.main import main
 from histovote.registry import Registry
-from histovote_train.work_folder import RUNS_FOLDER, workspace
+from histovote.training.work_folder import RUNS_FOLDER, work_folder
 from tests.serving import encode, form
 from tests.synthetic import CLASSES, make_tiles, write_dataset
 
@@ -122,7 +122,7 @@ def test_what_the_data_lacks_is_said_before_training_and_ctrl_c_says_how_to_carr
 
 
 def test_two_runs_cant_share_a_name(command, tmp_path):
-    with workspace(Registry(tmp_path / "registry"), "lab"):
+    with work_folder(Registry(tmp_path / "registry"), "lab"):
         assert "Another run is training lab" in run(*command).stderr
 
 

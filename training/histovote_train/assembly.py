@@ -1,11 +1,8 @@
 """From one split to a finished model in a folder: fit, export, fit trust, and test."""
 
 import importlib.util
-import os
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
@@ -15,36 +12,23 @@ from histovote.calibration.fit import fit_trust, shortfalls
 from histovote.data.duplicates.hashes import write_seen
 from histovote.data.splits.partition import Split
 from histovote.errors import ModelError
-from histovote.evaluation.predictions import Predictions
 from histovote.evaluation.scoring import score_labelled
-from histovote.model.card import Card, Member
+from histovote.model.card import Member
 from histovote.model.model import Model
+from histovote.training.dataset import Dataset, sample
+from histovote.training.pipeline import Assembled, draft_card
 from histovote_train.config.settings import Recipe
-from histovote_train.dataset import Dataset, sample, start_run
+from histovote_train.dataset import coverage_warning, start_run
 from histovote_train.fitting.baselines import with_baselines
-from histovote_train.fitting.checkpoint import History
 from histovote_train.fitting.progress import say
 from histovote_train.methods import find_method
 from histovote_train.run import Run
-from histovote_train.splitting import coverage_warning
 
 _RANGE_TILES = 256
 _GATE_TILES = 1000
 
 
-@dataclass(frozen=True, eq=False)
-class Assembled:
-    folder: Path
-    card: Card
-    outcomes: Predictions
-    """On the split's test tiles, at the precision that a CPU serves."""
-    history: dict[str, History]
-    notes: list[str]
-
-
-def assemble(
-    name: str, dataset: Dataset, recipe: Recipe, split: Split, work: Path, *, fold: int = 0, repeat: int = 0
-) -> Assembled:
+def assemble(name: str, dataset: Dataset, recipe: Recipe, split: Split, work: Path) -> Assembled:
     say(f"{len(split.train):,} tiles to train on, {len(split.validation):,} to validate, {len(split.test):,} to test")
     if warning := coverage_warning(len(split.validation), recipe):
         say(warning)
@@ -53,18 +37,7 @@ def assemble(
 
     folder = work / "draft"
     shutil.rmtree(folder, ignore_errors=True)
-    card = Card(
-        name=name,
-        classes=list(run.classes),
-        tile_size=run.tile_size,
-        mpp=dataset.mpp,
-        image_mpp=dataset.image_mpp,
-        stain=stain,
-        members=_export(run, networks, folder),
-        fusion=recipe.fusion,
-        recipe=_without_folders(recipe.model_dump(mode="json", exclude={"credit"})),
-        data=_describe(dataset, split, recipe),
-    )
+    card = draft_card(name, dataset, recipe, split, _export(run, networks, folder), stain)
     keras.backend.clear_session()
 
     data, tiles = dataset.data, dataset.tiles
@@ -82,12 +55,10 @@ def assemble(
             data.subset(split.test),
             training=(tiles.view(split.train), run.train.labels),
             grouped=bool(recipe.split.by_group),
-            fold=fold,
-            repeat=repeat,
         )
     outcomes = with_baselines(outcomes, run.baselines, tiles.view(split.test), stain)
     notes = [*split.notes, *run.notes, *shortfalls(trust, card, labels)]
-    return Assembled(folder, card, outcomes, run.history, notes)
+    return Assembled(folder, card, outcomes, notes, run.history)
 
 
 def _export(run: Run, networks: dict[str, keras.Model], folder: Path) -> list[Member]:
@@ -107,22 +78,3 @@ def _export(run: Run, networks: dict[str, keras.Model], folder: Path) -> list[Me
         member = export_member(network, name, folder, labels=labels, precisions=run.recipe.precisions, **tiles)
         members.append(member.model_copy(update={"description": f"{network.count_params():,} parameters"}))
     return members
-
-
-def _describe(dataset: Dataset, split: Split, recipe: Recipe) -> dict[str, Any]:
-    data = dataset.data
-    return {
-        "fingerprint": dataset.fingerprint,
-        "credit": recipe.credit,
-        "tiles": {"train": len(split.train), "validation": len(split.validation), "test": len(split.test)},
-        "classes": dict(zip(data.classes, np.bincount(data.labels).tolist(), strict=True)),
-        "groups": data.groups and len(set(data.groups)),
-    }
-
-
-def _without_folders(value: Any) -> Any:
-    """A card travels, so it names the files that a recipe used, and not where they lay."""
-    if isinstance(value, dict):
-        return {key: _without_folders(each) for key, each in value.items()}
-    is_path = isinstance(value, str) and Path(value).name != value and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
-    return Path(value).name if is_path else value

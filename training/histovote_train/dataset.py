@@ -1,70 +1,26 @@
-"""Labelled images as tiles on disk, at the size and scale that the model will have, and the runs made from them."""
+"""The fine-tuning run on one split of the stored tiles."""
 
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from histovote.arrays import Indices, Pixels, evenly
-from histovote.data.labelled import LabelledTiles
+from histovote.arrays import Indices
+from histovote.calibration.fit import supported_coverage, tiles_needed
 from histovote.data.splits.partition import Split
-from histovote.data.tile_store import DiskArray, Rows, fingerprint, in_batches, read_each, store_tiles
-from histovote.errors import InputError
-from histovote.imaging.decode import read_image
-from histovote.imaging.stain import StainTarget, fit_target, normalise
+from histovote.data.tile_store import DiskArray, in_batches
+from histovote.imaging.stain import StainTarget, normalise
+from histovote.training.dataset import Dataset, fit_stain
 from histovote_train.config.settings import Recipe
 from histovote_train.fitting.examples import Examples
 from histovote_train.run import Run, short_hash
 
-MAX_TILE_SIZE = 256
-"""Larger images are reduced to this, unless the recipe gives a tile size."""
-
-_STAIN_SAMPLE = 256
-
-
-@dataclass(frozen=True, eq=False)
-class Dataset:
-    data: LabelledTiles
-    tiles: DiskArray
-    mpp: float | None
-    fingerprint: str
-    image_mpp: float | None
-    """The images' scale, where it is not the tiles'."""
-
-    @property
-    def tile_size(self) -> int:
-        return self.tiles.shape[1]
-
-
-def store_dataset(data: LabelledTiles, recipe: Recipe, folder: Path) -> Dataset:
-    """Reads every image, so that all unreadable ones are listed before any training."""
-    if len(data.classes) < 2:
-        raise InputError("one_class", f"Training needs two classes or more. The data has only {data.classes[0]!r}.")
-    if recipe.mpp:
-        data = data.at_scale(recipe.mpp)
-    sides, scales = np.concatenate(list(read_each(data, _measure))).T
-    known = ~np.isnan(scales)
-    mpp = None
-    if known.mean() > 0.5:
-        mpp = float(np.quantile(scales[known], 0.5, method="lower"))
-        scales = np.where(known, scales, mpp)
-        sides = sides * scales / mpp
-        data = replace(data, mpp=tuple(scales.tolist()))
-    side = round(float(np.quantile(sides, 0.5, method="lower")))
-    tile_size = recipe.tile_size or min(side, MAX_TILE_SIZE)
-    # A tile shows the typical image whole, however many pixels it is given.
-    model_mpp = mpp and round(mpp * side / tile_size, 6)
-    tiles = store_tiles(data, folder / "tiles.npy", tile_size, model_mpp)
-    return Dataset(data, tiles, model_mpp, fingerprint(data, tiles), mpp if side != tile_size else None)
-
 
 def start_run(dataset: Dataset, recipe: Recipe, split: Split, folder: Path) -> tuple[Run, StainTarget | None]:
     """The run on one split, and the stain target that its tiles were normalised to."""
-    data, tiles, stain = dataset.data, dataset.tiles, None
+    data, tiles = dataset.data, dataset.tiles
     parts = [split.train.tolist(), split.validation.tolist()]
     folder /= short_hash([dataset.fingerprint, data.classes, data.groups, parts, recipe.seed, recipe.stain])
-    if recipe.stain != "none":
-        stain = fit_target(recipe.stain, sample(tiles.view(split.train), _STAIN_SAMPLE))
+    if stain := fit_stain(dataset, recipe, split.train):
         normalised = (normalise(batch, stain) for batch in in_batches(tiles))
         tiles = DiskArray.write(tiles.path.with_name("normalised.npy"), normalised)
     groups = None if data.groups is None else np.unique(data.groups, return_inverse=True)[1]
@@ -77,10 +33,14 @@ def start_run(dataset: Dataset, recipe: Recipe, split: Split, folder: Path) -> t
     ), stain
 
 
-def sample(tiles: Rows, most: int) -> Pixels:
-    return tiles[evenly(len(tiles), most)]
-
-
-def _measure(path: Path, mpp: float | None) -> tuple[float, float]:
-    picture = read_image(path)
-    return min(picture.pixels.shape[:2]), mpp or picture.mpp or np.nan
+def coverage_warning(validation_tiles: int, recipe: Recipe) -> str | None:
+    """What to change, while it is still cheap to, if the model could never be `confident`."""
+    coverage = recipe.coverage or supported_coverage(validation_tiles)
+    if validation_tiles >= (needed := tiles_needed(coverage)):
+        return None
+    cures = [f"--set coverage={each}" for each in (0.95, 0.9, 0.8) if tiles_needed(each) <= validation_tiles][:1]
+    cures.append(f"--set split.validation=SHARE, above {recipe.split.validation:g}")
+    return (
+        f"Warning: no answer of this model will be `confident`. {coverage * 100:g}% coverage needs {needed:,} "
+        f"validation tiles, not {validation_tiles:,}. To mend that, stop now and add {', or '.join(cures)}."
+    )

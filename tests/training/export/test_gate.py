@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from histovote.model.card import Gate
-from histovote_train.export.gate import gatekeeper, passes
+from histovote.training.gate import passes
+from histovote_train.export.gate import gatekeeper
 
 LABELS = np.arange(100) % 2
 # Each tile is filled with its number, and has a mark in one corner that shows how it was turned.

@@ -11,7 +11,6 @@ from tests.training.methods.made import CLASSES, SIZE, TINY, write_masks
 
 # For each recipe: what else makes it quick, how many members it then publishes, and its baselines.
 CASES = {
-    "default": (["only=mobilenetv2"], 1, []),
     "deep": (["only=mobilenetv2"], 1, []),
     "ecnn": (["only=mobilenetv2,vgg16"], 2, ["mobilenetv2-standard", "vgg16-standard"]),
     "hve": ([f"tile_size={SIZE}"], 2, ["last-epoch", "last-2"]),
@@ -21,7 +20,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", recipe_names())
+@pytest.mark.parametrize("name", sorted({*recipe_names()} - {"default"}))
 def test_a_recipe_trains_publishes_and_predicts(name, tmp_path):
     changes, members, baselines = CASES[name]
     masks = write_masks(tmp_path / "nuclei")

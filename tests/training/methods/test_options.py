@@ -20,7 +20,7 @@ from tests.training.methods.made import make_run
         ("ecnet", ["members.elm.hidden=[8,8]"], "one hidden layer"),
         ("ecnet", ["only=elm", "options.masks=x"], "needs the member srcn"),
         ("ecnet", ["augment.flips=true", "options.masks=x"], "srcn takes no augment"),
-        ("default", ["method=hve"], "one member"),
+        ("deep", ["method=hve"], "one member"),
     ],
 )
 def test_a_wrong_setting_is_named_before_any_fit(tmp_path, recipe, changes, message):

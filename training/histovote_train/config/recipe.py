@@ -5,47 +5,97 @@ import difflib
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from histovote.errors import UsageError
-from histovote_train.config.settings import Augment, MemberSettings, Recipe, SplitSettings
+from histovote.heads.settings import HeadsRecipe, HeadsSplit
+from histovote.records import Record
+from histovote_train.config.settings import Augment, MemberSettings, Recipe
 
 Table = dict[str, Any]
+_Settings = TypeVar("_Settings", bound=Record)
 
 _BUILT_IN = Path(__file__).parent / "recipes"
 
 # Each setting's last word, and the key that `--set` takes for it.
 _KEYS = {
     word: f"{table}{word}"
-    for table, record in (("split.", SplitSettings), ("augment.", Augment), ("", MemberSettings), ("", Recipe))
+    for table, record in (
+        ("split.", HeadsSplit),
+        ("augment.", Augment),
+        ("", MemberSettings),
+        ("", Recipe),
+        ("", HeadsRecipe),
+    )
     for word in record.model_fields
 } | {"only": "only"}
+
+_FINE_TUNING = {*MemberSettings.model_fields, *Recipe.model_fields, "only"} - {*HeadsRecipe.model_fields}
+_HEADS = {*HeadsRecipe.model_fields} - {*Recipe.model_fields}
 
 
 def recipe_names() -> list[str]:
     return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
 
 
-def load_recipe(name_or_file: str | Path, changes: Iterable[str] = ()) -> Recipe:
+def load_recipe(name_or_file: str | Path, changes: Iterable[str] = ()) -> Recipe | HeadsRecipe:
     """A built-in recipe or a TOML file, with changes of the form `KEY=VALUE`.
 
     A member setting at the top of the file holds for every member that doesn't give its own. As a change, it holds
     for every member. `only` keeps some of the members.
     """
     table = _read(recipe_path(name_or_file))
+    if table.get("method") == "heads":
+        return _heads_recipe(table, changes, name_or_file)
     members = table.get("members")
     if not isinstance(members, dict) or not all(isinstance(own, dict) for own in members.values()):
         raise UsageError("bad_recipe", f"{name_or_file} needs a [members.NAME] table for each member.")
     shared = {key: table.pop(key) for key in list(table) if key in MemberSettings.model_fields}
     table["members"] = {name: _merged(shared, own) for name, own in members.items()}
     for change in changes:
-        _apply(table, change)
+        _apply(table, *_parsed(change))
+    if wrong := sorted(_HEADS & set(table)):
+        raise UsageError(
+            "bad_recipe",
+            f"{_option(wrong[0])} is for heads on frozen encoders, and the recipe {name_or_file} fine-tunes networks. "
+            "Use the recipe default.",
+        )
     if "only" in table:
         table["members"] = _chosen(table["members"], table.pop("only"))
+    return _checked(Recipe, table)
+
+
+def load_settings(record: type[_Settings], changes: Iterable[str]) -> _Settings:
+    """Settings that come from `--set` alone."""
+    table = _changed({}, changes)
+    if wrong := [key for key in table if key not in record.model_fields]:
+        raise UsageError("bad_recipe", f"{wrong[0]} can't be set here. These can: {', '.join(record.model_fields)}.")
+    return _checked(record, table)
+
+
+def _heads_recipe(table: Table, changes: Iterable[str], name: str | Path) -> HeadsRecipe:
+    table = _changed(table, changes)
+    wrong = [key for key in table if key in _FINE_TUNING]
+    wrong += [f"method={table['method']}"] if table["method"] != "heads" else []
+    wrong += ["split.validation"] if isinstance(split := table.get("split"), dict) and split.get("validation") else []
+    if wrong:
+        raise UsageError(
+            "bad_recipe",
+            f"{_option(wrong[0])} is a fine-tuning setting, and the recipe {name} fits heads on frozen encoders. "
+            "Leave it out, or fine-tune with --recipe deep.",
+        )
+    return _checked(HeadsRecipe, table)
+
+
+def _option(key: str) -> str:
+    return {"epochs": "--epochs", "encoders": "--encoder"}.get(key, key)
+
+
+def _checked(record: type[_Settings], table: Table) -> _Settings:
     try:
-        return Recipe.model_validate(table)
+        return record.model_validate(table)
     except ValidationError as error:
         raise bad_settings(error) from error
 
@@ -56,6 +106,12 @@ def bad_settings(error: ValidationError) -> UsageError:
     key = ".".join(map(str, first["loc"]))
     if first["type"] != "extra_forbidden":
         return UsageError("bad_recipe", f"Recipe setting {key}: {first['msg']}, not {first['input']!r}.")
+    if first["loc"][-1] == "abstain":
+        return UsageError(
+            "bad_recipe",
+            "The setting abstain is gone: members no longer abstain. Remove it, and give that member the recolouring "
+            "of the others.",
+        )
     near = difflib.get_close_matches(str(first["loc"][-1]), _KEYS, n=1, cutoff=0.7)
     guess = f" Did you mean {_KEYS[near[0]]}?" if near and first["loc"][0] != "options" else ""
     return UsageError("bad_recipe", f"Recipe setting {key}: no such setting.{guess}")
@@ -83,7 +139,17 @@ def _merged(base: Table, over: Table) -> Table:
     return result
 
 
-def _apply(table: Table, change: str) -> None:
+def _changed(table: Table, changes: Iterable[str]) -> Table:
+    for change in changes:
+        table = _merged(table, _nested(*_parsed(change)))
+    return table
+
+
+def _nested(path: list[str], value: Any) -> Table:
+    return {path[0]: _nested(path[1:], value) if path[1:] else value}
+
+
+def _parsed(change: str) -> tuple[list[str], Any]:
     key, equals, text = change.partition("=")
     if not equals:
         raise UsageError("bad_recipe", f"--set takes KEY=VALUE, not {change!r}.")
@@ -92,12 +158,15 @@ def _apply(table: Table, change: str) -> None:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = text.strip()  # Shells eat quotes, so a bare word is a string.
+    return path, value
+
+
+def _apply(table: Table, path: list[str], value: Any) -> None:
     if path == ["members"]:
-        raise UsageError("bad_recipe", f"To keep some of the members, use --set only={text}.")
+        raise UsageError("bad_recipe", f"To keep some of the members, use --set only={value}.")
     if path[0] == "members" and len(path) > 2:
         _chosen(table["members"], path[1])
-    for part in reversed(path):
-        value = {part: value}
+    value = _nested(path, value)
     if path[0] in MemberSettings.model_fields:
         value = {"members": dict.fromkeys(table["members"], value)}
     table.update(_merged(table, value))

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from histovote.names import FusionRule
 from histovote.records import Record
+from histovote.training.settings import BaseRecipe
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Colour = Literal["rgb", "standardised", "grey"]
@@ -67,32 +67,12 @@ class MemberSettings(Record):
     """Larger tiles are fitted on random squares of at least this side, and served whole. 0 is no cropping."""
 
 
-class SplitSettings(Record):
-    validation: Annotated[float, Field(gt=0, lt=1)] = 0.125
-    test: Annotated[float, Field(gt=0, lt=1)] = 0.1
-    by_group: bool | Literal["test"] = True
-    """`test` holds groups out for the test part only, which leaves more of a few slides to train on."""
-    leak_guard: bool = True
+class Recipe(BaseRecipe):
+    """How to fine-tune a model."""
 
-
-class Recipe(Record):
-    """How to train a model."""
-
-    summary: str = ""
-    paper: str | None = None
     method: str = "ensemble"
-    fusion: FusionRule = "product"
-    seed: NonNegativeInt = 0
-    tile_size: Annotated[int, Field(ge=16, le=1024)] | None = None
-    mpp: PositiveFloat | None = None
-    """The scale of the labelled images, in place of what they or their table say."""
-    stain: Literal["none", "reinhard", "macenko", "vahadane"] = "none"
-    coverage: Annotated[float, Field(gt=0, lt=1)] = 0.99
-    credit: str | None = None
-    """Who made the data, and its licence, for the card."""
     precisions: tuple[Literal["int8", "float16"], ...] = ("int8", "float16")
     """The cheaper graphs to try, beside float32. With none, exporting is quicker and serving is slower."""
-    split: SplitSettings = SplitSettings()
     members: Annotated[
         dict[Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]*$")], MemberSettings], Field(min_length=1)
     ]

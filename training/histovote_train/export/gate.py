@@ -8,9 +8,6 @@ import numpy as np
 from histovote.arrays import Floats, Indices, Pixels
 from histovote.model.card import Gate
 
-MIN_AGREEMENT = 0.99
-MAX_ACCURACY_CHANGE = 0.003
-
 ENOUGH_LABELS = 4000
 """Among a few hundred labels, 0.3 points is one near tie, and chance would decide. Among these it is twelve."""
 
@@ -39,7 +36,3 @@ def gatekeeper(exact: Classifier, tiles: Pixels, labels: Indices) -> Callable[[C
         return Gate(agreement=float((found == expected).mean()), accuracy_change=change, tiles=len(tiles))
 
     return measure
-
-
-def passes(gate: Gate) -> bool:
-    return gate.agreement >= MIN_AGREEMENT and abs(gate.accuracy_change) <= MAX_ACCURACY_CHANGE

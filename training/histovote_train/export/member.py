@@ -14,10 +14,11 @@ from histovote.errors import ModelError
 from histovote.model.card import Graph, Member
 from histovote.names import Precision
 from histovote.runtime.cpu import CpuGraph, Outputs
+from histovote.training.gate import passes
 from histovote_train.export.convert import convert, trace
 from histovote_train.export.draft import Draft
 from histovote_train.export.float16 import halve
-from histovote_train.export.gate import Classifier, gatekeeper, passes
+from histovote_train.export.gate import Classifier, gatekeeper
 from histovote_train.export.int8.quantise import Quantiser
 from histovote_train.export.int8.steps import integer_steps
 from histovote_train.export.storage import round_weights, write_graphs

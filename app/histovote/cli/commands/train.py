@@ -1,25 +1,42 @@
-"""`histovote train` and `histovote recipes`: the only commands that import `histovote_train`."""
+"""`histovote train` and `histovote recipes`."""
 
 import importlib.util
 from pathlib import Path
 
 import click
 
-from histovote.cli.labelled import check_writable, read_tiles
-from histovote.cli.options import group_by_option, mpp_option, registry_option
+from histovote.cli.labelled import check_writable, column_option, exclude_option, grades_option, map_option, read_tiles
+from histovote.cli.options import device_option, group_by_option, mpp_option, registry_option
 from histovote.cli.published import announce
 from histovote.errors import UsageError
+from histovote.names import DeviceChoice
+from histovote.progress import Progress
 
-_NEEDS_EXTRA = 'Training needs the `train` extra: pip install ".[train]" in a clone, or "FILE.whl[train]" for a wheel.'
+_NEEDS_EXTRA = (
+    'This recipe fine-tunes networks, which needs the `train` extra: pip install ".[train]" in a clone, or '
+    '"FILE.whl[train]" for a wheel. The recipe `default` needs no extra.'
+)
 
 
 @click.command()
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
-@click.option("--recipe", "source", metavar="NAME|FILE", default="default", help="See `histovote recipes`.")
 @click.option("--name", required=True, help="The model to publish under.")
+@click.option("--recipe", "source", metavar="NAME|FILE", help="See `histovote recipes`.  [default: default]")
+@click.option(
+    "--encoder",
+    "encoders",
+    metavar="NAME",
+    multiple=True,
+    help="Fit a head on this encoder, in place of the bundled three. Repeat it for more.",
+)
+@click.option("--from", "parent", metavar="REF", help="Adapt this model with the tiles, which may add classes.")
+@map_option
 @group_by_option
 @mpp_option
-@click.option("--epochs", type=click.IntRange(min=1), metavar="N", help="For every member.  [default: the recipe's]")
+@exclude_option
+@column_option
+@grades_option
+@click.option("--epochs", type=click.IntRange(min=1), metavar="N", help="For recipes that fine-tune, such as deep.")
 @click.option("--set", "changes", metavar="KEY=VALUE", multiple=True, help="Change a recipe setting. Repeat for more.")
 @click.option("--folds", type=click.IntRange(min=2), metavar="K", help="Cross-validate, and publish nothing.")
 @click.option("--repeats", type=click.IntRange(min=1), metavar="N", help="Measure N seeds, and publish nothing.")
@@ -28,55 +45,78 @@ _NEEDS_EXTRA = 'Training needs the `train` extra: pip install ".[train]" in a cl
     type=click.Path(file_okay=False, path_type=Path),
     help="Write a report here that shows and names tiles.  [default with --folds or --repeats: NAME-report]",
 )
+@device_option
 @registry_option
 def train(
     data: Path,
-    source: str,
     name: str,
+    source: str | None,
+    encoders: tuple[str, ...],
+    parent: str | None,
+    mapping: dict[str, str],
     group_by: str | None,
     mpp: float | None,
+    exclude: tuple[str, ...],
+    columns: dict[str, str],
+    grades: tuple[str, ...],
     epochs: int | None,
     changes: tuple[str, ...],
     folds: int | None,
     repeats: int | None,
     out: Path | None,
+    device: DeviceChoice,
     registry: Path | None,
 ) -> None:
     """Train a model on labelled tiles, and publish it.
 
     DATA is a folder with one subfolder per class, or a CSV of path,label[,group]. If a run is stopped, the same
-    command carries on from its last epoch.
+    command carries on where it was.
     """
-    from histovote.evaluation.report import summary_lines
-    from histovote.registry import Registry
-    from histovote_train.config.recipe import load_recipe
+    others = {"--recipe": source, "--encoder": encoders, "--epochs": epochs, "--folds": folds, "--repeats": repeats}
+    if parent and (clash := next((option for option, value in others.items() if value), None)):
+        raise UsageError("bad_option", f"{clash} is for training a new model, and --from adapts one. Leave one out.")
+    if mapping and not parent:
+        raise UsageError("bad_option", "--map matches the data's classes to those of the model given with --from.")
+    with Progress({"Starting": 1}):
+        from histovote.evaluation.report import summary_lines
+        from histovote.heads.adapt import AdaptSettings, adapt
+        from histovote.heads.settings import HeadsRecipe
+        from histovote.heads.train import train_heads
+        from histovote.registry import Registry
+        from histovote.training.pipeline import Job
+        from histovote_train.config.recipe import load_recipe, load_settings
 
-    given = [f"{key}={value}" for key, value in (("epochs", epochs), ("mpp", mpp)) if value is not None]
-    recipe = load_recipe(source, [*given, *changes])
-    if not importlib.util.find_spec("keras"):
+    given = {"epochs": epochs, "mpp": mpp, "encoders": list(encoders)}
+    stated = [*(f"{key}={value}" for key, value in given.items() if value not in (None, [])), *changes]
+    recipe = load_settings(AdaptSettings, changes) if parent else load_recipe(source or "default", stated)
+    if not isinstance(recipe, AdaptSettings | HeadsRecipe) and not importlib.util.find_spec("keras"):
         raise UsageError("no_train_extra", _NEEDS_EXTRA)
-    models = Registry(registry)
-    models.check_publishable(name)
-    labelled = read_tiles(data, group_by, "all")
-    measuring = bool(folds or repeats)
-    out = out or (Path(f"{name}-report") if measuring else None)
-    if out:
-        check_writable(out)
-
-    click.echo("Loading Keras, whose start-up notices can be ignored", err=True)
-    from histovote_train import pipeline
+    job = Job(name, Registry(registry), out, folds, repeats)
+    job.registry.check_publishable(name)
+    labelled = read_tiles(
+        data, group_by, "all", mpp if parent else None, exclude=exclude, columns=columns, grades=grades
+    )
+    if job.report_folder:
+        check_writable(job.report_folder)
 
     try:
-        if out and measuring:
-            done = pipeline.cross_validate(labelled, recipe, name, models, out, folds=folds, repeats=repeats or 1)
+        if isinstance(recipe, AdaptSettings):
+            with job.registry.load(parent or "", device) as model:
+                done = adapt(model, labelled, job, recipe, mapping).trained
+        elif isinstance(recipe, HeadsRecipe):
+            done = train_heads(labelled, recipe, job, device)
         else:
-            done = pipeline.train(labelled, recipe, name, models, out)
+            click.echo("Loading Keras, whose start-up notices can be ignored", err=True)
+            from histovote_train.pipeline import fine_tune
+
+            done = fine_tune(labelled, recipe, job)
     except KeyboardInterrupt:
-        click.echo("\nStopped. Finished epochs are kept: run the same command to carry on.", err=True)
+        click.echo("\nStopped. To carry on, run the same command.", err=True)
         raise SystemExit(130) from None
-    click.echo("\n".join([*done.notes, *summary_lines(done.metrics), f"Report: {done.report / 'report.html'}"]))
+    report = [*summary_lines(done.metrics), f"Report: {done.report / 'report.html'}"] if done.report else []
+    click.echo("\n".join([*done.notes, *report]))
     if done.version:
-        announce(done.version, models)
+        announce(done.version, job.registry)
 
 
 @click.command()

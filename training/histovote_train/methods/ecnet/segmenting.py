@@ -14,7 +14,7 @@ from keras import ops
 from histovote.arrays import Flags, Pixels
 from histovote.errors import InputError
 from histovote.imaging.stain import fit_target
-from histovote_train.dataset import sample
+from histovote.training.dataset import sample
 from histovote_train.fitting.examples import Examples
 from histovote_train.methods.ecnet.masks import Pair, cut_patches, find_pairs, read_pair, split_patients
 from histovote_train.methods.ecnet.options import Options

@@ -15,7 +15,7 @@ RUNS_FOLDER = ".runs"
 
 
 @contextmanager
-def workspace(registry: Registry, name: str) -> Iterator[Path]:
+def work_folder(registry: Registry, name: str) -> Iterator[Path]:
     """Gone once the run succeeds. After a failure it keeps the checkpoints, but no copy of the tiles."""
     registry.check_publishable(name)
     folder = registry.root / RUNS_FOLDER / name

@@ -1,0 +1,120 @@
+"""A correction to a member's logits, learnt from a few tiles: kernel logistic regression on its `features`.
+
+The kernel is Gaussian, so the correction fades with the distance from those tiles. Tissue that is unlike them keeps
+the member's answer, which is how a model keeps its other classes without its training data.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from histovote.arrays import Floats, Indices, evenly
+from histovote.data.tile_store import DiskArray, in_batches
+from histovote.heads.folds import Folds
+from histovote.heads.logistic import fit_logistic, whitening
+from histovote.model.fusion import FLOOR, floored_log, softmax
+
+_ANCHORS = 384
+_PENALTY = 0.02
+_SHARPNESS = 1.5
+"""The kernel of two of the tiles, at their usual distance, is exp(-this)."""
+
+_NEW_CLASS = np.float32(np.log(1e-4))
+"""A new class's logit, far from its tiles."""
+
+
+@dataclass(frozen=True, eq=False)
+class Correction:
+    centre: Floats
+    scale: Floats
+    anchors: Floats
+    """`[A,F]`: centred and scaled features of the tiles."""
+    weights: Floats
+    """`[A,C]`"""
+    known: int
+    """How many classes the member had before."""
+
+    def append_to(self, model: onnx.ModelProto, step: int) -> None:
+        """Make `model` give the corrected probabilities. Its class maps would no longer match them, so they go."""
+        graph, prefix, classes = model.graph, _prefix(step), self.weights.shape[1]
+        for node in graph.node:
+            for names in (node.input, node.output):
+                names[:] = [f"{prefix}before" if name == "probabilities" else name for name in names]
+
+        def add(operator: str, *inputs: str | np.ndarray | np.generic, **settings: int) -> str:
+            name, names = f"{prefix}{len(graph.node)}", []
+            for place, value in enumerate(inputs):
+                names.append(value if isinstance(value, str) else f"{name}.{place}")
+                if not isinstance(value, str):
+                    graph.initializer.append(numpy_helper.from_array(np.array(value, order="C"), names[-1]))
+            graph.node.append(helper.make_node(operator, names, [name], name, **settings))  # type: ignore[arg-type]
+            return name
+
+        logs = add("Log", add("Max", f"{prefix}before", FLOOR))
+        has_features = any(output.name == "features" for output in graph.output)
+        x = add("Mul", add("Sub", "features" if has_features else logs, self.centre), self.scale)
+        products = add("MatMul", x, add("Cast", 2 * self.anchors.T.astype(np.float16), to=TensorProto.FLOAT))
+        length = add("MatMul", add("Mul", x, x), np.ones((len(self.centre), 1), np.float32))
+        kernel = add("Exp", add("Sub", add("Sub", products, length), np.square(self.anchors).sum(1)))
+        widened = add("MatMul", logs, np.eye(self.known, classes, dtype=np.float32))
+        prior = add("Add", widened, _prior(np.ones((1, self.known), np.float32), classes))
+        add("Softmax", add("Add", prior, add("MatMul", kernel, self.weights)))
+        graph.node[-1].output[0] = "probabilities"
+
+        kept = [output for output in graph.output if output.name not in ("probabilities", "class_maps")]
+        del graph.output[:], graph.value_info[:]
+        graph.output.extend([_floats("probabilities", classes), *kept])
+
+
+def fit_correction(
+    features: DiskArray, before: Floats, labels: Indices, folds: Folds, classes: int, scratch: Path
+) -> tuple[Correction, Floats]:
+    """The correction from all tiles, and each tile's out-of-fold probabilities.
+
+    `features` and `before`, the member's probabilities, hold each tile's views one after another.
+    """
+    views, sample = len(features) // len(labels), features[evenly(len(features), _ANCHORS)]
+    centre, variance = sample.mean(0), sample.var(0)
+    scale = 1 / np.sqrt(variance + 0.3 * variance.mean() + 1e-8)
+    scale *= np.sqrt(_SHARPNESS / max(2 * float((variance * scale**2).sum()), 1))
+    anchors = ((sample - centre) * scale).astype(np.float16).astype(np.float32)
+
+    def kernel(x: Floats) -> Floats:
+        distances = np.square(x).sum(1, keepdims=True) + np.square(anchors).sum(1) - 2 * x @ anchors.T
+        return np.asarray(np.exp(-distances))
+
+    basis = whitening(kernel(anchors), _ANCHORS)
+    inputs = DiskArray.write(scratch, (kernel((batch - centre) * scale) @ basis for batch in in_batches(features)))
+    prior = _prior(before, classes)
+    weights = folds.training_weights(labels).repeat(views, axis=0) / np.float32(views)
+    coefficients = fit_logistic(inputs, labels.repeat(views), weights, classes, _PENALTY, prior)
+    changes = np.concatenate([np.tensordot(x, coefficients, 1) for x in in_batches(inputs.view(slice(0, None, views)))])
+    out_of_fold = softmax(prior[::views] + changes[np.arange(len(labels)), folds.of_tile])
+    return Correction(centre, scale, anchors, basis @ coefficients[:, -1], before.shape[1]), out_of_fold
+
+
+def corrections_of(model: onnx.ModelProto, steps: range) -> bytes:
+    """A graph of these steps alone, from `probabilities` before the first, and `features`, to `corrected`."""
+    prefixes = tuple(map(_prefix, steps))
+    nodes = [node for node in model.graph.node if node.name.startswith(prefixes)]
+    nodes[0].input[0], nodes[-1].output[0] = "probabilities", "corrected"
+    inputs = [_floats(name) for name in ("probabilities", "features") if any(name in node.input for node in nodes)]
+    constants = [tensor for tensor in model.graph.initializer if tensor.name.startswith(prefixes)]
+    graph = helper.make_graph(nodes, "corrections", inputs, [_floats("corrected")], constants)
+    alone = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
+    return bytes(alone.SerializeToString())
+
+
+def _prior(before: Floats, classes: int) -> Floats:
+    return np.pad(floored_log(before), ((0, 0), (0, classes - before.shape[1])), constant_values=_NEW_CLASS)
+
+
+def _prefix(step: int) -> str:
+    return f"adaptation{step}/"
+
+
+def _floats(name: str, width: int | None = None) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, width])

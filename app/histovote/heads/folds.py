@@ -1,0 +1,52 @@
+"""The folds that calibrate and measure heads. Unlike those of `--folds`, they adapt to however few tiles there are."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from histovote.arrays import Floats, Indices
+from histovote.data.groups import gather, join, numbered
+from histovote.data.splits.stratify import Unit, stratify
+
+
+@dataclass(frozen=True, eq=False)
+class Folds:
+    of_tile: Indices
+    """Each tile's fold."""
+    count: int
+    by_tile: Indices
+    """The classes that lie in one group, and so had to be split by tile."""
+
+    def training_weights(self, labels: Indices) -> Floats:
+        """`[N, count + 1]`: each tile's weight in each fold's fit, and in a last fit on all tiles.
+
+        A rare class is lifted by the square root of its rarity: half-way between accuracy and balanced accuracy.
+        """
+        used = self.of_tile[:, None] != np.arange(self.count + 1)
+        counts = np.stack([np.bincount(labels, column)[labels] for column in used.T], axis=1)
+        weights = used / np.sqrt(np.maximum(counts, 1))
+        scaled: Floats = (weights * used.sum(0) / np.maximum(weights.sum(0), 1e-9)).astype(np.float32)
+        return scaled
+
+
+def in_steps(rows: Indices) -> list[Indices]:
+    """Few enough rows at a time for their embeddings to be held in memory."""
+    return np.split(rows, range(256, len(rows), 256))
+
+
+def assign_folds(labels: Indices, copies: Indices, groups: Indices | None, most: int, seed: int) -> Folds:
+    """Up to `most` folds. Copies stay together, and so do groups wherever that leaves their classes to train on."""
+    copies = numbered(copies)
+    owners, by_tile = copies, np.arange(0)
+    if groups is not None:
+        owners = join(copies, groups)
+        by_tile = np.array([c for c in np.unique(labels) if len(np.unique(owners[labels == c])) == 1], np.intp)
+        own_group = groups.max() + 1 + np.arange(len(labels))
+        owners = join(copies, np.where(np.isin(labels, by_tile), own_group, groups))
+    units = [Unit(str(tiles[0]), tiles, Counter(labels[tiles].tolist())) for tiles in gather(owners)]
+    parts = [part for part in stratify(units, [1.0] * most, f"{seed}:heads", first_has_all=False) if part]
+    of_tile = np.empty(len(labels), np.intp)
+    for fold, part in enumerate(parts):
+        of_tile[[tile for unit in part for tile in unit.tiles]] = fold
+    return Folds(of_tile, len(parts), by_tile)

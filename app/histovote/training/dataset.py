@@ -1,0 +1,134 @@
+"""Labelled images as tiles on disk, at the size and scale that the model will have."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from histovote.arrays import Indices, Pixels, evenly
+from histovote.data.labelled import LabelledTiles
+from histovote.data.summary import conflict_lines
+from histovote.data.tile_store import DiskArray, Rows, fingerprint, in_batches, read_each
+from histovote.errors import InputError, UsageError
+from histovote.evaluation.tile_summary import TileSummary, image_id, summarise_tiles
+from histovote.imaging.decode import read_header, read_image
+from histovote.imaging.stain import StainTarget, fit_target
+from histovote.imaging.windows import to_tile
+from histovote.progress import Progress
+from histovote.training.settings import BaseRecipe
+
+MAX_TILE_SIZE = 256
+"""Larger images are reduced to this, unless the recipe gives a tile size."""
+
+MEASURING, READING, SEARCHING = "Measuring the images", "Reading the tiles", "Looking for copies"
+READING_COSTS = {MEASURING: 0.3, READING: 2.0, SEARCHING: 3.0}
+"""The steps of `store_dataset`, each with its rough cost for one tile, in milliseconds of one core."""
+
+_STAIN_SAMPLE = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    data: LabelledTiles
+    tiles: DiskArray
+    summary: TileSummary
+    mpp: float | None
+    fingerprint: str
+    image_mpp: float | None = None
+    """The images' scale, where it is not the tiles'."""
+
+    @property
+    def tile_size(self) -> int:
+        return self.tiles.shape[1]
+
+
+def store_dataset(data: LabelledTiles, recipe: BaseRecipe, folder: Path, progress: Progress | None = None) -> Dataset:
+    """Store the tiles at the size and scale that suit the images, and say what the data lacks."""
+    progress = progress or Progress(quiet=True)
+    if len(present := np.unique(data.labels)) < 2:
+        only = data.classes[present[0]]
+        raise InputError("one_class", f"Training needs two classes or more. The data has only {only!r}.")
+    if unknown := [name for name in recipe.class_descriptions if name not in data.classes]:
+        raise UsageError(
+            "bad_recipe", f"The recipe describes {unknown[0]!r}, but the classes are {', '.join(data.classes)}."
+        )
+    if recipe.mpp:
+        data = data.at_scale(recipe.mpp)
+    measured = read_each(data, _side_and_scale, progress=progress.step(MEASURING, len(data)))
+    sides, scales = np.concatenate(list(measured)).T
+    known = ~np.isnan(scales)
+    mpp = None
+    if known.mean() > 0.5:
+        mpp = float(np.quantile(scales[known], 0.5, method="lower"))
+        scales = np.where(known, scales, mpp)
+        sides = sides * scales / mpp
+        data = replace(data, mpp=tuple(scales.tolist()))
+    side = round(float(np.quantile(sides, 0.5, method="lower")))
+    tile_size = recipe.tile_size or min(side, MAX_TILE_SIZE)
+    # A tile shows the typical image whole, however many pixels it is given.
+    model_mpp = mpp and round(mpp * side / tile_size, 6)
+    dataset = store_at_scale(data, tile_size, model_mpp, folder, progress)
+
+    progress.say(f"{len(data):,} tiles of {', '.join(data.classes)}")
+    if model_mpp:
+        progress.say(f"The model's tiles are {tile_size} px, at {model_mpp:.3g} mpp")
+    else:
+        progress.say(
+            f"The model's tiles are {tile_size} px, with no scale: it will resize any image to one tile, and "
+            "slides will need --tile-mpp. If you know the scale, add --mpp (0.5 at 20x, 0.25 at 40x)."
+        )
+    if data.groups is None and data.parts is None:
+        progress.say(
+            "No slide or patient is given for the tiles. If several come from one slide, the measured accuracy will "
+            "be too high: give --group-by."
+        )
+    return replace(dataset, image_mpp=mpp if side != tile_size else None)
+
+
+def store_at_scale(
+    data: LabelledTiles,
+    tile_size: int,
+    mpp: float | None,
+    folder: Path,
+    progress: Progress,
+    assumed: float | None = None,
+) -> Dataset:
+    """Decode every image once, so that all unreadable ones are listed before any training.
+
+    `assumed` is the scale of images that state none and are not of the tile size.
+    """
+    ids: list[int] = []
+
+    def read(path: Path, own_mpp: float | None) -> tuple[Pixels, int]:
+        picture = read_image(path, mpp=own_mpp)
+        if not (own_mpp or picture.mpp or picture.pixels.shape[:2] == (tile_size, tile_size)):
+            own_mpp = assumed
+        return to_tile(picture, tile_size, mpp, own_mpp), image_id(picture.pixels)
+
+    def stacked(batch: list[tuple[Pixels, int]]) -> Pixels:
+        ids.extend(each for _, each in batch)
+        return np.stack([tile for tile, _ in batch])
+
+    batches = read_each(data, read, progress=progress.step(READING, len(data)))
+    tiles = DiskArray.write(folder / "tiles.npy", map(stacked, batches))
+    summary = summarise_tiles(in_batches(tiles), np.array(ids, np.uint64), progress.step(SEARCHING, len(data)))
+    for line in conflict_lines(data, summary.copies):
+        progress.say(line)
+    return Dataset(data, tiles, summary, mpp, fingerprint(data, tiles))
+
+
+def fit_stain(dataset: Dataset, recipe: BaseRecipe, rows: Indices) -> StainTarget | None:
+    """The colours that tiles are normalised to, if the recipe asks for that."""
+    return None if recipe.stain == "none" else fit_target(recipe.stain, sample(dataset.tiles.view(rows), _STAIN_SAMPLE))
+
+
+def sample(tiles: Rows, most: int) -> Pixels:
+    return tiles[evenly(len(tiles), most)]
+
+
+def _side_and_scale(path: Path, mpp: float | None) -> tuple[float, float]:
+    try:
+        header = read_header(path)
+        return min(header.size), mpp or header.mpp or np.nan
+    except InputError:  # Decoding will list it, with the files whose pixels are damaged.
+        return MAX_TILE_SIZE, mpp or np.nan

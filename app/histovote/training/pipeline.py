@@ -1,0 +1,136 @@
+"""The two things that `histovote train` does: publish a model, or measure a recipe over folds and repeats."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from histovote.data.splits.partition import Split
+from histovote.evaluation.predictions import Predictions
+from histovote.evaluation.report import REPORT_FOLDER, write_report
+from histovote.imaging.stain import StainTarget
+from histovote.model.card import Card, Member
+from histovote.registry import Registry, Version
+from histovote.training.dataset import Dataset
+from histovote.training.settings import BaseRecipe
+from histovote.training.splitting import make_splits
+
+_Recipe = TypeVar("_Recipe", bound=BaseRecipe)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to do with a recipe. With `folds` or `repeats` it is measured, and nothing is published."""
+
+    name: str
+    registry: Registry
+    out: Path | None = None
+    """Gets a report that shows and names tiles."""
+    folds: int | None = None
+    repeats: int | None = None
+
+    @property
+    def measures(self) -> bool:
+        return bool(self.folds or self.repeats)
+
+    @property
+    def runs(self) -> int:
+        return (self.folds or 1) * (self.repeats or 1)
+
+    @property
+    def report_folder(self) -> Path | None:
+        return self.out or (Path(f"{self.name}-report") if self.measures else None)
+
+
+@dataclass(frozen=True, eq=False)
+class Assembled:
+    """A finished model in a folder."""
+
+    folder: Path
+    card: Card
+    predictions: Predictions | None
+    """For tiles that it did not learn from, at the precision that a CPU serves."""
+    notes: list[str]
+    history: Mapping[str, Sequence[Mapping[str, float]]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Trained:
+    version: Version | None
+    metrics: dict[str, Any]
+    notes: list[str]
+    report: Path | None
+
+
+def run_job(
+    job: Job, dataset: Dataset, recipe: _Recipe, assemble: Callable[[_Recipe, Split, int], Assembled]
+) -> Trained:
+    """`assemble(recipe, split, run)` trains and tests one model. Runs are numbered from 0."""
+    if not job.measures:
+        return publish(job, assemble(recipe, make_splits(dataset, recipe)[0], 0), dataset.data.notes)
+    results: list[Assembled] = []
+    parts: list[Predictions] = []
+    for repeat in range(job.repeats or 1):
+        seeded = recipe.model_copy(update={"seed": recipe.seed + repeat})
+        for fold, split in enumerate(make_splits(dataset, seeded, job.folds)):
+            results.append(assemble(seeded, split, len(results)))
+            if part := results[-1].predictions:
+                parts.append(replace(part, folds=part.folds + fold, repeats=part.repeats + repeat))
+    notes = list(dict.fromkeys(note for done in results for note in done.notes))
+    out = job.report_folder or Path()
+    report: dict[str, Any] = {"title": job.name, "history": results[0].history, "notes": [*dataset.data.notes, *notes]}
+    return Trained(None, write_report(out, Predictions.pool(parts), private=False, **report), notes, out)
+
+
+def publish(job: Job, done: Assembled, data_notes: Sequence[str] = ()) -> Trained:
+    """Add the model, with its report, as the next version of the job's name."""
+    notes, metrics = [*data_notes, *done.notes], {}
+    if done.predictions:
+        report: dict[str, Any] = {"title": job.name, "history": done.history, "notes": notes}
+        metrics = write_report(done.folder / REPORT_FOLDER, done.predictions, **report)
+        if job.out:
+            write_report(job.out, done.predictions, private=False, **report)
+    card = done.card.model_copy(
+        update={"metrics": done.card.metrics | metrics, "data": done.card.data | {"notes": notes}}
+    )
+    version = job.registry.publish(done.folder, card)
+    return Trained(version, card.metrics, done.notes, (job.out or version.folder / REPORT_FOLDER) if metrics else None)
+
+
+def draft_card(
+    name: str, dataset: Dataset, recipe: BaseRecipe, split: Split, members: list[Member], stain: StainTarget | None
+) -> Card:
+    """The card of a newly trained model, still without trust."""
+    data = dataset.data
+    return Card(
+        name=name,
+        classes=list(data.classes),
+        ordinal=data.ordinal,
+        organ=recipe.organ,
+        class_descriptions=recipe.class_descriptions,
+        tile_size=dataset.tile_size,
+        mpp=dataset.mpp,
+        image_mpp=dataset.image_mpp,
+        stain=stain,
+        members=members,
+        fusion=recipe.fusion,
+        recipe=_without_folders(recipe.model_dump(mode="json", exclude={"credit", "organ", "class_descriptions"})),
+        data={
+            "fingerprint": dataset.fingerprint,
+            "credit": recipe.credit,
+            "tiles": {"train": len(split.train), "validation": len(split.validation), "test": len(split.test)},
+            "classes": {name: int(np.sum(data.labels == label)) for label, name in enumerate(data.classes)},
+            "groups": data.groups and len(set(data.groups)),
+        },
+    )
+
+
+def _without_folders(value: Any) -> Any:
+    """A card travels, so it names the files that a recipe used, and not where they lay."""
+    if isinstance(value, dict):
+        return {key: _without_folders(each) for key, each in value.items()}
+    is_path = isinstance(value, str) and Path(value).name != value and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
+    return Path(value).name if is_path else value
