@@ -52,7 +52,7 @@ class WorkerProcess:
                 [sys.executable, "-P", "-m", "histovote.service.workers.worker", str(ends[0])],
                 env=os.environ | {"HISTOVOTE_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)},
                 pass_fds=[*ends, counters],
-                start_new_session=True,  # Ctrl+C reaches only the main process, which passes it on once.
+                process_group=0,  # Ctrl+C reaches only the main process, which passes it on once.
             )
         finally:
             for end in ends:
