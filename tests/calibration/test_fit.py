@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from histovote.calibration.fit import fit_temperature, fit_threshold, fit_trust, shortfalls, tiles_needed
+from histovote.calibration.conformal import fit_threshold, tiles_needed
+from histovote.calibration.fit import fit_calibration, fit_trust, shortfalls
+from histovote.calibration.temperature import fit_temperature
 from histovote.data.tile_store import DiskArray
 from histovote.errors import UsageError
 from histovote.model.fusion import softmax
@@ -29,7 +31,7 @@ def hard_tiles(per_class, seed):
 def refitted(model, folder, tiles, labels, **options):
     for name in model.card.run_files:
         (folder / name).write_bytes((model.folder / name).read_bytes())
-    trust = fit_trust(model, tiles, labels, folder, **options)
+    trust = fit_trust(model, tiles, labels, folder, **{"passes": 300} | options)
     return Model(folder, model.card.model_copy(update={"trust": trust}), "cpu")
 
 
@@ -101,28 +103,34 @@ def test_trust_holds_on_new_tiles_under_every_rule_and_the_cascade(model, tmp_pa
 @pytest.mark.parametrize(("per_class", "coverage"), [(3, 0.9), (5, 0.95), (15, 0.98), (50, 0.99)])
 def test_few_tiles_get_verdicts_at_the_coverage_that_they_support(model, tmp_path, per_class, coverage):
     tiles, labels = make_tiles(per_class)
-    fitted = refitted(model, tmp_path, tiles, labels, out_of_fold=model.score(tiles).members, passes=200)
+    fitted = refitted(model, tmp_path, tiles, labels)
     assert fitted.card.trust.coverage == coverage
     assert {result.verdict for result in fitted.predict(make_tiles(2, seed=1)[0], mpp=0.5)} == {"confident"}
     said = f"for {coverage:.0%} of tiles" in " ".join(shortfalls(fitted.card.trust, fitted.card, labels))
     assert said == (coverage < 0.99)
 
 
-def test_out_of_fold_probabilities_are_used_in_place_of_running_the_members(model, tmp_path, monkeypatch):
-    tiles, labels = make_tiles(100)
-    unsure = model.score(tiles).members
-    unsure[::5] = np.roll(unsure[::5], 1, axis=2)
-    counts, run = [], model.engine.run
-    monkeypatch.setattr(model.engine, "run", lambda batch, *more: counts.append(len(batch)) or run(batch, *more))
-    fitted = refitted(model, tmp_path, tiles, labels, out_of_fold=unsure, passes=200)
-    assert sum(counts) <= 205
-    assert fitted.judge(fitted.score(tiles)).probabilities.max(1).mean() < 0.85
-    assert model.judge(model.score(tiles)).probabilities.max(1).mean() > 0.98
+def test_probabilities_alone_can_be_calibrated(model):
+    tiles, labels = make_tiles(50)
+    members = model.score(tiles).members
+    sure = fit_calibration(members, labels, "product").rules["product"]
+    members[::5] = np.roll(members[::5], 1, axis=2)
+    unsure = fit_calibration(members, labels, "product").rules["product"]
+    assert unsure.temperature > 2 * sure.temperature
+
+
+def test_the_members_run_on_no_more_copies_than_allowed(model, tmp_path):
+    tiles, labels = make_tiles(25)
+    counts = []
+    fit_trust(model, tiles, labels, tmp_path, passes=200, progress=counts.append)
+    assert len(tiles) + 150 < sum(counts) <= len(tiles) + 202
 
 
 def test_a_fit_is_repeatable(model, tmp_path):
     tiles, labels = make_tiles(10)
-    fits = [(fit_trust(model, tiles, labels, tmp_path), (tmp_path / "trust.npz").read_bytes()) for _ in range(2)]
+    fits = [
+        (fit_trust(model, tiles, labels, tmp_path, passes=200), (tmp_path / "trust.npz").read_bytes()) for _ in range(2)
+    ]
     assert fits[0] == fits[1]
 
 

@@ -46,6 +46,14 @@ def test_measuring_never_costs_the_conformal_sets(registry, tmp_path, per_class,
     assert bool(card.metrics) == measured
 
 
+def test_few_tiles_get_the_coverage_that_they_support(registry, tmp_path):
+    write_dataset(tmp_path, 6)
+    write_dataset(tmp_path / "masks", 1)
+    done = calibrate(registry, tmp_path, "--exclude", "masks/*")
+    assert "plausible ones for 95% of tiles" in done.stdout
+    assert registry.load("toy@2", "cpu").predict(make_tile("stroma", seed=99), mpp=0.5)[0].verdict == "confident"
+
+
 def test_a_bundled_model_is_published_under_a_name_of_its_own(registry, tmp_path, monkeypatch):
     monkeypatch.setattr(registry_module, "BUNDLED", registry.root)
     own, data = Registry(tmp_path / "own"), write_dataset(tmp_path / "data", 3)

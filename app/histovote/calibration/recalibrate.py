@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from histovote.arrays import Indices
-from histovote.calibration.fit import fit_trust, shortfalls, supported_coverage, tiles_needed
+from histovote.calibration.conformal import supported_coverage, tiles_needed
+from histovote.calibration.fit import fit_trust, shortfalls
+from histovote.calibration.ood.fit import PASSES
+from histovote.calibration.ood.probe_tiles import count_probe_tiles
 from histovote.data.duplicates.hashes import SEEN_FILE, were_seen, write_seen
 from histovote.data.duplicates.search import exact_keys
 from histovote.data.labelled import LabelledTiles
@@ -20,6 +23,7 @@ from histovote.evaluation.report import REPORT_FOLDER, write_report
 from histovote.evaluation.scoring import score_labelled
 from histovote.model.card import CARD_FILE, Card
 from histovote.model.model import Model
+from histovote.progress import Progress
 from histovote.registry import Registry, Version
 from histovote.registry.contents import copy_files
 
@@ -28,6 +32,7 @@ MIN_TILES = 10
 
 # Keeps the list of seen tiles as training left it: an earlier calibration's tiles are fit to calibrate on again.
 _TRAINED = "trained"
+_READING, _FITTING, _TESTING = "Reading", "Calibrating", "Testing"
 
 
 @dataclass(frozen=True)
@@ -39,20 +44,32 @@ class Recalibrated:
 
 
 def recalibrate(
-    model: Model, data: LabelledTiles, registry: Registry, name: str, *, coverage: float | None = None, seed: int = 0
+    model: Model,
+    data: LabelledTiles,
+    registry: Registry,
+    name: str,
+    *,
+    coverage: float | None = None,
+    seed: int = 0,
+    progress: Progress | None = None,
 ) -> Recalibrated:
     """Publish `model` as the next version of `name`, calibrated on most of `data` and measured on the rest."""
     registry.check_publishable(name)
     data, card = data.match(model.classes), model.card
+    progress = progress or Progress(quiet=True)
+    progress.plan = {_READING: len(data) / 5, _FITTING: _passes(len(data)), _TESTING: len(data) * TEST_SHARE}
     with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
         draft = _copy_members(model, Path(scratch) / "draft")
-        tiles = store_tiles(data, Path(scratch) / "tiles.npy", card.tile_size, card.mpp)
+        tiles = store_tiles(
+            data, Path(scratch) / "tiles.npy", card.tile_size, card.mpp, progress.step(_READING, len(data))
+        )
         fresh, notes = _unseen(draft, tiles)
         data, tiles = data.subset(fresh), tiles.view(fresh)
         needed = tiles_needed(supported_coverage(len(data)) if coverage is None else coverage)
         fit, test, split_notes = _split(data, tiles, needed, seed)
 
-        trust = fit_trust(model, tiles.view(fit), data.labels[fit], draft, coverage, seed)
+        advance = progress.step(_FITTING, _passes(len(fit)), "tiles and copies")
+        trust = fit_trust(model, tiles.view(fit), data.labels[fit], draft, coverage, seed, progress=advance)
         write_seen(draft, tiles.view(fit))
         notes += [f"Calibrated on {len(fit):,} tiles.", *split_notes, *shortfalls(trust, card, data.labels[fit])]
         origin = {
@@ -65,11 +82,16 @@ def recalibrate(
         card = Card.model_validate(kept | {"name": name, "trust": trust, "data": card.data | {"calibration": origin}})
         if len(test):
             with Model(draft, card, model.device) as calibrated:
-                outcomes = score_labelled(calibrated, data.subset(test))
+                predictions = score_labelled(calibrated, data.subset(test), progress=progress.step(_TESTING, len(test)))
             title = f"{name}: {origin['from']} recalibrated"
-            metrics = write_report(draft / REPORT_FOLDER, outcomes, title=title, notes=[*data.notes, *notes])
+            metrics = write_report(draft / REPORT_FOLDER, predictions, title=title, notes=[*data.notes, *notes])
             card = card.model_copy(update={"metrics": metrics})
         return Recalibrated(registry.publish(draft, card), card.metrics, notes)
+
+
+def _passes(tiles: int) -> int:
+    """How often the members run, at most, to calibrate on this many tiles. Two are for checks."""
+    return tiles + count_probe_tiles(tiles, PASSES) + 2
 
 
 def _copy_members(model: Model, draft: Path) -> Path:

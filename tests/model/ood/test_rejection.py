@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 from histovote.model.integrity import self_test_tiles
 from histovote.model.model import Model
 from histovote.model.ood.image_stats import image_stats
+from histovote.model.ood.rejection import reject
 from tests.synthetic import CLASSES, MEMBERS, make_tile, make_tiles, write_version
 
 TISSUES = CLASSES[:3]
@@ -72,6 +73,20 @@ def test_what_is_not_tissue_is_rejected_for_the_right_reason(model, spoil, reaso
 def test_another_labs_tint_passes(model, strength, lamp):
     tiles = 255 * (make_tiles(4)[0] / 255) ** strength * lamp
     assert reasons(model, tiles.astype(np.uint8)) == {""}
+
+
+def test_tissue_washed_out_by_glare_passes_unless_the_card_is_from_before(model):
+    # Strongly stained tissue lets almost no green through, so under glare its contrast is mostly in red and blue.
+    dark = (make_tiles(4, TISSUES)[0] / 255) ** 2.5 * (0.8, 0.3, 0.7)
+    stats = image_stats((165 + 80 * dark).astype(np.uint8))
+    rejection = model.card.trust.rejection
+    assert not reject(stats, None, rejection).any()
+    assert reject(stats, None, rejection.model_copy(update={"passes_faded": False})).any()
+
+
+@pytest.mark.parametrize("tint", [(1, 0.85, 0.75), (0.8, 0.9, 1), (0.85, 1, 0.85)], ids=["skin", "sky", "leaf"])
+def test_pale_pictures_in_other_colours_are_not_taken_for_faded_tissue(model, tint):
+    assert reasons(model, [((150 + 0.4 * grey(make_tile())) * tint).astype(np.uint8)]) == {"stain"}
 
 
 @pytest.mark.parametrize("glass", [(255, 255, 255), (242, 240, 243), (240, 215, 230), (235, 230, 200), (190, 195, 205)])

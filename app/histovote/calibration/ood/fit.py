@@ -12,7 +12,7 @@ from histovote.data.tile_store import Rows
 from histovote.model.ood.image_stats import BLANK_MARKS, ImageStats
 from histovote.model.trust import Probes, Rejection
 
-MIN_TILES = 24
+MIN_TILES = 10
 """The fewest tiles with tissue that probes are fitted on."""
 
 PASSES = 4000

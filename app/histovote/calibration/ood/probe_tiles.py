@@ -75,9 +75,14 @@ class ProbeTiles:
         return rescanned(restained(tile, rng) if rng.random() < 0.8 else tile, rng)
 
 
+def count_probe_tiles(usable: int, passes: int) -> int:
+    """How many tiles are made from this many real ones. A few real tiles are each used several times."""
+    return len(_ROUND) * min(passes // len(_ROUND), max(usable, _MIN_ROUNDS))
+
+
 def plan_probe_tiles(tiles: Rows, labels: Indices, usable: Indices, passes: int, seed: int) -> ProbeTiles:
-    """About `passes` tiles at most, made from those that are `usable`. Rare classes count as much as common ones."""
-    rounds = max(len(OUTLIERS) * 2, min(passes // len(_ROUND), max(len(usable), _MIN_ROUNDS)))
+    """At most `passes` tiles, made from those that are `usable`. Rare classes count as much as common ones."""
+    rounds = count_probe_tiles(len(usable), passes) // len(_ROUND)
     weights = 1 / np.bincount(labels[usable])[labels[usable]]
     rng = np.random.default_rng(seed)
     chosen = rng.choice(usable, min(len(usable), rounds), replace=False, p=weights / weights.sum())

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import click
 
-from histovote.cli.labelled import map_option, read_tiles
+from histovote.cli.labelled import column_option, exclude_option, map_option, read_tiles
 from histovote.cli.options import device_option, group_by_option, model_option, mpp_option, registry_option
 from histovote.cli.published import announce
 from histovote.names import DeviceChoice
+from histovote.progress import Progress
 
 
 @click.command()
@@ -21,6 +22,8 @@ from histovote.names import DeviceChoice
     help="How often `plausible` must hold the true class.  [default: 0.99, or less with under 99 tiles]",
 )
 @group_by_option
+@exclude_option
+@column_option
 @map_option
 @mpp_option
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Decides which tiles are held back to measure on.")
@@ -32,15 +35,17 @@ def calibrate(
     name: str | None,
     coverage: float | None,
     group_by: str | None,
+    exclude: tuple[str, ...],
+    columns: dict[str, str],
     mapping: dict[str, str],
     mpp: float | None,
     seed: int,
     registry: Path | None,
     device: DeviceChoice,
 ) -> None:
-    """Refit a model's trust on your own labelled tiles.
+    """Fit a model's probabilities and verdicts to your own labelled tiles.
 
-    Publishes a new version with the same members, and new temperatures, conformal sets, rejection and cascade.
+    Publishes a new version with the same members, with calibration, rejection and the scale check fitted anew.
     DATA is a folder with one subfolder per class, or a CSV of path,label[,group].
     """
     from histovote.calibration.recalibrate import recalibrate
@@ -50,10 +55,11 @@ def calibrate(
     models = Registry(registry)
     source = models.resolve(ref)
     name = name or (f"{source.name}-calibrated" if models.is_bundled(source.name) else source.name)
-    labelled = read_tiles(data, group_by, "all", mpp).match(source.card().classes, mapping)
+    labelled = read_tiles(data, group_by, "all", mpp, exclude=exclude, columns=columns)
+    labelled = labelled.match(source.card().classes, mapping)
     click.echo(f"Calibrating {source} on {len(labelled):,} tiles", err=True)
-    with source.open(device) as model:
-        done = recalibrate(model, labelled, models, name, coverage=coverage, seed=seed)
+    with source.open(device) as model, Progress() as progress:
+        done = recalibrate(model, labelled, models, name, coverage=coverage, seed=seed, progress=progress)
 
     version = done.version
     click.echo("\n".join(done.notes))

@@ -1,4 +1,4 @@
-"""A few numbers that say how a tile stats, whatever the members make of it: marked or blank, its stain, its focus.
+"""A few numbers that describe a tile without the members: whether it is blank, its stain and its focus.
 
 They come from a sparse grid of lines, so they cost microseconds. Cards hold limits on them, so their definitions
 are part of card format 1.
@@ -6,11 +6,12 @@ are part of card format 1.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
 
-from histovote.arrays import Flags, Floats, Pixels
+from histovote.arrays import Flags, Floats, Indices, Pixels
 
 LINES = 10
 """How many rows are read, and as many columns."""
@@ -25,7 +26,7 @@ BLANK_INK = 0.005
 """The share of a blank tile that may be black or dark grey. A line of print is over it, and dust on glass under."""
 
 # As many tiles as keep their working arrays in a core's cache.
-_CHUNK = 16
+_CHUNK = 32
 # From the densities of red, green and blue to: their mean, green's excess over the others, and blue's over red.
 _AXES = np.array([[1 / 3, 1 / 3, 1 / 3], [-0.5, 1, -0.5], [-1, 0, 1]], np.float32)
 # Glass is taken to be as dense as a tile's lightest pixel, within these bounds.
@@ -72,43 +73,51 @@ def image_stats(tiles: Pixels) -> ImageStats:
     return ImageStats.join([_chunk_stats(tiles[start : start + _CHUNK]) for start in range(0, len(tiles), _CHUNK)])
 
 
-def _chunk_stats(tiles: Pixels) -> ImageStats:
-    count, side = tiles.shape[:2]
+@lru_cache(maxsize=16)
+def _grid(side: int) -> tuple[Indices, Indices]:
+    """Places in a flattened tile: green along every line, `[side * lines]`, and `[3,P]` samples of all channels."""
     step = max(1, side // LINES)
-    picked, along = slice(step // 2, None, step), slice(1, None, max(1, side // 48))
-    # [N, channel, line, along the line]
-    rows, columns = tiles[:, picked].transpose(0, 3, 1, 2), tiles[:, :, picked].transpose(0, 3, 2, 1)
-    lines = np.empty((count, 2 * rows.shape[2], side), np.float32)
-    np.concatenate([rows[:, 1], columns[:, 1]], axis=1, out=lines)
-    levels = np.empty((count, 3, lines.shape[1], len(range(side)[along])), np.float32)
-    np.concatenate([rows[..., along], columns[..., along]], axis=2, out=levels)
-    levels = levels.reshape(count, 3, levels.shape[2] * levels.shape[3])
+    picked, along = np.arange(step // 2, side, step)[:, None], np.arange(side)
+    lines = 3 * np.concatenate([picked * side + along, along * side + picked])
+    return lines.T.ravel() + 1, lines[:, 1 :: max(1, side // 48)].ravel() + np.arange(3)[:, None]
+
+
+def _chunk_stats(tiles: Pixels) -> ImageStats:
+    side = tiles.shape[1]
+    flat = tiles.reshape(len(tiles), side * side * 3)
+    lines, levels = (flat.take(places, axis=1, mode="wrap").astype(np.float32) for places in _grid(side))
+    samples = levels.shape[2]
     # The offset keeps the darkest pixels, which are mostly noise, from outweighing the rest.
     densities = _AXES @ np.log(263 / (levels + 8))
     marks = _marks(densities[:, 0])
-    colour = np.abs(levels[:, 1:] - levels[:, :2]).mean((1, 2))
-    tint = levels.mean(2)
-    # A dark and exact grey is likelier a greyscale picture than a dim scan.
-    glassy = (tint.mean(1) >= np.where(colour < 0.5, 180, 140)) & (np.ptp(tint, axis=1) <= 45)
-    blank = glassy & (marks < BLANK_MARKS)
-    if blank.any():
+    colour = np.abs(levels[:, 1:] - levels[:, :2]).sum((1, 2)) / (2 * samples)
+    tint = levels.sum(2) / samples
+    if (blank := marks < BLANK_MARKS).any():
+        # A dark and exact grey is likelier a greyscale picture than a dim scan.
+        blank &= (tint.mean(1) >= np.where(colour < 0.5, 180, 140)) & (np.ptp(tint, axis=1) <= 45)
         blank[blank] = _ink(tiles[blank, ::2, ::2]) <= BLANK_INK
-    detail, grain = _focus(lines)
-    return ImageStats(
-        marks, blank, colour, _stain(densities), _brown(densities), detail, grain, _faded(tint, densities[:, 0])
-    )
+    detail, grain = _focus(lines, side)
+    faded = _faded(tint, densities[:, 0])
+    return ImageStats(marks, blank, colour, _stain(densities), _brown(densities), detail, grain, faded)
+
+
+def _share(flags: Flags) -> Floats:
+    """Of each row."""
+    share: Floats = np.bitwise_count(np.packbits(flags, axis=1)).sum(1, dtype=np.float32) / flags.shape[1]
+    return share
 
 
 def _marks(density: Floats) -> Floats:
     half = density.shape[1] // 2
-    marks: Floats = (np.abs(density - np.partition(density, half)[:, half, None]) > MARK).mean(1, dtype=np.float32)
-    return marks
+    return _share(np.abs(density - np.partition(density, half)[:, half, None]) > MARK)
 
 
 def _faded(tint: Floats, density: Floats) -> Flags:
-    red, green, blue = tint.T
-    pink = (red + blue) / 2 - green
-    faded: Flags = (density.max(1) < _FADED_DENSITY) & (pink > 4) & (np.abs(red - blue) < 2.5 * pink)
+    faded: Flags = density.max(1) < _FADED_DENSITY
+    if faded.any():
+        red, green, blue = tint.T
+        pink = (red + blue) / 2 - green
+        faded &= (pink > 4) & (np.abs(red - blue) < 2.5 * pink)
     return faded
 
 
@@ -121,11 +130,11 @@ def _ink(tiles: Pixels) -> Floats:
 
 def _stain(densities: Floats) -> Floats:
     """Both dyes absorb green most, and the colour of a tile's contrast shows that under any white balance."""
-    means = densities.mean(2)
+    means = densities.sum(2) / densities.shape[2]
     centred = densities - means[..., None]
     moments = (centred @ centred[:, 0, :, None])[..., 0] / densities.shape[2]
     # A tile that is full of one dye has little contrast, and there the mean colour speaks.
-    glass = np.clip(densities[:, :1].min(2), *_GLASS_DENSITY)
+    glass = densities[:, :1].min(2).clip(*_GLASS_DENSITY)
     moments += 0.1 * np.maximum(means[:, :1] - glass, 0) * means
     green, warmth = (moments[:, 1:] / (moments[:, :1] + 1e-6)).T
     stain: Floats = green - np.maximum(warmth - _WARMEST, 0) - 0.6 * np.maximum(_COOLEST - warmth, 0)
@@ -134,22 +143,23 @@ def _stain(densities: Floats) -> Floats:
 
 def _brown(densities: Floats) -> Floats:
     density, green, warmth = densities[:, 0], densities[:, 1], densities[:, 2]
-    lamp = np.clip(warmth[np.arange(len(density)), density.argmin(1)], 0, _LAMP_WARMTH)[:, None]
-    brown: Floats = ((green < 0.12 * density) & (warmth - lamp > 0.12 + 0.2 * density)).mean(1, dtype=np.float32)
-    return brown
+    lamp = warmth[np.arange(len(density)), density.argmin(1), None].clip(0, _LAMP_WARMTH)
+    return _share((green < 0.12 * density) & (warmth - lamp > 0.12 + 0.2 * density))
 
 
-def _focus(lines: Floats) -> tuple[Floats, Floats]:
+def _focus(lines: Floats, side: int) -> tuple[Floats, Floats]:
+    """The lines are interleaved, so that a difference along all of them is one subtraction."""
+    stride = lines.shape[1] // side
+
     def energy(values: Floats) -> Floats:
-        total: Floats = np.einsum("nij,nij->n", values, values) / (values.shape[1] * values.shape[2]) + 1e-3
+        total: Floats = np.vecdot(values, values) / values.shape[1] + 1e-3
         return total
 
     def change(values: Floats, lag: int) -> Floats:
-        return values[..., lag:] - values[..., :-lag]
+        return values[:, lag * stride :] - values[:, : -lag * stride]
 
-    fine, middle, coarse = (
-        energy(change(change(lines, lag), lag)) for lag in np.minimum((2, 8, 24), lines.shape[2] // 3).tolist()
-    )
+    lags = (min(lag, side // 3) for lag in (2, 8, 24))
+    fine, middle, coarse = (energy(change(change(lines, lag), lag)) for lag in lags)
     # JPEG's blocks put fine detail back into a very blurred picture, so a coarser scale is asked too.
     detail = np.minimum((fine - _ROUNDING) / middle, 0.2 * middle / coarse)
     return detail, energy(change(lines, 1)) / energy(change(lines, 4))
