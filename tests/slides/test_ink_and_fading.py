@@ -3,6 +3,9 @@ import pytest
 from PIL import Image, ImageDraw, ImageFilter
 
 from histovote.slides import scan_slides
+from histovote.slides.fading import restore_contrast
+from histovote.slides.readers.open import open_slide
+from histovote.slides.tiling import tile_slide
 from tests.slides.makers import GLASS, labels_of, mosaic, read_csv, write_svs
 
 PENS = {
@@ -57,15 +60,36 @@ def test_a_faded_slide_is_classified(tmp_path, real_data):
     assert summary.classes["mucosa"].share > 0.85
 
 
-def test_a_faded_mosaic_is_not_rejected(tmp_path, model):
+def restored(folder, pixels, rejects):
+    with open_slide(write_svs(folder / "a.svs", pixels), None, 0.5) as slide:
+        tiling = restore_contrast(tile_slide(slide, 64, 0.5), rejects)
+        return tiling.contrast_gain, tiling.read(slice(None))
+
+
+def too_pale(tiles):
+    return tiles[..., 1].min((1, 2)) > 130
+
+
+def fade(pixels):
+    return (GLASS - (GLASS - pixels.astype(int)) * 0.3).astype(np.uint8)
+
+
+def test_a_faded_slide_gets_its_contrast_back(tmp_path):
     pixels, truth = mosaic()
-    summary = scan_one(tmp_path, (255 - (255 - pixels) * 0.3).astype(np.uint8), model)
-    assert summary.contrast_gain > 2
-    assert labels_of(tmp_path, "a") == truth
+    gain, tiles = restored(tmp_path, fade(pixels), too_pale)
+    assert gain == pytest.approx(1 / 0.3, rel=0.2)
+    assert np.abs(tiles.astype(int) - [pixels[y : y + 64, x : x + 64] for x, y in truth]).mean() < 15
 
 
-@pytest.mark.parametrize("channels", [[1, 0, 2], [1, 1, 1]])
-def test_a_pale_slide_of_another_stain_is_left_as_it_is(tmp_path, model, channels):
-    summary = scan_one(tmp_path, (255 - (255 - mosaic()[0][..., channels]) * 0.35).astype(np.uint8), model)
-    assert summary.contrast_gain == 1
-    assert summary.rejected_share > 0.5
+@pytest.mark.parametrize(
+    ("channels", "rejects"),
+    [
+        ([1, 0, 2], too_pale),
+        ([1, 1, 1], too_pale),
+        ([0, 1, 2], lambda tiles: np.zeros(len(tiles), bool)),
+        ([0, 1, 2], lambda tiles: np.ones(len(tiles), bool)),
+    ],
+    ids=["another stain", "grey", "the model accepts it", "the gain does not help"],
+)
+def test_other_pale_slides_are_left_as_they_are(tmp_path, channels, rejects):
+    assert restored(tmp_path, fade(mosaic()[0][..., channels]), rejects)[0] == 1

@@ -18,9 +18,9 @@ MIN_MARK_UM2 = 10_000
 def ink_mask(overview: Pixels, mpp: float) -> Flags:
     """Which pixels of a low-power view are blue, green, black or red ink."""
     ink = np.zeros(overview.shape[:2], bool)
-    # Most slides have none, which every fourth pixel is enough to show.
-    step = max(1, int(MIN_MARK_UM2**0.5 / mpp / 3))
-    if _has_ink_colour(overview[::step, ::step]).sum() * (step * mpp) ** 2 < MIN_MARK_UM2 / 2:
+    # Most slides have none, which a sample of the pixels is enough to show.
+    step = max(1, int(MIN_MARK_UM2**0.5 / mpp / 4))
+    if not erode(_has_ink_colour(overview[::step, ::step]), 3).any():
         return ink
     marks, _ = ndimage.label(_has_ink_colour(overview))
     for number, slices in enumerate(ndimage.find_objects(marks), 1):

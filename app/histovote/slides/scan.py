@@ -19,6 +19,7 @@ from histovote.model.model import Model
 from histovote.model.results import Identity
 from histovote.names import Device, FusionRule
 from histovote.runtime.streams import stream_tiles
+from histovote.runtime.threads import spread
 from histovote.slides.annotations import Regions, read_regions
 from histovote.slides.errors import reading
 from histovote.slides.fading import restore_contrast
@@ -132,12 +133,15 @@ def write_results(
     """Write a slide's files from its answers, which need not come from a scan: no tile is read."""
     slide, name = tiling.slide, job.name
     whole, *named = _areas(tiling, classes, answers, [regions.area, *regions.named.values()] if regions else [None])
-    page = draw_map(tiling, answers, whole, name, f"{job.model.name}@{job.model.version}, {job.settings.fusion} rule")
+    caption = f"{job.model.name}@{job.model.version}, {job.settings.fusion} rule"
     with folder.drafting(job.out, name) as draft:
         files = table, shapes, picture = [draft / (name + kind) for kind in (folder.CSV, folder.GEOJSON, folder.MAP)]
-        write_tiles_csv(table, classes, tiling.boxes + np.array([*slide.origin, 0, 0]), answers)
-        write_tiles_geojson(shapes, classes, tiling.boxes, answers)
-        page.save(picture, compress_level=1)
+        writers: list[Callable[[], None]] = [
+            lambda: draw_map(tiling, answers, whole, name, caption).save(picture, compress_level=1),
+            lambda: write_tiles_geojson(shapes, classes, tiling.boxes, answers),
+            lambda: write_tiles_csv(table, classes, tiling.boxes + np.array([*slide.origin, 0, 0]), answers),
+        ]
+        spread(lambda write: write(), writers)
         summary = Summary(
             **dict(whole),
             annotations=dict(zip(regions.named if regions else (), named, strict=True)),

@@ -34,8 +34,7 @@ class Tiling:
 
     def read(self, rows: slice | Indices) -> Pixels:
         """`[n,T,T,3]`: the tiles of these rows of `boxes`. Any thread may call it."""
-        corners = self.boxes[rows, :2].tolist()
-        tiles = np.stack([self.slide.tile(x, y, self.tile_size, self.tile_mpp) for x, y in corners])
+        tiles = self.slide.tiles(self.boxes[rows, :2].tolist(), self.tile_size, self.tile_mpp)
         if self.contrast_gain == 1:
             return tiles
         glass = self.tissue.glass_colour[:, None]

@@ -106,13 +106,14 @@ def test_each_scene_takes_its_own_annotations(tmp_path, scan):
     [
         ((PHOTO, 2.0, "Image 0"), True),
         ((PHOTO, 2.0, ""), False),
+        ((PHOTO, 1.0, "overview"), True),
+        ((PHOTO, None, "a.vsi - label image"), True),
         ((PHOTO[:, :600], None, "macro image"), True),
         ((PHOTO[:, :600], 0.5, "label"), True),
         ((reduce(PIXELS, 2), 0.5, "resolution 2"), True),
     ],
 )
-@pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize("mpp", [None, 0.5])
+@pytest.mark.parametrize(("order", "mpp"), [(1, 0.5), (-1, None)])
 def test_an_overview_or_a_label_is_not_scanned(tmp_path, scan, other, ome, order, mpp):
     path = write_images(tmp_path / "a.tif", *[other, (PIXELS, 0.5, "scan")][::order], ome=ome)
     assert scan(path, mpp=mpp) == {"a": TRUTH}

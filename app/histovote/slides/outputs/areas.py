@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Self
 
 import numpy as np
@@ -99,7 +100,7 @@ def add_up(classes: Sequence[str], answers: TileAnswers, tile_mm2: NDArray[np.fl
         rejected_share=share(rejected, classified + rejected),
         classes={name: of_class(labels == number) for number, name in enumerate(classes)},
         uncertain=[
-            UncertainArea(classes=[classes[number] for number in np.flatnonzero(members)], area_mm2=round(mm2, 6))
+            UncertainArea(classes=list(compress(classes, members)), area_mm2=round(mm2, 6))
             for members, mm2 in zip(sets, np.bincount(set_of, tile_mm2[uncertain]).tolist(), strict=True)
         ],
     )

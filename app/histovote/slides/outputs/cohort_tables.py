@@ -27,7 +27,7 @@ def write_tables(
 
     A slide that failed has no figures, even if an earlier run left it a summary.
     """
-    paths = {name: record.slide.path for name, record in sorted({**summaries, **failures}.items())}
+    paths = {name: (failures.get(name) or summaries[name]).slide.path for name in sorted({*summaries, *failures})}
     done = {name: summaries[name] for name in paths if name not in failures}
     patient_of, warnings = assign_patients(study.patients, paths)
     slides: list[Row] = []
@@ -66,7 +66,7 @@ def _patient_rows(
     study: Study, paths: Mapping[str, str], patient_of: Mapping[str, str], done: Mapping[str, Summary]
 ) -> Iterator[Row]:
     """A patient's areas are summed over their slides, so a larger section counts for more."""
-    names_of, missing = defaultdict(set), defaultdict[str, int](int)
+    names_of, missing = defaultdict[str, set[str]](set), defaultdict[str, int](int)
     for entry, names in match_slides(study.patients, paths).items():
         patient = study.patients[entry]
         own = {name for name in names if patient_of.get(name) == patient}

@@ -45,11 +45,12 @@ def detailed_windows(level: Level) -> Corners:
     """The corners of a few windows with much contrast, spread over the level. None, if it is blank."""
     side = min(max(max(level.width, level.height) // 8 // _WINDOW, 1), 5) * _WINDOW
     blocks = [(x, y) for y in range(0, level.height, side) for x in range(0, level.width, side)]
-    found = []
+    found: list[tuple[float, tuple[int, int]]] = []
     for count, number in enumerate(np.random.default_rng(0).permutation(len(blocks))):
         if count >= 64 and found:
             break
-        contrast, corner = _best_window(level, *blocks[number], side)
+        x, y = blocks[number]
+        contrast, corner = _best_window(level, x, y, side)
         if contrast >= _MIN_CONTRAST:
             found.append((contrast, corner))
     return np.array([corner for _, corner in sorted(found, reverse=True)[:_WINDOWS]], np.intp).reshape(-1, 2)

@@ -1,7 +1,7 @@
 """An open slide. Its coordinates are QuPath's: level-0 pixels, counted from the corner of the scanned area."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from histovote.runtime.threads import spread
 from histovote.slides.errors import reading
 from histovote.slides.readers.sources import Box, Level
 
+_RUN = 16
 _BLOCK = (4096, 512)
 """The most that is read at once, in a level's pixels. Wide and low suits files that are stored in strips."""
 
@@ -48,16 +49,31 @@ class Slide:
 
     def tile(self, x: int, y: int, tile_size: int, tile_mpp: float) -> Pixels:
         """The tile with this corner, at the scale that a model wants."""
+        pixels: Pixels = self.tiles([(x, y)], tile_size, tile_mpp)[0]
+        return pixels
+
+    def tiles(self, corners: Iterable[Sequence[int]], tile_size: int, tile_mpp: float) -> Pixels:
+        """`[n,T,T,3]`: the same for several. Neighbours in a row are read at once, which is quicker."""
         level = self.level_for(tile_mpp)
         full, wanted = self.field(tile_size, tile_mpp), self.field(tile_size, tile_mpp, level.downsample)
-        left, width = _within(self.origin[0] + x, full[0], level.downsample, wanted[0])
-        top, height = _within(self.origin[1] + y, full[1], level.downsample, wanted[1])
-        pixels = _read(level, left, top, width, height)
-        # A level near the model's scale is not resampled, and may leave a tile a pixel or two short.
-        spare = (wanted[1] - pixels.shape[0], wanted[0] - pixels.shape[1], 0)
-        if any(spare):
-            pixels = np.pad(pixels, [(count // 2, count - count // 2) for count in spare], "symmetric")
-        return resize(pixels, tile_size, tile_size)
+        runs: list[list[Box]] = []
+        for x, y in corners:
+            left, width = _within(self.origin[0] + x, full[0], level.downsample, wanted[0])
+            top, height = _within(self.origin[1] + y, full[1], level.downsample, wanted[1])
+            box = _inside(level, left, top, width, height)
+            last = runs[-1][-1] if runs and len(runs[-1]) < _RUN else None
+            if last and box[1::2] == last[1::2] and 0 < box[0] - last[0] < 1.5 * width:
+                runs[-1].append(box)
+            else:
+                runs.append([box])
+        tiles, count = np.empty((sum(map(len, runs)), tile_size, tile_size, 3), np.uint8), 0
+        for run in runs:
+            start, top, _, height = run[0]
+            row = _read(level, start, top, max(left + width for left, _, width, _ in run) - start, height)
+            for left, _, width, _ in run:
+                pixels = _mirror_to(row[:, left - start : left - start + width], *wanted)
+                tiles[count], count = resize(pixels, tile_size, tile_size), count + 1
+        return tiles
 
     def read(self, box: Box, size: tuple[int, int], resample: Callable[[Pixels, int, int], Pixels] = resize) -> Pixels:
         """Any box of the slide, resampled to `size`, a width and a height. Memory grows with `size` alone."""
@@ -84,10 +100,23 @@ class Slide:
 
 
 def _read(level: Level, x: int, y: int, width: int, height: int) -> Pixels:
-    # Rounding can leave a box a pixel over a level's edge.
-    width, height = min(max(width, 1), level.width), min(max(height, 1), level.height)
     with reading():
-        return level.read((max(0, min(x, level.width - width)), max(0, min(y, level.height - height)), width, height))
+        return level.read(_inside(level, x, y, width, height))
+
+
+def _inside(level: Level, x: int, y: int, width: int, height: int) -> Box:
+    """Rounding can leave a box a pixel over a level's edge."""
+    width, height = min(max(width, 1), level.width), min(max(height, 1), level.height)
+    return max(0, min(x, level.width - width)), max(0, min(y, level.height - height)), width, height
+
+
+def _mirror_to(pixels: Pixels, width: int, height: int) -> Pixels:
+    """A level near the model's scale is not resampled, and may leave a tile a pixel or two short."""
+    if spare := height - len(pixels):
+        pixels = np.concatenate([pixels[: spare // 2][::-1], pixels, pixels[::-1][: spare - spare // 2]])
+    if spare := width - pixels.shape[1]:
+        pixels = np.hstack([pixels[:, : spare // 2][:, ::-1], pixels, pixels[:, ::-1][:, : spare - spare // 2]])
+    return pixels
 
 
 def _within(start: int, length: int, downsample: float, most: int) -> tuple[int, int]:

@@ -26,7 +26,7 @@ Planes = Sequence[TiffPage]
 """One image: a colour page, or three grey pages for red, green and blue."""
 
 _RAW_ROWS = 16
-_JPEG_START = b"\xff\xd8"
+_JPEG_START, _JPEG_SCAN = b"\xff\xd8", b"\xff\xda"
 _JPEG_IS_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
 """Adobe's marker. Without it, a decoder takes Aperio's RGB tiles for YCbCr."""
 
@@ -93,12 +93,23 @@ class _Pieces:
             return np.asarray(np.asarray(self._decode(data, index, jpegtables=self.page.jpegtables)[0])[0])
         if not data.startswith(_JPEG_START):
             raise ValueError("a tile is no JPEG")
+        # A page's tiles share a header, and parsing it each time would add a third to the cost of a 40x slide.
+        data, mode = self._jpeg_head + data[2:], "RGB" if self.samples == 3 else "L"
+        scan = data.rfind(_JPEG_SCAN) + 2
+        header = data[: scan + int.from_bytes(data[scan : scan + 2])]
         try:
-            image = JpegImageFile(io.BytesIO(self._jpeg_head + data[2:]))
-            image.draft(None, (self.wide, self.tall))
-            return np.asarray(image).reshape(self.tall, self.wide, self.samples)
+            if _jpeg_shape(header) != (mode, (self.page.tilewidth, self.page.tilelength)):
+                raise ValueError("its shape is wrong")
+            image = Image.frombytes(mode, (self.wide, self.tall), data, "jpeg", (mode, "", self.shrink, 0))
         except (SyntaxError, OSError, ValueError) as error:
             raise ValueError(f"a JPEG tile is damaged ({error})") from error
+        return np.asarray(image).reshape(self.tall, self.wide, self.samples)
+
+
+@lru_cache(16)
+def _jpeg_shape(header: bytes) -> tuple[str, tuple[int, int]]:
+    image = JpegImageFile(io.BytesIO(header))
+    return image.mode, image.size
 
 
 class TiffReader:

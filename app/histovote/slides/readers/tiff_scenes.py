@@ -1,5 +1,6 @@
 """Which of a TIFF's images are scenes. A scene is one scanned area; the rest are labels, overviews and levels."""
 
+import math
 import re
 from contextlib import closing
 
@@ -38,8 +39,14 @@ def list_scenes(tiff: tifffile.TiffFile) -> list[TiffImage]:
     largest = pyramids[0]
     candidates = [image for image in pyramids if image is largest or not _is_label(tiff, image, largest)]
     scales = {image: max(image.mpp) for image in candidates if isinstance(image.mpp, tuple)}
-    coarsest = max(OVERVIEW_MPP, 2.5 * min(scales.values(), default=0))
-    scenes = [image for image in images if image in candidates and scales.get(image, 0) < coarsest]
+    finest = min(scales.values(), default=math.inf)
+
+    def is_overview(image: TiffImage) -> bool:
+        if _NOT_A_SCAN.search(image.name):
+            return scales.get(image, math.inf) > finest
+        return scales.get(image, 0) >= max(OVERVIEW_MPP, 2.5 * finest)
+
+    scenes = [image for image in images if image in candidates and not is_overview(image)]
     if len(scenes) > 1:
         sizes = ", ".join(f"{image.page.imagewidth:,} x {image.page.imagelength:,}" for image in scenes[:4])
         held = f"The file holds {len(scenes)} images ({sizes}{', ...' * (len(scenes) > 4)})"
@@ -56,6 +63,7 @@ def _is_label(tiff: tifffile.TiffFile, image: TiffImage, largest: TiffImage) -> 
     """Whether an image is a label or a photograph of the glass, by its name or by how it is stored."""
     untiled = largest.page.is_tiled and not image.page.is_tiled
     small = max(image.page.imagewidth, image.page.imagelength) <= 2048 and 4 * image.area <= largest.area
+    small = small and isinstance(largest.mpp, tuple)
     # OME-TIFF writers store a small scene untiled too, but with its scale.
     unscaled = not isinstance(image.mpp, tuple)
     return bool(_NOT_A_SCAN.search(image.name)) or (untiled and not tiff.is_ome) or (unscaled and (untiled or small))
