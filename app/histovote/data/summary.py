@@ -52,7 +52,7 @@ def copy_lines(data: LabelledTiles, progress: Progress, listed: int = LISTED) ->
         return ["Every tile is readable, and none is a copy of another."]
     names = data.names()
     return [
-        f"Every tile is readable. {sum(map(len, sets)):,} are in {len(sets):,} sets of copies:",
+        f"Every tile is readable. {sum(map(len, sets)):,} are in {len(sets):,} set{'s' * (len(sets) > 1)} of copies:",
         *shortened([" = ".join(names[tile] for tile in tiles[:listed]) for tiles in sets], listed, "  "),
         *conflict_lines(data, copies, max(listed, _CONFLICTS)),
     ]

@@ -113,8 +113,8 @@ def _find_units(
         sizes = np.bincount(owners)
         copied = sizes[sizes > 1]
         notes.append(
-            f"The leak guard found {copied.sum():,} tiles in {len(copied):,} sets of copies, and kept each set on one "
-            "side of the split."
+            f"The leak guard found {copied.sum():,} tiles in {len(copied):,} set{'s' * (len(copied) > 1)} of copies, "
+            "and kept each set on one side of the split."
             if len(copied)
             else "The leak guard found no copies among the tiles."
         )
