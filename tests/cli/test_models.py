@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from histovote.cli.main import main
-from histovote.registry.onnx_import.settings import PRESETS
+from histovote.registry.onnx_import.settings import PREPROCESSING
 from tests.registry.networks import write_network
 from tests.synthetic import write_version
 
@@ -88,7 +88,7 @@ def test_pack_and_import(models):
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [(f"--preprocess {name}", vars(preset)) for name, preset in PRESETS.items()]
+    [(f"--preprocess {name}", vars(preset)) for name, preset in PREPROCESSING.items()]
     + [
         ("--mean 0.1,0.2,0.3 --std 0.5", {"divisor": 255, "mean": (0.1, 0.2, 0.3), "std": (0.5,) * 3, "bgr": False}),
         ("--preprocess raw --mean [9,8,7] --bgr", {"divisor": 1, "mean": (9, 8, 7), "std": (1, 1, 1), "bgr": True}),

@@ -3,10 +3,12 @@
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
+import numpy as np
 from pydantic import Field, PositiveInt, ValidationError, model_validator
 
+from histovote.arrays import Floats
 from histovote.errors import ModelError
 from histovote.files import hash_file
 from histovote.model.card import Encoder, Name, Sha256, digest_of
@@ -15,6 +17,9 @@ from histovote.names import Precision
 from histovote.records import Record
 from histovote.registry.contents import ENCODERS_IN_VERSION, plain_files, try_link
 from histovote.registry.disk import reading
+
+if TYPE_CHECKING:
+    from histovote.runtime.graph_file import GraphFile
 
 RECORD_FILE = "encoder.json"
 
@@ -39,6 +44,8 @@ class EncoderRecord(Record):
     input_size: int = Field(default=224, ge=8, le=4096)
     embedding_size: PositiveInt
     graphs: dict[Precision, EncoderGraph]
+    expected: list[float] = Field(default_factory=list)
+    """Its embedding of the second self-test tile, if that was recorded."""
     files: dict[InnerPath, Sha256] = Field(default_factory=dict)
     """The SHA-256 of every file but this record, by the name that the graphs know it by."""
     borrowed: dict[InnerPath, InnerPath] = Field(default_factory=dict)
@@ -74,6 +81,11 @@ class StoredEncoder:
             for name in self.record.files
         }
 
+    def graph(self, precision: Precision) -> "GraphFile":
+        from histovote.runtime.graph_file import GraphFile  # Listing needs no runtime.
+
+        return GraphFile(self.folder, self.record.graphs[precision].file, self.record.files, self.paths)
+
     def for_card(self) -> Encoder:
         """How a member on this encoder describes it."""
         record = self.record
@@ -93,6 +105,13 @@ class StoredEncoder:
             if self.bundled or not try_link(path, target):
                 shutil.copyfile(path, target)
         return {precision: f"{inner}/{graph.file}" for precision, graph in self.record.graphs.items()}
+
+
+def lowest_cosine(found: Floats, expected: Floats) -> float:
+    """Between the rows of two sets of embeddings. It is 0 if one holds NaN."""
+    with np.errstate(all="ignore"):
+        cosines = (found * expected).sum(1) / np.linalg.norm(found, axis=1) / np.linalg.norm(expected, axis=1)
+    return float(np.nan_to_num(cosines).min())
 
 
 def read_encoder(folder: Path, *, bundled: bool = False) -> StoredEncoder:

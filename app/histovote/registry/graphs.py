@@ -33,14 +33,14 @@ def read_graph(path: Path) -> onnx.ModelProto:
         raise ModelError("bad_graph", f"{path.name} is not an ONNX file, or it is cut short.") from error
     if not model.graph.node:
         raise ModelError("bad_graph", f"{path.name} holds no ONNX graph.")
-    if any(isinstance(part, onnx.NodeProto) and part.op_type == "EPContext" for part in parts(model)):
+    if any(isinstance(part, onnx.NodeProto) and part.op_type == "EPContext" for part in submessages(model)):
         raise ModelError("bad_graph", f"{path.name} points to a network compiled for one device. Use the plain graph.")
     return model
 
 
 def external_tensors(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorProto]]:
     """Each tensor that is kept in another file, with that file's path from the graph's folder."""
-    for part in parts(model):
+    for part in submessages(model):
         if isinstance(part, onnx.TensorProto):
             for entry in part.external_data:
                 if entry.key == "location":
@@ -49,7 +49,7 @@ def external_tensors(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorP
                     yield location, part
 
 
-def parts(message: Message) -> Iterator[Message]:
+def submessages(message: Message) -> Iterator[Message]:
     """Every message within this one. Tensors also hide in attributes, branches, functions and sparse weights."""
     yield message
     if isinstance(message, onnx.TensorProto):  # Listing its fields would copy its bytes.
@@ -57,4 +57,4 @@ def parts(message: Message) -> Iterator[Message]:
     for field, value in message.ListFields():
         if field.message_type:
             for child in [value] if isinstance(value, Message) else value:
-                yield from parts(child)
+                yield from submessages(child)

@@ -10,7 +10,7 @@ from histovote.registry.registry import Registry
 from histovote.registry.version import Version
 
 
-class Listed(Record):
+class VersionRow(Record):
     """One version, or a model whose versions can't be listed."""
 
     name: str
@@ -22,20 +22,20 @@ class Listed(Record):
     problem: str | None = None
 
 
-def list_versions(registry: Registry) -> list[Listed]:
+def list_versions(registry: Registry) -> list[VersionRow]:
     """Every version. One that can't be read is listed with its problem, and hides no other."""
     rows = []
     for name in registry.names():
         try:
             aliases, bundled = registry.aliases(name), registry.is_bundled(name)
-            rows += [_listed(version, aliases, bundled) for version in registry.versions(name)]
+            rows += [_row(version, aliases, bundled) for version in registry.versions(name)]
         except HistovoteError as error:
-            rows.append(Listed(name=name, problem=error.message))
+            rows.append(VersionRow(name=name, problem=error.message))
     return rows
 
 
-def _listed(version: Version, aliases: dict[str, int], bundled: bool) -> Listed:
-    row = Listed(name=version.name, version=version.number, aliases=_aliases_of(version, aliases), bundled=bundled)
+def _row(version: Version, aliases: dict[str, int], bundled: bool) -> VersionRow:
+    row = VersionRow(name=version.name, version=version.number, aliases=_aliases_of(version, aliases), bundled=bundled)
     try:
         card = version.card()
     except HistovoteError as error:

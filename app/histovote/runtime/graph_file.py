@@ -7,7 +7,7 @@ or kill the process. Sessions are therefore made from bytes, and those are the b
 import hashlib
 import posixpath
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,10 @@ def session_options() -> onnxruntime.SessionOptions:
 
 def read_verified(folder: Path, name: str, hashes: Mapping[str, str] | None) -> bytes:
     """A file's bytes. Raises ModelError unless they have the SHA-256 that `hashes`, if given, holds for them."""
-    path = folder / name
+    return _read(folder / name, name, hashes)
+
+
+def _read(path: Path, name: str, hashes: Mapping[str, str] | None) -> bytes:
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -48,6 +51,8 @@ class GraphFile:
     name: str
     hashes: Mapping[str, str] | None = None
     """The SHA-256 of each file below the folder. None for a draft, whose files are not checked."""
+    elsewhere: Mapping[str, Path] = field(default_factory=dict)
+    """Where files of weights lie, if not below the folder."""
 
     @classmethod
     def at(cls, path: Path) -> "GraphFile":
@@ -63,7 +68,7 @@ class GraphFile:
     def session(self, options: onnxruntime.SessionOptions, providers: Sequence[Any]) -> onnxruntime.InferenceSession:
         graph = read_verified(self.folder, self.name, self.hashes)
         files = self._weight_files(graph)
-        weights = [read_verified(self.folder, name, self.hashes) for name in files.values()]
+        weights = [_read(self.elsewhere.get(name, self.folder / name), name, self.hashes) for name in files.values()]
         # Given any file, the runtime looks for none on the disk. The last entry sees to it that there is one.
         options.add_external_initializers_from_files_in_memory([*files, ""], [*weights, b""], [*map(len, weights), 0])
         return onnxruntime.InferenceSession(graph, options, providers, enable_fallback=False)

@@ -67,7 +67,7 @@ def list_(form: str, registry: Path | None) -> None:
         )
         for row in rows
     ]
-    _echo_table([("VERSION", "ALIASES", "CREATED", "CLASSES"), *cells])
+    echo_table([("VERSION", "ALIASES", "CREATED", "CLASSES"), *cells])
     click.echo(f"\nRegistry: {store.root}", err=True)
 
 
@@ -86,7 +86,7 @@ def show(ref: str, form: str, registry: Path | None) -> None:
     if form == "json":
         click.echo((version.folder / CARD_FILE).read_bytes(), nl=False)
     else:
-        _echo_table(lines)
+        echo_table(lines)
 
 
 @models.command()
@@ -195,7 +195,7 @@ def remove(ref: str, whole: bool, yes: bool, registry: Path | None) -> None:
     click.echo(f"Removed {versions}.")
 
 
-def _echo_table(rows: Sequence[Sequence[str]]) -> None:
+def echo_table(rows: Sequence[Sequence[str]]) -> None:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:

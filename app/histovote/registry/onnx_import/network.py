@@ -8,7 +8,7 @@ import onnx
 from histovote.errors import ModelError, UsageError
 from histovote.registry.disk import reading
 from histovote.registry.graphs import external_tensors, read_graph
-from histovote.registry.onnx_import.settings import PRESETS, Preprocessing, Settings
+from histovote.registry.onnx_import.settings import PREPROCESSING, Preprocessing, Settings
 
 MAX_BYTES = 2_000_000_000
 """The graph with its weights. Protocol buffers end at 2 GiB."""
@@ -32,7 +32,13 @@ class Network:
 
 def load_network(path: Path, settings: Settings) -> Network:
     with reading(str(path)):
-        model = _load_with_weights(path)
+        return describe_network(_load_with_weights(path), settings.tile_size, settings.preprocessing)
+
+
+def describe_network(
+    model: onnx.ModelProto, tile_size: int | None, preprocessing: Preprocessing | None, usual_size: int | None = None
+) -> Network:
+    """`usual_size` is for a graph that takes images of any size, if no `tile_size` is asked for."""
     if any(map(_is_training, model.graph.node)):
         raise ModelError("bad_graph", "It was exported in training mode. Export it again, in PyTorch after .eval().")
     # Old exporters list the weights among the inputs.
@@ -53,8 +59,8 @@ def load_network(path: Path, settings: Settings) -> Network:
         input=inputs[0],
         channels_first=channels_first,
         batch=shape[0],
-        tile_size=_tile_size(shape[2:] if channels_first else shape[1:3], settings.tile_size),
-        preprocessing=_preprocessing(tensor.elem_type, settings.preprocessing),
+        tile_size=_tile_size(shape[2:] if channels_first else shape[1:3], tile_size, usual_size),
+        preprocessing=_preprocessing(tensor.elem_type, preprocessing),
     )
 
 
@@ -69,9 +75,7 @@ def _load_with_weights(path: Path) -> onnx.ModelProto:
     model = read_graph(path)
     tensors = list(external_tensors(model))
     for location, tensor in tensors:
-        file = path.parent / location
-        if file.resolve() != path.parent.resolve() / location or not file.is_file():
-            raise ModelError("bad_path", f"Its weights, {location!r}, must lie beside it as a plain file, not a link.")
+        file = weights_file(path, location)
         length = {entry.key: entry.value for entry in tensor.external_data}.get("length", "")
         total += int(length) if length.isdecimal() and int(length) else file.stat().st_size
     _check_size(total)
@@ -85,13 +89,22 @@ def _load_with_weights(path: Path) -> onnx.ModelProto:
     return model
 
 
+def weights_file(graph: Path, location: str) -> Path:
+    file = graph.parent / location
+    if file.resolve() != graph.parent.resolve() / location or not file.is_file():
+        raise ModelError("bad_path", f"Its weights, {location!r}, must lie beside it as a plain file, not a link.")
+    return file
+
+
 def _check_size(total: int) -> None:
     if total > MAX_BYTES:
         raise ModelError("graph_too_large", f"With its weights it has {total:,} bytes. The limit is {MAX_BYTES:,}.")
 
 
-def _tile_size(sides: list[int | None], asked: int | None) -> int:
+def _tile_size(sides: list[int | None], asked: int | None, usual: int | None) -> int:
     sizes = {side for side in (*sides, asked) if side}
+    if not sizes and usual:
+        return usual
     if not sizes:
         raise UsageError("bad_tile_size", "It takes images of any size. Give the one it was trained at: --tile-size.")
     if len(sizes) > 1:
@@ -108,9 +121,9 @@ def _preprocessing(pixel_type: int, asked: Preprocessing | None) -> Preprocessin
             raise UsageError(
                 "bad_preprocessing",
                 "It takes floats, and a wrong scale would give wrong answers without a sign. Say how its training "
-                f"scaled pixels: --preprocess {'|'.join(PRESETS)}, or --mean and --std.",
+                f"scaled pixels: --preprocess {'|'.join(PREPROCESSING)}, or --mean and --std.",
             )
         return asked
-    if asked not in (None, PRESETS["raw"], Preprocessing(divisor=1, bgr=True)):
+    if asked not in (None, PREPROCESSING["raw"], Preprocessing(divisor=1, bgr=True)):
         raise UsageError("bad_preprocessing", "It takes uint8 pixels, so it scales them itself. Use --preprocess raw.")
-    return asked or PRESETS["raw"]
+    return asked or PREPROCESSING["raw"]

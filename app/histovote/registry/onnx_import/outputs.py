@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from histovote.arrays import Floats, Pixels
 from histovote.errors import ModelError, UsageError
 from histovote.registry.onnx_import.network import Network
-from histovote.registry.onnx_import.settings import Scores, Settings
+from histovote.registry.onnx_import.settings import ScoreKind, Settings
 from histovote.registry.version import running
 from histovote.runtime.cpu import CpuGraph
 
@@ -19,11 +19,11 @@ _AFTER_LAST_LAYER = {"Add", "Cast", "Flatten", "Identity", "LogSoftmax", "Reshap
 
 
 @dataclass(frozen=True)
-class Answers:
+class ClassScores:
     """What a network gave for some tiles, and where in its graph."""
 
     output: str
-    kind: Scores
+    kind: ScoreKind
     scores: Floats
     """`[N,C]`, or `[N,1]` for the second of two classes."""
     features: str | None = None
@@ -31,40 +31,43 @@ class Answers:
     feature_count: int = 0
 
 
-def ask(network: Network, tiles: Pixels, settings: Settings) -> Answers:
-    """Run the graph as its makers would, with the preprocessing done outside it."""
+def find_scores(network: Network, tiles: Pixels, settings: Settings) -> ClassScores:
+    """Run the graph as its makers would, and find its class scores and features."""
     graph = network.model.graph
     inner = {value.name: _last_layer_input(graph, value.name) for value in graph.output}
     found = _run(network, tiles, {name for name in inner.values() if name and name not in inner})
     output, scores = _pick_output({name: found[name] for name in inner if name in found}, settings)
     kind, features = _kind(scores, settings.scores), inner[output]
     if features is None or features not in found:
-        return Answers(output, kind, scores.astype(np.float32))
-    return Answers(output, kind, scores.astype(np.float32), features, found[features].shape[1])
+        return ClassScores(output, kind, scores.astype(np.float32))
+    return ClassScores(output, kind, scores.astype(np.float32), features, found[features].shape[1])
 
 
 def _run(network: Network, tiles: Pixels, inner: set[str]) -> dict[str, NDArray[Any]]:
-    """Each output that has a row of floats for each tile, and the tensors `inner` too."""
-    steps = network.preprocessing
-    pixels = (tiles[..., :: -1 if steps.bgr else 1] / steps.divisor - steps.mean) / steps.std
-    pixels = pixels.transpose(0, 3, 1, 2) if network.channels_first else pixels
-    pixels = pixels.astype(onnx.helper.tensor_dtype_to_np_dtype(network.input.type.tensor_type.elem_type))
+    """Each output as a row of floats for each tile, and the tensors `inner` too."""
     outputs = network.model.graph.output
     declared = len(outputs)
     outputs.extend(onnx.ValueInfoProto(name=name) for name in inner)
     with running("it"):
-        graph = CpuGraph(network.model.SerializeToString())
+        found = run_network(network, CpuGraph(network.model.SerializeToString()), tiles)
     del outputs[declared:]
+    return {name: values.reshape(len(tiles), -1) for name, values in found.items()}
+
+
+def run_network(network: Network, graph: CpuGraph, tiles: Pixels) -> dict[str, NDArray[Any]]:
+    """Each output of the network's `graph` that has floats for each tile. The preprocessing is done outside it."""
+    pixels = network.preprocessing.apply(tiles)
+    pixels = pixels.transpose(0, 3, 1, 2) if network.channels_first else pixels
+    pixels = pixels.astype(onnx.helper.tensor_dtype_to_np_dtype(network.input.type.tensor_type.elem_type))
     batch = network.batch or 1
-    rows = defaultdict(list)
+    parts = defaultdict(list)
     for first in range(0, len(tiles), batch):
         feed = {network.input.name: pixels.take(range(first, first + batch), axis=0, mode="wrap")}
-        with running("it"):
-            found = graph.session.run(graph.outputs, feed)
-        for name, values in zip(graph.outputs, found, strict=True):
+        for name, values in zip(graph.outputs, graph.session.run(graph.outputs, feed), strict=True):
             if isinstance(values, np.ndarray) and values.dtype.kind == "f" and values.size % batch == 0:
-                rows[name].append(values.reshape(batch, values.size // batch))
-    return {name: np.concatenate(found)[: len(tiles)] for name, found in rows.items()}
+                batched = values.ndim > 1 and len(values) == batch
+                parts[name].append(values if batched else values.reshape(batch, values.size // batch))
+    return {name: np.concatenate(found)[: len(tiles)] for name, found in parts.items()}
 
 
 def _pick_output(outputs: dict[str, NDArray[Any]], settings: Settings) -> tuple[str, NDArray[Any]]:
@@ -82,7 +85,7 @@ def _pick_output(outputs: dict[str, NDArray[Any]], settings: Settings) -> tuple[
     return fitting[0], outputs[fitting[0]]
 
 
-def _kind(scores: NDArray[Any], asked: Scores | None) -> Scores:
+def _kind(scores: NDArray[Any], asked: ScoreKind | None) -> ScoreKind:
     in_range = bool(((scores >= 0) & (scores <= 1.001)).all())
     single = scores.shape[1] == 1
     sum_to_one = in_range and not single and np.allclose(scores.sum(1), 1, atol=0.02)

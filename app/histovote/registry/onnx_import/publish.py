@@ -15,7 +15,7 @@ from histovote.model.card import Card, Graph, Member
 from histovote.model.fusion import softmax
 from histovote.model.integrity import seal, self_test_tiles
 from histovote.registry.onnx_import.network import load_network
-from histovote.registry.onnx_import.outputs import Answers, ask
+from histovote.registry.onnx_import.outputs import ClassScores, find_scores
 from histovote.registry.onnx_import.settings import Settings
 from histovote.registry.onnx_import.wrap import wrap
 from histovote.registry.registry import Registry
@@ -59,14 +59,14 @@ def _write_member(path: Path, target: Path, settings: Settings) -> dict[str, Any
     """Write the wrapped graph, and return what the card should remember of it."""
     network = load_network(path, settings)
     tiles = self_test_tiles(network.tile_size)
-    answers = ask(network, tiles, settings)
+    original = find_scores(network, tiles, settings)
     # A batch size is often fixed only in the declared shapes, and such a network is faster without the loop.
     # The loop also serves a network that claims any size, but fails on larger batches or mixes their tiles.
     for looped in (False, True):
-        wrapped = wrap(network, answers, looped=looped).SerializeToString()
+        wrapped = wrap(network, original, looped=looped).SerializeToString()
         try:
             with running("it"):
-                _check_parity(wrapped, tiles, answers)
+                _check_parity(wrapped, tiles, original)
             break
         except ModelError:
             if looped:
@@ -77,20 +77,20 @@ def _write_member(path: Path, target: Path, settings: Settings) -> dict[str, Any
         "tile_size": network.tile_size,
         "layout": "NCHW" if network.channels_first else "NHWC",
         "preprocessing": asdict(network.preprocessing),
-        "output": answers.output,
-        "scores": answers.kind,
+        "output": original.output,
+        "scores": original.kind,
         "batch": (network.batch or 1) if looped else None,
     }
 
 
-def _check_parity(wrapped: bytes, tiles: Pixels, answers: Answers) -> None:
+def _check_parity(wrapped: bytes, tiles: Pixels, original: ClassScores) -> None:
     """Each tile must get the original's answer, alone or among others."""
     session = CpuGraph(wrapped).session  # The engine would cut these batches up as it saw fit.
 
     def run(batch: Pixels) -> Floats:
         return np.asarray(session.run(["probabilities"], {"tiles": batch})[0])
 
-    found, expected = run(tiles), _probabilities(answers)
+    found, expected = run(tiles), _probabilities(original)
     same = found.shape == expected.shape and np.allclose(found, expected, rtol=0.05, atol=1e-3)
     if not same or not all(
         np.allclose(run(tiles[chosen]), found[chosen], rtol=1e-3, atol=1e-5) for chosen in ([3, 0, 2], [1], [2, 2])
@@ -102,11 +102,11 @@ def _check_parity(wrapped: bytes, tiles: Pixels, answers: Answers) -> None:
         )
 
 
-def _probabilities(answers: Answers) -> Floats:
-    scores = answers.scores
+def _probabilities(original: ClassScores) -> Floats:
+    scores = original.scores
     if scores.shape[1] == 1:
-        scores = np.hstack([0 * scores if answers.kind == "logits" else 1 - scores, scores])
-    if answers.kind == "logits":
+        scores = np.hstack([0 * scores if original.kind == "logits" else 1 - scores, scores])
+    if original.kind == "logits":
         return softmax(scores)
     probabilities: Floats = scores / scores.sum(1, keepdims=True)
     return probabilities

@@ -4,10 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
+from histovote.arrays import Floats, Pixels
 from histovote.errors import UsageError
 
 Triple = tuple[float, float, float]
-Scores = Literal["logits", "probabilities"]
+ScoreKind = Literal["logits", "probabilities"]
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,13 @@ class Preprocessing:
                 "--mean and --std apply to pixels in 0..1, but these are above 1. For 0..255, add --preprocess raw.",
             )
 
+    def apply(self, tiles: Pixels) -> Floats:
+        """What the network sees, with the channels last."""
+        pixels: Floats = (tiles[..., :: -1 if self.bgr else 1] / self.divisor - np.array(self.mean)) / self.std
+        return pixels
 
-PRESETS = {
+
+PREPROCESSING = {
     "imagenet": Preprocessing(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
     "unit": Preprocessing(),
     "signed": Preprocessing(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5)),
@@ -49,7 +57,7 @@ class Settings:
     mpp: float | None = None
     output: str | None = None
     """Needed where several outputs have one number for each class."""
-    scores: Scores | None = None
+    scores: ScoreKind | None = None
     """Needed where the numbers could be either."""
 
     def __post_init__(self) -> None:

@@ -8,16 +8,16 @@ import onnx.version_converter
 from onnx import TensorProto, helper, numpy_helper
 
 from histovote.errors import ModelError
-from histovote.registry.graphs import parts
+from histovote.registry.graphs import submessages
 from histovote.registry.onnx_import.network import Network
-from histovote.registry.onnx_import.outputs import Answers
+from histovote.registry.onnx_import.outputs import ClassScores
 
 _INNER = "foreign/"
 _OLDEST_OPSET = 11
 """The nodes added here mean the same in every opset from this one on."""
 
 
-class _Builder:
+class GraphBuilder:
     """Adds nodes to a graph, with a NumPy array wherever a constant goes."""
 
     def __init__(self, graph: onnx.GraphProto) -> None:
@@ -34,26 +34,37 @@ class _Builder:
         return self("Constant", value=numpy_helper.from_array(array.astype("f4" if array.dtype.kind == "f" else "i8")))
 
 
-def wrap(network: Network, answers: Answers, *, looped: bool) -> onnx.ModelProto:
-    """`looped` feeds the network batches of its fixed size. Otherwise it is given the whole batch."""
+def wrap(network: Network, original: ClassScores, *, looped: bool) -> onnx.ModelProto:
+    """A member's graph."""
+    wanted = {original.output: original.scores.shape[1]}
+    if original.features:
+        wanted[original.features] = original.feature_count
+    model, add, rows = wrap_outputs(network, wanted, looped=looped)
+    add("Identity", _probabilities(add, rows[0], original), named="probabilities")
+    model.graph.output.append(_rows("probabilities", "N", max(2, wanted[original.output])))
+    if original.features:
+        add("Identity", rows[1], named="features")
+        model.graph.output.append(_rows("features", "N", original.feature_count))
+    return model
+
+
+def wrap_outputs(
+    network: Network, wanted: dict[str, int], *, looped: bool
+) -> tuple[onnx.ModelProto, GraphBuilder, list[str]]:
+    """A graph with no outputs yet, from `tiles` to each of the network's `wanted` tensors as `[N,width]`.
+
+    `looped` feeds the network batches of its fixed size. Otherwise it is given the whole batch.
+    """
     model = _renamed(network.model)
     graph, size = model.graph, network.tile_size
-    wanted = {answers.output: answers.scores.shape[1]}
-    if answers.features:
-        wanted[answers.features] = answers.feature_count
     inner = list(graph.node)
     for field in ("node", "input", "output", "value_info"):
         graph.ClearField(field)
     graph.name = "wrapper"
     graph.input.append(helper.make_tensor_value_info("tiles", TensorProto.UINT8, ["N", size, size, 3]))
-    add = _Builder(graph)
+    add = GraphBuilder(graph)
     rows = _loop(add, network, inner, wanted) if looped else _run_once(add, "tiles", network, inner, wanted)
-    add("Identity", _probabilities(add, rows[0], answers), named="probabilities")
-    graph.output.append(_rows("probabilities", "N", max(2, wanted[answers.output])))
-    if answers.features:
-        add("Identity", rows[1], named="features")
-        graph.output.append(_rows("features", "N", answers.feature_count))
-    return model
+    return model, add, rows
 
 
 def _renamed(original: onnx.ModelProto) -> onnx.ModelProto:
@@ -66,7 +77,7 @@ def _renamed(original: onnx.ModelProto) -> onnx.ModelProto:
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         raise ModelError("bad_graph", f"Opset {opset} is too old. Export it in {_OLDEST_OPSET} or later.") from error
     model.ir_version = max(model.ir_version, 6)
-    for part in parts(model.graph):
+    for part in submessages(model.graph):
         if isinstance(part, onnx.NodeProto):
             part.input[:] = [name and _INNER + name for name in part.input]
             part.output[:] = [name and _INNER + name for name in part.output]
@@ -76,7 +87,7 @@ def _renamed(original: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _run_once(
-    add: _Builder, tiles: str, network: Network, inner: list[onnx.NodeProto], wanted: dict[str, int]
+    add: GraphBuilder, tiles: str, network: Network, inner: list[onnx.NodeProto], wanted: dict[str, int]
 ) -> list[str]:
     steps = network.preprocessing
     pixels = add("Transpose", tiles, perm=[0, 3, 1, 2]) if network.channels_first else tiles
@@ -93,12 +104,12 @@ def _run_once(
     return [add("Reshape", add("Cast", _INNER + name, to=TensorProto.FLOAT), [-1, n]) for name, n in wanted.items()]
 
 
-def _loop(add: _Builder, network: Network, inner: list[onnx.NodeProto], wanted: dict[str, int]) -> list[str]:
+def _loop(add: GraphBuilder, network: Network, inner: list[onnx.NodeProto], wanted: dict[str, int]) -> list[str]:
     """Fill up the last batch with copies of the first tile, scan over the batches, and drop the copies' answers."""
     batch, size = network.batch or 1, network.tile_size
     body = onnx.GraphProto(name="batch")
     body.input.append(helper.make_tensor_value_info("batch/tiles", TensorProto.UINT8, [batch, size, size, 3]))
-    rows = _run_once(_Builder(body), "batch/tiles", network, inner, wanted)
+    rows = _run_once(GraphBuilder(body), "batch/tiles", network, inner, wanted)
     body.output.extend(_rows(name, batch, width) for name, width in zip(rows, wanted.values(), strict=True))
 
     count = add("Slice", add("Shape", "tiles"), [0], [1])
@@ -110,12 +121,12 @@ def _loop(add: _Builder, network: Network, inner: list[onnx.NodeProto], wanted: 
     return [add("Slice", add("Reshape", name, [-1, width]), [0], count) for name, width in scanned.items()]
 
 
-def _probabilities(add: _Builder, scores: str, answers: Answers) -> str:
-    width = answers.scores.shape[1]
+def _probabilities(add: GraphBuilder, scores: str, original: ClassScores) -> str:
+    width = original.scores.shape[1]
     if width == 1:
-        second = add("Sigmoid", scores) if answers.kind == "logits" else add("Clip", scores, 0.0, 1.0)
+        second = add("Sigmoid", scores) if original.kind == "logits" else add("Clip", scores, 0.0, 1.0)
         return add("Concat", add("Sub", [1.0], second), second, axis=1)
-    if answers.kind == "logits":
+    if original.kind == "logits":
         return add("Softmax", scores, axis=1)
     # A half-precision or quantised softmax sums to 1 only roughly.
     return add("Div", scores, add("MatMul", scores, np.ones((width, 1))))

@@ -1,0 +1,110 @@
+"""Export a timm or Transformers model as an encoder's float32 graph."""
+
+import gc
+import logging
+import warnings
+from pathlib import Path
+
+import onnx_ir
+import torch
+
+from histovote.errors import HistovoteError, ModelError, UsageError
+from histovote.registry.onnx_import.settings import Preprocessing
+from histovote.runtime.threads import cpu_budget
+from histovote_train.encoders.conversion import Conversion
+from histovote_train.encoders.graphs import FLOAT32_GRAPH, FLOAT32_WEIGHTS
+from histovote_train.encoders.options import DEFAULT_SIZE, Options
+from histovote_train.encoders.presets import PRESETS
+from histovote_train.encoders.pytorch.network import Network
+from histovote_train.encoders.pytorch.sources import Source, find_source
+from histovote_train.encoders.tiles import check_tiles
+
+OPSET = 20
+
+
+class _Encoder(torch.nn.Module):
+    """A network with the input and the outputs of every encoder."""
+
+    def __init__(self, network: Network, steps: Preprocessing) -> None:
+        super().__init__()
+        self.network, self.bgr = network, steps.bgr
+        mean, std = torch.tensor(steps.mean).view(3, 1, 1), torch.tensor(steps.std).view(3, 1, 1)
+        self.scale, self.offset = torch.nn.Buffer(1 / (steps.divisor * std)), torch.nn.Buffer(-mean / std)
+
+    def forward(self, tiles: torch.Tensor) -> dict[str, torch.Tensor]:
+        pixels = tiles.permute(0, 3, 1, 2).float()
+        features = self.network.features((pixels.flip(1) if self.bgr else pixels) * self.scale + self.offset)
+        if not features.maps:
+            return {"embedding": features.embedding}
+        pooled = [features.embedding]
+        for values in features.maps:
+            mean = values.mean((1, 2), keepdim=True)
+            centred = values - mean
+            pooled += [mean.flatten(1), (centred * centred).mean((1, 2)).sqrt()]
+        return {"embedding": features.embedding, "pooled": torch.cat(pooled, 1), "feature_map": features.maps[-1]}
+
+
+def convert_pytorch(text: str, folder: Path, options: Options) -> Conversion:
+    tiles = check_tiles(options.input_size or DEFAULT_SIZE, options.tiles, with_tissue=True)
+    source = find_source(text, options)
+    torch.set_num_threads(cpu_budget())
+    try:
+        network, steps, kind = _load(source, tiles.shape[1], options)
+        pixels = torch.tensor(steps.apply(tiles), dtype=torch.float32).permute(0, 3, 1, 2)
+        with torch.no_grad():
+            embeddings = torch.cat([network.embed(batch) for batch in pixels.split(4)]).numpy()
+        if embeddings.ndim != 2:
+            raise UsageError("bad_pooling", f"{source.name} gives tokens. Use --pool class, mean or class+mean.")
+        _export(_Encoder(network, steps).eval(), torch.from_numpy(tiles[:2]), folder)
+    except HistovoteError:
+        raise
+    except Exception as error:  # These libraries' errors share no narrower base.
+        cause = " ".join(str(error.__cause__ or error).split())[:400]
+        raise ModelError("conversion_failed", f"Can't convert {source.name}: {cause}") from error
+    del network
+    gc.collect()  # The exporter leaves cycles that hold the weights, and the checks need the memory.
+    return Conversion(source.name, kind, source.licence(), tiles, embeddings)
+
+
+def _load(source: Source, size: int, options: Options) -> tuple[Network, Preprocessing, str]:
+    """The network, what is done to its pixels, and the name of its architecture."""
+    config, preset = source.read_json("config.json"), source.preset
+    pooling = options.pooling or (preset.pooling if preset else None)
+    if kind := config.get("architecture") or (preset and preset.architecture):
+        from histovote_train.encoders.pytorch.timm_models import load_timm
+
+        network, stated = load_timm(source, size, pooling)
+    elif kind := config.get("model_type"):
+        from histovote_train.encoders.pytorch.transformers_models import load_transformers
+
+        network, stated = load_transformers(source, pooling, trust_remote_code=options.trust_remote_code)
+    else:
+        known = ", ".join(name for name, each in PRESETS.items() if each.architecture)
+        raise ModelError(
+            "bad_source",
+            f"{source.folder} has no config.json of a timm or Transformers model. Download that file too. "
+            f"For a timm model of these, --preset is enough: {known}.",
+        )
+    if (steps := options.preprocessing or (preset.preprocessing if preset else stated)) is None:
+        raise UsageError(
+            "bad_preprocessing",
+            f"{source.name} does not say how its training scaled pixels, and a wrong scale would give worse "
+            "embeddings without a sign. Give --preset, --preprocess, or --mean and --std.",
+        )
+    return network.eval(), steps, kind
+
+
+def _export(encoder: _Encoder, example: torch.Tensor, folder: Path) -> None:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            encoder,
+            (example,),
+            input_names=["tiles"],
+            output_names=list(encoder(example[:1])),
+            dynamic_shapes=({0: "N"},),
+            opset_version=OPSET,
+            verbose=False,
+        )
+    assert program is not None
+    onnx_ir.save(program.model, folder / FLOAT32_GRAPH, external_data=FLOAT32_WEIGHTS)

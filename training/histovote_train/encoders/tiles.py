@@ -1,0 +1,52 @@
+"""The tiles that a converted encoder is checked on, and that int8 is calibrated on."""
+
+from pathlib import Path
+
+import numpy as np
+
+from histovote.arrays import Pixels
+from histovote.errors import InputError
+from histovote.imaging.decode import read_image
+from histovote.imaging.files import find_images
+from histovote.imaging.resample import resize
+from histovote.model.integrity import self_test_tiles
+
+MAX_TILES = 32
+
+
+def tissue_tiles(size: int) -> Pixels:
+    """Twelve tiles of real tissue: scikit-image's picture of colonic glands, at three scales.
+
+    It is stained with haematoxylin and DAB. For half of the tiles the DAB is recoloured as eosin.
+    """
+    from skimage import color, data
+
+    picture = data.immunohistochemistry()
+    haematoxylin, _, dab = np.moveaxis(color.rgb2hed(picture), -1, 0)
+    amounts = np.stack([1.5 * haematoxylin + 0.3 * dab, 0.6 * dab, 0 * dab], -1)
+    recoloured = np.rint(255 * color.hed2rgb(amounts)).astype(np.uint8)
+    crops = [(0, 0, 224), (288, 288, 224), (0, 256, 256), (256, 0, 256), (224, 64, 128), (64, 224, 128)]
+    squares = [image[y : y + side, x : x + side] for image in (recoloured, picture) for y, x, side in crops]
+    return np.stack([resize(np.ascontiguousarray(square), size, size) for square in squares])
+
+
+def folder_tiles(folder: Path, size: int) -> Pixels:
+    """Up to `MAX_TILES` of the images below a folder, from all through it."""
+    paths = list(find_images(folder))
+    if len(paths) < 2:
+        raise InputError("no_images", f"--tiles needs a folder with two images or more, and {folder} has {len(paths)}.")
+    tiles = []
+    for path in paths[:: -(-len(paths) // MAX_TILES)]:
+        try:
+            tiles.append(resize(read_image(path).pixels, size, size))
+        except InputError as error:
+            raise InputError(error.code, f"Can't use {path}. {error.message}") from error
+    return np.stack(tiles)
+
+
+def check_tiles(size: int, folder: Path | None, *, with_tissue: bool) -> Pixels:
+    """The self-test tiles, and then the real tiles that there are: the user's, scikit-image's, both or none."""
+    parts = [self_test_tiles(size)]
+    parts += [folder_tiles(folder, size)] if folder else []
+    parts += [tissue_tiles(size)] if with_tissue else []
+    return np.concatenate(parts)
