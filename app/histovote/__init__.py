@@ -9,12 +9,13 @@ import os
 from typing import TYPE_CHECKING
 
 from histovote.errors import HistovoteError
-from histovote.names import DEFAULT_MODEL, DeviceChoice
+from histovote.names import DEFAULT_ENCODER, DEFAULT_MODEL, DeviceChoice, Precision
 
 if TYPE_CHECKING:
+    from histovote.embedding.embedder import Embedder
     from histovote.model.model import Model
 
-__all__ = ["HistovoteError", "load"]
+__all__ = ["HistovoteError", "load", "load_encoder"]
 
 # ONNX Runtime reads this once, when it is first imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -30,3 +31,16 @@ def load(
     from histovote.registry import Registry
 
     return Registry(registry).load(ref, device)
+
+
+def load_encoder(
+    name: str = DEFAULT_ENCODER,
+    registry: str | os.PathLike[str] | None = None,
+    device: DeviceChoice = "auto",
+    precision: Precision | None = None,
+) -> "Embedder":
+    """Load and check an encoder, whose `embed` gives the embeddings of images. `registry` is as for `load`."""
+    from histovote.embedding.embedder import Embedder
+    from histovote.registry import Registry
+
+    return Embedder(Registry(registry).encoders.get(name), device, precision)

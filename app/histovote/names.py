@@ -13,3 +13,4 @@ VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 DEVICES: tuple[DeviceChoice, ...] = get_args(DeviceChoice)
 
 DEFAULT_MODEL = "kather-crc"
+DEFAULT_ENCODER = "kather-resnet18"

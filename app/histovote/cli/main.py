@@ -18,12 +18,14 @@ COMMANDS = {
     "explain": "explain",
     "slide": "slide",
     "tiles": "tiles",
+    "embed": "embed",
     "train": "train",
     "recipes": "train",
     "evaluate": "evaluate",
     "compare": "compare",
     "calibrate": "calibrate",
     "models": "models",
+    "encoders": "encoders",
     "data": "data",
 }
 
