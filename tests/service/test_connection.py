@@ -74,3 +74,12 @@ def test_only_so_many_requests_wait_on_one_connection(connection):
 def test_a_bad_request_line_is_a_400_in_json(connection, line):
     status, body = ask(connection, line + b"\r\nHost: localhost\r\n\r\n")
     assert (status, body["error"]["code"]) == (400, "bad_request")
+
+
+@pytest.mark.parametrize("size", [10, 70_000, 600_000])
+def test_bodies_of_any_size_may_follow_each_other_and_what_follows_the_last_is_ignored(connection, size):
+    body = TILE + bytes(size)
+    head = b"POST /api/v1/predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n" % len(body)
+    connection.sendall((head + b"\r\n" + body) * 2 + head + b"Connection: close\r\n\r\n" + body + b"not HTTP")
+    with connection.makefile("rb") as answers:
+        assert answers.read().count(b'"status":"ok"') == 3

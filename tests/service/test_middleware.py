@@ -3,6 +3,7 @@ import re
 import pytest
 
 from histovote.model.members import Members
+from histovote.service.monitoring import logs
 from histovote.service.service import Service
 from tests.serving import encode, form, metric, wait_for
 from tests.synthetic import make_tile
@@ -64,15 +65,16 @@ def test_no_name_reaches_the_log_or_the_metrics(server):
     assert all(line.startswith("{") for line in log.splitlines())
 
 
-def test_an_unforeseen_error_is_a_500_that_quotes_nothing(client, monkeypatch, caplog):
+def test_an_unforeseen_error_is_a_500_that_quotes_nothing(client, monkeypatch):
     async def broken(self, model, images, *_):
         raise ValueError(images[0].name)
 
     monkeypatch.setattr(Service, "classify", broken)
     response = client.post(URL, files={"files": ("JaneDoe.png", TILE)})
     assert (response.status_code, response.json()["error"]["code"]) == (500, "internal_error")
-    assert caplog.records[-1].fields["exception"] == "ValueError"
-    assert "JaneDoe" not in response.text + str(caplog.records[-1].fields)
+    fields = logs._LINES[-1][-1]
+    assert fields["exception"] == "ValueError"
+    assert "JaneDoe" not in response.text + str(fields)
 
 
 def test_metrics_count_requests_batches_verdicts_and_classes(client):

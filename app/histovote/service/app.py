@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
 from histovote.errors import HistovoteError
 from histovote.service.direct_routes import DirectRoutes
@@ -20,6 +21,11 @@ from histovote.service.settings import Settings
 
 
 class _App(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        service: Service = self.state.service
+        routes = DirectRoutes(super().build_middleware_stack(), [*predict.router.routes, *endpoints.router.routes])
+        return RequestMiddleware(routes, service.settings, service.metrics)
+
     def openapi(self) -> dict[str, Any]:
         schema = super().openapi()
         docs.add_record(schema, InferRequest)
@@ -50,9 +56,7 @@ def build_app(service: Service) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service = service
-    app.add_middleware(DirectRoutes, routes=[*predict.router.routes, *endpoints.router.routes])
-    app.add_middleware(RequestMiddleware, settings=service.settings, metrics=service.metrics)
-    for kind in (HistovoteError, RequestValidationError, HTTPException):
+    for kind in (HistovoteError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle_error)
     for group in (predict, explain, preview, models, health, endpoints, docs, page):
         app.include_router(group.router)

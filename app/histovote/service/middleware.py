@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-import os
+import random
 import re
 import time
 from contextlib import suppress
@@ -12,7 +12,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from histovote.errors import HistovoteError
 from histovote.service.access import PROBES, check_access
 from histovote.service.errors import error_response, to_http_error
 from histovote.service.monitoring.logs import log, traceback_fields
@@ -38,6 +37,8 @@ def add_log_fields(scope: Scope, **fields: object) -> None:
 async def handle_error(request: Request, error: Exception) -> Response:
     http_error = to_http_error(error, request.app.state.service.registry.root)
     add_log_fields(request.scope, error=http_error.code)
+    if http_error.code == "internal_error":
+        add_log_fields(request.scope, **traceback_fields(error))
     # A traceback's frames hold the uploads and often the error, and such a cycle could keep them for hours.
     link: BaseException | None = error
     while link:
@@ -66,8 +67,6 @@ class RequestMiddleware:
             check_access(self._settings, path, exchange.headers)
             await self._app(scope, exchange.receive, exchange.send)
         except Exception as error:
-            if not isinstance(error, HistovoteError):
-                fields.update(traceback_fields(error))
             if not exchange.status:
                 response = await handle_error(Request(scope), error)
                 await response(scope, exchange.receive, exchange.send)
@@ -95,7 +94,7 @@ class _Exchange:
     def __init__(self, headers: dict[bytes, bytes], receive: Receive, send: Send) -> None:
         self.headers = headers
         offered = headers.get(b"x-request-id", b"")
-        self.id = offered if _REQUEST_ID.fullmatch(offered) else os.urandom(8).hex().encode()
+        self.id = offered if _REQUEST_ID.fullmatch(offered) else b"%016x" % random.getrandbits(64)
         self.status = 0
         self._unread = headers.get(b"content-length", b"0") != b"0" or b"transfer-encoding" in headers
         self._lingering = False

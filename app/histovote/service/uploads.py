@@ -20,6 +20,9 @@ STALL_SECONDS = 15
 CLIENT_GONE = 499
 """The status that logs and metrics give a request whose client has left, as nginx does."""
 
+_WATCH_AFTER_SECONDS = 0.05
+"""Most requests end sooner, and are spared the task that watches for the client to leave."""
+
 _FILE = {"type": "string", "format": "binary"}
 UPLOADS_OPENAPI: dict[str, Any] = {
     "requestBody": {
@@ -77,17 +80,22 @@ async def read_uploads(request: Request, reservation: Reservation, settings: Set
 async def while_connected(request: Request) -> AsyncIterator[None]:
     """Cancel the block if the client leaves. The body must have been read."""
 
+    watchers: list[asyncio.Task[None]] = []
+
     async def watch() -> None:
         await request.receive()
         scope.reschedule(0)
 
     try:
         async with asyncio.timeout(None) as scope:
-            watcher = asyncio.create_task(watch())
+            loop = asyncio.get_running_loop()
+            timer = loop.call_later(_WATCH_AFTER_SECONDS, lambda: watchers.append(loop.create_task(watch())))
             try:
                 yield
             finally:
-                watcher.cancel()
+                timer.cancel()
+                for watcher in watchers:
+                    watcher.cancel()
     except TimeoutError:
         raise HttpError(CLIENT_GONE, "client_gone", "The client left before its answer was ready.") from None
 

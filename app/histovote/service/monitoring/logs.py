@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import threading
+import time
 import traceback
 from collections import deque
 from collections.abc import Iterator
@@ -17,9 +18,13 @@ _BACKLOG = 10_000
 _FLUSH_SECONDS = 0.1
 _PIPE_BYTES = 4096
 
+_LINES: deque[tuple[float, int, str, dict[str, Any]]] = deque(maxlen=_BACKLOG)
+"""Held for a thread to write, so that a log which nobody reads loses old lines and stalls no request."""
+
 
 def log(event: str, level: int = logging.INFO, **fields: Any) -> None:
-    _LOGGER.log(level, event, extra={"fields": fields})
+    if _LOGGER.isEnabledFor(level):
+        _LINES.append((time.time(), level, event, fields))
 
 
 def traceback_fields(error: BaseException) -> dict[str, Any]:
@@ -31,51 +36,47 @@ def traceback_fields(error: BaseException) -> dict[str, Any]:
     }
 
 
-class _JsonLines(logging.Handler):
-    """Holds lines for a thread to write, so that a log which nobody reads loses old lines and stalls no request."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._lines: deque[str] = deque(maxlen=_BACKLOG)
-        self.stopping = threading.Event()
-
+class _LibraryLog(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        line = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname.lower(),
-        }
-        if record.name == _LOGGER.name:
-            line |= {"event": record.msg, **record.__dict__["fields"]}
-        else:
-            line |= {"event": "library", "logger": record.name, "message": record.getMessage()}
+        fields = {"logger": record.name, "message": record.getMessage()}
         if record.exc_info and record.exc_info[1]:
-            line |= traceback_fields(record.exc_info[1])
-        self._lines.append(json.dumps(line) + "\n")
+            fields |= traceback_fields(record.exc_info[1])
+        _LINES.append((record.created, record.levelno, "library", fields))
 
-    def write_until_stopped(self) -> None:
-        stopped = False
-        while not stopped:
-            stopped = self.stopping.wait(_FLUSH_SECONDS)
-            # Unbuffered: a thread stuck inside sys.stderr would hold its lock, and the process could not exit.
-            with suppress(OSError):
-                while text := self._take_lines():
-                    while text:
-                        text = text[os.write(sys.stderr.fileno(), text) :]
 
-    def _take_lines(self) -> bytes:
-        """No more than a pipe takes in one piece, so that the lines of several workers are never mixed."""
-        text = ""
-        while self._lines and (not text or len(text) + len(self._lines[0]) <= _PIPE_BYTES):
-            text += self._lines.popleft()
-        return text.encode()
+def _write_until(stopping: threading.Event) -> None:
+    stopped = False
+    while not stopped:
+        stopped = stopping.wait(_FLUSH_SECONDS)
+        text = b""
+        for line in [_format(*_LINES.popleft()) for _ in range(len(_LINES))]:
+            # No more than a pipe takes in one piece, so that the lines of several workers are never mixed.
+            if len(text) + len(line) > _PIPE_BYTES:
+                _write(text)
+                text = b""
+            text += line
+        _write(text)
+
+
+def _format(seconds: float, level: int, event: str, fields: dict[str, Any]) -> bytes:
+    when = datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
+    line = {"time": when, "level": logging.getLevelName(level).lower(), "event": event, **fields}
+    return json.dumps(line).encode() + b"\n"
+
+
+def _write(text: bytes) -> None:
+    # Unbuffered: a thread stuck inside sys.stderr would hold its lock, and the process could not exit.
+    with suppress(OSError):
+        while text:
+            text = text[os.write(sys.stderr.fileno(), text) :]
 
 
 @contextmanager
 def json_logs(level: str) -> Iterator[None]:
     """Send the service's log, and the warnings of its web server, to standard error."""
-    handler = _JsonLines()
+    handler, stopping = _LibraryLog(), threading.Event()
     handler.addFilter(lambda record: record.name.startswith(("histovote", "uvicorn", "asyncio")))
-    writer = threading.Thread(target=handler.write_until_stopped, name="histovote-log", daemon=True)
+    writer = threading.Thread(target=_write_until, args=[stopping], name="histovote-log", daemon=True)
     writer.start()
     # The image libraries' warnings are dropped: they quote metadata, which can name a patient.
     logging.captureWarnings(True)
@@ -86,5 +87,5 @@ def json_logs(level: str) -> Iterator[None]:
     finally:
         logging.getLogger().removeHandler(handler)
         logging.captureWarnings(False)
-        handler.stopping.set()
+        stopping.set()
         writer.join(1)

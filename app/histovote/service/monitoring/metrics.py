@@ -1,9 +1,10 @@
 """What the service counts, for Prometheus. No label takes its value from a client."""
 
-import collections
 import copy
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import Any
 
 from prometheus_client import (
     CollectorRegistry,
@@ -63,6 +64,8 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
+        self._series: Callable[..., Any] = cache(lambda metric, *labels: metric.labels(*labels))
+        """`labels` takes longer than the counting."""
 
         def counter(name: str, text: str, labels: Sequence[str]) -> Counter:
             return Counter(name, text, labels, "histovote", registry=self.registry)
@@ -103,21 +106,22 @@ class Metrics:
             self._classes.labels(card.name, card.version, name)
 
     def count_request(self, route: str, status: int, seconds: float) -> None:
-        self._requests.labels(route, status).inc()
-        self._request_seconds.labels(route).observe(seconds)
+        self._series(self._requests, route, status).inc()
+        self._series(self._request_seconds, route).observe(seconds)
 
     def count_batch(self, card: Card, tiles: int, seconds: float) -> None:
-        self._batch_size.labels(card.name, card.version).observe(tiles)
-        self._compute_seconds.labels(card.name, card.version).observe(seconds)
+        self._series(self._batch_size, card.name, card.version).observe(tiles)
+        self._series(self._compute_seconds, card.name, card.version).observe(seconds)
 
     def count_results(self, card: Card, results: Sequence[ResultDict]) -> None:
-        kinds = collections.Counter(
-            (each["verdict"], each["label"], each["error"] and each["error"]["code"]) for each in results
-        )
-        for (verdict, label, code), count in kinds.items():
-            if code:
-                self._image_errors.labels(code).inc(count)
-            if verdict:
-                self._verdicts.labels(card.name, card.version, verdict).inc(count)
-            if label:
-                self._classes.labels(card.name, card.version, label).inc(count)
+        self.count_answers(card, [each["verdict"] for each in results], [each["label"] for each in results])
+        self.count_image_errors([each["error"]["code"] for each in results if each["error"]])
+
+    def count_answers(self, card: Card, verdicts: list[str | None], labels: list[str | None]) -> None:
+        for counter, values in ((self._verdicts, verdicts), (self._classes, labels)):
+            for value in filter(None, set(values)):
+                self._series(counter, card.name, card.version, value).inc(values.count(value))
+
+    def count_image_errors(self, codes: Iterable[str]) -> None:
+        for code in codes:
+            self._series(self._image_errors, code).inc()

@@ -6,6 +6,7 @@ to HTTP/2, as Java's standard client does. Its protocol is used here only as an 
 """
 
 import asyncio
+import sys
 from http import HTTPStatus
 from typing import Any
 
@@ -14,6 +15,7 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from histovote.service.errors import HttpError, error_response
 from histovote.service.middleware import DISCARD_SECONDS
+from histovote.service.process.transport import BatchingTransport
 from histovote.service.uploads import STALL_SECONDS, ended_early
 
 KEEP_ALIVE_SECONDS = 75
@@ -31,7 +33,7 @@ Headers = list[tuple[bytes, bytes]]
 class Connection(asyncio.Protocol):
     """Parses requests, and passes them on without trailers, chunk extensions or an offer to upgrade."""
 
-    _transport: asyncio.Transport
+    _transport: BatchingTransport
     _deadline: asyncio.TimerHandle | None = None
 
     def __init__(self, **uvicorn_arguments: Any) -> None:
@@ -41,11 +43,13 @@ class Connection(asyncio.Protocol):
         self._url = b""
         self._headers: Headers = []
         self._pipelined = 0
+        self._body_left = 0
+        """Bytes of a body of stated length that have yet to come."""
         self._in_head = self._in_body = self._chunked = self._ended = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self._transport = transport
-        self._uvicorn.connection_made(transport)
+        self._transport = BatchingTransport(transport)
+        self._uvicorn.connection_made(self._transport)
         self._close_after(KEEP_ALIVE_SECONDS)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -65,8 +69,12 @@ class Connection(asyncio.Protocol):
             self._refuse(ended_early())
 
     def data_received(self, data: bytes) -> None:
+        self._transport.pause_if_wanted()
         rest = memoryview(data)
         while rest and not self._ended:
+            if self._body_left:
+                rest = self._pass_body(rest)
+                continue
             # The parser is never given more than the allowance, and `on_body` gives back what was body.
             piece, rest = rest[: self._allowance], rest[self._allowance :]
             self._allowance -= len(piece)
@@ -76,7 +84,7 @@ class Connection(asyncio.Protocol):
                 self._decline_upgrade(bytes(piece[upgrade.args[0] :]))
             except httptools.HttpParserError:
                 self._refuse(_too_large() if len(self._headers) > MAX_HEADERS else _not_http())
-            if not self._allowance:
+            if not self._allowance and not self._body_left:
                 self._refuse(_too_large())
         if self._in_head and not self._deadline:
             self._close_after(STALL_SECONDS)
@@ -99,7 +107,8 @@ class Connection(asyncio.Protocol):
             return
         httptools.parse_url(self._url).path.decode("ascii")  # Raises where uvicorn would.
         self._in_head, self._in_body = False, True
-        self._chunked = b"transfer-encoding" in dict(self._headers)
+        self._body_left = int((named := dict(self._headers)).get(b"content-length", 0))
+        self._chunked = b"transfer-encoding" in named
         if self._pipelined == _MAX_PIPELINED:
             self._headers.append((b"connection", b"close"))
         self._uvicorn.data_received(self._head(self._headers))
@@ -108,12 +117,28 @@ class Connection(asyncio.Protocol):
 
     def on_body(self, body: bytes) -> None:
         self._allowance = min(self._allowance + len(body) + _CHUNK_FRAME_BYTES, MAX_HEADER_BYTES)
-        self._uvicorn.data_received(b"%x\r\n%b\r\n" % (len(body), body) if self._chunked else body)
+        if self._chunked:
+            self._uvicorn.data_received(b"%x\r\n%b\r\n" % (len(body), body))
+        else:
+            self._body_left -= len(body)
+            self._uvicorn.data_received(body)
 
     def on_message_complete(self) -> None:
         if self._in_body and self._chunked:
             self._uvicorn.data_received(b"0\r\n\r\n")
         self._in_body, self._allowance = False, MAX_HEADER_BYTES
+
+    def _pass_body(self, data: memoryview) -> memoryview:
+        """Pass on a body of stated length without the parser, which would copy it. Returns what follows the body."""
+        body = data[: self._body_left]
+        self._body_left -= len(body)
+        self._uvicorn.data_received(body)  # type: ignore[arg-type]
+        if not self._body_left:
+            self.on_message_complete()
+            # After `Connection: close`, uvicorn ignores whatever follows.
+            self._body_left = 0 if self._parser.should_keep_alive() else sys.maxsize
+            self._parser = self._new_parser()
+        return data[len(body) :]
 
     def _new_parser(self) -> httptools.HttpRequestParser:
         parser = httptools.HttpRequestParser(self)

@@ -1,23 +1,29 @@
 """The Open Inference Protocol, for the clients of Triton, KServe and MLServer."""
 
 import asyncio
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
 from fastapi import APIRouter, Path, Request, Response
 
-from histovote.arrays import Floats, Pixels
+from histovote.arrays import Pixels
 from histovote.model.card import Card
-from histovote.model.model import Model
-from histovote.model.result_dicts import ResultDict
 from histovote.records import Record
+from histovote.runtime.jobs import Queue
 from histovote.service.errors import HttpError, ProtocolErrorBody, openapi_errors
 from histovote.service.options import Options
 from histovote.service.routes.models import resolve_version
 from histovote.service.routes.predict import Ref
 from histovote.service.routes.v2 import tensors
+from histovote.service.routes.v2.outputs import (
+    TEXT_OUTPUTS,
+    ColumnBuilder,
+    output_names,
+    wanted_outputs,
+    write_response,
+)
 from histovote.service.routes.v2.tensors import Datatype, InferRequest, InferResponse, RequestParameters, bad_request
 from histovote.service.service import service_of
 from histovote.service.uploads import read_body
@@ -26,7 +32,6 @@ router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
 Selector = Annotated[str, Path(description="A version's number, or an alias.")]
 
-_MEMBER = "probabilities_"
 _QUICK_JSON_BYTES = 16_384
 _PARSER = ThreadPoolExecutor(1, "histovote-json")
 """Tensors in JSON are parsed one at a time, since each needs many times its own size."""
@@ -104,7 +109,12 @@ async def model_metadata(request: Request, ref: Ref) -> ModelMetadata:
             TensorMetadata(name="tiles", datatype="UINT8", shape=[-1, card.tile_size, card.tile_size, 3]),
             TensorMetadata(name="images", datatype="BYTES", shape=[-1]),
         ],
-        outputs=_outputs(card, cascade=False),
+        outputs=[
+            TensorMetadata(name=name, datatype="BYTES", shape=[-1])
+            if name in TEXT_OUTPUTS
+            else TensorMetadata(name=name, datatype="FP32", shape=[-1, len(card.classes)])
+            for name in output_names(card, cascade=False)
+        ],
         classes=card.classes,
     )
 
@@ -130,7 +140,7 @@ async def version_ready(request: Request, name: str, version: Selector) -> dict[
 @router.post("/models/{ref}/infer", **_INFER)
 async def model_infer(request: Request, ref: Ref) -> Response:
     service = service_of(request)
-    if misplaced := request.query_params.keys() & Options.model_fields:
+    if request.scope["query_string"] and (misplaced := request.query_params.keys() & Options.model_fields):
         raise bad_request(f"`{min(misplaced)}` goes in the request's `parameters`, not in the query.")
     with service.admit(request) as reservation:
         body = await read_body(request, reservation, service.settings)
@@ -138,14 +148,23 @@ async def model_infer(request: Request, ref: Ref) -> Response:
         del body  # Encoded images are copies.
         options = asked.parameters or RequestParameters()
         async with service.use_model(request, reservation, ref, len(images)) as model:
-            wanted = _wanted(asked, options, model.card)
+            wanted = wanted_outputs(asked, options, model.card)
             _check_tiles(images, model.card)
-            results = await service.classify(model, [(None, image) for image in images], options, reservation)
+            builder = ColumnBuilder(model.digest, model.rule(options.fusion), model.card)
+            outcome = await service.run(
+                Queue(model.stage(options.cascade), on_batch=partial(service.metrics.count_batch, model.card)),
+                [(None, image) for image in images],
+                lambda _, header: model.prepare(header, options.mpp),
+                builder,
+                reservation,
+            )
     # A tensor has no place for an error, and a row of zeros would read as the first class.
-    for result in results:
-        if error := result["error"]:
-            raise HttpError(400, error["code"], f"Element {result['index']}: {error['message']}")
-    return _respond(model, asked.id, options, wanted, results)
+    if outcome.errors:
+        service.metrics.count_image_errors(error.code for _, error in outcome.errors.values())
+        _, error = outcome.errors[number := min(outcome.errors)]
+        raise HttpError(400, error.code, f"Element {number}: {error.message}")
+    service.metrics.count_answers(builder.card, outcome.rows["verdict"], outcome.rows["label"])
+    return write_response(builder, asked.id, wanted, outcome.rows)
 
 
 @router.post("/models/{name}/versions/{version}/infer", **_INFER)
@@ -160,29 +179,6 @@ async def _parse(body: bytes, header: str | None, max_images: int) -> tuple[Infe
     return await asyncio.get_running_loop().run_in_executor(_PARSER, tensors.read_request, body, length, max_images)
 
 
-def _outputs(card: Card, cascade: bool) -> list[TensorMetadata]:
-    """The cascade leaves most members with no answer, so it offers none of theirs."""
-    floats = ["probabilities", *(_MEMBER + member.name for member in card.members if not cascade)]
-    return [
-        *(TensorMetadata(name=name, datatype="FP32", shape=[-1, len(card.classes)]) for name in floats),
-        *(TensorMetadata(name=name, datatype="BYTES", shape=[-1]) for name in ("label", "verdict", "reason")),
-    ]
-
-
-def _wanted(asked: InferRequest, options: RequestParameters, card: Card) -> dict[str, bool]:
-    """Each output to send, and whether to send it as binary."""
-    offered = [output.name for output in _outputs(card, options.cascade)]
-    if not asked.outputs:
-        return dict.fromkeys(offered, options.binary_data_output)
-    wanted = {}
-    for output in asked.outputs:
-        if output.name not in offered:
-            raise bad_request(f"The outputs{' in the cascade' * options.cascade} are {', '.join(offered)}.")
-        binary = output.parameters.binary_data if output.parameters else None
-        wanted[output.name] = options.binary_data_output if binary is None else binary
-    return wanted
-
-
 def _check_tiles(images: Pixels | list[bytes], card: Card) -> None:
     side = card.tile_size
     if isinstance(images, np.ndarray) and images.shape[1:] != (side, side, 3):
@@ -190,30 +186,3 @@ def _check_tiles(images: Pixels | list[bytes], card: Card) -> None:
             f"The shape of `tiles` must be [N, {side}, {side}, 3], not {list(images.shape)}. "
             "For other sizes, send encoded files as `images`."
         )
-
-
-def _column(name: str, results: Sequence[ResultDict]) -> Floats | list[str]:
-    if name in ("label", "verdict", "reason"):
-        return [result[name] or "" for result in results]
-    votes: Sequence[Any] = results
-    if name.startswith(_MEMBER):
-        votes = [result["members"][name.removeprefix(_MEMBER)] for result in results]
-    return np.array([list(vote["probabilities"].values()) for vote in votes], np.float32)
-
-
-def _respond(
-    model: Model, id: str | None, options: RequestParameters, wanted: dict[str, bool], results: Sequence[ResultDict]
-) -> Response:
-    outputs = [tensors.write_tensor(name, _column(name, results), binary) for name, binary in wanted.items()]
-    answer = InferResponse(
-        model_name=model.card.name,
-        model_version=str(model.card.version),
-        id=id or "",
-        parameters={"digest": model.digest, "fusion": model.rule(options.fusion)},
-        outputs=[tensor for tensor, _ in outputs],
-    )
-    head = answer.model_dump_json(exclude_none=True).encode()
-    if not any(wanted.values()):
-        return Response(head, media_type="application/json")
-    body = b"".join([head, *(raw for _, raw in outputs)])
-    return Response(body, headers={tensors.LENGTH_HEADER: str(len(head))}, media_type="application/octet-stream")

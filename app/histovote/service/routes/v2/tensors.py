@@ -1,4 +1,4 @@
-"""The bodies of the Open Inference Protocol, in JSON and with Triton's extension for binary tensors.
+"""The requests of the Open Inference Protocol, in JSON and with Triton's extension for binary tensors.
 
 A binary body is a JSON object whose length is in a header, followed by each tensor's bytes in turn. There, each
 element of a BYTES tensor follows its length, a little-endian uint32.
@@ -6,7 +6,6 @@ element of a BYTES tensor follows its length, a little-endian uint32.
 
 import base64
 import math
-from collections.abc import Sequence
 from itertools import chain
 from typing import Annotated, Any, Literal
 
@@ -14,7 +13,7 @@ import numpy as np
 from pydantic import Field, ValidationError
 from pydantic_core import from_json
 
-from histovote.arrays import Floats, Pixels
+from histovote.arrays import Pixels
 from histovote.records import Record
 from histovote.service.errors import HttpError, summarise
 from histovote.service.options import Options
@@ -169,18 +168,3 @@ def _flatten(tensor: Tensor) -> list[Any]:
         if data and all(isinstance(row, list) for row in data):
             data = list(chain.from_iterable(data))
     return data
-
-
-def write_tensor(name: str, values: Floats | Sequence[str], binary: bool) -> tuple[Tensor, bytes]:
-    """An output's entry in the JSON, and its bytes if they are to follow."""
-    datatype: Datatype
-    if isinstance(values, np.ndarray):
-        datatype, shape, raw = "FP32", list(values.shape), values.astype("<f4").tobytes()
-    else:
-        datatype, shape = "BYTES", [len(values)]
-        raw = b"".join(len(text).to_bytes(4, "little") + text for text in map(str.encode, values))
-    if binary:
-        parameters = TensorParameters(binary_data_size=len(raw))
-        return Tensor(name=name, datatype=datatype, shape=shape, parameters=parameters), raw
-    data = values.ravel().tolist() if isinstance(values, np.ndarray) else values
-    return Tensor(name=name, datatype=datatype, shape=shape, data=data), b""
