@@ -1,6 +1,6 @@
 """Whether the service can be left running: overload, hot swaps and memory, each against a fresh server process.
 
-    python -m benchmarks.soak TILES [--model REF] [--registry DIR]
+    python -m benchmarks.soak TILES [--model REF] [--registry DIR] [--workers N]
 
 TILES is a folder of images. Every answer is compared with what `Model.predict` gives for the version that it names.
 """
@@ -32,7 +32,7 @@ NAME = "soak"
 DISTINCT_TILES = 200
 
 
-class Trial:
+class TwoVersions:
     """A scratch registry with two versions whose answers differ, and what each should say of each file."""
 
     def __init__(self, folder: Path, source: Registry, ref: str, files: list[bytes]) -> None:
@@ -53,10 +53,10 @@ class Trial:
 class Client:
     """Sends one request again and again on one connection, and checks each answer."""
 
-    def __init__(self, trial: Trial, server: Server, number: int, tiles: int) -> None:
-        self.trial = trial
-        self.rows = [(number * tiles + offset) % len(trial.files) for offset in range(tiles)]
-        request = httpx.Request("POST", server.url, files=form(trial.files[row] for row in self.rows))
+    def __init__(self, versions: TwoVersions, server: Server, number: int, tiles: int) -> None:
+        self.versions = versions
+        self.rows = [(number * tiles + offset) % len(versions.files) for offset in range(tiles)]
+        request = httpx.Request("POST", server.url, files=form(versions.files[row] for row in self.rows))
         self.body, self.headers = request.read(), {"Content-Type": request.headers["content-type"]}
         self.connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
         self.outcomes: Counter[str] = Counter()
@@ -73,7 +73,7 @@ class Client:
         if response.status != 200:
             return "503" if response.status == 503 and response.getheader("Retry-After") else "lost"
         self.version = body["model"]["version"]
-        expected = self.trial.expected[self.version, body["model"]["digest"]][self.rows]
+        expected = self.versions.expected[self.version, body["model"]["digest"]][self.rows]
         found = np.array([list(result["probabilities"].values()) for result in body["results"]])
         return "right" if found.shape == expected.shape and np.allclose(found, expected, atol=1e-4) else "wrong"
 
@@ -86,7 +86,7 @@ class Client:
 
 
 @contextmanager
-def pressing(clients: list[Client]) -> Iterator[None]:
+def under_load(clients: list[Client]) -> Iterator[None]:
     stop = threading.Event()
     with ThreadPoolExecutor(len(clients)) as threads:
         runs = [threads.submit(client.run, lambda: not stop.is_set()) for client in clients]
@@ -103,7 +103,9 @@ def tally(clients: list[Client]) -> dict[str, int]:
 
 
 def memory_mb(pid: int) -> int:
-    return psutil.Process(pid).memory_info().rss // 2**20
+    """Of the service with its workers."""
+    main = psutil.Process(pid)
+    return sum(process.memory_info().rss for process in [main, *main.children()]) // 2**20
 
 
 def watch(pid: int, port: int, seconds: float) -> tuple[float, list[int]]:
@@ -120,14 +122,14 @@ def watch(pid: int, port: int, seconds: float) -> tuple[float, list[int]]:
     return slowest, memory
 
 
-def overload(trial: Trial, count: int, seconds: float, *options: object) -> dict:
+def overload(versions: TwoVersions, count: int, seconds: float, *options: object) -> dict:
     """Clients of 1, 25 and 200 tiles a request ask for more than the queue holds, while a probe watches."""
     # The watcher has a process of its own. In this one, it would be timing its own wait for the clients' threads.
-    with trial.serve(*options) as server, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as watcher:
-        clients = [Client(trial, server, number, (1, 25, 200)[number % 3]) for number in range(count)]
+    with versions.serve(*options) as server, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as watcher:
+        clients = [Client(versions, server, number, (1, 25, 200)[number % 3]) for number in range(count)]
         idle = watcher.submit(memory_mb, server.process.pid).result()
         watching = watcher.submit(watch, server.process.pid, server.port, seconds)
-        with pressing(clients):
+        with under_load(clients):
             slowest, memory = watching.result()
         half = len(memory) // 2
         return tally(clients) | {
@@ -139,15 +141,15 @@ def overload(trial: Trial, count: int, seconds: float, *options: object) -> dict
         }
 
 
-def swaps(trial: Trial, moves: int, *options: object) -> dict:
+def swaps(versions: TwoVersions, moves: int, *options: object) -> dict:
     """Move the alias back and forth under 8 clients, each time waiting for the new version's answers."""
-    with trial.serve(*options) as server:
-        clients = [Client(trial, server, number, (1, 8)[number % 2]) for number in range(8)]
+    with versions.serve(*options) as server:
+        clients = [Client(versions, server, number, (1, 8)[number % 2]) for number in range(8)]
         delays = []
-        with pressing(clients):
+        with under_load(clients):
             for move in range(moves):
                 number = 2 - move % 2
-                trial.registry.set_alias(NAME, "default", number, check=False)
+                versions.registry.set_alias(NAME, "default", number, check=False)
                 started = time.monotonic()
                 wait_for(lambda number=number: all(client.version == number for client in clients), 60)
                 delays.append(time.monotonic() - started)
@@ -158,10 +160,10 @@ def swaps(trial: Trial, moves: int, *options: object) -> dict:
         }
 
 
-def growth(trial: Trial, tiles: int) -> dict:
+def growth(versions: TwoVersions, tiles: int, *options: object) -> dict:
     """Memory after a tenth of the tiles and after all, from 4 clients of 25 tiles a request and 4 of one."""
-    with trial.serve() as server, ThreadPoolExecutor(8) as threads:
-        clients = [Client(trial, server, number, (1, 25)[number % 2]) for number in range(8)]
+    with versions.serve(*options) as server, ThreadPoolExecutor(8) as threads:
+        clients = [Client(versions, server, number, (1, 25)[number % 2]) for number in range(8)]
 
         def answered() -> int:
             return sum(client.outcomes.total() * len(client.rows) for client in clients)
@@ -178,29 +180,30 @@ def growth(trial: Trial, tiles: int) -> dict:
 @model_option
 @registry_option
 @click.option("--only", type=click.Choice(["overload", "swaps", "growth"]), multiple=True)
-def main(folder: Path, ref: str, registry: Path | None, only: tuple[str, ...]) -> None:
+@click.option("--workers", type=int, default=1)
+def main(folder: Path, ref: str, registry: Path | None, only: tuple[str, ...], workers: int) -> None:
     paths = find_images(folder)
     files = [encode(read_image(path).pixels, "TIFF") for path in paths[:: max(1, len(paths) // DISTINCT_TILES)]]
     checks = {
         "overload": (
-            lambda trial: overload(trial, 100, 60),
+            lambda versions: overload(versions, 100, 60, "--workers", workers),
             lambda found: (
                 found["slowest liveness, ms"] < 1000
                 and found["peak MB, second half"] <= 1.1 * found["peak MB, first half"]
             ),
         ),
-        "swaps": (lambda trial: swaps(trial, 20), lambda found: not found["503"]),
+        "swaps": (lambda versions: swaps(versions, 20, "--workers", workers), lambda found: not found["503"]),
         "growth": (
-            lambda trial: growth(trial, 50_000),
+            lambda versions: growth(versions, 50_000, "--workers", workers),
             lambda found: found["MB after all"] <= 1.1 * found["MB after a tenth"],
         ),
     }
     passed = []
     with tempfile.TemporaryDirectory() as scratch:
-        trial = Trial(Path(scratch), Registry(registry), ref, files)
+        versions = TwoVersions(Path(scratch), Registry(registry), ref, files)
         for name in only or checks:
             measure, holds = checks[name]
-            found = measure(trial)
+            found = measure(versions)
             passed.append(holds(found) and found["right"] > 0 and not found["wrong"] and not found["lost"])
             click.echo(f"{name}: {'pass' if passed[-1] else 'FAIL'} {json.dumps(found)}")
     raise SystemExit(not all(passed))

@@ -13,7 +13,7 @@ from histovote.service.direct_routes import DirectRoutes
 from histovote.service.middleware import RequestMiddleware, handle_error
 from histovote.service.models.cache import ModelCache
 from histovote.service.monitoring.metrics import Metrics
-from histovote.service.routes import docs, explain, health, models, page, predict, preview
+from histovote.service.routes import docs, embed, explain, health, models, page, predict, preview
 from histovote.service.routes.v2 import endpoints
 from histovote.service.routes.v2.tensors import InferRequest
 from histovote.service.service import Service
@@ -58,7 +58,7 @@ def build_app(service: Service) -> FastAPI:
     app.state.service = service
     for kind in (HistovoteError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle_error)
-    for group in (predict, explain, preview, models, health, endpoints, docs, page):
+    for group in (predict, explain, embed, preview, models, health, endpoints, docs, page):
         app.include_router(group.router)
     docs.mount_assets(app)
     return app

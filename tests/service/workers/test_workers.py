@@ -11,6 +11,8 @@ import httpx
 import psutil
 import pytest
 
+from histovote.embedding.embedder import Embedder
+from histovote.names import DEFAULT_ENCODER
 from tests.serving import assert_same, encode, form, wait_for
 from tests.synthetic import make_tile
 
@@ -92,6 +94,19 @@ def test_named_models_share_one_memory_limit(start, publish):
     first, second = (client.get("/api/v1/models").json()["serving"] for client in server.clients)
     assert first == second and len(first) == 2
     assert [ask(name)["error"]["code"] for name in ("broken", "absent")] == ["corrupt_file", "model_not_found"]
+
+
+def test_an_encoder_is_loaded_once_and_only_by_the_main_process(start, registry):
+    server = start()
+    answers = [client.post("/api/v1/embed", content=TILE).json() for client in server.clients]
+    with Embedder(registry.encoders.get(DEFAULT_ENCODER), "cpu") as embedder:
+        for answer in answers:
+            assert answer["results"][0]["embedding"] == pytest.approx(embedder.embed(TILE)[0], abs=1e-4)
+    assert [event["model"] for event in wait_for(lambda: server.events("model_loaded")[1:])] == [
+        f"encoder {DEFAULT_ENCODER}"
+    ]
+    assert server.client.post("/api/v1/embed?encoder=absent", content=TILE).status_code == 404
+    assert [each["ref"] for each in server.client.get("/api/v1/models").json()["serving"]] == ["toy"]
 
 
 def test_a_dead_worker_is_replaced_and_what_it_held_is_freed(start):

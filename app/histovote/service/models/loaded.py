@@ -3,13 +3,14 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from histovote.embedding.embedder import Embedder
 from histovote.model.model import Model
 from histovote.registry import Version
-from histovote.service.models.loader import Key, Sizes, Target
+from histovote.service.models.loader import EncoderName, Key, Sizes, Target
 
 
 @dataclass(eq=False)
@@ -43,12 +44,18 @@ class LoadedModels(ABC):
 
     def serving(self) -> dict[str, Version]:
         """The version behind each ref that has been asked for, and is still loaded."""
-        sources = {ref: entry.target.source for ref, entry in self._refs.items() if isinstance(ref, str)}
-        return {ref: source for ref, source in sources.items() if isinstance(source, Version)}
+        sources = {ref: entry.target.source for ref, entry in self._refs.items()}
+        return {str(ref): source for ref, source in sources.items() if isinstance(source, Version)}
+
+    def use(self, ref: str) -> AbstractAsyncContextManager[Model]:
+        """The model for a ref, loaded if need be. It stays open for the block, whatever the registry does."""
+        return self._use(ref)
+
+    def use_encoder(self, name: str) -> AbstractAsyncContextManager[Embedder]:
+        return self._use(EncoderName(name))
 
     @asynccontextmanager
-    async def use(self, ref: Key) -> AsyncIterator[Any]:
-        """The model for a ref, loaded if need be. It stays open for the block, whatever the registry does."""
+    async def _use(self, ref: Key) -> AsyncIterator[Any]:
         entry = await self._entry(ref)
         entry.users += 1
         entry.last_used = time.monotonic()
