@@ -186,7 +186,7 @@ def over_http(job: Job, *, clients: int) -> tuple[Timer, str]:
         return load(port, list(map(request, sizes)), count, 2 * job.seconds).requests_a_second * np.mean(sizes)
 
     running = _cleanup.enter_context(launch(command, variables, port, request(1)))
-    return tiles_a_second, f"ready in {running.ready_seconds:.1f} s, {running.peak_megabytes():,.0f} MB on the host"
+    return tiles_a_second, f"ready in {running.ready_seconds:.1f} s, {running.megabytes():,.0f} MB on the host"
 
 
 CONTENDERS: dict[str, Callable[[Job], tuple[Timer, str]]] = {
