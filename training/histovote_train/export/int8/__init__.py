@@ -1,1 +1,0 @@
-"""Quantising a graph to 8-bit integers."""
