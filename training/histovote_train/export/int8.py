@@ -30,7 +30,8 @@ class _Batches(quantization.CalibrationDataReader):  # type: ignore[misc]
 def quantise(source: Draft, sample: Pixels) -> Draft:
     """The int8 graph of a network that has convolutions. Each tensor's range is that of its values on `sample`."""
     model = source.model()
-    nodes, inside, feature_maps = model.graph.node, [], set()
+    nodes, inside = model.graph.node, []
+    feature_maps: set[str] = set()
     for number, node in enumerate(nodes):
         node.name = f"{node.op_type}{number}"
         if node.op_type == "Conv" or (feature_maps.intersection(node.input) and node.op_type not in _HEAD_STARTS):
