@@ -1,13 +1,11 @@
-"""How far a model can be trusted: coverage, calibration, rejection, the cascade, and what they cost.
+"""How far a model can be trusted: coverage, calibration, the cascade, the scale check, rejection, and their cost.
 
-    python -m benchmarks.trust DATA [--model REF] [--other-lab FOLDER]... [--awkward FOLDER]
+    python -m benchmarks.trust DATA [--model REF] [--other-lab FOLDER]... [--tiles N]
 
 DATA is labelled tiles like the model's own: those that it was trained or calibrated on are left out. Each --other-lab
-is a folder of H&E images, which should pass. The pictures that should not pass are scikit-image's. --awkward is a
-folder of one tile saved in many ways, with an expected.csv of `file,expected`.
+is a folder of H&E images at the model's scale, which should pass. The pictures that should not pass are scikit-image's.
 """
 
-import csv
 import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,7 +14,6 @@ import click
 import numpy as np
 import skimage.data
 from PIL import Image, ImageFilter
-from pydantic_core import to_json
 
 from benchmarks.measure import labelled_tiles, median_seconds, processor, table
 from histovote.arrays import Indices, Pixels
@@ -26,14 +23,13 @@ from histovote.data.duplicates.search import exact_keys
 from histovote.evaluation import metrics
 from histovote.evaluation.intervals import Bootstrap
 from histovote.imaging.files import find_images
+from histovote.imaging.resample import resize
 from histovote.model.members import served_precisions
 from histovote.model.model import Model
 from histovote.model.ood.image_stats import image_stats
 from histovote.model.ood.rejection import probe_scores, read_probes, reject
-from histovote.model.results import Result
 from histovote.names import FUSION_RULES
 from histovote.registry import Registry
-from histovote.runtime.jobs import PreparedImage
 
 PICTURES = {
     "Colour photographs": ["astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg"],
@@ -42,7 +38,7 @@ PICTURES = {
     "Fundus": ["retina.jpg"],
     "Documents": ["page.png", "text.png"],
 }
-CROPS = 200
+CROPS = 100
 
 
 def answer_rows(model: Model, tiles: Pixels, labels: Indices) -> Iterator[list[str]]:
@@ -86,7 +82,7 @@ def spoilt(tissue: Pixels) -> Iterator[tuple[str, Sequence[Pixels]]]:
 
 
 def in_these_colours(pictures: Sequence[Pixels], tissue: Pixels) -> list[Pixels]:
-    """Each picture with a tile's own pixels, dealt out from dark to light: only texture can give it away."""
+    """Each picture with a tile's own pixels, ordered from dark to light: only texture can give it away."""
     painted = []
     for picture, tile in zip(pictures, tissue, strict=False):
         colours, shades = tile.reshape(-1, 3), picture.sum(2)
@@ -107,29 +103,27 @@ def rejection_row(model: Model, name: str, images: Sequence[Pixels] | Sequence[P
     return [name, f"{len(images):,}", *(f"{share:.1%}" for share in shares)]
 
 
-def unexpected(model: Model, folder: Path) -> tuple[int, list[str]]:
-    """How many awkward files there are, and which do not give their expected result."""
-    with (folder / "expected.csv").open(newline="") as file:
-        expected = {row["file"]: row["expected"] for row in csv.DictReader(file)}
-    results = dict(zip(expected, model.predict([folder / name for name in expected]), strict=True))
+def at_scale(tiles: Pixels, labels: Indices, factor: float) -> list[Pixels]:
+    """Tiles at `factor` times their mpp: each one's centre enlarged, or a mosaic of its class reduced."""
+    side, rng = tiles.shape[1], np.random.default_rng(0)
+    if factor <= 1:
+        start = round(side * (1 - factor) / 2)
+        return [
+            resize(np.ascontiguousarray(tile[start : side - start, start : side - start]), side, side) for tile in tiles
+        ]
+    grids = (rng.choice(np.flatnonzero(labels == label), (int(factor), int(factor))) for label in labels)
+    return [resize(np.vstack([np.hstack(list(tiles[row])) for row in grid]), side, side) for grid in grids]
 
-    def same(result: Result, name: str) -> bool:
-        wanted = results[name].probabilities or {}
-        found = result.probabilities or {}
-        return bool(found) and all(abs(found[key] - value) < 1e-3 for key, value in wanted.items())
 
-    def holds(result: Result, kind: str) -> bool:
-        label = result.label is not None and result.label == results["reference.png"].label
-        return {
-            "same": same(result, "reference.png"),
-            "white": same(result, "on-white.png"),
-            "label": label and result.scale is not None and result.scale.windows == 1,
-            "label-or-error": label or result.error is not None,
-            "no-label": result.error is not None or result.verdict == "rejected",
-            "error": result.error is not None,
-        }[kind]
-
-    return len(expected), [name for name, kind in expected.items() if not holds(results[name], kind)]
+def scale_row(model: Model, name: str, images: Sequence[Pixels] | Sequence[Path], labels: Indices | None) -> list[str]:
+    """Stating the model's own mpp gives the same answers as assuming it, but for the scale check."""
+    unchecked, checked = (model.predict(images, mpp=mpp) for mpp in (model.card.mpp, None))
+    confident = [np.array([result.verdict == "confident" for result in results]) for results in (unchecked, checked)]
+    row = [name, f"{len(images):,}", *(f"{flags.mean():.1%}" for flags in confident)]
+    if labels is None:
+        return [*row, "", ""]
+    wrong = np.array([result.label != model.classes[label] for result, label in zip(checked, labels, strict=True)])
+    return [*row, *(f"{(flags & wrong).mean():.1%}" for flags in confident)]
 
 
 def cost_rows(model: Model, tiles: Pixels) -> Iterator[list[str]]:
@@ -137,17 +131,16 @@ def cost_rows(model: Model, tiles: Pixels) -> Iterator[list[str]]:
     if not rejection:
         return
     weights = read_probes(model.folder / rejection.probes.file) if rejection.probes else {}
-    for batch in (tiles[:1], tiles[:8], tiles[:64]):
+
+    def microseconds(batch: Pixels) -> float:
         features = {member: model.engine.run(batch, [member])[0]["features"] for member in weights}
-        images = [PreparedImage(number, "tile.png", model.prepare(tile)) for number, tile in enumerate(batch)]
-        scores = model.score(batch)
-        results = model.result_builder()(images, scores)
-        steps = [
-            lambda: reject(image_stats(batch), probe_scores(weights, features) if weights else None, rejection),  # noqa: B023
-            lambda: model.result_builder()(images, scores),  # noqa: B023
-            lambda: to_json(results),  # noqa: B023
-        ]
-        yield [str(len(batch)), *(f"{median_seconds(step, 0.3) / len(batch) * 1e6:.0f}" for step in steps)]
+
+        def test() -> object:
+            return reject(image_stats(batch), probe_scores(weights, features) if weights else None, rejection)
+
+        return median_seconds(test, 0.3) / len(batch) * 1e6
+
+    yield from ([str(count), f"{microseconds(tiles[:count]):.0f}"] for count in (1, 8, 32))
 
 
 @click.command(help=__doc__)
@@ -155,11 +148,11 @@ def cost_rows(model: Model, tiles: Pixels) -> Iterator[list[str]]:
 @model_option
 @registry_option
 @click.option("--other-lab", "labs", multiple=True, type=click.Path(exists=True, path_type=Path))
-@click.option("--awkward", type=click.Path(exists=True, path_type=Path))
-def main(data: Path, ref: str, registry: Path | None, labs: Sequence[Path], awkward: Path | None) -> None:
+@click.option("--tiles", "most", default=400, help="The most tiles of DATA to measure on.")
+def main(data: Path, ref: str, registry: Path | None, labs: Sequence[Path], most: int) -> None:
     model = Registry(registry).load(ref, "cpu")
     tiles, labels, _ = labelled_tiles(data, model.card, most=10_000)
-    unseen = ~were_seen(model.folder, exact_keys(tiles))
+    unseen = np.flatnonzero(~were_seen(model.folder, exact_keys(tiles)))[:most]
     tiles, labels = tiles[unseen], labels[unseen]
     precisions = ", ".join(served_precisions(model.card, model.device))
     print(f"{model.card.name}@{model.card.version} ({precisions}), {processor()}\n")
@@ -167,20 +160,24 @@ def main(data: Path, ref: str, registry: Path | None, labs: Sequence[Path], awkw
     header = ["Rule", "Accuracy", "Coverage", "Confident", "Right when confident", "Rejected", "ECE", "First alone"]
     print(table(header, answer_rows(model, tiles, labels)), end="\n\n")
 
+    if model.card.mpp:
+        marked = ~image_stats(tiles).blank
+        sample, classes = tiles[marked][: 2 * CROPS], labels[marked][: 2 * CROPS]
+        rows = [scale_row(model, f"{f:g} x its mpp", at_scale(sample, classes, f), classes) for f in (1, 0.5, 2, 4)]
+        rows += [scale_row(model, lab.name, find_images(lab), None) for lab in labs]
+        header = ["Images", "Count", "Confident, unchecked", "Checked", "Confident and wrong, unchecked", "Checked"]
+        print(table(header, rows), end="\n\n")
+
     tissue = tiles[image_stats(tiles).marks > 0.3][:CROPS]
     foreign = {name: crops(files, model.card.tile_size) for name, files in PICTURES.items()}
-    sets = [*foreign.items(), ("All of those", [crop for found in foreign.values() for crop in found]), *spoilt(tissue)]
+    sets = [*foreign.items(), *spoilt(tissue)]
     sets += [("Colour photographs, in a tile's colours", in_these_colours(foreign["Colour photographs"], tissue))]
+    sets += [("Should pass: tissue, faded to 35%", list((245 + 0.35 * (tissue - 245.0)).astype(np.uint8)))]
     rows = [rejection_row(model, name, images) for name, images in sets]
-    rows += [rejection_row(model, f"H&E, which should pass: {lab.name}", find_images(lab)) for lab in labs]
+    rows += [rejection_row(model, f"Should pass: {lab.name}", find_images(lab)) for lab in labs]
     print(table(["Images", "Count", "Rejected", "With the cascade"], rows), end="\n\n")
 
-    print(table(["Tiles a call", "Rejection, µs a tile", "Results", "JSON"], cost_rows(model, tiles)), end="\n\n")
-    size = sum((model.folder / name).stat().st_size for name in (model.card.trust.files if model.card.trust else []))
-    print(f"The probes take {size / 1000:,.0f} kB.")
-    if awkward:
-        count, wrong = unexpected(model, awkward)
-        print(f"{count - len(wrong)} of {count} awkward files give their expected result.", *wrong)
+    print(table(["Tiles a call", "Rejection, µs a tile"], cost_rows(model, tiles)))
 
 
 if __name__ == "__main__":
