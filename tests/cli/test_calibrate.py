@@ -1,11 +1,17 @@
 import pytest
 from click.testing import CliRunner
 
+from histovote.calibration import recalibrate
 from histovote.cli.main import main
 from histovote.data.duplicates.hashes import write_seen
 from histovote.registry import Registry
 from histovote.registry import registry as registry_module
 from tests.synthetic import make_tile, make_tiles, write_dataset, write_version
+
+
+@pytest.fixture(autouse=True)
+def _few_passes(monkeypatch):
+    monkeypatch.setattr(recalibrate, "PASSES", 200)
 
 
 def calibrate(registry, data, *arguments):

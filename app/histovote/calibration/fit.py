@@ -14,13 +14,14 @@ from histovote.errors import InputError
 from histovote.imaging.stain import normalise
 from histovote.model.card import Card
 from histovote.model.model import Model
-from histovote.model.ood.image_stats import ImageStats, image_stats
+from histovote.model.ood.image_stats import image_stats
 from histovote.model.ood.rejection import reject
 from histovote.model.scores import Scores, find_abstentions
 from histovote.model.trust import Calibration, Probes, Rejection, Trust
 from histovote.model.verdicts import calibrated
 from histovote.names import FUSION_RULES, FusionRule
 from histovote.progress import Advance, ignore
+from histovote.runtime.rows import join
 
 
 def fit_trust(
@@ -54,7 +55,7 @@ def fit_trust(
     def features(batch: Pixels) -> dict[int, Floats]:
         return {member: output["features"] for member, output in enumerate(run(batch)) if "features" in output}
 
-    stats = ImageStats.join([image_stats(batch) for batch in in_batches(tiles)])
+    stats = join([image_stats(batch) for batch in in_batches(tiles)])
     rejection, scale = fit_ood(
         features, tiles, labels, stats, folder, has_mpp=card.mpp is not None, seed=seed, passes=passes
     )

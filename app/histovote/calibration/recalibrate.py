@@ -69,7 +69,9 @@ def recalibrate(
         fit, test, split_notes = _split(data, tiles, needed, seed)
 
         advance = progress.step(_FITTING, _passes(len(fit)), "tiles and copies")
-        trust = fit_trust(model, tiles.view(fit), data.labels[fit], draft, coverage, seed, progress=advance)
+        trust = fit_trust(
+            model, tiles.view(fit), data.labels[fit], draft, coverage, seed, passes=PASSES, progress=advance
+        )
         write_seen(draft, tiles.view(fit))
         notes += [f"Calibrated on {len(fit):,} tiles.", *split_notes, *shortfalls(trust, card, data.labels[fit])]
         origin = {

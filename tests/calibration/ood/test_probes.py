@@ -27,7 +27,7 @@ def colours(tiles):
 
 def fitted(features, folder, **options):
     tiles, labels = make_tiles(60, ["tumor"])
-    return fit_ood(features, tiles, labels, image_stats(tiles), folder, **{"has_mpp": True} | options)
+    return fit_ood(features, tiles, labels, image_stats(tiles), folder, **{"has_mpp": True, "passes": 900} | options)
 
 
 @pytest.fixture(scope="module")

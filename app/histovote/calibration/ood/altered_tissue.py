@@ -17,8 +17,9 @@ _MOST_REPEATS = 4.5
 def rescaled(tile: Pixels, others: Pixels, factor: float, rng: Generator) -> Pixels:
     """The tissue at `factor` times its mpp, in a tile of the same size.
 
-    A wider field is filled with mirror images or with `others` of its class, and a narrower one is enlarged and so is
-    soft. Neither may tell a probe the scale, so copies at every scale are pieced together, softened and sharpened.
+    A wider field is filled with mirror images of the tile, or with `others` of its class. A narrower one is
+    enlarged, and so is soft. Neither may tell a probe the scale, so copies at every scale are pieced together,
+    softened and sharpened at random.
     """
     side = len(tile)
     repeats = max(factor, 1 if rng.random() < 0.4 else _MOST_REPEATS ** rng.random())

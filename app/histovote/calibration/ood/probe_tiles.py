@@ -19,6 +19,7 @@ SCALES = ((0.85, 1.2), (0.4, 0.6), (1.75, 2.4), (3.0, 4.5))
 _UNALTERED, _FADED, _OUTLIER = -1, -2, -3
 _ROUND = (_UNALTERED, _FADED, 0, 0, 1, 2, 3, _OUTLIER, _OUTLIER)
 _MIN_ROUNDS = 60
+_USES = 3
 _MOSAIC_TILES = 5
 _BATCH = 64
 
@@ -76,8 +77,8 @@ class ProbeTiles:
 
 
 def count_probe_tiles(usable: int, passes: int) -> int:
-    """How many tiles are made from this many real ones. A few real tiles are each used several times."""
-    return len(_ROUND) * min(passes // len(_ROUND), max(usable, _MIN_ROUNDS))
+    """How many tiles are made from this many real ones. Each is used several times, where `passes` allows."""
+    return len(_ROUND) * min(passes // len(_ROUND), max(_USES * usable, _MIN_ROUNDS))
 
 
 def plan_probe_tiles(tiles: Rows, labels: Indices, usable: Indices, passes: int, seed: int) -> ProbeTiles:

@@ -4,14 +4,13 @@ They come from a sparse grid of lines, so they cost microseconds. Cards hold lim
 are part of card format 1.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Self
 
 import numpy as np
 
 from histovote.arrays import Flags, Floats, Indices, Pixels
+from histovote.runtime.rows import join
 
 LINES = 10
 """How many rows are read, and as many columns."""
@@ -62,15 +61,11 @@ class ImageStats:
     faded: Flags
     """Pink or purple on average, with no dark pixel."""
 
-    @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
-        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
-
 
 def image_stats(tiles: Pixels) -> ImageStats:
     if len(tiles) <= _CHUNK:
         return _chunk_stats(tiles)
-    return ImageStats.join([_chunk_stats(tiles[start : start + _CHUNK]) for start in range(0, len(tiles), _CHUNK)])
+    return join([_chunk_stats(tiles[start : start + _CHUNK]) for start in range(0, len(tiles), _CHUNK)])
 
 
 @lru_cache(maxsize=16)

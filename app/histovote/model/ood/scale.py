@@ -15,6 +15,6 @@ def wrong_scale(
 
     `features` are those of every probed member, or of the first alone where the cascade stopped at it.
     """
-    alone = len(features) < len(weights) and probes.first_limit is not None
-    wrong: Flags = ~stats.blank & (probe_scores(weights, features) > (probes.first_limit if alone else probes.limit))
+    limit = probes.first_limit if len(features) < len(weights) and probes.first_limit is not None else probes.limit
+    wrong: Flags = ~stats.blank & (probe_scores(weights, features) > limit)
     return wrong
