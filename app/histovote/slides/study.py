@@ -105,7 +105,7 @@ def read_patients(file: Path) -> dict[str, str]:
     patients: dict[str, str] = {}
     spellings: dict[str, str] = {}
     for number, row in table.records():
-        slide, patient = row["slide"], normalize("NFC", row["patient"])
+        slide, patient = row["slide"], normalize("NFKC", row["patient"])
         for column, value in row.items():
             if not value or value.upper() in MISSING:
                 raise table.error(number, f"the {column} is missing. Fill it in, or delete the line.")
@@ -151,7 +151,7 @@ def assign_patients(patients: Mapping[str, str], paths: Mapping[str, str]) -> tu
 
 def _parts(path: str) -> list[str]:
     """The file's name, and then its folders from the inside out."""
-    return list(reversed(PurePosixPath(normalize("NFC", path).casefold().replace("\\", "/")).parts)) or [""]
+    return list(reversed(PurePosixPath(normalize("NFKC", path).casefold().replace("\\", "/")).parts)) or [""]
 
 
 def _common(one: Sequence[str], other: Sequence[str]) -> int:
