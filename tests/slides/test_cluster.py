@@ -92,6 +92,7 @@ def test_a_slide_that_kills_every_worker_fails_alone(tmp_path, slides, registry,
         def setup(self, worker):
             self.worker = worker
 
+    write_svs(slides / "broken.svs", mosaic()[0])  # Or it would fail before it reached a worker.
     client.register_plugin(Poison(), name="poison")
     try:
         results = scan_slides(

@@ -1,16 +1,14 @@
 """A cohort: naming its slides, skipping those that are done, scanning the rest, and the tables of them all."""
 
-import logging
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from histovote.errors import InputError, ModelError, UsageError
+from histovote.errors import InputError, ModelError
 from histovote.model.card import Card
 from histovote.model.model import Model
 from histovote.model.results import Identity
@@ -21,20 +19,16 @@ from histovote.slides.annotations import annotation_files, read_regions
 from histovote.slides.cluster import run_jobs
 from histovote.slides.identity import SlideFile, name_slides, printable
 from histovote.slides.outputs import folder
-from histovote.slides.outputs.cohort_tables import write_tables
+from histovote.slides.outputs.cohort_state import named_slides, refresh_tables, scenes_to_scan, update_study
 from histovote.slides.outputs.summary import Failure, Summary
-from histovote.slides.readers.find import Place, Scene, find_scenes, find_slides
+from histovote.slides.readers.find import Place, Scene, find_slides
 from histovote.slides.scan import Job, scan, scan_settings
-from histovote.slides.study import Study, assign_patients, parse_ratio, read_patients
 from histovote.slides.tiling import Tiling
 from histovote.slides.tissue import MIN_TISSUE
 
 if TYPE_CHECKING:
     from distributed.deploy.cluster import Cluster
 
-STUDY = "cohort.study.json"
-
-_log = logging.getLogger(__name__)
 _loading = threading.Lock()
 
 
@@ -80,12 +74,13 @@ def scan_slides(
     paths, out = find_slides(slides), Path(out).absolute()
     if region is not None and not Path(region).is_dir():
         read_regions(Path(region))  # One message for a bad file, not one for each slide.
-    scenes, earlier = _list_scenes(paths, out)
+    scenes, earlier = scenes_to_scan(paths, out)
     region_of = annotation_files(Path(region).absolute(), list(scenes)) if region is not None else lambda _: None
     names = dict(zip(scenes, name_slides(list(scenes), earlier), strict=True))
     known = {name: file.path for name, file in earlier.items()} | {names[each]: printable(each.path) for each in scenes}
-    _update_study(out, patients, [ratios] if isinstance(ratios, str) else ratios, card.classes, known)
+    update_study(out, patients, [ratios] if isinstance(ratios, str) else ratios, card.classes, known)
     results: dict[Scene, SlideResult] = {}
+    from_workers: dict[str, Summary] = {}
 
     def record(scene: Scene, outcome: Summary | InputError, status: Literal["scanned", "skipped"] = "scanned") -> None:
         if isinstance(outcome, InputError):
@@ -95,6 +90,8 @@ def scan_slides(
             results[scene] = SlideResult(scene.path, names[scene], "failed", None, outcome, scene.number)
         else:
             results[scene] = SlideResult(scene.path, names[scene], status, outcome, None, scene.number)
+            if scheduler:
+                from_workers[names[scene]] = outcome
         if report:
             report(results[scene])
 
@@ -111,7 +108,7 @@ def scan_slides(
         return []
 
     with ExitStack() as stack:
-        stack.callback(_write_tables, out, results if scheduler else {})
+        stack.callback(refresh_tables, out, from_workers)
         shown = progress if isinstance(progress, Progress) else stack.enter_context(Progress(quiet=not progress))
         jobs = [job for scene in scenes for job in plan(scene)]
         if scheduler:
@@ -127,7 +124,7 @@ def scan_slides(
             for job, outcome in stack.enter_context(closing(run_jobs(task, jobs, scheduler))):
                 if isinstance(outcome, InputError) and outcome.code == "name_taken":
                     # A run beside this one had another slide of this name.
-                    (names[job.scene],) = name_slides([job.scene], _earlier(out) | {job.name: SlideFile(path="")})
+                    (names[job.scene],) = name_slides([job.scene], named_slides(out) | {job.name: SlideFile(path="")})
                     renamed += plan(job.scene)
                 else:
                     shown.advance(bool(scheduler))
@@ -145,72 +142,6 @@ def _identify(model: str | Model, registry: Place | None) -> tuple[Version, Card
         card, digest = model.card, model.digest
         version = Version(card.name, card.version, model.folder)
     return version, card, Identity(name=card.name, version=card.version, digest=digest)
-
-
-def _earlier(out: Path) -> dict[str, SlideFile]:
-    """The slides that have a name in the folder. One that failed, and is gone, is forgotten."""
-    with folder.locked(out):
-        earlier = {name: each.slide for name, each in folder.read_records(out, folder.SUMMARY, Summary).items()}
-        for name, failure in folder.read_records(out, folder.ERROR, Failure).items():
-            if name not in earlier and not Path(failure.slide.path).exists():
-                (out / (name + folder.ERROR)).unlink()
-            else:
-                earlier.setdefault(name, failure.slide)
-    return earlier
-
-
-def _list_scenes(paths: Sequence[Path], out: Path) -> tuple[dict[Scene, InputError | None], dict[str, SlideFile]]:
-    """Each scene, with the error of a slide that can't be opened, and the slides that have a name in the folder."""
-    earlier = _earlier(out)
-    names_of = defaultdict(list)
-    for name, file in earlier.items():
-        names_of[file.path].append(name)
-    scenes: dict[Scene, InputError | None] = {}
-    for path in paths:
-        before = {name: Scene(path, earlier[name].scene) for name in names_of[printable(path)]}
-        try:
-            scenes |= dict.fromkeys(find_scenes(path))
-        except InputError as error:
-            scenes |= dict.fromkeys(before.values() or [Scene(path)], InputError(error.code, error.message))
-        # The result of a scene that the file no longer has would count its tissue twice.
-        for name in [name for name, scene in before.items() if scene not in scenes]:
-            with folder.locked(out):
-                folder.remove(out, name)
-            del earlier[name]
-    return scenes, earlier
-
-
-def _update_study(
-    out: Path, table: Place | None, ratios: Sequence[str], classes: Sequence[str], paths: Mapping[str, str]
-) -> None:
-    """Check the patients and ratios before any scan, and keep them in place of the folder's earlier ones."""
-    changes: dict[str, object] = {}
-    if ratios:
-        changes["ratios"] = parsed = [parse_ratio(text, classes) for text in ratios]
-        if len({ratio.name for ratio in parsed}) < len(parsed):
-            raise UsageError("bad_ratio", "Two ratios have the same name.")
-    if table is not None:
-        changes["patients"] = patients = read_patients(Path(table))
-        assigned, problems = assign_patients(patients, paths)
-        if problems or not assigned:
-            cause = problems[0] if problems else f"none of its slides, such as {next(iter(patients))}, is in this run."
-            raise InputError("bad_csv", f"In {table}, {cause}")
-    if changes:
-        with folder.locked(out):
-            study = folder.read_record(out / STUDY, Study) or Study()
-            folder.write_record(out / STUDY, study.model_copy(update=changes))
-
-
-def _write_tables(out: Path, from_workers: Mapping[Scene, SlideResult]) -> None:
-    with folder.locked(out):
-        summaries = folder.read_records(out, folder.SUMMARY, Summary)
-        failures = folder.read_records(out, folder.ERROR, Failure)
-        # A network file system may be slow to show what workers wrote.
-        fresh = {each.name: each.summary for each in from_workers.values() if each.summary}
-        failures = {name: failure for name, failure in failures.items() if name not in fresh}
-        study = folder.read_record(out / STUDY, Study) or Study()
-        for warning in write_tables(out, summaries | fresh, failures, study):
-            _log.warning(warning)
 
 
 def _reuse(job: Job) -> Summary | None:
