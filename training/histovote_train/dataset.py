@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Indices
-from histovote.calibration.fit import supported_coverage, tiles_needed
+from histovote.calibration.conformal import supported_coverage, tiles_needed
 from histovote.data.splits.partition import Split
 from histovote.data.tile_store import DiskArray, in_batches
 from histovote.imaging.stain import StainTarget, normalise

@@ -179,7 +179,8 @@ def _adapt(
 
 def _run(model: Model, tiles: DiskArray, views: int, work: Path, advance: Advance) -> tuple[Floats, list[DiskArray]]:
     """Every view's `[M,C]` probabilities, and each member's features: its log probabilities, if it has no others."""
-    probabilities, widths, stain = [], [], model.card.stain
+    probabilities, stain = [], model.card.stain
+    widths: list[int] = []
 
     def features_of(batch: Pixels) -> Floats:
         outputs = model.engine.run(normalise(batch, stain) if stain else batch)
@@ -189,7 +190,7 @@ def _run(model: Model, tiles: DiskArray, views: int, work: Path, advance: Advanc
         advance(len(batch))
         return np.hstack(features)
 
-    joined = DiskArray.write(work / "features.npy", map(features_of, in_views(tiles, views)))
+    joined = DiskArray.write(work / "features.npy", map(features_of, in_views(tiles, views, recolour=False)))
     return np.concatenate(probabilities), [
         DiskArray.write(work / f"features-{member}.npy", (batch[:, end - width : end] for batch in in_batches(joined)))
         for member, (width, end) in enumerate(zip(widths, np.cumsum(widths), strict=True))

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from histovote.arrays import Floats, Indices
-from histovote.calibration.fit import fit_calibration, fit_threshold
+from histovote.calibration.conformal import fit_threshold
+from histovote.calibration.fit import fit_calibration
 from histovote.data.tile_store import DiskArray
 from histovote.heads.folds import in_steps
 from histovote.model.model import Model

@@ -19,7 +19,7 @@ from histovote.model.fusion import FLOOR, floored_log, softmax
 
 _ANCHORS = 384
 _PENALTY = 0.02
-_SHARPNESS = 1.5
+_SHARPNESS = 1
 """The kernel of two of the tiles, at their usual distance, is exp(-this)."""
 
 _NEW_CLASS = np.float32(np.log(1e-4))
@@ -38,11 +38,13 @@ class Correction:
     """How many classes the member had before."""
 
     def append_to(self, model: onnx.ModelProto, step: int) -> None:
-        """Make `model` give the corrected probabilities. Its class maps would no longer match them, so they go."""
+        """Make `model` give the corrected probabilities. Class maps don't change, and a new class's is flat."""
         graph, prefix, classes = model.graph, _prefix(step), self.weights.shape[1]
+        outputs = {output.name: output for output in graph.output}
+        renamed = {"probabilities": f"{prefix}before", "class_maps": f"{prefix}maps"}
         for node in graph.node:
             for names in (node.input, node.output):
-                names[:] = [f"{prefix}before" if name == "probabilities" else name for name in names]
+                names[:] = [renamed.get(name, name) for name in names]
 
         def add(operator: str, *inputs: str | np.ndarray | np.generic, **settings: int) -> str:
             name, names = f"{prefix}{len(graph.node)}", []
@@ -54,19 +56,22 @@ class Correction:
             return name
 
         logs = add("Log", add("Max", f"{prefix}before", FLOOR))
-        has_features = any(output.name == "features" for output in graph.output)
-        x = add("Mul", add("Sub", "features" if has_features else logs, self.centre), self.scale)
+        x = add("Mul", add("Sub", "features" if "features" in outputs else logs, self.centre), self.scale)
         products = add("MatMul", x, add("Cast", 2 * self.anchors.T.astype(np.float16), to=TensorProto.FLOAT))
         length = add("MatMul", add("Mul", x, x), np.ones((len(self.centre), 1), np.float32))
         kernel = add("Exp", add("Sub", add("Sub", products, length), np.square(self.anchors).sum(1)))
-        widened = add("MatMul", logs, np.eye(self.known, classes, dtype=np.float32))
-        prior = add("Add", widened, _prior(np.ones((1, self.known), np.float32), classes))
+        widening = np.eye(self.known, classes, dtype=np.float32)
+        prior = add("Add", add("MatMul", logs, widening), _prior(np.ones((1, self.known), np.float32), classes))
         add("Softmax", add("Add", prior, add("MatMul", kernel, self.weights)))
         graph.node[-1].output[0] = "probabilities"
+        if "class_maps" in outputs:
+            add("MatMul", f"{prefix}maps", widening)
+            graph.node[-1].output[0], graph.node[-1].name = "class_maps", f"maps{step}"
 
-        kept = [output for output in graph.output if output.name not in ("probabilities", "class_maps")]
-        del graph.output[:], graph.value_info[:]
-        graph.output.extend([_floats("probabilities", classes), *kept])
+        del graph.value_info[:]
+        for name in renamed.keys() & outputs.keys():
+            for last in outputs[name].type.tensor_type.shape.dim[-1:]:
+                last.dim_value = classes
 
 
 def fit_correction(
@@ -116,5 +121,5 @@ def _prefix(step: int) -> str:
     return f"adaptation{step}/"
 
 
-def _floats(name: str, width: int | None = None) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, width])
+def _floats(name: str) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, [None, None])

@@ -24,7 +24,7 @@ from histovote.runtime.threads import spread
 MIN_INPUT_SIZE = 128
 
 
-class Embedder:
+class CachedEmbedder:
     """The encoder's files are put into the `draft` version's folder, and run from there."""
 
     def __init__(
@@ -51,9 +51,8 @@ class Embedder:
         found = self._engine.run(self_test_tiles(self.input_size)[:1], None, ["pooled", "embedding", "feature_map"])[0]
         self.output = "pooled" if "pooled" in found else "embedding"
         """The encoder's output that the head takes."""
-        vector = found[self.output]
-        self.has_map = "feature_map" in found and _averages_to(found["feature_map"], vector)
-        """Whether `feature_map` shows where in the tile each part of that output comes from."""
+        self.has_map = "feature_map" in found and _averages_to(found["feature_map"], found[self.output])
+        """Whether `feature_map` shows where in the tile that output comes from."""
 
     def embed(self, tiles: Pixels) -> Floats:
         return self._cache.get(tiles, self._compute)
@@ -90,4 +89,4 @@ class Embedder:
 
 def _averages_to(feature_map: Floats, vector: Floats) -> bool:
     mean = feature_map.mean((1, 2))
-    return mean.shape == vector.shape and bool(np.abs(mean - vector).max() <= 1e-3 * np.abs(vector).max())
+    return mean.shape == vector.shape and bool(np.abs(mean - vector).max() <= 1e-2 * np.abs(vector).max())

@@ -49,6 +49,10 @@ class LinearHead:
         logits = np.tensordot(self.scaler(embeddings), self.weights, 1) + self.bias
         return softmax(logits[np.arange(len(logits)), fits])
 
+    def times(self, factors: Floats) -> "LinearHead":
+        """With each fit's logits multiplied by its factor."""
+        return LinearHead(self.scaler, self.weights * factors[:, None], self.bias * factors[:, None])
+
     def graph(self, source: str, with_maps: bool) -> onnx.ModelProto:
         """The last fit, on the encoder's output `source`. Its `features` are the scaled embedding."""
         width, _, classes = self.weights.shape
@@ -63,13 +67,13 @@ class LinearHead:
             helper.make_node("Softmax", ["logits"], ["probabilities"]),
         ]
         if with_maps:
-            # An input with a default is optional: the large feature map is fed only when class maps are wanted.
+            mean, kernel = self.scaler.mean, self.weights[:, -1] / self.scaler.deviation[:, None]
             inputs["feature_map"], outputs["class_maps"] = ["M", "h", "w", width], ["M", "h", "w", classes]
-            constants["feature_map"] = self.scaler.mean[None, None, None]
+            # An input with a default is optional: the large feature map is fed only when class maps are wanted.
+            constants |= {"feature_map": mean[None, None, None], "kernel": kernel, "usual": mean @ kernel}
             nodes += [
-                helper.make_node("Sub", ["feature_map", "mean"], ["centred_map"]),
-                helper.make_node("Div", ["centred_map", "deviation"], ["scaled_map"]),
-                helper.make_node("MatMul", ["scaled_map", "weights"], ["class_maps"]),
+                helper.make_node("MatMul", ["feature_map", "kernel"], ["weighted"]),
+                helper.make_node("Sub", ["weighted", "usual"], ["class_maps"]),
             ]
         ends = [
             [helper.make_tensor_value_info(n, TensorProto.FLOAT, s) for n, s in e.items()] for e in (inputs, outputs)
@@ -91,4 +95,4 @@ def fit_head(
     components = DiskArray.write(scratch, with_ones)
     weights = folds.training_weights(labels).repeat(views, axis=0) / np.float32(views)
     coefficients = fit_logistic(components, labels.repeat(views), weights, classes, penalty)
-    return LinearHead(scaler, np.tensordot(basis, coefficients[:-1], 1), coefficients[-1])
+    return LinearHead(scaler, np.tensordot(basis, coefficients[:-1], 1).astype(np.float32), coefficients[-1])

@@ -3,7 +3,8 @@
 import numpy as np
 
 from histovote.arrays import Indices
-from histovote.calibration.fit import fit_calibration, tiles_needed
+from histovote.calibration.conformal import tiles_needed
+from histovote.calibration.fit import fit_calibration
 from histovote.evaluation.predictions import Predictions
 from histovote.evaluation.scoring import predictions_from_scores
 from histovote.heads.folds import Folds

@@ -1,8 +1,11 @@
 """The `default` recipe: embed the tiles once, fit a head on each encoder, and calibrate by cross-validation."""
 
+import operator
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -14,51 +17,60 @@ from histovote.data.duplicates.hashes import write_seen_keys
 from histovote.data.groups import numbered
 from histovote.data.labelled import LabelledTiles
 from histovote.data.splits.partition import Split
-from histovote.data.tile_store import in_batches
+from histovote.data.tile_store import DiskArray, in_batches
 from histovote.errors import InputError
 from histovote.evaluation.scoring import predictions_from_scores
-from histovote.heads.embedder import Embedder
+from histovote.heads.embedder import CachedEmbedder
 from histovote.heads.folds import Folds, assign_folds, in_steps
 from histovote.heads.linear import LinearHead, Scaler, fit_head
+from histovote.heads.members import measure_gate, write_member
 from histovote.heads.report import fold_notes, out_of_fold_predictions
 from histovote.heads.settings import HeadsRecipe
 from histovote.heads.views import count_views
-from histovote.model.card import Gate, Graph, Member
+from histovote.heads.weighing import fit_weights
+from histovote.model.card import Gate
 from histovote.model.ood.image_stats import image_stats
 from histovote.model.ood.rejection import probe_scores, read_probes, reject
 from histovote.model.scores import Scores
-from histovote.names import DeviceChoice, Precision
+from histovote.names import DeviceChoice
 from histovote.progress import Progress
 from histovote.registry.encoder import StoredEncoder
 from histovote.runtime.rows import join, take
 from histovote.runtime.threads import spread
 from histovote.training.dataset import READING_COSTS, Dataset, fit_stain, store_dataset
-from histovote.training.gate import passes
 from histovote.training.pipeline import Assembled, Job, Trained, draft_card, run_job
 from histovote.training.work_folder import work_folder
 
 _MOST_IMAGES = 2400
-_PASSES = 800
+_PASSES = 600
 """The synthetic tiles that rejection and the scale check are fitted on."""
 
 _GATE_TILES = 500
 
-_EMBEDDING, _REJECTION, _FITTING, _REPORTING = "Embedding", "Fitting rejection", "Fitting heads", "Writing the results"
+_EMBEDDING, _REJECTION, _FITTING, _REPORTING = (
+    "Embedding",
+    "Fitting heads and rejection",
+    "Cross-validating",
+    "Writing the results",
+)
 
 
 def train_heads(data: LabelledTiles, recipe: HeadsRecipe, job: Job, device: DeviceChoice = "auto") -> Trained:
     encoders = [job.registry.encoders.get(name) for name in recipe.encoders]
     quick = all(encoder.bundled for encoder in encoders)
     views = recipe.views or (count_views(len(data), _MOST_IMAGES) if quick else 1)
+    gated = [each for each in encoders if "int8" in each.record.graphs and not (each.bundled or job.measures)]
     # Rough milliseconds of one core.
     each = sum(7 if encoder.bundled else 200 for encoder in encoders)
+    fit = len(encoders) * (200 + len(data) * views)
     plan = {step: cost * len(data) for step, cost in READING_COSTS.items()} | {
         _EMBEDDING: each * len(data) * views,
-        _REJECTION: (each + 3) * _PASSES + len(data),
-        _FITTING: len(encoders) * job.runs * (1500 + len(data) * views),
-        _REPORTING: 5000 + len(data),
+        _REJECTION: (each + 8) * _PASSES + len(data) + fit,
+        _FITTING: (job.runs - 1) * fit,
+        **{_gate_step(encoder): 100 * min(len(data), _GATE_TILES) for encoder in gated},
+        _REPORTING: 2500 + len(data),
     }
-    with work_folder(job.registry, job.name) as work, Progress(plan) as progress:
+    with work_folder(job.registry, job.name) as work, Progress(plan) as progress, threadpool_limits(1):
         dataset = store_dataset(data, recipe, work, progress)
         _check_classes(dataset)
         trainer = _Trainer(job, dataset, recipe, encoders, views, work, progress, device)
@@ -96,7 +108,7 @@ class _Trainer:
         self.stain = fit_stain(dataset, recipe, np.arange(len(dataset.data)))
         advance = progress.step(_EMBEDDING, len(dataset.data) * views * len(encoders), "embeddings")
         self.open = partial(
-            Embedder,
+            CachedEmbedder,
             draft=self.folder,
             registry_root=job.registry.root,
             tile_size=dataset.tile_size,
@@ -117,18 +129,18 @@ class _Trainer:
         copies = dataset.summary.copies[rows] if wanted.leak_guard else rows
         folds = assign_folds(labels, copies, groups, wanted.folds, recipe.seed)
         own = [each.view((rows[:, None] * self.views + np.arange(self.views)).ravel()) for each in self.embeddings]
+        classes, scratch = len(data.classes), (self.work / f"components-{number}.npy" for number in range(len(own)))
+        steps: list[Callable[[], Any]] = [
+            partial(fit_head, each, labels, folds, classes, recipe.penalty, next(scratch)) for each in own
+        ]
         if not run:
-            self._fit_rejection(rows, [Scaler.fit(each) for each in own], recipe.seed)
-            self.progress.step(_FITTING, self.job.runs * len(own), "heads")
-
-        def fit(member: int) -> LinearHead:
-            scratch = self.work / f"components-{member}.npy"
-            head = fit_head(own[member], labels, folds, len(data.classes), recipe.penalty, scratch)
-            self.progress.advance()
-            return head
-
-        with threadpool_limits(1):
-            heads = spread(fit, range(len(own)))
+            steps.insert(0, partial(self._fit_rejection, rows, own, recipe.seed))
+        elif run == 1:
+            self.progress.step(_FITTING, self.job.runs - 1, "runs")
+        heads: list[LinearHead] = spread(operator.call, steps)[-len(own) :]
+        self.progress.advance(bool(run))
+        weights = fit_weights(self._scores(heads, rows, folds.of_tile).members, labels, folds)
+        heads = [head.times(factors) for head, factors in zip(heads, weights.T, strict=True)]
         scores = self._scores(heads, rows, folds.of_tile)
         trust = fit_calibration(
             scores.members,
@@ -139,7 +151,10 @@ class _Trainer:
             scale=self.scale,
             rejected=scores.rejections > 0,
         )
-        members = [self._member(number, head, rows, folds) for number, head in enumerate(heads)]
+        members = [
+            write_member(self.folder, self.embedders[n], head, self._gate(n, head, rows, folds))
+            for n, head in enumerate(heads)
+        ]
         card = draft_card(self.job.name, dataset, recipe, split, members, self.stain)
         card = card.model_copy(update={"trust": trust})
         notes = [*split.notes, *shortfalls(trust, card, labels)]
@@ -156,13 +171,14 @@ class _Trainer:
         predictions = out_of_fold_predictions(card, dataset, rows, scores, folds, groups is not None)
         return Assembled(self.folder, card, predictions, [*notes, *fold_notes(folds, card.classes)])
 
-    def _fit_rejection(self, rows: Indices, scalers: list[Scaler], seed: int) -> None:
+    def _fit_rejection(self, rows: Indices, embeddings: list[DiskArray], seed: int) -> None:
         """Once, on the first run's training tiles, and then find which of all tiles it rejects."""
         tiles, advance = self.dataset.tiles, self.progress.step(_REJECTION, _PASSES)
+        scalers = [Scaler.fit(each) for each in embeddings]
 
         def features(batch: Pixels) -> dict[int, Floats]:
             found = {number: scalers[number](each.embed(batch)) for number, each in enumerate(self.embedders)}
-            advance(len(batch))
+            advance(len(batch) if len(batch) > 1 else 0)
             return found
 
         stats = join([image_stats(batch) for batch in in_batches(tiles)])
@@ -196,33 +212,16 @@ class _Trainer:
         ]
         return Scores(np.concatenate(members), self.rejections[rows], self.blank[rows], np.zeros(len(rows), np.bool_))
 
-    def _member(self, number: int, head: LinearHead, rows: Indices, folds: Folds) -> Member:
-        embedder = self.embedders[number]
-        encoder, file = embedder.encoder, f"{embedder.encoder.name}.head.onnx"
-        (self.folder / file).write_bytes(head.graph(embedder.output, embedder.has_map).SerializeToString())
-        gates: dict[Precision, Gate | None] = dict.fromkeys(embedder.files)
-        if "int8" in gates and embedder.precision != "int8" and not self.job.measures:
-            gates["int8"] = self._gate(number, head, rows, folds)
-        return Member(
-            name=encoder.name,
-            graphs={
-                precision: Graph(file=file, encoder_file=embedder.files[precision], gate=gate)
-                for precision, gate in gates.items()
-                if gate is None or passes(gate)
-            },
-            description=f"A linear head on {len(head.weights):,} features",
-            encoder=encoder.for_card().model_copy(update={"input_size": embedder.input_size}),
-        )
-
-    def _gate(self, member: int, head: LinearHead, rows: Indices, folds: Folds) -> Gate:
-        """How the head's out-of-fold labels change when the encoder runs in int8."""
-        chosen = evenly(len(rows), _GATE_TILES)
-        tested, fits, encoder = rows[chosen], folds.of_tile[chosen], self.embedders[member].encoder
-        advance = self.progress.step(f"Checking {encoder.name} in int8", len(tested))
-        cheap = self.open(encoder, precision="int8").store(
-            self.dataset.tiles.view(tested), 1, self.work / "int8.npy", advance
-        )
-        exact, found = (head.probabilities(x, fits).argmax(1) for x in (self._embedded(member, tested), cheap[:]))
+    def _gate(self, member: int, head: LinearHead, rows: Indices, folds: Folds) -> Gate | None:
+        embedder, chosen = self.embedders[member], evenly(len(rows), _GATE_TILES)
+        if "int8" not in embedder.files or embedder.precision == "int8" or self.job.measures:
+            return None
+        tested, advance = rows[chosen], self.progress.step(_gate_step(embedder.encoder), len(chosen))
+        cheap = self.open(embedder.encoder, precision="int8")
+        found = cheap.store(self.dataset.tiles.view(tested), 1, self.work / "int8.npy", advance)[:]
         labels = self.dataset.data.labels[tested]
-        change = float(np.mean(found == labels) - np.mean(exact == labels))
-        return Gate(agreement=float(np.mean(found == exact)), accuracy_change=change, tiles=len(tested))
+        return measure_gate(head, self._embedded(member, tested), found, folds.of_tile[chosen], labels)
+
+
+def _gate_step(encoder: StoredEncoder) -> str:
+    return f"Checking {encoder.name} in int8"

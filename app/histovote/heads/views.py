@@ -16,10 +16,10 @@ _QUARTER_TURNS = (0, 2, 1, 3, 2, 0, 3, 1)
 _DENSITIES = -np.log((np.arange(256, dtype=np.float32) + 1) / 256)
 
 
-def altered(tile: Pixels, view: int) -> Pixels:
+def altered(tile: Pixels, view: int, recolour: bool = True) -> Pixels:
     """View 0 is the tile. Odd views are mirrored, and later even ones recoloured. Only the pixels seed the chance."""
     turned = np.rot90(tile.transpose(1, 0, 2) if view % 2 else tile, _QUARTER_TURNS[view])
-    if view % 2 or not view:
+    if view % 2 or not view or not recolour:
         return np.ascontiguousarray(turned)
     rng = np.random.default_rng([zlib.crc32(tile.tobytes()), view])
     # Mixing the channels' optical densities changes each stain's hue, and scaling them its strength.
@@ -33,9 +33,13 @@ def count_views(tiles: int, most_images: int) -> int:
     return min(max(most_images // tiles, 1), 4)
 
 
-def in_views(tiles: Rows, views: int, batch_size: int = 64) -> Iterator[Pixels]:
+def in_views(tiles: Rows, views: int, batch_size: int = 64, *, recolour: bool = True) -> Iterator[Pixels]:
     """Batches that hold each tile's first `views` views, one after another."""
     step = max(1, batch_size // views)
     for start in range(0, len(tiles), step):
         batch = tiles[start : start + step]
-        yield batch if views == 1 else np.stack(spread(lambda pair: altered(*pair), product(batch, range(views))))
+        yield (
+            batch
+            if views == 1
+            else np.stack(spread(lambda pair: altered(*pair, recolour), product(batch, range(views))))
+        )

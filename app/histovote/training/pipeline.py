@@ -91,6 +91,7 @@ def publish(job: Job, done: Assembled, data_notes: Sequence[str] = ()) -> Traine
     if done.predictions:
         report: dict[str, Any] = {"title": job.name, "history": done.history, "notes": notes}
         metrics = write_report(done.folder / REPORT_FOLDER, done.predictions, **report)
+        metrics["caveats"] += done.card.metrics.get("caveats", [])
         if job.out:
             write_report(job.out, done.predictions, private=False, **report)
     card = done.card.model_copy(
