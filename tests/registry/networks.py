@@ -1,10 +1,13 @@
-"""Small ONNX classifiers in the styles that other frameworks export, and the same sums in NumPy."""
+"""Small ONNX networks in the styles that other frameworks export, and the same sums in NumPy."""
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from histovote.model.fusion import softmax
+from histovote.registry.onnx_import.settings import PREPROCESSING
+from histovote_train.encoders.add import add_encoder
+from histovote_train.encoders.options import Options
 
 SIZE = 16
 RNG = np.random.default_rng(0)
@@ -62,3 +65,50 @@ def write_network(
     graph = helper.make_graph(nodes, "net", inputs, outputs, tensors)
     onnx.save(helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", opset)]), path, **saving)
     return path
+
+
+_SHAPES = {"patch": (32, 3, 4, 4), "prefix": (1, 5, 32), "mix": (21, 21), "up": (32, 48), "down": (48, 32)}
+TOKEN_WEIGHTS = {name: (RNG.normal(size=shape) / 5).astype(np.float32) for name, shape in _SHAPES.items()}
+
+
+def tokens(tiles):
+    """What `write_transformer`'s network gives for uint8 tiles: a class token, four registers and 16 patches."""
+    weights = TOKEN_WEIGHTS
+    cells = (tiles / 127.5 - 1).reshape(-1, 4, 4, 4, 4, 3)
+    patches = np.einsum("nyaxbc,kcab->nyxk", cells, weights["patch"]).reshape(-1, 16, 32)
+    joined = np.concatenate([weights["prefix"].repeat(len(tiles), 0), patches], 1)
+    return weights["mix"] @ (joined + np.maximum(joined @ weights["up"], 0) @ weights["down"])
+
+
+def write_transformer(path, *, batch="N", outputs=("tokens",), **saving):
+    """A transformer's layers in small, for pixels in -1..1. A number as `batch` is baked into the graph."""
+    node = helper.make_node
+    nodes = [
+        node("Conv", ["pixels", "patch"], ["map"], strides=[4, 4]),
+        node("Reshape", ["map", "flat"], ["columns"]),
+        node("Transpose", ["columns"], ["patches"], perm=[0, 2, 1]),
+        node("MatMul", ["zeros", "patches"], ["blank"]),
+        node("Add", ["blank", "prefix"], ["first"]),
+        node("Concat", ["first", "patches"], ["joined"], axis=1),
+        node("MatMul", ["joined", "up"], ["wide"]),
+        node("Relu", ["wide"], ["active"]),
+        node("MatMul", ["active", "down"], ["change"]),
+        node("Add", ["joined", "change"], ["sums"]),
+        node("MatMul", ["mix", "sums"], ["tokens"]),
+    ]
+    constants = {"flat": np.array([-1 if batch == "N" else batch, 32, 16]), "zeros": np.zeros((5, 16), np.float32)}
+    graph = helper.make_graph(
+        nodes,
+        "net",
+        [helper.make_tensor_value_info("pixels", TensorProto.FLOAT, [batch, 3, SIZE, SIZE])],
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs],
+        [numpy_helper.from_array(value, name) for name, value in (TOKEN_WEIGHTS | constants).items()],
+    )
+    onnx.save(helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)]), path, **saving)
+    return path
+
+
+def add_transformer(registry, folder, name="tiny", **options):
+    """Add that network as an encoder whose embedding is, by default, `tokens(tiles)[:, 0]`."""
+    settings = Options(**{"preprocessing": PREPROCESSING["signed"], "pooling": "class"} | options)
+    return add_encoder(registry, str(write_transformer(folder / "net.onnx")), name, settings)

@@ -1,5 +1,6 @@
 """`histovote embed`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -141,14 +142,14 @@ def _refuse_tiles(paths: tuple[Path, ...]) -> None:
     """Say once that these are tiles, which would otherwise each fail as a slide."""
     from histovote.imaging.decode import read_header
     from histovote.slides.readers.find import find_slides
+    from histovote.slides.readers.open import SCANNER_SUFFIXES
 
     advice = "To embed tiles, give a file as --out, such as tiles.h5."
     try:
         slides = find_slides(paths)
     except InputError as error:
         raise InputError(error.code, f"{error.message} {advice}") from error
-    try:
-        if all(max(read_header(path).size) <= _LARGEST_USUAL_TILE for path in slides[:_MAX_LISTED]):
-            raise click.UsageError(f"{click.format_filename(slides[0])} is a tile, not a slide. {advice}")
-    except InputError:  # A slide is no image to that reader.
-        return
+    images = [path for path in slides[:_MAX_LISTED] if path.suffix.lower() not in SCANNER_SUFFIXES]
+    with suppress(InputError):  # A slide may be no image to that reader.
+        if len(images) > 1 and all(max(read_header(path).size) <= _LARGEST_USUAL_TILE for path in images):
+            raise click.UsageError(f"{click.format_filename(images[0])} is a tile, not a slide. {advice}")

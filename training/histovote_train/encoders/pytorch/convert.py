@@ -15,7 +15,7 @@ from histovote_train.encoders.conversion import Conversion
 from histovote_train.encoders.graphs import FLOAT32_GRAPH, FLOAT32_WEIGHTS
 from histovote_train.encoders.options import DEFAULT_SIZE, Options
 from histovote_train.encoders.presets import PRESETS
-from histovote_train.encoders.pytorch.network import Network
+from histovote_train.encoders.pytorch.network import Features, Network
 from histovote_train.encoders.pytorch.sources import Source, find_source
 from histovote_train.encoders.tiles import check_tiles
 
@@ -36,12 +36,25 @@ class _Encoder(torch.nn.Module):
         features = self.network.features((pixels.flip(1) if self.bgr else pixels) * self.scale + self.offset)
         if not features.maps:
             return {"embedding": features.embedding}
-        pooled = [features.embedding]
-        for values in features.maps:
-            mean = values.mean((1, 2), keepdim=True)
-            centred = values - mean
-            pooled += [mean.flatten(1), (centred * centred).mean((1, 2)).sqrt()]
-        return {"embedding": features.embedding, "pooled": torch.cat(pooled, 1), "feature_map": features.maps[-1]}
+        feature_map = _join_maps(features)
+        return {"embedding": features.embedding, "pooled": feature_map.mean((1, 2)), "feature_map": feature_map}
+
+
+def _join_maps(features: Features) -> torch.Tensor:
+    """One map whose mean is the embedding, and then each depth's mean and deviation.
+
+    A head that is linear in that mean can so be applied to each place, which gives its evidence map.
+    """
+    _, height, width, _ = features.maps[-1].shape
+    parts = [features.embedding[:, None, None].expand(-1, height, width, -1)]
+    for values in features.maps:
+        centred = values - values.mean((1, 2), keepdim=True)
+        squares = centred * centred
+        for part in (values, squares / (squares.mean((1, 2), keepdim=True) + 1e-8).sqrt()):
+            if part.shape[1:3] != (height, width):
+                part = torch.nn.functional.adaptive_avg_pool2d(part.movedim(3, 1), (height, width)).movedim(1, 3)
+            parts.append(part)
+    return torch.cat(parts, 3)
 
 
 def convert_pytorch(text: str, folder: Path, options: Options) -> Conversion:
