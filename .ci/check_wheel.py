@@ -27,6 +27,7 @@ def check_install():
     assert Path(histovote.__file__).is_relative_to(sys.prefix), f"{histovote.__file__} is not the installed copy"
     installed = {each.name.lower().replace("_", "-") for each in distributions()}
     assert not installed & {"tensorflow", "keras", "tf2onnx"}, "a plain install brought TensorFlow"
+    assert not installed & {"torch", "timm", "transformers"}, "a plain install brought PyTorch"
     assert len(installed & {"onnxruntime", "onnxruntime-gpu"}) == 1, "there must be exactly one ONNX Runtime"
     for module in pkgutil.walk_packages(histovote.__path__, "histovote."):
         try:
@@ -38,10 +39,12 @@ def check_install():
 def check_commands():
     subprocess.run([COMMAND, "--help"], check=True, stdout=subprocess.DEVNULL)
     subprocess.run([COMMAND, "models", "verify", DEFAULT_MODEL], check=True)
-    train = subprocess.run(
-        [COMMAND, "train", ".", "--recipe", "deep", "--name", "a"], capture_output=True, text=True
-    )
+    train = subprocess.run([COMMAND, "train", ".", "--recipe", "deep", "--name", "a"], capture_output=True, text=True)
     assert "[train]" in train.stderr and "Traceback" not in train.stderr, f"train must name its extra: {train.stderr}"
+    add = subprocess.run([COMMAND, "encoders", "add", "uni", "--name", "a"], capture_output=True, text=True)
+    assert "[encoders]" in add.stderr, f"encoders add must name its extra: {add.stderr}"
+    Image.fromarray(self_test_tiles(224)[0]).save("tile.png")
+    subprocess.run([COMMAND, "embed", "tile.png", "--out", "tile.h5"], check=True)
 
 
 def check_service():
