@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from histovote.arrays import Pixels
 
-_BOUNDARY = b"0f3c9a51d7e24b68"
+_BOUNDARY = b"0f3c9a51d7e24b68a1c5e9037bd2486f"
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 
 
