@@ -74,7 +74,8 @@ class WorkerProcess:
     def engine(self, number: int) -> Engine:
         entry = self._held[number]
         entry.last_used = time.monotonic()
-        return entry.model.engine
+        engine: Engine = entry.model.engine
+        return engine
 
     def release(self, number: int) -> None:
         self._models.release(self._held.pop(number))
