@@ -14,7 +14,7 @@ from histovote.registry import Registry
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and mount namespaces")
 
-ORDEAL = [sys.executable, "-m", "tests.registry.ordeals"]
+PROGRAM = [sys.executable, "-m", "tests.registry.failure_programs"]
 TOP = Path(__file__).parents[2]
 
 
@@ -57,7 +57,7 @@ def whole(registry, draft):
 
 def test_publishers_at_once(empty, draft):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": TOP}
-    racers = {alias: subprocess.Popen([*ORDEAL, "race", empty.root, draft[0], alias], **pipes) for alias in "abc"}
+    racers = {alias: subprocess.Popen([*PROGRAM, "race", empty.root, draft[0], alias], **pipes) for alias in "abc"}
     for racer in racers.values():
         racer.stdout.readline()
     for racer in racers.values():
@@ -86,13 +86,13 @@ def test_a_kill_at_any_point(empty, draft, tmp_path, action, before, outcomes):
     empty.root.mkdir()
     for _ in range(before):
         empty.publish(*draft)
-    run(*ORDEAL, "kill_everywhere", action, empty.root, draft[0], tmp_path / "killed")
+    run(*PROGRAM, "kill_everywhere", action, empty.root, draft[0], tmp_path / "killed")
     assert {whole(registry, draft) for registry in distinct(tmp_path / "killed")} == outcomes
 
 
 def test_a_disk_that_fills_at_any_point(own_mounts, draft, tmp_path):
     (tmp_path / "disk").mkdir()
-    said = json.loads(run(*own_mounts, *ORDEAL, "full_disk", tmp_path / "disk", draft[0], tmp_path / "full"))
+    said = json.loads(run(*own_mounts, *PROGRAM, "full_disk", tmp_path / "disk", draft[0], tmp_path / "full"))
     failures = [message for message in said["publish"] if message != "done"]
     assert len(failures) > 10
     assert all("No space left on device" in message for message in failures)
@@ -105,7 +105,7 @@ def test_a_disk_that_fills_at_any_point(own_mounts, draft, tmp_path):
 
 
 def test_a_read_only_volume(own_mounts, registry, draft):
-    said = run(*own_mounts, *ORDEAL, "read_only", registry.root, draft[0])
+    said = run(*own_mounts, *PROGRAM, "read_only", registry.root, draft[0])
     assert said.startswith("1 Can't write") and "Read-only file system" in said
 
 
@@ -116,5 +116,5 @@ def test_another_user_can_load_but_not_change(draft):
         Path(folder).chmod(0o755)
         registry = Registry(Path(folder, "registry"))
         registry.publish(*draft)
-        said = run(*ORDEAL, "other_user", registry.root)
+        said = run(*PROGRAM, "other_user", registry.root)
     assert said.startswith("1 Can't write") and "Permission denied" in said

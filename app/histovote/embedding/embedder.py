@@ -18,7 +18,7 @@ from histovote.model.integrity import self_test_tiles
 from histovote.model.members import FAST_PRECISION
 from histovote.names import Device, DeviceChoice, Precision
 from histovote.registry.encoder import StoredEncoder, lowest_cosine
-from histovote.registry.version import running
+from histovote.registry.version import runtime_errors
 from histovote.runtime.engine import Engine, on_device, shared_engine
 from histovote.runtime.jobs import BatchSizer, Finished, PreparedImage, Stage
 from histovote.runtime.streams import stream_images
@@ -46,7 +46,7 @@ class Embedder:
             raise UsageError("bad_precision", f"{record.name} has no {precision} graph: {', '.join(record.graphs)}.")
         self.name, self.digest = record.name, encoder.digest
         self.input_size, self.embedding_size = record.input_size, record.embedding_size
-        with running(f"the encoder {record.name}"):
+        with runtime_errors(f"the encoder {record.name}"):
             self.precision, engine = on_device(partial(_load, encoder, precision), device)
         self.engine: Engine | None = engine
         self.device: Device = engine.device

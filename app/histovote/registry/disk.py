@@ -31,14 +31,14 @@ def subfolders(folder: Path) -> list[str]:
 
 @contextmanager
 def index_lock(root: Path) -> Iterator[None]:
-    """Hold the right to change any model's index. It is held for moments, so a rollback never waits for a copy."""
+    """Lock every model's index. It is held for moments, so a rollback never waits for a copy."""
     with _lock(root, ".index.lock"):
         yield
 
 
 @contextmanager
 def staging(root: Path, name: str = ".staging") -> Iterator[Path]:
-    """Lend one writer at a time a free, hidden path in the registry, and delete what is put there."""
+    """A hidden path in the registry, for one writer at a time. Whatever is left there is deleted afterwards."""
     place = root / name
     with _lock(root, f"{name}.lock"):
         _delete(place)  # A killed writer may have left it.

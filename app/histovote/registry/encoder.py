@@ -1,4 +1,4 @@
-"""One encoder's place on disk: its record, `encoder.json`, and its graphs."""
+"""One encoder's folder: its record, `encoder.json`, and its graphs."""
 
 import shutil
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The encoders of a registry: the user's and the bundled ones, seen as one."""
+"""Finding, adding and removing encoders, in the user's registry and the bundled one."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -52,7 +52,7 @@ class EncoderStore:
                 )
 
     def add(self, name: str, fill: Callable[[Path], EncoderRecord]) -> StoredEncoder:
-        """Have `fill(folder)` write an encoder's graphs out of sight, and show them by one rename."""
+        """Have `fill(folder)` write an encoder's graphs in a hidden folder, and rename it into place."""
         self.check_addable(name)
         with disk.staging(self._root, ".staging-encoder") as draft:
             self.check_addable(name)  # Another process may have added it while this one waited.

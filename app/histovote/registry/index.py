@@ -1,4 +1,4 @@
-"""`index.json`: all that can change about a model."""
+"""`index.json`: a model's aliases, and the version numbers that it has used."""
 
 from pathlib import Path
 

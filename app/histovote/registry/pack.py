@@ -86,7 +86,7 @@ def import_pack(registry: Registry, path: Path, name: str | None = None) -> Vers
 
 
 def _find(registry: Registry, card: Card) -> Version | None:
-    """A sound version of the user's that has this card, but for its number."""
+    """A valid version of the user's that has this card, but for its number."""
     if card.name not in registry.names() or registry.is_bundled(card.name):
         return None
     for version in registry.versions(card.name):

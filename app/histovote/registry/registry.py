@@ -1,4 +1,4 @@
-"""The user's registry and the bundled one, seen as one."""
+"""Finding, publishing and removing versions, in the user's registry and the bundled one."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -17,7 +17,7 @@ from histovote.registry.encoder_store import EncoderStore
 from histovote.registry.index import read_index, write_index
 from histovote.registry.refs import DEFAULT_ALIAS, check_alias, check_name, is_name, is_number, parse_ref
 from histovote.registry.sharing import SharedFiles
-from histovote.registry.version import Version, running
+from histovote.registry.version import Version, runtime_errors
 
 if TYPE_CHECKING:
     from histovote.model.model import Model
@@ -97,13 +97,13 @@ class Registry:
             shared = SharedFiles(self)
             copy_files(folder, draft, lambda source, target: shared.link(hash_file(source), target))
             check_graphs(draft, card, set(plain_files(draft)))  # Sealing runs the graphs.
-            with running(card.name):
+            with runtime_errors(card.name):
                 seal(draft, card.model_copy(update={"version": number}))
 
         return self.add(card.name, fill)
 
     def add(self, name: str, fill: Callable[[Path, int], None], *, wanted: int | None = None) -> Version:
-        """Have `fill(folder, number)` write a version out of sight, check it, and show it by one rename.
+        """Have `fill(folder, number)` write a version in a hidden folder, check it, and rename it into place.
 
         It gets the number `wanted` if that was never used here, and otherwise the next.
         """

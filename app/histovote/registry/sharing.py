@@ -22,7 +22,7 @@ class SharedFiles:
         self._registry = registry
 
     def link(self, sha256: str, target: Path) -> bool:
-        """Make `target` a hard link to a sound file with this hash, and say whether that could be done."""
+        """Make `target` a hard link to a file that has this hash, and say whether that could be done."""
         tried = set()
         for path in self._paths[sha256]:
             with suppress(OSError):  # It was removed meanwhile, or this disk has no hard links.

@@ -1,4 +1,4 @@
-"""One version's place on disk."""
+"""One version's folder: reading its card, loading it and verifying it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,7 +45,7 @@ class Version:
 
         self.files()
         self.card()
-        with running(str(self)):
+        with runtime_errors(str(self)):
             return Model.open(self.folder, device)
 
     def verify(self, device: DeviceChoice = "cpu") -> None:
@@ -65,7 +65,7 @@ class Version:
 
 
 @contextmanager
-def running(what: str) -> Iterator[None]:
+def runtime_errors(what: str) -> Iterator[None]:
     """Report the runtime's refusal of a graph, such as one from a newer release, as a `ModelError`."""
     try:
         yield

@@ -62,7 +62,7 @@ def randomised(model):
     """With weights large enough that each layer shows in the embedding."""
     torch.manual_seed(0)
     for weights in model.parameters():
-        weights.requires_grad_(False).normal_(0, 0.5 if weights.ndim == 1 else weights[0].numel() ** -0.5)
+        weights.requires_grad_(False).normal_(0, 0.5 if weights.ndim < 2 else weights[0].numel() ** -0.5)
     return model.eval()
 
 
@@ -151,6 +151,20 @@ def test_other_timm_families_give_their_own_embedding_and_square_maps(architectu
     features = TimmNetwork(model, None).features(batch)
     torch.testing.assert_close(features.embedding, model(batch))
     assert features.maps and all(values.shape[1] == values.shape[2] for values in features.maps)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("resnet", {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}),
+        ("swin", {"embed_dim": 12, "depths": [1, 1], "num_heads": [1, 2]}),
+        ("siglip_vision_model", SMALL_CONFIG | {"intermediate_size": 96}),
+    ],
+)
+def test_other_transformers_families_give_their_pooler_output(tmp_path, kind, settings):
+    model = save_transformers(tmp_path / "net", kind, settings)
+    state_pixels(tmp_path / "net", *HALF)
+    assert_embeds_as(tmp_path, tmp_path / "net", model(pixels(*HALF)).pooler_output.flatten(1))
 
 
 def test_clip_gives_its_projected_image_embedding(tmp_path):

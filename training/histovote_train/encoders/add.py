@@ -15,7 +15,7 @@ from histovote.progress import Advance, Progress
 from histovote.registry import Registry
 from histovote.registry.encoder import EncoderGraph, EncoderRecord, StoredEncoder, lowest_cosine
 from histovote.registry.graphs import read_graph
-from histovote.registry.version import running
+from histovote.registry.version import runtime_errors
 from histovote.runtime.cpu import CpuGraph
 from histovote.runtime.threads import cpu_budget
 from histovote_train.encoders import int8
@@ -99,10 +99,10 @@ def _embed(graph: CpuGraph, tiles: Pixels, advance: Advance) -> Floats:
 
 def _check_float32(path: Path, conversion: Conversion, advance: Advance) -> Floats:
     """The graph's embeddings, if they are the source's, for a tile alone and among others."""
-    with running("the converted graph"):
+    with runtime_errors("the converted graph"):
         graph = CpuGraph(path)
         found = _embed(graph, conversion.tiles, advance)
-        together = graph.feed({"tiles": conversion.tiles[:3]}, graph.outputs)
+        together = dict(zip(graph.outputs, graph.session.run(None, {"tiles": conversion.tiles[:3]}), strict=True))
     expected = conversion.embeddings
     if not np.isfinite(expected).all() or not np.ptp(expected, axis=0).any():
         raise ModelError("bad_encoder", "It gives NaN, or one embedding for every tile. Check its weights and --mean.")
@@ -135,7 +135,7 @@ def _cheaper_graphs(folder: Path, calibration_tiles: Pixels) -> dict[Precision, 
 def _cosine_of(path: Path, tiles: Pixels, exact: Floats, advance: Advance) -> float:
     """The lowest cosine to the exact embeddings, or 0 for a graph that the runtime refuses."""
     try:
-        with running(path.name):
+        with runtime_errors(path.name):
             return lowest_cosine(_embed(CpuGraph(path), tiles, advance), exact)
     except ModelError:
         return 0

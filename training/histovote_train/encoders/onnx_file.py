@@ -9,14 +9,14 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
-from histovote.arrays import Floats
+from histovote.arrays import Floats, Pixels
 from histovote.errors import HistovoteError, ModelError, UsageError
 from histovote.registry.disk import reading
 from histovote.registry.graphs import external_tensors, read_graph
 from histovote.registry.onnx_import.network import Network, describe_network, weights_file
 from histovote.registry.onnx_import.outputs import run_network
 from histovote.registry.onnx_import.wrap import GraphBuilder, wrap_outputs
-from histovote.registry.version import running
+from histovote.registry.version import runtime_errors
 from histovote.runtime.cpu import CpuGraph
 from histovote_train.encoders.conversion import Conversion, count_prefix_tokens
 from histovote_train.encoders.graphs import FLOAT32_GRAPH, FLOAT32_WEIGHTS, append_weights, read_weights, write_graph
@@ -45,7 +45,7 @@ def _convert(path: Path, folder: Path, options: Options) -> Conversion:
     tiles = check_tiles(network.tile_size, options.tiles, with_tissue=False)
     _move_weights(model, path, folder / FLOAT32_WEIGHTS)
     write_graph(model, graph_path := folder / FLOAT32_GRAPH)
-    with running("it"):
+    with runtime_errors("it"):
         outputs = run_network(network, CpuGraph(graph_path), tiles)
     output = _choose_output(outputs, options.output)
     pooling = options.pooling or (preset.pooling if preset else None)
@@ -55,7 +55,7 @@ def _convert(path: Path, folder: Path, options: Options) -> Conversion:
         write_graph(_wrap(network, shapes, pooling, looped), graph_path)
         if _takes_any_batch(graph_path, tiles[:3], embeddings[:3]):
             break
-    return Conversion(path.name, "From an ONNX file", preset.licence if preset else None, tiles, embeddings)
+    return Conversion(path.name, "an ONNX graph", preset.licence if preset else None, tiles, embeddings)
 
 
 def _move_weights(model: onnx.ModelProto, source: Path, target: Path) -> None:
@@ -129,11 +129,11 @@ def _add_pooling(
     return add("Flatten", values)
 
 
-def _takes_any_batch(path: Path, tiles: NDArray[np.uint8], expected: Floats) -> bool:
+def _takes_any_batch(path: Path, tiles: Pixels, expected: Floats) -> bool:
     try:
-        with running("it"):
+        with runtime_errors("it"):
             graph = CpuGraph(path)
-            alone, together = (graph.feed({"tiles": each}, ["embedding"])["embedding"] for each in (tiles[:1], tiles))
+            alone, together = (graph.session.run(["embedding"], {"tiles": each})[0] for each in (tiles[:1], tiles))
     except ModelError:
         return False
     found, wanted = np.vstack([alone, together]), np.vstack([expected[:1], expected])

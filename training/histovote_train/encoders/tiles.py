@@ -21,7 +21,7 @@ def tissue_tiles(size: int) -> Pixels:
     """
     from skimage import color, data
 
-    picture = data.immunohistochemistry()
+    picture = data.immunohistochemistry()  # type: ignore[no-untyped-call]
     haematoxylin, _, dab = np.moveaxis(color.rgb2hed(picture), -1, 0)
     amounts = np.stack([1.5 * haematoxylin + 0.3 * dab, 0.6 * dab, 0 * dab], -1)
     recoloured = np.rint(255 * color.hed2rgb(amounts)).astype(np.uint8)

@@ -105,6 +105,7 @@ def add(source: str, name: str, registry: Path | None, **options: Any) -> None:
     click.echo(f"Added {name} to {models.root}. It gives the embeddings of {record.source}.")
     echo_table(
         [
+            ("network", record.description),
             ("embedding", f"{record.embedding_size:,} numbers for a tile of {record.input_size} px"),
             ("licence", record.licence or "not stated"),
             *((key, f"cosine to float32: {each.cosine}") for key, each in record.graphs.items() if each.cosine),

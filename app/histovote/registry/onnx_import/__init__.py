@@ -1,1 +1,1 @@
-"""ONNX classifiers made elsewhere, wrapped to the contract that every member keeps."""
+"""ONNX classifiers made elsewhere, wrapped to have the input and outputs of every member."""

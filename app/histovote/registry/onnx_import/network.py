@@ -1,4 +1,4 @@
-"""Load a foreign ONNX file, and work out how to feed it."""
+"""Load an ONNX file made elsewhere, and work out how to feed it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ _PIXEL_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorPro
 
 @dataclass(frozen=True)
 class Network:
-    """A foreign graph, and how to feed it."""
+    """An imported graph, and how to feed it."""
 
     model: onnx.ModelProto
     input: onnx.ValueInfoProto

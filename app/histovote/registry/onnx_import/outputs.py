@@ -1,4 +1,4 @@
-"""Run a foreign network, to learn where its scores and features are and what the scores mean."""
+"""Run an imported network, to learn where its scores and features are and what the scores mean."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from histovote.arrays import Floats, Pixels
 from histovote.errors import ModelError, UsageError
 from histovote.registry.onnx_import.network import Network
 from histovote.registry.onnx_import.settings import ScoreKind, Settings
-from histovote.registry.version import running
+from histovote.registry.version import runtime_errors
 from histovote.runtime.cpu import CpuGraph
 
 _AFTER_LAST_LAYER = {"Add", "Cast", "Flatten", "Identity", "LogSoftmax", "Reshape", "Sigmoid", "Softmax", "Squeeze"}
@@ -48,7 +48,7 @@ def _run(network: Network, tiles: Pixels, inner: set[str]) -> dict[str, NDArray[
     outputs = network.model.graph.output
     declared = len(outputs)
     outputs.extend(onnx.ValueInfoProto(name=name) for name in inner)
-    with running("it"):
+    with runtime_errors("it"):
         found = run_network(network, CpuGraph(network.model.SerializeToString()), tiles)
     del outputs[declared:]
     return {name: values.reshape(len(tiles), -1) for name, values in found.items()}

@@ -1,4 +1,4 @@
-"""Publish foreign classifiers as the members of one version."""
+"""Publish imported classifiers as the members of one version."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -19,7 +19,7 @@ from histovote.registry.onnx_import.outputs import ClassScores, find_scores
 from histovote.registry.onnx_import.settings import Settings
 from histovote.registry.onnx_import.wrap import wrap
 from histovote.registry.registry import Registry
-from histovote.registry.version import Version, running
+from histovote.registry.version import Version, runtime_errors
 from histovote.runtime.cpu import CpuGraph
 
 
@@ -65,7 +65,7 @@ def _write_member(path: Path, target: Path, settings: Settings) -> dict[str, Any
     for looped in (False, True):
         wrapped = wrap(network, original, looped=looped).SerializeToString()
         try:
-            with running("it"):
+            with runtime_errors("it"):
                 _check_parity(wrapped, tiles, original)
             break
         except ModelError:

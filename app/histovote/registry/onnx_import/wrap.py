@@ -1,4 +1,4 @@
-"""Build the graph round a foreign network: uint8 tiles in, probabilities out, for any batch size."""
+"""Wrap an imported network in a graph that takes uint8 tiles, in batches of any size."""
 
 from typing import Any
 

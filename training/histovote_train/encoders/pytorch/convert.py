@@ -76,7 +76,8 @@ def convert_pytorch(text: str, folder: Path, options: Options) -> Conversion:
         raise ModelError("conversion_failed", f"Can't convert {source.name}: {cause}") from error
     del network
     gc.collect()  # The exporter leaves cycles that hold the weights, and the checks need the memory.
-    return Conversion(source.name, kind, source.licence(), tiles, embeddings)
+    description = f"{kind}, with the preset for {source.preset.repository}" if source.preset else kind
+    return Conversion(source.name, description, source.licence(), tiles, embeddings)
 
 
 def _load(source: Source, size: int, options: Options) -> tuple[Network, Preprocessing, str]:

@@ -51,6 +51,10 @@ def load_transformers(
 ) -> tuple[Network, Preprocessing | None]:
     """The network without any classifier, and the preprocessing that its configuration states."""
     config = source.read_json("config.json")
+    if source.weights:  # Transformers picks the file itself, and might pick another.
+        raise UsageError(
+            "bad_source", f"This is a Transformers model. Give its folder, {source.folder}, as the source."
+        )
     # Without its code, Transformers would load its own network of the same type, which may be another.
     if config.get("auto_map") and not trust_remote_code:
         raise UsageError(

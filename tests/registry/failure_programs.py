@@ -1,4 +1,4 @@
-"""Programs that test_durability.py runs: `python -m tests.registry.ordeals NAME ARGUMENT...`."""
+"""Programs that test_durability.py runs: `python -m tests.registry.failure_programs NAME ARGUMENT...`."""
 
 import itertools
 import json
