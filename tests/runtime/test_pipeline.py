@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 from concurrent.futures import wait
 
@@ -164,11 +166,70 @@ def test_a_stream_of_tiles_raises_its_readers_error(rig):
         list(stream_tiles(rig.stage, 5000, faulty))
 
 
-def test_nothing_is_read_once_a_stream_is_closed(rig):
+def test_nothing_is_read_once_a_stream_of_tiles_is_closed(rig):
     rig.opened.set()
-    stream = stream_images(rig.stage, (image(0) for _ in range(10**6)), prepare, finish)
+    stream = stream_tiles(rig.stage, 10**6, read)
     next(stream)
     stream.close()
     count = len(rig.batches)
     assert rig.submit([image(1)]).result(30).rows == [[1]]
     assert len(rig.batches) == count + 1
+
+
+def test_a_stream_may_be_finalised_by_a_thread_that_is_working_on_it():
+    streams, dropped, finalised = [], threading.Event(), threading.Event()
+
+    def run(tiles):
+        if tiles.any() and dropped.wait(30):
+            streams.clear()
+            finalised.set()
+        return tiles[:, 0, 0, 0]
+
+    def sources():
+        yield np.zeros((SIDE, SIDE, 3), np.uint8)
+        yield from [image(1)] * 10
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("histovote.runtime.streams.JOB_TILES", 1)
+        streams.append(stream_images(Stage(run, BatchSizer(seconds_per_tile=1)), sources(), prepare, finish))
+        next(streams[0])
+    dropped.set()
+    assert finalised.wait(30)
+    wait_for(lambda: not pipeline()._runs)
+
+
+def test_a_failed_finish_spares_the_rest_of_its_batch(rig):
+    rig.occupy()
+    pairs = [
+        (
+            pipeline().submit(Job(Queue(rig.stage), [(None, image(0))], prepare, lambda *_: 1 / 0)),
+            rig.submit([image(3)]),
+        )
+        for _ in range(4 * cpu_budget())
+    ]
+    rig.opened.set()
+    for doomed, sound in pairs:
+        assert isinstance(doomed.exception(30), ZeroDivisionError)
+        assert sound.result(30).rows == [[3]]
+
+
+LEFT_RUNNING = """
+import threading, time
+import numpy as np
+from histovote.imaging.windows import cut_windows
+from histovote.runtime import pipeline
+from histovote.runtime.jobs import Stage
+from histovote.runtime.streams import stream_images
+
+pipeline.SMALL_PIXELS, begun = 256, threading.Event()
+stage = Stage(lambda tiles: begun.set() or time.sleep(0.02) or tiles)
+for width in (16, 32):
+    images = [np.zeros((16, width, 3), np.uint8)] * 300
+    stream = stream_images(stage, images, lambda _, each: cut_windows(each.decode(), 16, 1), lambda done, _: done)
+    threading.Thread(target=list, args=[stream]).start()
+begun.wait()
+"""
+
+
+def test_a_thread_that_outlives_the_main_one_does_not_hang_the_process():
+    assert subprocess.run([sys.executable, "-c", LEFT_RUNNING], capture_output=True, timeout=90).returncode == 0

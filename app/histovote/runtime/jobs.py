@@ -118,6 +118,8 @@ class Job(Generic[Table]):
     """Told the pixels of each large image before it is decoded. It may raise, which fails the job."""
     started: float | None = None
     """When its first batch began, by `time.perf_counter`."""
+    abandoned: bool = False
+    """Set it to stop the job at its next batch. Unlike `cancel` it takes no lock, so a finaliser may do it."""
 
 
 @dataclass(frozen=True)

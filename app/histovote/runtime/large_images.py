@@ -19,7 +19,7 @@ class LargeImages(Generic[Image]):
     """Those that wait and those that are held, in two size classes. Callers take turns. It needs the caller's lock."""
 
     def __init__(self) -> None:
-        self.limits = max(2, min(cpu_budget(), 6)), 1
+        self._limits = max(2, min(cpu_budget(), 6)), 1
         self._waiting: list[dict[object, deque[Image]]] = [{}, {}]
         self._held: list[set[Image]] = [set(), set()]
 
@@ -32,7 +32,7 @@ class LargeImages(Generic[Image]):
 
     def admit(self) -> Iterator[Image]:
         """The waiting images that there is now room for. They count as held until they are released."""
-        for waiting, held, limit in zip(self._waiting, self._held, self.limits, strict=True):
+        for waiting, held, limit in zip(self._waiting, self._held, self._limits, strict=True):
             while waiting and len(held) < limit:
                 caller = next(iter(waiting))
                 images = waiting.pop(caller)

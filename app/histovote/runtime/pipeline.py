@@ -9,7 +9,8 @@ import os
 import threading
 import time
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import groupby
@@ -79,7 +80,6 @@ class Pipeline:
         """A queue is listed while it has tasks."""
         self._threads = self._waiting = self._running = 0
         self._large: LargeImages[_Image] = LargeImages()
-        self._decoding = ThreadPoolExecutor(sum(self._large.limits), "histovote-decode")
 
     def submit(self, job: Job[Table]) -> Future[Finished[Table]]:
         """Start a job. Its future ends only once no thread is working on it, even after an error or `cancel`."""
@@ -119,17 +119,20 @@ class Pipeline:
         self._waiting += added
         # A lone tile gets one thread, which leaves the others free to run its members side by side.
         for _ in range(min(added, _most_threads(queue.stage) - self._threads)):
-            self._threads += 1
             pool().submit(self._work)
+            self._threads += 1
 
     def _work(self) -> None:
-        self._run_batch()
-        with self._lock:
-            if self._waiting:
-                # Not a loop: whatever else was given to the pool gets its turn in between.
+        while True:
+            self._run_batch()
+            with self._lock:
+                if not self._waiting:
+                    self._threads -= 1
+                    return
+            # Whatever else was given to the pool gets its turn. Once Python is exiting, the pool takes no more.
+            with suppress(RuntimeError):
                 pool().submit(self._work)
-            else:
-                self._threads -= 1
+                return
 
     def _run_batch(self) -> bool:
         with self._lock:
@@ -200,6 +203,8 @@ class Pipeline:
         """A task's tiles. None for an image that failed, or that is too large to decode here."""
         image, start, stop = task
         try:
+            if image.run.job.abandoned:
+                raise InterruptedError("The job was abandoned.")
             if image.tiles is None:
                 if isinstance(image.source, InputError):
                     raise image.source
@@ -241,8 +246,8 @@ class Pipeline:
 
     def _start_decoding(self) -> None:
         for image in self._large.admit():
+            threading.Thread(target=self._decode_large, args=[image], name="histovote-decode", daemon=False).start()
             image.run.running += 1
-            self._decoding.submit(self._decode_large, image)
 
     def _decode_large(self, image: _Image) -> None:
         try:
@@ -276,7 +281,12 @@ class Pipeline:
 
     def _answer(self, images: list[_Image], rows: Any) -> None:
         prepared = [PreparedImage(image.number, image.name, cast(Windows, image.tiles)) for image in images]
-        answers, place = images[0].run.job.finish(prepared, rows), 0
+        try:
+            answers, place = images[0].run.job.finish(prepared, rows), 0
+        except Exception as error:  # The batch's other jobs go on.
+            for image in images:
+                self._fail(image, error)
+            return
         with self._lock:
             for run, own in groupby(images, key=lambda image: image.run):
                 numbers = [image.number for image in own]

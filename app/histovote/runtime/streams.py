@@ -45,7 +45,8 @@ def stream_images(
         if inputs:
             yield Job(queue, inputs, prepare, finish, first)
 
-    return _run_in_order(jobs())
+    # Closing doesn't wait, since the garbage collector may close a dropped stream on a thread that is working on it.
+    return _run_in_order(jobs(), wait_on_close=False)
 
 
 def stream_tiles(
@@ -63,7 +64,7 @@ def stream_tiles(
             yield Job(queue, [(None, tiles)], None, lambda _, rows: [rows])
             first += len(tiles)
 
-    with closing(_run_in_order(jobs())) as outcomes:
+    with closing(_run_in_order(jobs(), wait_on_close=True)) as outcomes:
         for outcome in outcomes:
             yield outcome.rows[0]
 
@@ -75,19 +76,19 @@ def source_name(source: Source) -> str | None:
     return os.fsencode(source).decode(errors="backslashreplace")
 
 
-def _run_in_order(jobs: Iterator[Job[Table]]) -> Generator[Finished[Table], None, None]:
-    ahead: deque[Future[Finished[Table]]] = deque()
+def _run_in_order(jobs: Iterator[Job[Table]], *, wait_on_close: bool) -> Generator[Finished[Table], None, None]:
+    ahead: deque[tuple[Job[Table], Future[Finished[Table]]]] = deque()
     try:
         while True:
-            ahead.extend(pipeline().submit(job) for job in islice(jobs, JOBS_AHEAD - len(ahead)))
+            ahead.extend((job, pipeline().submit(job)) for job in islice(jobs, JOBS_AHEAD - len(ahead)))
             if not ahead:
                 return
-            yield pipeline().wait(ahead[0])
+            yield pipeline().wait(ahead[0][1])
             ahead.popleft()
     finally:
-        for future in reversed(ahead):
-            pipeline().cancel(future)
-        for future in ahead:
+        for job, _ in ahead:
+            job.abandoned = True
+        for _, future in ahead if wait_on_close else ():
             with suppress(Exception):
                 pipeline().wait(future)
 
