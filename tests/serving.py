@@ -106,25 +106,26 @@ def serve():
         yield lambda *arguments, **named: stack.enter_context(run_server(*arguments, **named))
 
 
-@pytest.fixture
-def page():
-    """A Playwright page in the system's Chromium. The test fails if the page asks for any host but 127.0.0.1."""
+@pytest.fixture(scope="module")
+def chromium():
+    """The system's Chromium. Playwright holds this thread's event loop, so it lasts for one module only."""
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
         pytest.skip("Chromium is not installed")
     from playwright.sync_api import sync_playwright
-
-    outside = []
-
-    def block(route):
-        outside.append(route.request.url)
-        route.abort()
 
     with sync_playwright() as playwright:
         # The rule also stops what the browser would fetch for itself.
         rule = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=program, args=[rule, "--no-proxy-server"])
-        context = browser.new_context()
-        context.route(lambda url: urlsplit(url).hostname not in (None, "127.0.0.1"), block)
-        yield context.new_page()
+        yield browser
         browser.close()
-    assert not outside
+
+
+@pytest.fixture
+def page(chromium):
+    """A Playwright page. The test fails if the page asks for any host but 127.0.0.1."""
+    asked = []
+    with chromium.new_context() as context:
+        context.on("request", lambda request: asked.append(request.url))
+        yield context.new_page()
+    assert [url for url in asked if urlsplit(url).hostname not in (None, "127.0.0.1")] == []

@@ -71,23 +71,24 @@ def csv_lines(classes: Sequence[str], grid: bool) -> Style:
         return _csv_row(fields.get(column) for column in columns)
 
     def lines(result: Result) -> str:
-        fields = vars(result) | _probabilities(result) | _prefixed("share", result.composition)
-        fields["plausible"] = None if result.verdict == "rejected" else ";".join(result.plausible or ())
+        fields = _cells(result) | _prefixed("share", result.composition)
         if result.scale:
             fields |= {"mpp": result.scale.mpp, "mpp_source": result.scale.source, "windows": result.scale.windows}
         if result.error:
             fields |= {"error_code": result.error.code, "error_message": result.error.message}
         origin = {"source": result.source, "status": result.status}
         windows = result.grid.windows if result.grid else []
-        parts = (origin | vars(window) | _probabilities(window) for window in windows)
+        parts = (origin | _cells(window) for window in windows)
         return "\n".join(map(row, (fields, *parts)))
 
     return _csv_row(columns), lines
 
 
-def _probabilities(answer: Result | Window) -> dict[str, object]:
-    """None for what was rejected: they mean nothing, and would count in a column's average."""
-    return {} if answer.verdict == "rejected" else _prefixed("prob", answer.probabilities)
+def _cells(answer: Result | Window) -> dict[str, object]:
+    """What was rejected gets no probabilities: they mean nothing, and would count in a column's average."""
+    if answer.verdict == "rejected":
+        return vars(answer) | {"plausible": None}
+    return vars(answer) | {"plausible": ";".join(answer.plausible or ())} | _prefixed("prob", answer.probabilities)
 
 
 def _prefixed(prefix: str, values: dict[str, float] | None) -> dict[str, object]:

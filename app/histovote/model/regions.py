@@ -89,7 +89,7 @@ def answer_images(
         windows.labels,
         windows.plausible,
         windows.verdicts,
-        [_SENTENCES[code] for code in windows.reasons.tolist()],
+        [SENTENCES[code] for code in windows.reasons.tolist()],
         np.concatenate([scores.members, *(each.probabilities[:, None] for each in fused)], axis=1),
         np.column_stack([scores.members.argmax(2), *(each.logits.argmax(1) for each in fused)]),
         np.zeros(scores.members.shape[:2], np.bool_) if scores.abstained is None else scores.abstained,
@@ -114,7 +114,8 @@ def answer_images(
     return answers
 
 
-_SENTENCES = {code: sentence or None for code, sentence in REASONS.items()} | {"scale": WRONG_SCALE}
+SENTENCES = {code: sentence or None for code, sentence in REASONS.items()} | {"scale": WRONG_SCALE}
+"""The sentence for each code in a window's `reasons`."""
 
 
 class _Image:

@@ -10,7 +10,7 @@ import numpy as np
 from histovote.arrays import Floats
 from histovote.imaging.windows import Windows
 from histovote.model.card import Card
-from histovote.model.regions import answer_images, judge_windows
+from histovote.model.regions import SENTENCES, answer_images, judge_windows
 from histovote.model.results import failed
 from histovote.model.scores import Scores
 from histovote.model.verdicts import Judgement
@@ -95,8 +95,11 @@ def _likeliest_first(classes: list[str], plausible: list[bool], label: int, prob
     return [classes[number] for number in (label, *sorted(others, key=probabilities.__getitem__, reverse=True))]
 
 
-def _grid(classes: Sequence[str], windows: Windows, tiles: Judgement, rows: slice) -> dict[str, Any]:
-    columns = windows.boxes.tolist(), tiles.verdicts[rows].tolist(), tiles.labels[rows].tolist()
+def _grid(classes: list[str], windows: Windows, tiles: Judgement, rows: slice) -> dict[str, Any]:
+    columns = (
+        column.tolist() for column in (windows.boxes, tiles.verdicts[rows], tiles.labels[rows], tiles.reasons[rows])
+    )
+    sets = [None] * len(windows) if tiles.plausible is None else tiles.plausible[rows].tolist()
     cells = [
         {
             "x": x,
@@ -106,9 +109,11 @@ def _grid(classes: Sequence[str], windows: Windows, tiles: Judgement, rows: slic
             "verdict": verdict,
             "label": None if verdict == "rejected" else classes[label],
             "probabilities": dict(zip(classes, row, strict=True)),
+            "plausible": plausible and _likeliest_first(classes, plausible, label, row),
+            "reason": SENTENCES[reason],
         }
-        for (x, y, width, height), verdict, label, row in zip(
-            *columns, _rounded(tiles.probabilities[rows]), strict=True
+        for (x, y, width, height), verdict, label, reason, plausible, row in zip(
+            *columns, sets, _rounded(tiles.probabilities[rows]), strict=True
         )
     ]
     return {"rows": windows.rows, "cols": windows.cols, "windows": cells}

@@ -42,6 +42,9 @@ class Window(Record):
     verdict: Verdict
     label: str | None
     probabilities: dict[str, float]
+    plausible: list[str] | None = None
+    reason: str | None = None
+    """Both as in a `Result`."""
 
 
 class Grid(Record):

@@ -58,7 +58,7 @@ def build_app(service: Service) -> FastAPI:
     app.state.service = service
     for kind in (HistovoteError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle_error)
-    for group in (predict, explain, embed, preview, models, health, endpoints, docs, page):
+    for group in (predict, explain, embed, preview, models, health, endpoints, page):
         app.include_router(group.router)
     docs.mount_assets(app)
     return app

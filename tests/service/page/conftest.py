@@ -7,9 +7,9 @@ from playwright.sync_api import expect
 
 from histovote.registry import Registry
 from tests.model.mapless import write_version_without_a_map
-from tests.service.page.names import ODD_CLASSES
+from tests.service.page.samples import ODD_CLASSES
 from tests.serving import run_server
-from tests.synthetic import write_version
+from tests.synthetic import CLASSES, write_version
 
 expect.set_options(timeout=30_000)
 
@@ -30,7 +30,8 @@ def site(tmp_path_factory):
             (draft / "report" / "report.html").write_text(report)
         registry.publish(draft, card.model_copy(update=fields))
 
-    publish(write_version, REPORT, metrics={"accuracy": 0.9375, "tiles": 80, "caveats": ["<b>Few</b> slides."]})
+    metrics = {"accuracy": 0.9375, "tiles": 80, "caveats": ["<b>Few</b> slides."]}
+    publish(write_version, REPORT, metrics=metrics, organ="colon", class_descriptions={"tumor": "<i>Cancer</i> cells."})
     publish(write_version, fusion="mean")
     publish(write_version, name="odd", classes=ODD_CLASSES)
     publish(write_version, name="bare", trust=None, mpp=None)
@@ -55,17 +56,37 @@ class Visitor:
         expect(self.page.get_by_label("Model", exact=True)).to_be_enabled()
         return self
 
-    def add(self, files):
-        """Pick files, given as {name: bytes}, and wait for their results."""
+    def button(self, name):
+        return self.page.get_by_role("button", name=name)
+
+    def pick(self, files):
+        """Files are given as {name: bytes}."""
         picked = [{"name": name, "mimeType": "", "buffer": data} for name, data in files.items()]
         self.page.set_input_files("#files", picked)
+
+    def add(self, files):
+        """Pick files, and wait for their results."""
+        self.pick(files)
         self.settle()
+
+    def set_scale(self, text):
+        self.page.get_by_label("µm per pixel").fill(text)
+        self.page.keyboard.press("Enter")
+
+    def filter_class(self, name):
+        self.choose("Show a class", str(CLASSES.index(name)))
+
+    def painted(self, *points):
+        """The overlay's colours at these shares of its width and height."""
+        read = """(canvas, points) => points.map(([x, y]) =>
+            [...canvas.getContext("2d").getImageData(x * canvas.width, y * canvas.height, 1, 1).data])"""
+        return [tuple(colour) for colour in self.page.locator("canvas.paint").evaluate(read, points)]
 
     def choose(self, label, value):
         self.page.get_by_label(label, exact=True).select_option(value)
 
     def settle(self):
-        expect(self.page.get_by_role("button", name="Download CSV")).to_be_enabled()
+        expect(self.button("Download CSV")).to_be_enabled()
 
     def names(self):
         return self.cells.locator(".name").all_text_contents()
@@ -73,7 +94,7 @@ class Visitor:
     def download(self):
         """The CSV's rows. Its name is kept as `saved_as`."""
         with self.page.expect_download() as download:
-            self.page.get_by_role("button", name="Download CSV").click()
+            self.button("Download CSV").click()
         self.saved_as = download.value.suggested_filename
         text = Path(download.value.path()).read_bytes().decode("utf-8-sig")
         return list(csv.DictReader(io.StringIO(text, newline="")))

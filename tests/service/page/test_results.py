@@ -10,27 +10,17 @@ from playwright.sync_api import expect
 from histovote.cli.result_lines import csv_lines
 from histovote.colours import class_colours
 from histovote.model.explain.overlay import RAMP
-from tests.service.page.names import ODD_CLASSES, ODD_FILES
+from histovote.model.ood.reasons import WRONG_SCALE
+from tests.service.page.samples import NOISE, NOTES, ODD_CLASSES, ODD_FILES, TUMOR, part_unread, region
 from tests.serving import encode, wait_for
 from tests.synthetic import CLASSES, make_mosaic, make_tile
-
-TUMOR = encode(make_tile("tumor"))
-NOISE = encode(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8))
-NOTES = b"some text that is no image"
-
-
-def painted(user, *points):
-    """The overlay's colours at these shares of its width and height."""
-    read = """(canvas, points) => points.map(([x, y]) =>
-        [...canvas.getContext("2d").getImageData(x * canvas.width, y * canvas.height, 1, 1).data])"""
-    return [tuple(colour) for colour in user.page.locator("canvas.paint").evaluate(read, points)]
 
 
 def assert_overlay_shows(user, values):
     """At the middle of every cell, the overlay has the ramp's colour for that cell's value."""
     points = [((x + 0.5) / values.shape[1], (y + 0.5) / len(values)) for y, x in np.ndindex(values.shape)]
     expected = RAMP[np.rint(values.ravel() * 255).astype(int)].astype(int)
-    wait_for(lambda: abs(np.array(painted(user, *points))[:, :3] - expected).mean() < 3)
+    wait_for(lambda: abs(np.array(user.painted(*points))[:, :3] - expected).mean() < 3)
 
 
 def test_a_tiff_shows_its_picture_verdict_votes_and_evidence(user, model):
@@ -40,6 +30,8 @@ def test_a_tiff_shows_its_picture_verdict_votes_and_evidence(user, model):
     expect(user.detail.get_by_role("heading")).to_have_text("stroma")
     expect(user.detail).to_contain_text("no other class is plausible. All 3 members agree.")
     expect(user.detail).to_contain_text("0.5 µm per pixel was assumed")
+    expect(user.page.get_by_text("1 image gives no scale, so 0.5 µm per pixel was assumed.")).to_be_visible()
+    expect(user.detail).to_contain_text("the product rule multiplies their probabilities")
     expect(user.detail.get_by_role("columnheader")).to_have_text(["Class", "Fused", "small", "medium", "large"])
     expect(user.detail.get_by_role("row").nth(1).locator("mark")).to_have_count(3)
     shown = user.detail.get_by_role("img", name="The image").evaluate(
@@ -56,11 +48,9 @@ def test_a_larger_image_shows_its_class_map_composition_and_any_evidence(user, m
     expect(user.detail.get_by_role("table", name="Composition").get_by_role("row")).to_have_count(4)
     tumor, stroma, lympho, _ = ((*colour, 255) for colour in class_colours(4))
     corners = (0.1, 0.1), (0.9, 0.1), (0.1, 0.9)
-    assert painted(user, *corners) == [tumor, stroma, lympho]
-    user.page.locator("canvas.paint").hover(position={"x": 5, "y": 5})
-    expect(user.detail).to_contain_text("This window: tumor")
+    assert user.painted(*corners) == [tumor, stroma, lympho]
     user.choose("Class", "lympho")
-    assert [colour[3] for colour in painted(user, *corners)] == [0, 0, 255]
+    assert [colour[3] for colour in user.painted(*corners)] == [0, 0, 255]
 
     user.choose("Overlay", "evidence")
     assert_overlay_shows(user, model.explain(image, label="lympho").fused)
@@ -70,6 +60,65 @@ def test_a_larger_image_shows_its_class_map_composition_and_any_evidence(user, m
     boxes = [canvas.bounding_box() for canvas in user.page.locator(".overlay canvas").all()]
     assert boxes[0] == boxes[1]
     assert boxes[0]["width"] / boxes[0]["height"] == pytest.approx(1.5, abs=0.02)
+
+
+def test_a_region_is_described_in_words_that_are_true_of_it(user):
+    files = {
+        "1.png": encode(part_unread()),
+        "2.png": region(*["stroma " * 5] * 4, "stroma stroma stroma stroma tumor"),
+        "3.png": region("empty empty tumor"),
+    }
+    user.add(files)
+    expect(user.cells).to_contain_text(["25% of its tissue could not be read.", "Mixed", "Confident"])
+    expected = [
+        ("Most likely tumor", "25% of its tissue could not be read."),
+        ("More than one kind of tissue", "By area: 96% stroma and 4% tumor."),
+        ("tumor", "No window is confident of another tissue. By area: 67% empty and 33% tumor."),
+    ]
+    for cell, (heading, words) in zip(user.cells.all(), expected, strict=True):
+        cell.click()
+        expect(user.detail.get_by_role("heading")).to_have_text(heading)
+        expect(user.detail).to_contain_text(words)
+        expect(user.detail).not_to_contain_text("no other class is plausible")
+
+
+def test_a_doubt_about_the_scale_and_an_abstention_are_shown_as_the_service_gives_them(user, site):
+    answer = site.client.post("/api/v1/predict?grid=true", content=TUMOR).json()
+    answer["results"][0] |= {"verdict": "uncertain", "reason": WRONG_SCALE}
+    answer["results"][0]["members"]["large"]["abstained"] = True
+    answer["results"][0]["members"]["small"]["probabilities"] = dict.fromkeys(CLASSES, 0.25)
+    user.page.route("**/predict*", lambda route: route.fulfill(json=answer))
+    user.add({"a.png": TUMOR})
+    expect(user.cells).to_contain_text(["does not look like the scale that was assumed"])
+    expect(user.detail).to_contain_text(WRONG_SCALE)
+    expect(user.detail).not_to_contain_text("no other class is plausible")
+    expect(user.detail).to_contain_text("large has no opinion")
+    expect(user.detail).not_to_contain_text("small has no opinion")
+
+
+def test_a_window_is_outlined_and_answered_by_pointer_or_keyboard(user, site):
+    image = encode(part_unread())
+    answer = site.client.post("/api/v1/predict?grid=true", content=image).json()
+    answer["results"][0]["grid"]["windows"][1] |= {"verdict": "uncertain", "plausible": ["tumor", "lympho"]}
+    user.page.route("**/predict*", lambda route: route.fulfill(json=answer))
+    user.add({"a.png": image})
+    line, outlines = user.page.locator(".pointed"), user.page.locator(".outline")
+    expect(line).to_contain_text("Point at a window")
+    for picture, outline in zip(user.detail.get_by_role("application").all(), outlines.all(), strict=True):
+        picture.hover(position={"x": picture.bounding_box()["width"] - 5, "y": 5})
+        expect(line).to_have_text(f"This window: rejected. {answer['results'][0]['grid']['windows'][3]['reason']}")
+        box, whole = outline.bounding_box(), picture.bounding_box()
+        assert [box["x"] - whole["x"], box["width"]] == pytest.approx(
+            [0.75 * whole["width"], whole["width"] / 4], abs=1
+        )
+    user.page.mouse.move(0, 0)
+    expect(line).to_contain_text("Point at a window")
+    expect(outlines.first).to_be_hidden()
+    user.choose("Overlay", "evidence")
+    picture.focus()
+    expect(line).to_have_text("This window: tumor, >99%, confident.")
+    picture.press("ArrowRight")
+    expect(line).to_contain_text("uncertain, but could be lympho")
 
 
 def test_errors_and_rejections_stand_beside_their_files(user):
@@ -95,7 +144,7 @@ def test_the_least_certain_come_first_and_classes_filter(user, model):
     sureness = [max(results[name].probabilities.values()) for name in user.names() if results[name].label]
     assert sureness == sorted(sureness)
     assert sureness[0] < sureness[-1]
-    user.choose("Show a class", str(CLASSES.index("stroma")))
+    user.filter_class("stroma")
     assert set(user.names()) == {name for name, result in results.items() if result.label == "stroma"}
 
 
@@ -110,7 +159,7 @@ def test_odd_names_stay_text_and_the_csv_is_the_commands(user, site):
         user.cells.nth(user.names().index(name)).click()
         expect(user.detail.get_by_role("heading")).to_have_text(label)
         expect(user.detail.get_by_label("Evidence for")).to_have_value(label)
-        wait_for(lambda: painted(user, (0.5, 0.5))[0][3])
+        wait_for(lambda: user.painted((0.5, 0.5))[0][3])
     assert user.page.locator("img[src=x], body script").count() == 0
 
     names = user.names()

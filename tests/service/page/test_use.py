@@ -1,15 +1,14 @@
-"""Getting images in, choosing how they are classified, and what happens when things go wrong."""
+"""Getting images in, choosing how they are classified, and what leaves the browser."""
 
 import re
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.serving import encode, wait_for
+from tests.service.page.proxy import run_proxy
+from tests.service.page.samples import STROMA, TUMOR, region
+from tests.serving import encode
 from tests.synthetic import make_tile, write_dataset
-
-TUMOR = encode(make_tile("tumor"))
-PREDICT = re.compile("/predict")
 
 
 def test_a_folder_is_searched_whether_picked_or_dropped(user, tmp_path):
@@ -21,7 +20,7 @@ def test_a_folder_is_searched_whether_picked_or_dropped(user, tmp_path):
         user.page.get_by_role("button", name="Add a folder").click()
     chooser.value.set_files(folder)
     expect(user.page.locator("#count")).to_have_text("105 images")
-    expect(user.page.get_by_text("Left out 1 file that is not an image.")).to_be_visible()
+    expect(user.page.get_by_text("tiles/labels.csv: It is not an image.")).to_be_visible()
 
     browser = user.page.context.new_cdp_session(user.page)
     for step in ("dragEnter", "dragOver", "drop"):
@@ -36,14 +35,23 @@ def test_a_folder_is_searched_whether_picked_or_dropped(user, tmp_path):
     expect(user.cells).to_have_count(210)
 
 
-def test_an_image_can_be_pasted_and_cleared(user):
+def test_each_file_of_a_folder_is_used_or_named_with_its_reason(user, tmp_path):
+    (folder := tmp_path / "case").mkdir()
+    for name, kind in (("scan.svs", "TIFF"), ("clip.gif", "GIF"), ("bare", "TIFF"), ("tile.v2", "PNG")):
+        (folder / name).write_bytes(encode(make_tile(), kind))
+    user.page.set_input_files("#folder", folder)
+    expect(user.cells).to_contain_text(["Confident", "Confident"])
+    assert user.names() == ["bare", "tile.v2"]
+    reasons = ["case/clip.gif: It is a GIF", "case/scan.svs: It is a whole slide"]
+    expect(user.page.locator("#skipped").get_by_role("listitem")).to_contain_text(reasons)
+
+
+def test_an_image_can_be_pasted(user):
     user.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     copy = "data => navigator.clipboard.write([new ClipboardItem({'image/png': new Blob([new Uint8Array(data)], {type: 'image/png'})})])"  # noqa: E501
     user.page.evaluate(copy, list(TUMOR))
     user.page.keyboard.press("ControlOrMeta+v")
     expect(user.detail.get_by_role("heading")).to_have_text("tumor")
-    user.page.get_by_role("button", name="Clear").click()
-    expect(user.page.get_by_role("heading", name="Drop H&E tiles")).to_be_visible()
 
 
 def test_the_keyboard_is_enough(user, tmp_path):
@@ -79,57 +87,30 @@ def test_the_keyboard_is_enough(user, tmp_path):
     expect(user.page.get_by_role("option", selected=True).and_(user.cells)).to_be_focused()
 
 
-def test_each_setting_classifies_again_and_no_file_name_is_sent(user):
-    bodies = []
-    user.page.route(PREDICT, lambda route: bodies.append(route.request.post_data_buffer) or route.continue_())
-    user.add({"patient-1.png": TUMOR, "patient-2.png": TUMOR})
-    assert b"patient" not in (bodies[0] or b"")
+def test_no_file_name_leaves_the_browser(visitor, site):
+    with run_proxy(site) as (url, requests):
+        user = visitor.open(url)
+        user.add({"patient-1.png": TUMOR, "patient-2.png": STROMA})
+        user.add({"patient-3.png": region("tumor stroma")})
+        user.choose("Overlay", "evidence")
+        expect(user.page.locator("canvas.paint")).to_have_js_property("width", 1024)
+    uploads = [request for request in requests if b"\x89PNG" in request.body]
+    assert {re.search(r"(\w+)\?", request.path)[1] for request in uploads} == {"predict", "preview", "explain"}
+    assert any(TUMOR in request.body and STROMA in request.body for request in uploads)
+    assert not [request.path for request in requests if "patient" in repr(request)]
+
+
+def test_each_setting_classifies_again(user):
+    user.add({"a.png": TUMOR, "b.png": TUMOR})
     expect(user.page.get_by_label("Version").get_by_role("option")).to_have_text(["2", "1 (default)"])
     with user.page.expect_response(re.compile(r"toy%402/predict\?fusion=mean&grid")):
         user.choose("Version", "2")
     with user.page.expect_response(re.compile(r"predict\?fusion=majority&grid")):
         user.choose("Fusion rule", "majority")
-
-    scale = user.page.get_by_label("µm per pixel")
-    scale.fill("40x")
-    scale.press("Enter")
-    expect(user.page.get_by_role("alert")).to_contain_text("must be a number from 0.01 to 20")
-    expect(user.cells).to_contain_text(["Waiting", "Waiting"])
-    scale.fill(" 0,6 ")
-    scale.press("Enter")
+    user.set_scale(" 0,6 ")
     expect(user.detail).to_contain_text("0.6 µm per pixel, as you set it")
     assert {(row["mpp"], row["mpp_source"]) for row in user.download()} == {("0.6", "request")}
     assert user.saved_as == "toy-2-majority.csv"
-
-
-def test_a_long_batch_shows_progress_stops_and_continues(user):
-    held = []
-    user.page.route(PREDICT, lambda route: held.append(route))
-    files = [{"name": f"{number}.png", "mimeType": "", "buffer": TUMOR} for number in range(70)]
-    user.page.set_input_files("#files", files)
-    wait_for(lambda: user.page.wait_for_timeout(20) or len(held) == 2)
-    held[0].continue_()
-    expect(user.page.get_by_text("20 of 70 images")).to_be_visible()
-    expect(user.page.get_by_role("progressbar")).to_have_js_property("value", 20)
-    user.page.get_by_role("button", name="Stop").click()
-    assert [row["status"] for row in user.download()].count("waiting") == 50
-    user.page.unroute_all(behavior="ignoreErrors")
-    user.page.get_by_role("button", name="Continue").click()
-    expect(user.page.get_by_role("button", name="Confident 70")).to_be_visible()
-
-
-def test_a_busy_service_is_waited_for_and_a_lost_one_is_named(user):
-    busy = {"error": {"code": "overloaded", "message": "At its limit."}}
-    user.page.route(PREDICT, lambda route: route.fulfill(status=503, json=busy, headers={"Retry-After": "0"}), times=2)
-    user.add({"a.png": TUMOR})
-    expect(user.cells).to_contain_text(["Confident"])
-
-    user.page.route(PREDICT, lambda route: route.abort(), times=1)
-    user.add({"b.png": TUMOR})
-    expect(user.page.get_by_role("alert")).to_contain_text("The service can't be reached")
-    user.page.get_by_role("button", name="Continue").click()
-    expect(user.cells).to_contain_text(["Confident", "Confident"])
-    expect(user.page.get_by_role("alert")).to_have_count(0)
 
 
 def test_a_file_that_has_gone_fails_alone(user, tmp_path):
@@ -143,9 +124,11 @@ def test_a_file_that_has_gone_fails_alone(user, tmp_path):
 
 def test_the_card_and_the_report_open_and_a_report_runs_no_script(user):
     dialog = user.page.get_by_role("dialog")
+    expect(user.page.get_by_text("toy is for colon")).to_be_visible()
     user.page.get_by_role("button", name="Model card").click()
     expect(dialog).to_contain_text("93.8% on 80 test tiles")
-    expect(dialog).to_contain_text("<b>Few</b> slides.")
+    for words in ("<b>Few</b> slides.", "Organcolon", "<i>Cancer</i> cells.", "A fusion rule combines their answers"):
+        expect(dialog).to_contain_text(words)
     user.page.keyboard.press("Escape")
     user.page.get_by_role("button", name="Report").click()
     heading = dialog.frame_locator("iframe").frame_locator("iframe").get_by_role("heading")
@@ -153,39 +136,35 @@ def test_the_card_and_the_report_open_and_a_report_runs_no_script(user):
     expect(heading).to_have_text("Findings")
     dialog.get_by_role("button", name="Close").click()
     user.choose("Model", "bare")
+    expect(user.page.get_by_text("bare tells apart")).to_be_visible()
     user.page.get_by_role("button", name="Report").click()
     expect(dialog).to_contain_text("published without a report")
 
 
 def test_the_key_is_asked_for_once_and_a_proxys_prefix_is_kept(visitor, serve, site):
     server = serve(site.registry.root, "--root-path", "/lab", env={"HISTOVOTE_API_KEY": "s3cret&="})
-    page, asked = visitor.page, []
+    page = visitor.page
+    with run_proxy(server, "/lab") as (url, requests):
+        page.goto(url)
+        key = page.get_by_label("API key", exact=True)
+        key.fill("wrong")
+        key.press("Enter")
+        expect(page.get_by_text("did not accept that key")).to_be_visible()
+        key.press("Escape")
+        key.fill("s3cret&= ")
+        key.press("Enter")
+        expect(page.get_by_label("Model", exact=True)).to_be_enabled()
 
-    def proxy(route):
-        asked.append(route.request.url)
-        route.continue_(url=route.request.url.replace("/lab/", "/", 1))
-
-    page.route(re.compile(f"^{server.url}"), proxy)
-    page.goto(f"{server.url}/lab/")
-    key = page.get_by_label("API key", exact=True)
-    key.fill("wrong")
-    key.press("Enter")
-    expect(page.get_by_text("did not accept that key")).to_be_visible()
-    key.press("Escape")
-    key.fill("s3cret&= ")
-    key.press("Enter")
-    expect(page.get_by_label("Model", exact=True)).to_be_enabled()
-
-    visitor.open(f"{server.url}/lab/").add({"a.tif": encode(make_tile(), "TIFF")})
-    expect(visitor.cells.locator("img")).to_have_js_property("naturalWidth", 64)
-    expect(page.locator("canvas.paint")).to_have_js_property("width", 1024)
-    page.get_by_role("button", name="Report").click()
-    expect(page.frame_locator("iframe").frame_locator("iframe").get_by_role("heading")).to_have_text("Findings")
-    assert all(url.startswith(f"{server.url}/lab/") and "s3cret" not in url for url in asked)
+        visitor.open(url).add({"a.tif": encode(make_tile(), "TIFF")})
+        expect(visitor.cells.locator("img")).to_have_js_property("naturalWidth", 64)
+        expect(page.locator("canvas.paint")).to_have_js_property("width", 1024)
+        page.get_by_role("button", name="Report").click()
+        expect(page.frame_locator("iframe").frame_locator("iframe").get_by_role("heading")).to_have_text("Findings")
+    assert all(request.path.startswith("/lab/") and "s3cret" not in request.path for request in requests)
     assert page.evaluate("[localStorage.length, document.cookie]") == [0, ""]
 
 
-@pytest.mark.parametrize("path", ["/", "/static/page/index.html", "/static/page/main.js", "/favicon.ico"])
+@pytest.mark.parametrize("path", ["/", "/static/page/index.html", "/static/page/client/api.js", "/favicon.ico"])
 def test_files_come_with_a_strict_policy(site, path):
     response = site.client.get(path)
     assert response.status_code == 200

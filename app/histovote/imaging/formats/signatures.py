@@ -6,7 +6,7 @@ from histovote.errors import InputError
 
 SIGNATURE_BYTES = 132
 
-_READABLE = {
+READABLE = {
     "TIFF": re.compile(rb"II[*+]\0|MM\0[*+]"),
     "PNG": re.compile(rb"\x89PNG"),
     "JPEG": re.compile(rb"\xff\xd8\xff"),
@@ -15,7 +15,7 @@ _READABLE = {
     "JPEG 2000": re.compile(rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51"),
 }
 _EXPORT = "Export it as PNG or TIFF."
-_OTHER = {
+OTHER_FORMATS = {
     rb"GIF8[79]a": f"a GIF, with 256 colours at most. {_EXPORT}",
     rb"....ftyp(avi[fs]|hei[cx]|mif1)": f"a HEIC or AVIF image. {_EXPORT}",
     rb"\xff\x0a|\0\0\0\x0cJXL ": f"a JPEG XL image. {_EXPORT}",
@@ -36,16 +36,16 @@ _NO_IMAGE = {
 
 def find_format(start: bytes) -> str:
     """The name of a readable format, from a file's first `SIGNATURE_BYTES`. Any other file is an InputError."""
-    for name, signature in _READABLE.items():
+    for name, signature in READABLE.items():
         if signature.match(start):
             return name
     if not start:
         raise InputError("empty", "The file is empty: it has 0 bytes.")
-    if other := _match(_OTHER, start):
+    if other := _match(OTHER_FORMATS, start):
         raise InputError("unsupported_format", f"The file is {other}")
     if other := _match(_NO_IMAGE, start):
         raise InputError("not_an_image", f"The file is not an image: it is {other}.")
-    raise InputError("not_an_image", f"The file is not an image in a format that can be read: {', '.join(_READABLE)}.")
+    raise InputError("not_an_image", f"The file is not an image in a format that can be read: {', '.join(READABLE)}.")
 
 
 def _match(kinds: dict[bytes, str], start: bytes) -> str | None:

@@ -1,12 +1,12 @@
 // The entry point. The first request also settles the API key.
 
-import { requestJson } from "./api.js";
-import { announce } from "./dom.js";
-import { facts } from "./facts.js";
+import { requestJson } from "./client/api.js";
+import { facts } from "./common/facts.js";
+import { showProblem } from "./common/problems.js";
 
 try {
   Object.assign(facts, await requestJson("page"));
   await import("./main.js");
 } catch (error) {
-  announce("problem", `The page could not start: reload it. ${error.message}`);
+  showProblem(`The page could not start. ${error.message}`, () => location.reload());
 }

@@ -1,6 +1,10 @@
-"""The example answer on the OpenAPI page, from a made-up model of three classes and two members."""
+"""The examples on the OpenAPI page. The answer is from a made-up model of three classes and two members."""
 
+import base64
+import io
 from typing import Any
+
+from PIL import Image
 
 from histovote.errors import InputError
 from histovote.model.results import Identity, MemberVote, Prediction, Result, Scale, Vote, failed
@@ -13,6 +17,15 @@ def _vote(tumor: float, stroma: float, lympho: float) -> Vote:
 def _member(tumor: float, stroma: float, lympho: float) -> MemberVote:
     return MemberVote(abstained=False, **dict(_vote(tumor, stroma, lympho)))
 
+
+def _blank_png() -> str:
+    file = io.BytesIO()
+    Image.new("1", (512, 512), 1).save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+INFER_REQUEST = {"inputs": [{"name": "images", "datatype": "BYTES", "shape": [1], "data": [_blank_png()]}]}
+"""One blank image, which a model of any tile size can answer."""
 
 PREDICTION: dict[str, Any] = Prediction(
     model=Identity(name="example", version=1, digest=f"sha256:{'0' * 64}"),

@@ -1,14 +1,14 @@
 """The web page: its files, and the facts that it shares with the rest of histovote."""
 
 from functools import cache
-from importlib.resources import files
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from histovote.colours import REJECTED, class_colours
 from histovote.imaging.files import IMAGE_SUFFIXES, SYSTEM_FOLDERS
+from histovote.imaging.formats.signatures import OTHER_FORMATS, READABLE, SIGNATURE_BYTES
 from histovote.imaging.resample import MAX_MPP, MIN_MPP
 from histovote.model.explain.overlay import RAMP, STRENGTH
 from histovote.names import FUSION_RULES
@@ -30,12 +30,19 @@ _REPORT_POLICY = (
     "default-src 'none'; style-src 'unsafe-inline'; img-src data:; font-src data:; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'self'"
 )
+_SWAGGER = "api-docs/index.html"
+_POLICIES = {
+    "report.html": _REPORT_POLICY,
+    _SWAGGER: "default-src 'self' data: blob:; script-src 'self'; style-src 'self' 'unsafe-inline'; "
+    "frame-ancestors 'none'",
+}
 
 
 @cache
 def _files() -> dict[str, bytes]:
-    folder = files("histovote.service") / "page"
-    return {file.name: file.read_bytes() for file in folder.iterdir() if PurePath(file.name).suffix in _TYPES}
+    folder = Path(__file__).parents[1] / "page"
+    found = (file for file in folder.rglob("*") if file.suffix in _TYPES)
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in found}
 
 
 @router.get("/")
@@ -43,17 +50,22 @@ async def page() -> Response:
     return await page_file("index.html")
 
 
+@router.get("/docs")
+async def docs() -> Response:
+    return await page_file(_SWAGGER)
+
+
 @router.get("/favicon.ico")
 async def favicon() -> Response:
     return await page_file("icon.svg")
 
 
-@router.get(f"{STATIC}page/{{name}}")
+@router.get(f"{STATIC}page/{{name:path}}")
 async def page_file(name: str) -> Response:
     if name not in _files():
         raise HTTPException(404)
     headers = {
-        "Content-Security-Policy": _REPORT_POLICY if name == "report.html" else _POLICY,
+        "Content-Security-Policy": _POLICIES.get(name, _POLICY),
         "Cache-Control": "no-cache",
         "Referrer-Policy": "no-referrer",
         "X-DNS-Prefetch-Control": "off",
@@ -62,8 +74,11 @@ async def page_file(name: str) -> Response:
 
 
 @router.get("/api/v1/page")
-async def page_facts(request: Request) -> dict[str, Any]:
+def page_facts(request: Request) -> dict[str, Any]:
     """Limits, colours and names that the page would otherwise have to repeat. No other client should rely on them."""
+    # This is slow to import, and a service whose page is never opened does not need it.
+    from histovote.slides.readers.open import SCANNER_SUFFIXES
+
     settings = service_of(request).settings
     return {
         "maxFiles": settings.max_files,
@@ -71,6 +86,10 @@ async def page_facts(request: Request) -> dict[str, Any]:
         "mppRange": [MIN_MPP, MAX_MPP],
         "rules": FUSION_RULES,
         "suffixes": sorted(IMAGE_SUFFIXES),
+        "slideSuffixes": sorted(SCANNER_SUFFIXES),
+        "signatureBytes": SIGNATURE_BYTES,
+        "imageSignatures": [signature.pattern.decode() for signature in READABLE.values()],
+        "otherFormats": [(signature.decode(), kind) for signature, kind in OTHER_FORMATS.items()],
         "systemFolders": sorted(SYSTEM_FOLDERS),
         "classColours": class_colours(256),
         "rejectedColour": REJECTED,

@@ -14,6 +14,7 @@ from histovote.records import Record
 from histovote.runtime.jobs import Queue
 from histovote.service.errors import HttpError, ProtocolErrorBody, openapi_errors
 from histovote.service.options import Options
+from histovote.service.routes.examples import INFER_REQUEST
 from histovote.service.routes.models import resolve_version
 from histovote.service.routes.predict import Ref
 from histovote.service.routes.v2 import tensors
@@ -50,7 +51,10 @@ _INFER: dict[str, Any] = {
     "openapi_extra": {
         "requestBody": {
             "required": True,
-            "content": {"application/json": {"schema": {"$ref": "#/components/schemas/InferRequest"}}, **_BINARY},
+            "content": {
+                "application/json": {"schema": {"$ref": "#/components/schemas/InferRequest"}, "example": INFER_REQUEST},
+                **_BINARY,
+            },
         }
     },
 }

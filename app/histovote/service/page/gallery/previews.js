@@ -1,24 +1,21 @@
 // Pictures of the files. The service decodes every format, so the page shows just what the model was given.
 
-import { bytesOf, request } from "./api.js";
-import { facts } from "./facts.js";
+import { bytesOf, request } from "../client/api.js";
+import { facts } from "../common/facts.js";
 
 const THUMBNAIL_SIDE = 320;
 const LANES = 3;
-const RETRY_MS = 5000;
+const RETRY_MS = 3000;
 const wanted = new Set();
 let lanes = 0;
 
 /** `{blob, width, height}`: a PNG of at most `side` pixels a side, and the size of the image itself. */
 export async function fetchPreview(item, side, signal) {
   if (item.thumbnail && Math.max(item.thumbnail.width, item.thumbnail.height) <= THUMBNAIL_SIDE) return item.thumbnail;
-  const response = await request("preview", {
-    query: { side },
-    body: await bytesOf(item.file, facts.maxBytes),
-    signal,
-  });
-  const [width, height] = ["X-Width", "X-Height"].map((name) => Number(response.headers.get(name)));
-  return { blob: await response.blob(), width, height };
+  const body = await bytesOf(item.file, facts.maxBytes);
+  const { blob, headers } = await request("preview", { query: { side }, body, type: "image/png", signal });
+  const [width, height] = ["X-Width", "X-Height"].map((name) => Number(headers.get(name)));
+  return { blob, width, height };
 }
 
 const targets = new WeakMap();
@@ -36,9 +33,10 @@ export function showThumbnail(image, item) {
   observer.observe(image);
 }
 
-export function forgetThumbnails() {
-  observer.disconnect();
-  wanted.clear();
+/** Stop watching an `<img>` that has left the page. */
+export function dropThumbnail(image) {
+  observer.unobserve(image);
+  wanted.delete(image);
 }
 
 async function work() {
@@ -52,8 +50,10 @@ async function work() {
       image.onload = () => URL.revokeObjectURL(image.src);
       image.src = URL.createObjectURL(item.thumbnail.blob);
     } catch (error) {
-      // A file that can't be shown keeps its blank square, and its result says why. A lost service may come back.
-      if (error.code === "unreachable" || error.status >= 500) setTimeout(() => observer.observe(image), RETRY_MS);
+      // A file that can't be shown keeps its blank square, and its result says why. Any other failure may pass.
+      if (!error.causedByFile && error.status !== 422) {
+        setTimeout(() => image.isConnected && observer.observe(image), RETRY_MS);
+      }
     }
   }
   lanes--;

@@ -1,6 +1,6 @@
 // The API key: asked for when the service wants one, and kept for this tab only.
 
-import { $ } from "./dom.js";
+import { $ } from "../common/dom.js";
 
 const SLOT = `histovote-key:${location.pathname}`;
 let key = null;
@@ -11,10 +11,11 @@ try {
   key = sessionStorage.getItem(SLOT);
 } catch {}
 
-export const currentKey = () => key;
+export const keyHeaders = () => (key === null ? {} : { "X-API-Key": key });
 
-/** Resolves once there is a key other than the one that was `refused`. Requests that fail together ask once. */
-export async function askForKey(refused) {
+/** Resolves once there is a key other than the one in these `headers`. Requests that fail together ask once. */
+export async function askForKey(headers) {
+  const refused = headers["X-API-Key"] ?? null;
   if (refused !== key) return;
   asking ??= ask(refused !== null);
   await asking;

@@ -1,10 +1,10 @@
 // The selected image: its verdict, pictures and tables.
 
-import { swatch } from "./colours.js";
-import { $, el, fill } from "./dom.js";
+import { badge, meaningOf, swatch } from "../common/colours.js";
+import { $, el, fill } from "../common/dom.js";
 import { viewer } from "./viewer.js";
 import { compositionTable, votesTable } from "./votes.js";
-import { explanation, headline, kindOf, scaleNote, VERDICTS } from "./wording.js";
+import { explanation, headline, kindOf, scaleNote } from "../common/wording.js";
 
 let shown = {};
 
@@ -21,13 +21,14 @@ export function showDetail(item, choice) {
 function body(item, choice, signal) {
   const { result } = item;
   const kind = kindOf(result);
-  const { name, sign } = VERDICTS[kind];
+  const meaning = meaningOf(choice.card, result.label);
   const verdict = el(
     "div",
     { class: `verdict ${kind}` },
-    el("span", { class: "badge" }, el("b", { class: `sign ${kind}`, "aria-hidden": "true" }, sign), name),
+    badge(kind),
     el("h2", {}, result.label && swatch(choice.card, result.label), el("bdi", {}, headline(result))),
     el("p", {}, explanation(result)),
+    meaning && el("p", { class: "note" }, el("bdi", {}, result.label), `: ${meaning}`),
     result.scale && el("p", { class: "note" }, scaleNote(result.scale)),
   );
   const pictures = viewer(item, choice, signal);

@@ -1,22 +1,23 @@
 // What a version is: a line on the empty page, its card, and its report.
 
-import { request } from "./api.js";
-import { chip } from "./colours.js";
-import { $, el, fill, save } from "./dom.js";
-import { count } from "./wording.js";
+import { request } from "../client/api.js";
+import { chip, meaningOf } from "../common/colours.js";
+import { $, el, fill, save } from "../common/dom.js";
+import { withRetry } from "../common/problems.js";
+import { count, FUSION, RULES } from "../common/wording.js";
 
 $("about-close").onclick = () => $("about").close();
 
 export function showAbout(choice) {
-  $("open-card").disabled = $("open-report").disabled = !choice;
-  if (!choice) return fill($("model-brief"));
+  $("open-card").disabled = $("open-report").disabled = false;
   const { card } = choice;
   const title = `${card.name}, version ${card.version}`;
   fill(
     $("model-brief"),
-    el("p", {}, el("b", {}, card.name), " tells apart"),
+    el("p", {}, el("b", {}, card.name), card.organ ? ` is for ${card.organ}, and tells apart` : " tells apart"),
     classes(card),
     el("p", { class: "quiet" }, field(card)),
+    el("p", { class: "quiet" }, FUSION),
   );
   $("open-card").onclick = () => open(`Model card: ${title}`, cardFacts(card));
   $("open-report").onclick = () => open(`Report: ${title}`, report(choice));
@@ -34,6 +35,13 @@ const classes = (card) =>
     { class: "classes" },
     card.classes.map((name) => chip(card, name)),
   );
+
+/** Each class with its meaning, if the card gives any. */
+function describedClasses(card) {
+  if (!card.classes.some((name) => meaningOf(card, name))) return classes(card);
+  const row = (name) => [chip(card, name), el("span", {}, meaningOf(card, name))];
+  return el("div", { class: "meanings" }, card.classes.map(row));
+}
 
 function field({ tile_size: side, mpp }) {
   if (mpp === null)
@@ -55,8 +63,12 @@ function calibration({ trust, fusion }) {
   if (!trust) return `None, so no answer is called confident. ${cure} labelled tiles.`;
   if (trust.rules[fusion].threshold === null)
     return `On ${count(trust.tiles, "tile")}: too few to call any answer confident. ${cure} more, or with a lower coverage.`;
-  const aim = `to hold the true class for ${share(trust.coverage)} of tiles like those`;
-  return `On ${count(trust.tiles, "held-out tile")}. The plausible classes are meant ${aim}.`;
+  const aim = `For ${share(trust.coverage)} of tiles like those, the true class should be among the plausible ones.`;
+  return `On ${count(trust.tiles, "tile")} that the model did not learn from. ${aim}`;
+}
+
+function describeMember({ name, description, abstains }) {
+  return `${name}${description ? `: ${description}` : ""}${abstains ? " (gives no opinion on unfamiliar colours)" : ""}`;
 }
 
 function cardFacts({ digest, ...card }) {
@@ -68,13 +80,14 @@ function cardFacts({ digest, ...card }) {
     );
   const { caveats } = card.metrics;
   const rows = [
-    ["Classes", classes(card)],
+    ["Organ", card.organ],
+    ["Classes", describedClasses(card)],
     ["Scale", field(card)],
-    ["Members", list(card.members.map(({ name, description }) => (description ? `${name}: ${description}` : name)))],
-    ["Fusion rule", card.fusion],
+    ["Members", list(card.members.map(describeMember))],
+    ["Fusion rule", `${FUSION} This model's is ${card.fusion}, which ${RULES[card.fusion]}.`],
     ["Stain normalisation", card.stain?.method ?? "None"],
     ["Accuracy", accuracy(card.metrics)],
-    ["Caveats", Array.isArray(caveats) && caveats.length > 0 && list(caveats)],
+    ["Warnings", Array.isArray(caveats) && caveats.length > 0 && list(caveats)],
     ["Calibration", calibration(card)],
     ["Training data", card.data.credit && String(card.data.credit)],
     ["Created", card.created.slice(0, 10)],
@@ -98,10 +111,11 @@ function cardFacts({ digest, ...card }) {
 function report({ path }) {
   const onload = async () => {
     try {
-      const html = await (await request(`${path}/report`)).text();
+      const html = await (await request(`${path}/report`)).blob.text();
       holder.contentDocument.querySelector("iframe").srcdoc = html;
     } catch (error) {
-      holder.replaceWith(el("p", { class: "card" }, error.message));
+      const retry = error.status !== 404 && (() => fill($("about-body"), report({ path })));
+      holder.replaceWith(el("p", { class: "card" }, withRetry(error.message, retry)));
     }
   };
   const holder = el("iframe", { src: "static/page/report.html", title: "Report", onload });

@@ -9,12 +9,14 @@ function cell(value) {
 
 /** A row for every item: one that has no result yet has the status `waiting`. */
 export function toCsv(items, classes) {
+  // A rejected image's figures mean nothing, and would count in a column's average.
+  const judged = (result) => (result.verdict === "rejected" ? {} : result);
   const columns = [
     ["status", (result) => result.status ?? "waiting"],
     ["verdict", (result) => result.verdict],
     ["label", (result) => result.label],
-    ["plausible", (result) => result.plausible?.join(";")],
-    ...classes.map((name) => [`prob_${name}`, (result) => result.probabilities?.[name]]),
+    ["plausible", (result) => judged(result).plausible?.join(";")],
+    ...classes.map((name) => [`prob_${name}`, (result) => judged(result).probabilities?.[name]]),
     ...classes.map((name) => [`share_${name}`, (result) => result.composition?.[name]]),
     ["rejected_share", (result) => result.rejected_share],
     ["mpp", (result) => result.scale?.mpp],

@@ -1,8 +1,8 @@
 // Drawing evidence and class maps on transparent canvases, which lie over the picture.
 
-import { colourOf, css } from "./colours.js";
-import { el } from "./dom.js";
-import { facts } from "./facts.js";
+import { colourOf, css } from "../common/colours.js";
+import { el } from "../common/dom.js";
+import { facts } from "../common/facts.js";
 
 const SIDE = 1024;
 
@@ -31,8 +31,8 @@ export function paintEvidence(canvas, rows, { width, height }) {
   context.putImageData(image, 0, 0);
 }
 
-/** Where windows overlap, each is drawn up to half way to its neighbour. */
-function borders({ rows, cols, windows }, { width, height }) {
+/** The windows' edges across and down, from 0 to 1. Where two overlap, each is drawn up to half way. */
+export function borders({ rows, cols, windows }, { width, height }) {
   const between = (centres, length) => [
     0,
     ...centres.slice(1).map((centre, n) => (centre + centres[n]) / 2 / length),
@@ -41,14 +41,6 @@ function borders({ rows, cols, windows }, { width, height }) {
   const across = windows.slice(0, cols).map((each) => each.x + each.width / 2);
   const down = Array.from({ length: rows }, (_, row) => windows[row * cols]).map((each) => each.y + each.height / 2);
   return [between(across, width), between(down, height)];
-}
-
-/** The window drawn at a point, given as shares of the image's width and height. */
-export function windowAt(grid, size, point) {
-  const [col, row] = borders(grid, size).map(
-    (edges, axis) => edges.slice(1, -1).filter((edge) => edge <= point[axis]).length,
-  );
-  return grid.windows[row * grid.cols + col];
 }
 
 /** Every window in its class's colour, or just those of the class `only`. Uncertain ones are striped. */

@@ -1,18 +1,16 @@
-// Dropped, pasted and picked files. A file that was chosen by itself is always tried; a folder is searched for images.
+// Dropped, pasted and picked files.
 
-import { $ } from "./dom.js";
-import { facts } from "./facts.js";
+import { $ } from "../common/dom.js";
+import { facts } from "../common/facts.js";
+import { byName } from "../common/wording.js";
+import { sortFiles, showLeftOut } from "./sorting.js";
 
-export const byName = new Intl.Collator(undefined, { numeric: true }).compare;
-
-/** Calls `add(files, skipped)`: each `{name, file}`, and how many files of a folder were not images or not readable. */
-export function takeFiles(add) {
-  const deliver = (found) => {
-    const files = found.filter(({ name, file, inFolder }) => file && (!inFolder || isImage(name)));
-    add(
-      files.sort((a, b) => byName(a.name, b.name)),
-      found.length - files.length,
-    );
+/** Calls `addImages` with a list of `{name, file}`. */
+export function takeFiles(addImages) {
+  const deliver = async (found) => {
+    const { images, leftOut } = await sortFiles(found.sort((a, b) => byName(a.name, b.name)));
+    showLeftOut(leftOut, !found.length);
+    if (images.length) addImages(images);
   };
   for (const id of ["files", "folder"]) {
     $(`pick-${id}`).disabled = false;
@@ -48,8 +46,8 @@ export function takeFiles(add) {
 const markTarget = (on) => document.body.classList.toggle("dropping", on);
 const named = (file) => ({ name: file.webkitRelativePath || file.name, file, inFolder: !!file.webkitRelativePath });
 const isJunk = (name) => name.startsWith(".") || facts.systemFolders.includes(name.toLowerCase());
-const isImage = (name) => facts.suffixes.some((suffix) => name.toLowerCase().endsWith(suffix));
 
+/** Every file below a dropped folder. One that can't be read has no `file`. */
 async function search(entry) {
   const found = { name: entry.fullPath.slice(1), file: null, inFolder: true };
   try {

@@ -1,8 +1,8 @@
 // The tables of one image: the fused probabilities beside each member's, and a larger image's composition.
 
-import { chip, colourOf, swatch } from "./colours.js";
-import { el } from "./dom.js";
-import { chance, percent, ranked } from "./wording.js";
+import { chip, colourOf, swatch } from "../common/colours.js";
+import { el } from "../common/dom.js";
+import { chance, percent, present, ranked, RULES } from "../common/wording.js";
 
 function bar(card, label, value, text) {
   const filled = el("i", { style: { width: `${100 * value}%`, background: colourOf(card, label) } });
@@ -38,9 +38,11 @@ export function votesTable(result, { card, query }) {
     );
   });
   const notes = [
-    result.scale.windows > 1 && "Averaged over the windows.",
+    result.scale.windows > 1 && "Averaged over the windows of tissue.",
     result.label && result.plausible && "Plausible classes are in bold.",
-    `Fused by the ${query.fusion} rule${card.trust ? " and calibrated" : ""}; members' figures are raw. ✓ is a vote.`,
+    members.length > 1 && `“Fused” combines the model's members: the ${query.fusion} rule ${RULES[query.fusion]}.`,
+    card.trust && "It is calibrated, which means adjusted to match how often the model is right.",
+    "✓ is a member's vote.",
     ...members.map((name) => result.members[name].abstained && `${name} has no opinion on this image.`),
   ];
   return [
@@ -50,12 +52,11 @@ export function votesTable(result, { card, query }) {
 }
 
 export function compositionTable(result, { card }) {
-  const present = ranked(result.composition).filter(([, share]) => share > 0);
   const row = ([label, share]) =>
     el("tr", {}, el("th", { scope: "row" }, chip(card, label)), bar(card, label, share, percent(share)));
   const rejected = `${percent(result.rejected_share)} of the windows were rejected, and are not counted.`;
   return [
-    table("Composition", ["Composition", "Share of the windows"], present.map(row)),
+    table("Composition", ["Composition", "Share of the area"], present(result.composition).map(row)),
     result.rejected_share > 0 && el("p", { class: "note" }, swatch(card, null), " ", rejected),
   ];
 }

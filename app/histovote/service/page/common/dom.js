@@ -28,8 +28,8 @@ export function announce(id, message) {
   $(id).hidden = !message;
 }
 
-export function save(name, text, type) {
-  const url = URL.createObjectURL(new Blob([text], { type }));
+export function save(name, content, type) {
+  const url = URL.createObjectURL(new Blob([content], { type }));
   el("a", { href: url, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(url), 60_000);
 }

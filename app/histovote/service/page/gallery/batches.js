@@ -1,7 +1,7 @@
 // Sends the waiting images to the service, a batch at a time, and gives each its result.
 
-import { bytesOf, requestJson } from "./api.js";
-import { facts } from "./facts.js";
+import { bytesOf, requestJson } from "../client/api.js";
+import { facts } from "../common/facts.js";
 
 const LANES = 2;
 const BATCH_FILES = Math.min(32, facts.maxFiles);
@@ -70,7 +70,7 @@ export class Batches {
       const query = { ...this.choice.query, grid: true };
       ({ results } = await requestJson(`${this.choice.path}/predict`, { query, body, signal }));
     } catch (error) {
-      if (![408, 413].includes(error.status) && !["unreadable", "too_large"].includes(error.code)) throw error;
+      if (!error.causedByFile && error.status !== 408) throw error;
       // One file may be the cause, so each is tried alone.
       if (batch.length > 1) {
         for (const item of batch) await this.#classify([item]);

@@ -1,0 +1,31 @@
+// The notice that shows while the service is busy or slow.
+
+import { $, fill } from "../common/dom.js";
+import { withRetry } from "../common/problems.js";
+
+const MESSAGES = {
+  busy: "The service is busy. The page will keep trying.",
+  slow: "The service is slow to answer. You can wait, or ask it again.",
+};
+
+const delays = new Set();
+let shown = null;
+
+/** Show that a request is `busy` or `slow`, until the function that this returns is called. */
+export function noteDelay(kind, retry) {
+  const delay = { kind, retry };
+  delays.add(delay);
+  draw();
+  return () => {
+    delays.delete(delay);
+    draw();
+  };
+}
+
+function draw() {
+  const kind = ["slow", "busy"].find((each) => [...delays].some((delay) => delay.kind === each));
+  if (kind === shown) return;
+  shown = kind;
+  const retry = () => [...delays].forEach((delay) => delay.retry?.());
+  fill($("delay"), kind && withRetry(MESSAGES[kind], kind === "slow" && retry));
+}

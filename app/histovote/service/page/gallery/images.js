@@ -1,0 +1,153 @@
+// The images on the page and their results: adding, classifying, saving and clearing them.
+
+import { $, announce, save } from "../common/dom.js";
+import { showProblem } from "../common/problems.js";
+import { closeView, currentView, openView, watchViews } from "../common/views.js";
+import { assumedScale, count } from "../common/wording.js";
+import { showDetail } from "../detail/detail.js";
+import { showLeftOut } from "../intake/sorting.js";
+import { Batches } from "./batches.js";
+import { toCsv } from "./csv.js";
+import { arrange, offerClasses, watchFilters } from "./filters.js";
+import { Gallery } from "./gallery.js";
+
+const DRAW_EVERY_MS = 100;
+const NARROW = matchMedia("(max-width: 860px), (max-height: 480px)");
+
+/** Each `{name, file, result}`. Every result comes from the present `choice`. */
+let items = [];
+/** What "Clear" took away, until it is pressed again. */
+let cleared = [];
+let choice = null;
+let choosing = false;
+let batches = null;
+let timer = null;
+
+const gallery = new Gallery((opened) => {
+  drawDetail();
+  // On a narrow screen the detail takes the gallery's place.
+  if (opened && NARROW.matches) openView("image");
+});
+
+export function classifyWith(chosen) {
+  choice = chosen;
+  for (const item of [...items, ...cleared]) item.result = null;
+  offerClasses(choice.card.classes);
+  start();
+}
+
+/** While another model is being chosen, the results are not those that the top bar names. */
+export function holdDownload(held) {
+  choosing = held;
+  draw();
+}
+
+export function addImages(files) {
+  const added = files.map(({ name, file }) => ({ name, file, result: null }));
+  if (items.length) gallery.follow(added[0]);
+  items = items.concat(added);
+  if (!batches || batches.stopped) start();
+  else batches.add(added);
+  draw();
+  if (items.length === 1 && NARROW.matches) openView("image");
+  else closeView();
+}
+
+/** Classify every image that has no result. */
+function start() {
+  if (!choice) return draw();
+  batches?.stop();
+  batches = new Batches(choice, drawSoon, (error) => {
+    showProblem(error.message, start);
+    draw();
+  });
+  showProblem(null);
+  batches.add(items.filter(({ result }) => !result));
+  draw();
+}
+
+function drawSoon() {
+  timer ??= setTimeout(draw, DRAW_EVERY_MS);
+}
+
+function draw() {
+  clearTimeout(timer);
+  timer = null;
+  const results = items.map(({ result }) => result).filter(Boolean);
+  document.body.classList.toggle("filled", items.length > 0);
+  announce("assumed", assumedScale(results));
+  announce("undo-clear", cleared.length ? `Undo: bring back ${count(cleared.length, "cleared image")}` : null);
+  gallery.show(arrange(items, gallery.chosen), choice?.card);
+  drawProgress(results.length);
+  drawDetail();
+}
+
+function drawProgress(done) {
+  const waiting = done < items.length;
+  const running = waiting && batches !== null && !batches.stopped;
+  const total = count(items.length, "image");
+  Object.assign($("classified"), { hidden: !waiting, max: items.length || 1, value: done });
+  $("count").textContent = waiting ? `${done.toLocaleString("en")} of ${total}` : items.length ? total : "";
+  $("count").setAttribute("aria-busy", running);
+
+  const focused = document.activeElement;
+  $("stop").hidden = !running;
+  $("resume").hidden = running || !waiting || !choice;
+  $("download").disabled = running || choosing || !done || !gallery.items.length;
+  $("download").textContent = `Download CSV (${count(gallery.items.length, "image")})`;
+  if (focused.hidden) $(running ? "stop" : waiting ? "resume" : "download").focus({ preventScroll: true });
+}
+
+function drawDetail() {
+  showDetail(gallery.selected, choice);
+  $("previous").setAttribute("aria-disabled", gallery.position <= 0);
+  $("next").setAttribute("aria-disabled", gallery.position >= gallery.items.length - 1);
+}
+
+watchFilters((keepSelection) => {
+  if (keepSelection) gallery.follow(gallery.chosen);
+  else gallery.rewind();
+  draw();
+});
+watchViews((view) => {
+  const wasReading = document.body.classList.contains("reading");
+  if (document.body.classList.toggle("reading", view === "image" && items.length > 0)) {
+    $("detail").focus();
+    $("detail").scrollIntoView();
+  } else if (wasReading) gallery.focus();
+});
+// A reload forgets the images, so none can be open.
+if (currentView() === "image") closeView();
+window.addEventListener("beforeunload", (event) => items.length && event.preventDefault());
+
+$("stop").onclick = () => {
+  $("stop").focus();
+  batches.stop();
+  draw();
+};
+$("resume").onclick = start;
+$("clear").onclick = () => {
+  [items, cleared] = [[], items];
+  showLeftOut([]);
+  gallery.rewind();
+  closeView();
+  start();
+  $("undo-clear").focus();
+};
+$("undo-clear").onclick = () => {
+  [items, cleared] = [[...cleared, ...items], []];
+  start();
+  gallery.focus();
+};
+$("download").onclick = () => {
+  const { card, query } = choice;
+  save(`${card.name}-${card.version}-${query.fusion}.csv`, toCsv(gallery.items, card.classes), "text/csv");
+};
+$("previous").onclick = () => gallery.step(-1);
+$("next").onclick = () => gallery.step(1);
+$("back").onclick = closeView;
+$("detail").onkeydown = ({ key }) => {
+  if (key !== "Escape") return;
+  closeView();
+  gallery.focus();
+};
