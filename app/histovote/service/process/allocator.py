@@ -13,8 +13,8 @@ _M_MMAP_THRESHOLD = -3
 def set_malloc_thresholds() -> None:
     """Reuse a batch's memory without faulting it in again, and give back a region's or a model's when it is freed."""
     if _GLIBC:
-        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2 * MB)
-        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 8 * MB)
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 10 * MB)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 24 * MB)
 
 
 def release_free_memory() -> None:
