@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from pydantic_core import to_json
 
 from histovote.model.ood.reasons import REASON_CODES, REASONS, WRONG_SCALE
+from histovote.model.regions import SMALL_TISSUE
 from histovote.model.result_dicts import ResultBuilder
 from histovote.model.results import Result
 from histovote.model.scores import Scores, find_abstentions
@@ -61,6 +62,7 @@ def test_a_region_of_one_tissue_has_its_label(model):
 
 GLASS, BLURRED = ("empty", "glass"), ("stroma", "blur")
 UNSURE, NOT_TUMOR = [0.45, 0.53, 0.01, 0.01], [1e-6, 0.52, 0.48, 1e-6]
+EDGE = [1e-6, 0.52, 1e-6, 0.48]
 
 
 @pytest.mark.parametrize(
@@ -75,6 +77,7 @@ UNSURE, NOT_TUMOR = [0.45, 0.53, 0.01, 0.01], [1e-6, 0.52, 0.48, 1e-6]
         (["empty"] * 98 + ["tumor"] * 2, "confident", "tumor", ["tumor"]),
         ([GLASS] * 98 + ["tumor", "stroma"], "mixed", None, ["tumor", "stroma"]),
         ([GLASS] * 99 + [UNSURE], "uncertain", "stroma", ["stroma", "tumor"]),
+        ([GLASS] * 5 + ["tumor"] * 3 + [EDGE] * 4, "uncertain", "tumor", ["tumor", "stroma"]),
         ([GLASS] * 9, "confident", "empty", ["empty"]),
         (["tumor"] * 9 + [BLURRED], "confident", "tumor", ["tumor"]),
         (["tumor"] * 6 + [BLURRED] * 4, "uncertain", "tumor", ["tumor"]),
@@ -93,6 +96,15 @@ def test_a_region_says_how_much_of_its_tissue_was_not_read(model):
 def test_unreadable_tissue_on_glass_is_not_called_glass(model):
     result = answer(model, [GLASS] * 99 + [BLURRED])
     assert (result.verdict, result.reason) == ("rejected", REASONS["blur"])
+
+
+@pytest.mark.parametrize(("side", "verdict"), [(6, "confident"), (26, "rejected")])
+def test_glass_is_not_the_answer_for_a_small_piece_of_tissue(model, side, verdict):
+    pixels = make_mosaic([["empty"] * 3] * 3).copy()
+    pixels[51 : 51 + side, 51 : 51 + side] = make_tile("tumor")[:side, :side]
+    image = PreparedImage(0, None, model.prepare(pixels))
+    (result,) = model.result_builder()([image], model.score(np.stack([make_tile("empty")] * 9)))
+    assert (result["verdict"], result["reason"]) == (verdict, SMALL_TISSUE if verdict == "rejected" else None)
 
 
 def test_glass_is_known_by_its_look_whatever_its_class_is_called(model):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageFilter
 
 from histovote.arrays import Flags, Floats, Indices
 from histovote.imaging.windows import Windows
@@ -29,6 +30,8 @@ MIN_FOREIGN = 0.1
 
 GLASS_CLASSES = frozenset({"empty", "background", "back", "glass", "blank"})
 """The names of a class for glass. Under any other name, only windows that look blank count as glass."""
+
+SMALL_TISSUE = "It is glass with a piece of tissue that is too small to classify."
 
 _MAY_BE_TISSUE = ("blur", "unfamiliar")
 
@@ -105,7 +108,7 @@ def answer_images(
     for row in np.flatnonzero(counts > 1).tolist():
         own = slice(starts[row], starts[row] + counts[row])
         image = _Image(take(each_window, own), windows.reasons[own], scores.blank[own], glass_classes)
-        _pool(answers, row, image, _is_region(images[row]))
+        _pool(answers, row, image, images[row])
         if answers.verdicts[row] != "rejected":
             sets = plausible_sets(
                 answers.probabilities[[row]], answers.labels[[row]], scores.cascaded[own][:1], rule, card.trust
@@ -131,6 +134,9 @@ class _Image:
         self.unread: Flags = self.rejected & ~blank
         self.tissue: Flags = ~self.rejected & ~glass & ~called_glass
         self.marked: Flags = ~blank
+        may_be_glass = called_glass if windows.plausible is None else windows.plausible[:, glass_classes].any(1)
+        self.clear_tissue: Flags = self.tissue & ~may_be_glass
+        """Without the windows that may be glass. Those at a section's edge are often taken for fat."""
 
     @property
     def rejection(self) -> str | None:
@@ -141,13 +147,15 @@ class _Image:
         if not (self.rejected.all() or mostly or no_tissue_read):
             return None
         codes = self.codes[self.unread if unread else self.rejected].tolist()
-        return max(REASONS, key=codes.count)
+        return REASONS[max(REASONS, key=codes.count)]
 
 
-def _pool(answers: ImageAnswers, row: int, image: _Image, is_region: bool) -> None:
+def _pool(answers: ImageAnswers, row: int, image: _Image, layout: Windows) -> None:
     """Average the windows of tissue: or those of glass where there is none, or all where the image is rejected."""
-    windows, rejection, read = image.windows, image.rejection, ~image.rejected
-    pooled = np.ones_like(read) if rejection else image.tissue if image.tissue.any() else read
+    windows, rejection, read, is_region = image.windows, image.rejection, ~image.rejected, _is_region(layout)
+    if is_region and not rejection and not image.tissue.any() and _has_stained_patch(layout):
+        rejection = SMALL_TISSUE
+    pooled = np.ones_like(read) if rejection else next(filter(np.any, (image.clear_tissue, image.tissue, read)))
     probabilities = answers.probabilities[row] = windows.probabilities[pooled].mean(0)
     votes = np.bincount(windows.labels[pooled], minlength=len(probabilities))
     answers.labels[row] = _likeliest(votes if is_region else votes > 0, probabilities)
@@ -156,7 +164,7 @@ def _pool(answers: ImageAnswers, row: int, image: _Image, is_region: bool) -> No
     answers.raw[row] = sums / np.maximum(sums.sum(1, keepdims=True), 1e-6)
     answers.raw_labels[row] = _likeliest(answers.raw[row], probabilities)
     answers.abstained[row] = windows.abstained[pooled].all(0)
-    answers.verdicts[row], answers.reasons[row] = ("rejected", REASONS[rejection]) if rejection else ("uncertain", None)
+    answers.verdicts[row], answers.reasons[row] = "rejected" if rejection else "uncertain", rejection
     if is_region:
         answers.rejected_shares[row] = image.rejected.mean()
         if not rejection:
@@ -168,7 +176,8 @@ def _decide(answers: ImageAnswers, row: int, image: _Image, plausible: Flags | N
     windows, label = image.windows, answers.labels[row]
     other = image.tissue & (windows.labels != label)
     if plausible is not None and windows.plausible is not None and answers.plausible is not None:
-        plausible[windows.labels[other & ~windows.plausible[:, label]]] = True
+        many = is_region and _is_varied(image.tissue, other)
+        plausible[windows.labels[other & (many | ~windows.plausible[:, label])]] = True
         answers.plausible[row] = plausible
     read, unread = image.tissue.sum(), image.unread.sum()
     if (image.codes == "scale").any():
@@ -176,10 +185,23 @@ def _decide(answers: ImageAnswers, row: int, image: _Image, plausible: Flags | N
     elif read < MIN_READ * (read + unread) - 1e-9:
         share = f"{unread / (read + unread):.0%} of its tissue" if read else "A mark on the glass"
         answers.reasons[row] = f"{share} could not be read."
-    if is_region and ((other & image.confident).any() or (other.any() and read - other.sum() <= UNIFORM * read + 1e-9)):
+    if is_region and ((other & image.confident).any() or _is_varied(image.clear_tissue, other)):
         answers.verdicts[row] = "mixed"
     elif plausible is not None and plausible.sum() == 1 and not answers.reasons[row]:
         answers.verdicts[row] = "confident"
+
+
+def _is_varied(tissue: Flags, other: Flags) -> bool:
+    return bool(tissue.any() and (~other[tissue]).mean() <= UNIFORM + 1e-9)
+
+
+def _has_stained_patch(windows: Windows) -> bool:
+    """Whether some square, a third of a window wide, is mostly pinker than the rest. A model may call that glass."""
+    step = max(1, windows.field[0] // 33)
+    red, green, blue = np.moveaxis(windows.pixels[::step, ::step].astype(np.int16), 2, 0)
+    pinkness = np.minimum(red, blue) - green
+    stained = Image.fromarray(pinkness >= np.median(pinkness) + 20).convert("L")
+    return bool(np.asarray(stained.filter(ImageFilter.BoxBlur(5))).max() >= 0.75 * 255)
 
 
 def _is_region(windows: Windows) -> bool:
