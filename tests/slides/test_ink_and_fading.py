@@ -15,6 +15,9 @@ PENS = {
     "black": (25, 25, 30),
     "grey": (95, 92, 98),
     "red": (205, 45, 55),
+    "navy": (35, 25, 110),
+    "purple": (90, 40, 140),
+    "dark red": (130, 40, 45),
 }
 
 
@@ -23,12 +26,15 @@ def scan_one(folder, pixels, model):
     return result.summary
 
 
-@pytest.mark.parametrize("pen", PENS)
-def test_pen_ink_is_reported_apart_from_the_tissue(tmp_path, model, pen):
+@pytest.mark.parametrize(("pen", "mottled"), [*((pen, False) for pen in PENS), ("blue", True), ("black", True)])
+def test_pen_ink_is_reported_apart_from_the_tissue(tmp_path, model, pen, mottled):
     pixels, truth = mosaic(margin=8)
     stroke = Image.new("L", pixels.shape[1::-1])
     ImageDraw.Draw(stroke).ellipse((40, 40, 1240, 1176), outline=255, width=200)
     streaks = np.random.default_rng(0).uniform(0.93, 1, (len(pixels), 1))
+    if mottled:
+        blotches = np.random.default_rng(0).uniform(0.75, 1, (60, 64)).astype(np.float32)
+        streaks = np.asarray(Image.fromarray(blotches).resize(stroke.size, Image.Resampling.BILINEAR))
     cover = (np.asarray(stroke.filter(ImageFilter.GaussianBlur(6))) / 255 * streaks)[..., None]
     summary = scan_one(tmp_path, (pixels * (1 - cover) + cover * PENS[pen]).astype(np.uint8), model)
     assert labels_of(tmp_path, "a") == truth
@@ -79,6 +85,12 @@ def test_a_faded_slide_gets_its_contrast_back(tmp_path):
     gain, tiles = restored(tmp_path, fade(pixels), too_pale)
     assert gain == pytest.approx(1 / 0.3, rel=0.2)
     assert np.abs(tiles.astype(int) - [pixels[y : y + 64, x : x + 64] for x, y in truth]).mean() < 15
+
+
+def test_the_fringe_of_a_faded_section_is_not_taken_for_its_glass(tmp_path):
+    pixels = np.pad(mosaic(margin=0)[0], ((70, 70), (70, 70), (0, 0)), constant_values=255)
+    with open_slide(write_svs(tmp_path / "a.svs", (255 - (255 - pixels) * 0.3).astype(np.uint8)), None, 0.5) as slide:
+        assert tile_slide(slide, 64, 0.5).tissue.glass_colour.tolist() == [255] * 3
 
 
 @pytest.mark.parametrize(

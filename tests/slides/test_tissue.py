@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
-from histovote.slides.ink import ink_mask
 from histovote.slides.tiling import grid, without_overlap
 from histovote.slides.tissue import Tissue, tissue_mask
 from tests.slides.makers import reduce
@@ -23,7 +22,7 @@ def glass(colour):
 
 def mask_of(light):
     overview = reduce(light.clip(0, 255).astype(np.uint8), 4)
-    return tissue_mask(overview, 8.0, ink_mask(overview, 8.0))
+    return tissue_mask(overview, 8.0, np.zeros(overview.shape[:2], bool))
 
 
 @pytest.mark.parametrize("colour", GLASSES)

@@ -14,7 +14,7 @@ from histovote.slides.tissue import Tissue
 
 USUAL_CONTRAST = 170
 """How many levels less green than glass the darkest parts of a well-stained section have on the overview."""
-MIN_GAIN, MAX_GAIN = 1.3, 4.0
+MIN_GAIN, MAX_GAIN = 1.15, 6.0
 MIN_REJECTED = 0.05
 SAMPLE = 96
 

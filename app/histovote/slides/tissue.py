@@ -6,7 +6,7 @@ drops the specks, and then fills the spaces that the traces enclose.
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,9 +54,10 @@ class Tissue:
 
     @cached_property
     def glass_colour(self) -> NDArray[np.float64]:
-        """White, if the slide shows no glass."""
-        pixels = self.overview[::2, ::2][~(self.mask | self.ink)[::2, ::2]]
-        pixels = pixels[(pixels[:, 1] > 180) & (pixels[:, 1] < 255)]
+        """White, if the slide shows no other glass. A thin fringe round tissue is none."""
+        sample = self.overview[::2, ::2]
+        glass = ~(self.mask | self.ink)[::2, ::2] & (sample[..., 1] > 180) & (sample[..., 1] < 255)
+        pixels = sample[erode(glass, 3)]
         return np.median(pixels, axis=0) if len(pixels) else np.full(3, 255.0)
 
     def fills(self, boxes: Indices, least: float) -> Flags:
@@ -86,11 +87,18 @@ def find_tissue(slide: Slide) -> Tissue:
     downsample = max(1.0, OVERVIEW_MPP / slide.mean_mpp, math.sqrt(width * height / MAX_OVERVIEW_PIXELS))
     size = max(1, round(width / downsample)), max(1, round(height / downsample))
     overview, mpp = slide.read((0, 0, width, height), size, _average), downsample * slide.mean_mpp
-    ink = ink_mask(overview, mpp)
+    ink = ink_mask(overview, mpp, partial(_close_up, slide, downsample))
     mask = tissue_mask(overview, mpp, ink)
     if slide.mismatched_levels and not mask.any():
         raise unclear_layout("The slide's reduced levels show something that its full-size image lacks")
     return Tissue(overview, mask, ink, slide.size)
+
+
+def _close_up(slide: Slide, downsample: float, row: int, col: int) -> Pixels:
+    """16 x 16 pixels of 1 mpp, or of the slide's scale if that is coarser, round a pixel of the overview."""
+    side = min(round(16 * max(1, 1 / slide.mean_mpp)), *slide.size)
+    x, y = np.clip((np.array([col, row]) + 0.5) * downsample - side / 2, 0, np.subtract(slide.size, side)).tolist()
+    return slide.read((int(x), int(y), side, side), (16, 16), _average)
 
 
 def _average(pixels: Pixels, height: int, width: int) -> Pixels:
