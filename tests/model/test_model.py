@@ -169,3 +169,10 @@ def test_an_image_with_no_scale_is_taken_to_be_like_the_training_images(model):
         ready = reducing.prepare(np.zeros((card.tile_size, card.tile_size, 3), np.uint8))
     assert ready.mpp == card.mpp
     assert (len(windows), windows.mpp, windows.mpp_source) == (1, card.mpp / 2, "assumed")
+
+
+def test_a_given_mpp_replaces_the_bad_scale_of_a_pillow_image(model, tmp_path):
+    Image.fromarray(make_tile("tumor")).save(tmp_path / "a.tif", dpi=(50_800, 25_400))
+    with Image.open(tmp_path / "a.tif") as image:
+        assert model.predict(image)[0].error
+        assert model.predict(image, mpp=0.5)[0].label == "tumor"

@@ -205,3 +205,12 @@ def test_an_error_that_nobody_foresaw_fails_one_slide(slide, run, monkeypatch):
 
     monkeypatch.setattr(ndimage, "label", fail_once)
     assert run(slide, write_svs(slide.with_stem("b"), mosaic()[0])) == ["failed", "scanned"]
+
+
+def test_a_path_that_cannot_be_followed_fails_alone(tmp_path, model):
+    write_svs(tmp_path / "in" / "a.svs", mosaic()[0])
+    (tmp_path / "in" / "loop.svs").symlink_to("loop.svs")
+    places = [tmp_path / "in", tmp_path / f"{'long' * 80}.svs"]
+    for status in ("scanned", "skipped"):
+        results = scan_slides(places, tmp_path / "out", model=model)
+        assert [result.status for result in results] == [status, "failed", "failed"]

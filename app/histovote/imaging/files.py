@@ -36,7 +36,7 @@ def _search(folder: Path, wanted: Callable[[Path], bool], above: frozenset[Path]
         return []
     try:
         with os.scandir(folder) as listing:
-            entries = [(folder / entry.name, entry.is_dir()) for entry in listing if not is_junk(entry.name)]
+            entries = [(folder / entry.name, _is_folder(entry)) for entry in listing if not is_junk(entry.name)]
     except OSError as error:
         raise InputError("unreadable", f"The folder {folder} can't be read: {error.strerror}.") from error
     found = []
@@ -46,3 +46,11 @@ def _search(folder: Path, wanted: Callable[[Path], bool], above: frozenset[Path]
         elif wanted(path):
             found.append(path)
     return found
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    """A link that can't be followed counts as a file, so that it fails alone."""
+    try:
+        return entry.is_dir()
+    except OSError:
+        return False

@@ -14,8 +14,8 @@ from PIL import Image
 
 from histovote.arrays import Pixels
 from histovote.errors import InputError
-from histovote.imaging.decode import Source, read_image
-from histovote.imaging.picture import Picture
+from histovote.imaging.decode import Source, read_header
+from histovote.imaging.picture import Header, Picture
 from histovote.runtime.jobs import Finish, Finished, Input, Job, Prepare, Queue, Stage, TileRange
 from histovote.runtime.pipeline import pipeline
 from histovote.runtime.rows import Table
@@ -112,16 +112,23 @@ def _own_copy(source: Source, *, reused: bool) -> Source | InputError:
     """A generator may refill its array, or close its Pillow image, as soon as the next is asked for."""
     if isinstance(source, np.ndarray) and reused:
         return source.copy()
+    if not isinstance(source, Image.Image):
+        return source
     try:
-        return read_image(source) if isinstance(source, Image.Image) else source
+        header = read_header(source)
+        # Any mpp will do here. The image's own scale is judged later, and only if the caller gives none.
+        pixels = header.decode(mpp=1).pixels
     except InputError as error:
         return error
+    return Header(len(pixels), pixels.shape[1], lambda: pixels, header.scale)
 
 
 def _size(source: Source | InputError) -> int:
     if isinstance(source, str | os.PathLike):
         with suppress(OSError, ValueError):
             return os.path.getsize(source)  # noqa: PTH202 - making a Path costs more than the call
+    if isinstance(source, Header):
+        return 3 * source.pixel_count
     if isinstance(source, Picture):
         return source.pixels.nbytes
     return source.nbytes if isinstance(source, np.ndarray) else len(source) if isinstance(source, bytes) else 0

@@ -1,6 +1,7 @@
 """Recognising a slide from one run to the next, and naming its results so that no other slide takes the name."""
 
 import hashlib
+import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -36,6 +37,10 @@ class SlideFile(Record):
             modified_ns=status.st_mtime_ns,
             sample_sha256=_hash_sample(scene.path),
         )
+
+    @property
+    def is_gone(self) -> bool:
+        return not os.path.exists(self.path)  # noqa: PTH110 - Path.exists raises in a closed folder
 
     @property
     def fingerprint(self) -> tuple[object, ...]:
@@ -85,7 +90,7 @@ def _escape(found: re.Match[str]) -> str:
 def name_slides(scenes: Sequence[Scene], earlier: Mapping[str, SlideFile]) -> list[str]:
     """A slide keeps its earlier name, even if it has moved. A new one gets its stem, with a tag if that is taken."""
     by_path = {(file.path, file.scene): name for name, file in earlier.items()}
-    moved = {file.fingerprint: name for name, file in earlier.items() if not Path(file.path).exists()}
+    moved = {file.fingerprint: name for name, file in earlier.items() if file.is_gone}
     kept = {scene: by_path.get((printable(scene.path), scene.number)) or _name_before(scene, moved) for scene in scenes}
     wanted = {scene: file_name(scene.stem) for scene in scenes if not kept[scene]}
     claims = Counter(name.casefold() for name in [*earlier, *wanted.values()])

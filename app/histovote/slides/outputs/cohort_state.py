@@ -23,7 +23,7 @@ def named_slides(out: Path) -> dict[str, SlideFile]:
     with folder.locked(out):
         earlier = {name: each.slide for name, each in folder.read_records(out, folder.SUMMARY, Summary).items()}
         for name, failure in folder.read_records(out, folder.ERROR, Failure).items():
-            if name not in earlier and not Path(failure.slide.path).exists():
+            if name not in earlier and failure.slide.is_gone:
                 (out / (name + folder.ERROR)).unlink()
             else:
                 earlier.setdefault(name, failure.slide)

@@ -44,7 +44,7 @@ def find_slides(places: Place | Iterable[Place]) -> list[Path]:
     for place in [places] if isinstance(places, str | os.PathLike) else places:
         # Not resolved: a link's name is often the only readable one that a slide has.
         place = Path(os.path.abspath(place))  # noqa: PTH100
-        paths = find_files(place, _is_slide) if place.is_dir() else [place]
+        paths = find_files(place, _is_slide) if os.path.isdir(place) else [place]  # noqa: PTH112 - never raises
         if not paths:
             raise InputError(
                 "no_slides",
