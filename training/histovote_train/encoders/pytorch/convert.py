@@ -5,14 +5,16 @@ import logging
 import warnings
 from pathlib import Path
 
+import onnx
 import onnx_ir
 import torch
 
 from histovote.errors import HistovoteError, ModelError, UsageError
+from histovote.registry.graphs import read_graph, submessages
 from histovote.registry.onnx_import.settings import Preprocessing
 from histovote.runtime.threads import cpu_budget
 from histovote_train.encoders.conversion import Conversion
-from histovote_train.encoders.graphs import FLOAT32_GRAPH, FLOAT32_WEIGHTS
+from histovote_train.encoders.graphs import FLOAT32_GRAPH, FLOAT32_WEIGHTS, write_graph
 from histovote_train.encoders.options import DEFAULT_SIZE, Options
 from histovote_train.encoders.presets import PRESETS
 from histovote_train.encoders.pytorch.network import Features, Network
@@ -74,8 +76,10 @@ def convert_pytorch(text: str, folder: Path, options: Options) -> Conversion:
     except Exception as error:  # These libraries' errors share no narrower base.
         cause = " ".join(str(error.__cause__ or error).split())[:400]
         raise ModelError("conversion_failed", f"Can't convert {source.name}: {cause}") from error
-    del network
-    gc.collect()  # The exporter leaves cycles that hold the weights, and the checks need the memory.
+    # PyTorch's caches keep the network, and the checks need its memory.
+    for weights in network.parameters():
+        weights.data = torch.empty(0)
+    gc.collect()
     description = f"{kind}, with the preset for {source.preset.repository}" if source.preset else kind
     return Conversion(source.name, description, source.licence(), tiles, embeddings)
 
@@ -109,16 +113,32 @@ def _load(source: Source, size: int, options: Options) -> tuple[Network, Preproc
 
 
 def _export(encoder: _Encoder, example: torch.Tensor, folder: Path) -> None:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for library in ("torch.onnx", "onnxscript"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        outputs = list(encoder(example[:1]))
         program = torch.onnx.export(
             encoder,
             (example,),
             input_names=["tiles"],
-            output_names=list(encoder(example[:1])),
+            output_names=[f"output.{name}" for name in outputs],
             dynamic_shapes=({0: "N"},),
             opset_version=OPSET,
             verbose=False,
         )
     assert program is not None
     onnx_ir.save(program.model, folder / FLOAT32_GRAPH, external_data=FLOAT32_WEIGHTS)
+    _name_outputs(folder / FLOAT32_GRAPH, outputs)
+
+
+def _name_outputs(path: Path, outputs: list[str]) -> None:
+    """The exporter names inner values after their operators, and one operator is called `embedding`."""
+    names = {name: f"inner.{name}" for name in outputs} | {f"output.{name}": name for name in outputs}
+    model = read_graph(path)
+    for part in submessages(model.graph):
+        if isinstance(part, onnx.NodeProto):
+            part.input[:] = [names.get(name, name) for name in part.input]
+            part.output[:] = [names.get(name, name) for name in part.output]
+        elif isinstance(part, onnx.ValueInfoProto | onnx.TensorProto) and part.name in names:
+            part.name = names[part.name]
+    write_graph(model, path)
