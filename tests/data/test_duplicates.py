@@ -10,6 +10,7 @@ from histovote.data.duplicates.search import find_copies
 from histovote.data.groups import join, numbered
 from histovote.data.labelled import read_labelled
 from histovote.data.tile_store import store_tiles
+from histovote.errors import HistovoteError
 from tests.synthetic import make_tiles
 
 SIZE = 128
@@ -96,3 +97,12 @@ def test_lc25000_originals_are_recovered(real_data, tmp_path):
     same, joined = (np.triu(sets[:, None] == sets, 1) for sets in (truth, found))
     assert joined[same].mean() > 0.9
     assert same[joined].mean() > 0.95
+
+
+def test_a_disk_with_no_room_for_a_temporary_folder_is_named(tiles, monkeypatch):
+    def refuse():
+        raise FileNotFoundError(2, "No usable temporary directory found")
+
+    monkeypatch.setattr("tempfile.gettempdir", refuse)
+    with pytest.raises(HistovoteError, match="Can't write to the temporary folder"):
+        find_copies(tiles)

@@ -12,6 +12,7 @@ from PIL import Image
 from histovote.slides import scan_slides
 from tests.slides.makers import (
     GLASS,
+    enlarge,
     feature,
     labels_of,
     mosaic,
@@ -117,6 +118,11 @@ def test_each_scene_takes_its_own_annotations(tmp_path, scan):
 def test_an_overview_or_a_label_is_not_scanned(tmp_path, scan, other, ome, order, mpp):
     path = write_images(tmp_path / "a.tif", *[other, (PIXELS, 0.5, "scan")][::order], ome=ome)
     assert scan(path, mpp=mpp) == {"a": TRUTH}
+
+
+def test_a_10x_overview_of_a_40x_scan_is_not_scanned(tmp_path, scan):
+    path = write_images(tmp_path / "a.ome.tif", (PHOTO, 1.0, "Image 0"), (enlarge(PIXELS, 2), 0.25, "Image 1"))
+    assert list(scan(path)) == ["a"]
 
 
 def test_images_that_cannot_be_told_apart_are_refused(tmp_path, scan):

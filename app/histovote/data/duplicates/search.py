@@ -57,7 +57,7 @@ def link_copies(batches: Iterable[Pixels]) -> tuple[Keys, Indices]:
             keys.append(exact_keys(batch))
             yield from spread(descriptor.thumbnails, _chunks(batch, _STEP // 2))
 
-    with writing(Path(tempfile.gettempdir())):
+    with writing(Path("the temporary folder")):  # On a full disk, even asking for its path fails.
         scratch = tempfile.TemporaryDirectory(prefix="histovote-")
     with scratch as folder:
         stored = DiskArray.write(Path(folder) / "thumbnails.npy", thumbnails())

@@ -15,8 +15,8 @@ from histovote.slides.readers.sources import Level
 from histovote.slides.readers.tiff import Planes, TiffReader, is_streamable
 from histovote.slides.readers.tiff_images import TiffImage, list_images
 
-OVERVIEW_MPP = 1.5
-"""An image this coarse, in a file whose finest is 2.5 times as fine, was taken to find the tissue."""
+OVERVIEW_MPP = 0.8
+"""An image this coarse (10x or less), in a file whose finest is 2.5 times as fine, was taken to find the tissue."""
 
 _SAME_TEXTURE = 0.25
 """A stricter limit on the mismatch than a marked level needs, since two sections of one block have the same outline."""
