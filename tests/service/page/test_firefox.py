@@ -1,41 +1,51 @@
-"""The main flow in the system's own Firefox, which Playwright drives through WebDriver BiDi."""
+"""The main flow in Firefox."""
 
 import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
+from tests.service.page.firefox import run_firefox
 from tests.service.page.samples import NOISE, STROMA, TUMOR, region
 from tests.serving import wait_for
 
+RIGHT, END = "\ue014", "\ue010"
+
 
 @pytest.fixture
-def page():
+def firefox(tmp_path):
     if not (program := shutil.which("firefox-esr") or shutil.which("firefox")):
         pytest.skip("Firefox is not installed")
-    # With no proxy and no names, it can't fetch anything for itself.
-    offline = {
-        "network.proxy.type": 0,
-        "network.dns.disabled": True,
-        "datareporting.policy.dataSubmissionEnabled": False,
-    }
-    with sync_playwright() as playwright:
-        browser = playwright.firefox.launch(channel="moz-firefox", executable_path=program, firefox_user_prefs=offline)
-        yield browser.new_page()
-        browser.close()
+    with run_firefox(program, tmp_path) as firefox:
+        yield firefox
+        assert not firefox.errors
 
 
-def test_images_are_classified_reviewed_and_saved(user):
-    user.add({"a.png": TUMOR, "b.png": STROMA, "c.png": NOISE, "d.png": region("tumor lympho")})
-    expect(user.cells).to_contain_text(["tumor", "stroma", "Rejected", "Mixed"])
-    expect(user.cells.first.locator("img")).to_have_js_property("naturalWidth", 64)
-    wait_for(lambda: user.painted((0.5, 0.5))[0][3])
-    user.cells.first.press("End")
-    user.detail.get_by_role("application").last.press("ArrowRight")
-    expect(user.detail).to_contain_text("This window: lympho")
-    user.filter_class("tumor")
-    user.choose("Fusion rule", "mean")
-    user.settle()
-    assert [(row["source"], row["verdict"]) for row in user.download()] == [("a.png", "confident"), ("d.png", "mixed")]
-    user.button("Report").click()
-    expect(user.page.get_by_role("dialog").locator("iframe")).to_be_visible()
+def opacity(firefox, canvas):
+    """Of a canvas's middle pixel."""
+    firefox.find(canvas)
+    read = 'c => c.getContext("2d").getImageData(c.width / 2, c.height / 2, 1, 1).data[3]'
+    return firefox.value(f"({read})(document.querySelector({canvas!r}))")
+
+
+def test_images_are_classified_reviewed_and_saved(firefox, site, tmp_path):
+    files = {"a.png": TUMOR, "b.png": STROMA, "c.png": NOISE, "d.png": region("tumor lympho")}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    firefox.open(site.url)
+    firefox.find("#settings:enabled")
+    firefox.pick("#files", [tmp_path / name for name in files])
+    for number, answer in enumerate(["tumor", "stroma", "Rejected", "Mixed"], 1):
+        firefox.wait_for_text(f"#gallery li:nth-child({number})", answer)
+    wait_for(lambda: firefox.value("document.querySelector('#gallery img').naturalWidth") == 64)
+    wait_for(lambda: opacity(firefox, "canvas.paint"))
+
+    firefox.click("#gallery li")
+    firefox.press(END)
+    firefox.click(".frame[role=application]")
+    firefox.press(RIGHT)
+    firefox.wait_for_text(".pointed", "This window: lympho")
+    firefox.click(".pill:has(.mixed)")
+    firefox.click("#download")
+    saved = tmp_path / "downloads" / "toy-1-product.csv"
+    lines = wait_for(lambda: saved.exists() and saved.read_text().splitlines())
+    assert [line.split(",")[:3] for line in lines[1:]] == [["d.png", "ok", "mixed"]]

@@ -19,7 +19,7 @@ def test_a_real_service_that_is_busy_then_slow_then_lost(visitor, serve, site):
     with socket.create_connection(("127.0.0.1", server.port)) as upload:
         head = b"POST /api/v1/predict HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: 4000000\r\n\r\n"
         upload.sendall(head + bytes(3_000_000))
-        user.pick({"a.png": TUMOR})
+        user.pick({"a.png": TUMOR + bytes(400_000)})  # There is always room for a small request.
         expect(user.page.get_by_text("The service is busy.")).to_be_visible()
     expect(user.cells).to_contain_text(["Confident"])
     expect(user.page.get_by_text("The service is busy.")).to_be_hidden()

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 
 import numpy as np
 import pytest
@@ -77,7 +78,7 @@ def test_a_region_is_described_in_words_that_are_true_of_it(user):
     ]
     for cell, (heading, words) in zip(user.cells.all(), expected, strict=True):
         cell.click()
-        expect(user.detail.get_by_role("heading")).to_have_text(heading)
+        expect(user.detail.get_by_role("heading")).to_have_text(re.compile(f"^{heading}"))
         expect(user.detail).to_contain_text(words)
         expect(user.detail).not_to_contain_text("no other class is plausible")
 

@@ -20,7 +20,7 @@ def _member(tumor: float, stroma: float, lympho: float) -> MemberVote:
 
 def _blank_png() -> str:
     file = io.BytesIO()
-    Image.new("1", (512, 512), 1).save(file, "PNG")
+    Image.new("P", (512, 512), (242, 240, 244)).save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()
 
 
