@@ -8,7 +8,9 @@ from playwright.sync_api import expect
 from histovote.registry import Registry
 from tests.model.mapless import write_version_without_a_map
 from tests.service.page.samples import ODD_CLASSES
+from tests.service.page.slide_view import slide_pixels
 from tests.serving import run_server
+from tests.slides.makers import write_svs
 from tests.synthetic import CLASSES, write_version
 
 expect.set_options(timeout=30_000)
@@ -41,6 +43,19 @@ def site(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def slide_file(tmp_path_factory):
+    return write_svs(tmp_path_factory.mktemp("slides") / "cohort" / "skin.svs", slide_pixels(), levels=(4,))
+
+
+@pytest.fixture(scope="session")
+def workspace_site(site, slide_file, tmp_path_factory):
+    """The same models, in a service that takes slides and labels."""
+    folders = ("--workspace", tmp_path_factory.mktemp("workspace"), "--slides", slide_file.parents[1])
+    with run_server(site.registry.root, *folders, "--max-slide-mb", 5, "--device", "cpu") as server:
+        yield server
+
+
 class Visitor:
     """What a person does on the page."""
 
@@ -69,6 +84,12 @@ class Visitor:
         self.pick(files)
         self.settle()
 
+    def drop(self, path):
+        browser = self.page.context.new_cdp_session(self.page)
+        for step in ("dragEnter", "dragOver", "drop"):
+            data = {"items": [], "files": [str(path)], "dragOperationsMask": 1}
+            browser.send("Input.dispatchDragEvent", {"type": step, "x": 200, "y": 300, "data": data})
+
     def set_scale(self, text):
         self.page.get_by_label("µm per pixel").fill(text)
         self.page.keyboard.press("Enter")
@@ -91,12 +112,16 @@ class Visitor:
     def names(self):
         return self.cells.locator(".name").all_text_contents()
 
-    def download(self):
-        """The CSV's rows. Its name is kept as `saved_as`."""
+    def save(self, button):
+        """The file that a button downloads. Its name is kept as `saved_as`."""
         with self.page.expect_download() as download:
-            self.button("Download CSV").click()
+            self.button(button).click()
         self.saved_as = download.value.suggested_filename
-        text = Path(download.value.path()).read_bytes().decode("utf-8-sig")
+        return Path(download.value.path())
+
+    def download(self):
+        """The CSV's rows."""
+        text = self.save("Download CSV").read_bytes().decode("utf-8-sig")
         return list(csv.DictReader(io.StringIO(text, newline="")))
 
 

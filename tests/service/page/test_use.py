@@ -22,10 +22,7 @@ def test_a_folder_is_searched_whether_picked_or_dropped(user, tmp_path):
     expect(user.page.locator("#count")).to_have_text("105 images")
     expect(user.page.get_by_text("tiles/labels.csv: It is not an image.")).to_be_visible()
 
-    browser = user.page.context.new_cdp_session(user.page)
-    for step in ("dragEnter", "dragOver", "drop"):
-        data = {"items": [], "files": [str(folder)], "dragOperationsMask": 1}
-        browser.send("Input.dispatchDragEvent", {"type": step, "x": 200, "y": 300, "data": data})
+    user.drop(folder)
     expect(user.page.locator("#count")).to_have_text("210 images")
     rows = user.download()
     assert rows[0]["source"] == "tiles/01_TUMOR/slide0_0000.TIF"
@@ -36,13 +33,14 @@ def test_a_folder_is_searched_whether_picked_or_dropped(user, tmp_path):
 
 
 def test_each_file_of_a_folder_is_used_or_named_with_its_reason(user, tmp_path):
+    expect(user.page.get_by_text("histovote serve --workspace DIR")).to_be_visible()
     (folder := tmp_path / "case").mkdir()
     for name, kind in (("scan.svs", "TIFF"), ("clip.gif", "GIF"), ("bare", "TIFF"), ("tile.v2", "PNG")):
         (folder / name).write_bytes(encode(make_tile(), kind))
     user.page.set_input_files("#folder", folder)
     expect(user.cells).to_contain_text(["Confident", "Confident"])
     assert user.names() == ["bare", "tile.v2"]
-    reasons = ["case/clip.gif: It is a GIF", "case/scan.svs: It is a whole slide"]
+    reasons = ["case/clip.gif: It is a GIF", "case/scan.svs: It is a whole slide. Start the service with “--workspace"]
     expect(user.page.locator("#skipped").get_by_role("listitem")).to_contain_text(reasons)
 
 

@@ -1,9 +1,14 @@
 // The wiring between the page's parts.
 
+import { facts } from "./common/facts.js";
+import { loadLabels } from "./corrections/labels.js";
+import { correctModel } from "./corrections/panel.js";
+import { watchTraining } from "./corrections/training.js";
 import { addImages, classifyWith, holdDownload } from "./gallery/images.js";
 import { takeFiles } from "./intake/files.js";
 import { showAbout } from "./model/about.js";
-import { watchSettings } from "./model/settings.js";
+import { chooseModel, refreshListing, watchSettings } from "./model/settings.js";
+import { addSlides, refreshSlides, scanWith, startSlides } from "./slides/slides.js";
 
 // A press can put another button under the pointer, and the second half of a double click is not meant for that one.
 let clicked = null;
@@ -14,8 +19,21 @@ const ignoreStrayClick = (event) => {
 };
 document.addEventListener("click", ignoreStrayClick, { capture: true });
 
-takeFiles(addImages);
+document.body.classList.toggle("has-workspace", facts.workspace);
+takeFiles(addImages, addSlides);
 await watchSettings((choice) => {
   showAbout(choice);
   classifyWith(choice);
+  scanWith(choice);
+  correctModel(choice.card);
 }, holdDownload);
+
+if (facts.workspace) {
+  startSlides();
+  watchTraining(async (ref) => {
+    refreshSlides();
+    await chooseModel(ref);
+    refreshListing();
+  });
+  await loadLabels();
+}

@@ -77,16 +77,17 @@ async def page_file(name: str) -> Response:
 def page_facts(request: Request) -> dict[str, Any]:
     """Limits, colours and names that the page would otherwise have to repeat. No other client should rely on them."""
     # This is slow to import, and a service whose page is never opened does not need it.
-    from histovote.slides.readers.open import SCANNER_SUFFIXES
+    from histovote.slides.readers.find import SLIDE_SUFFIXES
 
     settings = service_of(request).settings
     return {
+        "workspace": False,
         "maxFiles": settings.max_files,
         "maxBytes": settings.max_body_mb * MB,
         "mppRange": [MIN_MPP, MAX_MPP],
         "rules": FUSION_RULES,
         "suffixes": sorted(IMAGE_SUFFIXES),
-        "slideSuffixes": sorted(SCANNER_SUFFIXES),
+        "slideSuffixes": sorted(SLIDE_SUFFIXES),
         "signatureBytes": SIGNATURE_BYTES,
         "imageSignatures": [signature.pattern.decode() for signature in READABLE.values()],
         "otherFormats": [(signature.decode(), kind) for signature, kind in OTHER_FORMATS.items()],

@@ -1,5 +1,7 @@
 // Requests to the service.
 
+import { save } from "../common/dom.js";
+import { showProblem } from "../common/problems.js";
 import { noteDelay } from "./delays.js";
 import { askForKey, keyHeaders } from "./key.js";
 
@@ -16,6 +18,11 @@ export class Failure extends Error {
   /** Whether a file could not be sent, so that sending it again would not help. */
   get causedByFile() {
     return this.status === 413 || ["unreadable", "too_large"].includes(this.code);
+  }
+
+  /** Whether the service never got to judge the request, so that the same one may work later. */
+  get mayPass() {
+    return !this.causedByFile && ["unreachable", "foreign_answer", "overloaded"].includes(this.code);
   }
 }
 
@@ -72,6 +79,17 @@ export async function requestJson(path, { json, ...options } = {}) {
   const answer = parse(await (await request(path, options)).blob.text());
   if (!answer) throw foreign(200);
   return answer;
+}
+
+/** A link can't carry the API key, so the file is fetched and then saved. */
+export async function download(path, name) {
+  try {
+    const { blob } = await request(path);
+    if (blob.type.startsWith("text/html")) throw foreign(200);
+    save(name, blob, blob.type);
+  } catch (error) {
+    showProblem(error.message, () => download(path, name));
+  }
 }
 
 export function failureOf(status, text) {

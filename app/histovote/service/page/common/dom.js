@@ -24,7 +24,8 @@ export const option = (value, text = value) => el("option", { value }, text);
 
 /** Show a message in an element, or hide the element if there is none. */
 export function announce(id, message) {
-  $(id).textContent = message ?? "";
+  // A screen reader would repeat a live region that is set to the same text.
+  if ($(id).textContent !== (message ?? "")) $(id).textContent = message ?? "";
   $(id).hidden = !message;
 }
 

@@ -18,6 +18,8 @@ export const RULES = {
   majority: "gives each member one vote",
 };
 
+export const refOf = ({ name, version }) => `${name}@${version}`;
+
 export const kindOf = (result) => result.verdict ?? "error";
 
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
@@ -74,13 +76,14 @@ export function explanation(result) {
   if (isRegion(result)) {
     sentences.push(verdict === "confident" && "No window is confident of another tissue.", byArea(result));
   }
-  if (!plausible) sentences.push("This model had too few calibration tiles to be confident of any image: see its card.");
+  if (!plausible)
+    sentences.push("This model had too few calibration tiles to be confident of any image: see its card.");
   return sentences.filter(Boolean).join(" ");
 }
 
-export function byArea({ composition }) {
+export function byArea({ composition, rejected_share: unread }) {
   const parts = present(composition).map(([name, share]) => `${percent(share)} ${name}`);
-  return `By area: ${listed(parts.length > 4 ? [...parts.slice(0, 3), "others"] : parts, "conjunction")}.`;
+  return `${unread ? "Of the area that was read" : "By area"}: ${listed(parts.length > 4 ? [...parts.slice(0, 3), "others"] : parts, "conjunction")}.`;
 }
 
 /** One line for a region's window or a slide's tile. `probability` is that of its label. */
@@ -95,7 +98,8 @@ function agreement(result) {
   const agreeing = votes.filter(({ label }) => label === result.label).length;
   if (members.length === 1) return "";
   if (!votes.length) return "No member has an opinion on it.";
-  if (votes.length < members.length) return `Of the members with an opinion, ${agreeing} of ${votes.length} voted for it.`;
+  if (votes.length < members.length)
+    return `Of the members with an opinion, ${agreeing} of ${votes.length} voted for it.`;
   if (agreeing === votes.length) return `${votes.length === 2 ? "Both" : `All ${votes.length}`} members agree.`;
   return `${agreeing} of ${votes.length} members voted for it.`;
 }

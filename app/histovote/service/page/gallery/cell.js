@@ -3,21 +3,26 @@
 import { badge, chip, colourOf } from "../common/colours.js";
 import { el, fill } from "../common/dom.js";
 import { byArea, chance, explanation, kindOf, present } from "../common/wording.js";
+import { imageLabel } from "../corrections/labels.js";
+import { hashImage } from "./hashes.js";
 import { dropThumbnail, showThumbnail } from "./previews.js";
 
 export class Cell {
   #image = el("img", { alt: "", draggable: "false" });
   #answer = el("div", { class: "answer" });
+  #given = el("bdi", { class: "given", title: "Your label" });
   #result;
 
   constructor(item, onclick) {
     this.item = item;
     const name = el("bdi", { class: "name", title: item.name }, item.file.name);
-    this.node = el("li", { role: "option", onclick }, el("div", { class: "picture" }, this.#image), this.#answer, name);
+    const picture = el("div", { class: "picture" }, this.#image, this.#given);
+    this.node = el("li", { role: "option", onclick }, picture, this.#answer, name);
     showThumbnail(this.#image, item);
   }
 
-  draw(card, selected) {
+  /** `current` is the one selected image that the detail shows. */
+  draw(card, selected, current) {
     const { result } = this.item;
     if (result !== this.#result) {
       this.#result = result;
@@ -25,7 +30,15 @@ export class Cell {
       fill(this.#answer, result ? summary(result, card) : el("span", { class: "quiet" }, "Waiting"));
     }
     this.node.setAttribute("aria-selected", selected);
-    this.node.tabIndex = selected ? 0 : -1;
+    this.node.tabIndex = current ? 0 : -1;
+    this.#drawLabel();
+    if (result && !result.error) hashImage(this.item, () => this.#drawLabel());
+  }
+
+  #drawLabel() {
+    const label = imageLabel(this.item);
+    const text = label ? `✎ ${label}` : "";
+    if (this.#given.textContent !== text) this.#given.textContent = text;
   }
 
   remove() {

@@ -48,7 +48,8 @@ export function arrange(items, selected) {
   const shown = verdict || label ? done.filter(matches) : [...items];
   const hides = selected?.result && !matches(selected) ? `, without ${selected.file.name}` : "";
   $("filtered").hidden = !verdict && !label;
-  $("filtered").firstChild.textContent = `Showing ${shown.length.toLocaleString("en")} of ${count(items.length, "image")}${hides}.`;
+  $("filtered").firstChild.textContent =
+    `Showing ${shown.length.toLocaleString("en")} of ${count(items.length, "image")}${hides}.`;
   return sort(shown, $("order").value);
 }
 

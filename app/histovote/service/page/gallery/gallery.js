@@ -1,6 +1,7 @@
 // The grid of images: one tab stop, with arrow keys inside it.
 
 import { $, announce } from "../common/dom.js";
+import { facts } from "../common/facts.js";
 import { count } from "../common/wording.js";
 import { Cell } from "./cell.js";
 
@@ -11,6 +12,9 @@ export class Gallery {
   items = [];
   /** The item that the user selected or added last. It stays selected even while a filter hides it. */
   chosen = null;
+  /** Further items that are selected with it, and the one that a range starts from. */
+  #others = new Set();
+  #anchor = null;
   #following = false;
   #card = null;
   // Only the items from #start to #end have cells, so that a folder of any size stays quick.
@@ -26,15 +30,20 @@ export class Gallery {
   constructor(onSelect) {
     this.onSelect = onSelect;
     $("gallery").onkeydown = (event) => this.#press(event);
+    $("gallery").ariaMultiSelectable = facts.workspace;
     $("earlier").onclick = () => {
-      const last = this.items[this.#start - 1];
-      this.#select(last, false);
+      this.#select(this.items[this.#start - 1], false);
       this.focus();
     };
   }
 
   get selected() {
     return this.chosen ?? this.items[0] ?? null;
+  }
+
+  /** Every selected item that is in the list. */
+  get selection() {
+    return this.items.filter((item) => item === this.selected || this.#others.has(item));
   }
 
   /** -1 while a filter hides the selected item. */
@@ -53,19 +62,27 @@ export class Gallery {
 
   /** Select an item, and keep it in sight until its result has given it its place. */
   follow(item) {
-    this.chosen = item;
+    this.chosen = this.#anchor = item;
+    this.#others.clear();
     this.#following = true;
   }
 
   /** Go back to the first image, as after a change of order. */
   rewind() {
-    [this.#start, this.#end, this.chosen] = [0, PAGE, null];
+    [this.#start, this.#end, this.chosen, this.#anchor] = [0, PAGE, null, null];
+    this.#others.clear();
     $("scroller").scrollTop = 0;
   }
 
-  step(by) {
+  selectAll() {
+    this.#others = new Set(this.items);
+    this.#draw();
+    this.onSelect(false);
+  }
+
+  step(by, keys) {
     const position = Math.max(0, Math.min(this.items.length - 1, this.position + by));
-    if (this.items.length) this.#select(this.items[position], false);
+    if (this.items.length) this.#select(this.items[position], false, keys);
   }
 
   focus() {
@@ -73,10 +90,23 @@ export class Gallery {
     $("gallery").querySelector("[tabindex='0']")?.focus();
   }
 
-  #select(item, opened) {
-    this.chosen = item;
-    this.#reveal();
-    this.onSelect(opened);
+  /** Where images can be labelled, Shift selects a range, and Control or Command adds or drops one. */
+  #select(item, opened, { shiftKey, ctrlKey, metaKey } = {}) {
+    const several = facts.workspace && (shiftKey || ctrlKey || metaKey);
+    let selection = [item];
+    if (several && shiftKey) {
+      const ends = [this.#anchor, item].map((each) => Math.max(0, this.items.indexOf(each)));
+      selection = this.items.slice(Math.min(...ends), Math.max(...ends) + 1);
+    } else if (several) {
+      const others = this.selection.filter((each) => each !== item);
+      selection = others.length && others.length < this.selection.length ? others : [...others, item];
+    }
+    this.chosen = selection.includes(item) ? item : selection.at(-1);
+    this.#others = new Set(selection);
+    if (!shiftKey) this.#anchor = this.chosen;
+    if (several && !shiftKey) this.#draw();
+    else this.#reveal();
+    this.onSelect(opened && !several);
   }
 
   #reveal() {
@@ -101,7 +131,7 @@ export class Gallery {
     // If the selected item has no cell, the focus is on the first that has.
     if (!this.#cells.has(this.selected)) this.chosen = this.items[this.#start];
     if (by === undefined) this.#select(this.selected, true);
-    else this.step(by);
+    else this.step(by, event);
   }
 
   #grow() {
@@ -120,9 +150,9 @@ export class Gallery {
     // A cell that is already in its place is left alone, so that a click on it isn't lost.
     let place = list.firstChild;
     for (const item of shown) {
-      if (!this.#cells.has(item)) this.#cells.set(item, new Cell(item, () => this.#select(item, true)));
+      if (!this.#cells.has(item)) this.#cells.set(item, new Cell(item, (event) => this.#select(item, true, event)));
       const cell = this.#cells.get(item);
-      cell.draw(this.#card, item === this.selected);
+      cell.draw(this.#card, item === this.selected || this.#others.has(item), item === this.selected);
       if (cell.node === place) place = place.nextSibling;
       else list.insertBefore(cell.node, place);
     }

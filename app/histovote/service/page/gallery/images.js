@@ -3,9 +3,12 @@
 import { $, announce, save } from "../common/dom.js";
 import { showProblem } from "../common/problems.js";
 import { closeView, currentView, openView, watchViews } from "../common/views.js";
-import { assumedScale, count } from "../common/wording.js";
+import { assumedScale, count, isRegion, refOf } from "../common/wording.js";
+import { labelImages, watchLabels } from "../corrections/labels.js";
+import { offerSelection } from "../corrections/panel.js";
 import { showDetail } from "../detail/detail.js";
 import { showLeftOut } from "../intake/sorting.js";
+import { addSlides } from "../slides/slides.js";
 import { Batches } from "./batches.js";
 import { toCsv } from "./csv.js";
 import { arrange, offerClasses, watchFilters } from "./filters.js";
@@ -102,6 +105,11 @@ function drawDetail() {
   showDetail(gallery.selected, choice);
   $("previous").setAttribute("aria-disabled", gallery.position <= 0);
   $("next").setAttribute("aria-disabled", gallery.position >= gallery.items.length - 1);
+  const result = gallery.selected?.result;
+  $("as-slide").hidden = !result || !(isRegion(result) || result.error?.code === "too_large");
+  const usable = gallery.selection.filter((item) => item.result && !item.result.error);
+  const apply = (label) => labelImages(usable, label, { model: refOf(choice.card), mpp: choice.query.mpp });
+  offerSelection("gallery", usable.length ? { name: count(usable.length, "image"), apply } : null);
 }
 
 watchFilters((keepSelection) => {
@@ -109,6 +117,7 @@ watchFilters((keepSelection) => {
   else gallery.rewind();
   draw();
 });
+watchLabels(drawSoon);
 watchViews((view) => {
   const wasReading = document.body.classList.contains("reading");
   if (document.body.classList.toggle("reading", view === "image" && items.length > 0)) {
@@ -143,6 +152,8 @@ $("download").onclick = () => {
   const { card, query } = choice;
   save(`${card.name}-${card.version}-${query.fusion}.csv`, toCsv(gallery.items, card.classes), "text/csv");
 };
+$("select-all").onclick = () => gallery.selectAll();
+$("as-slide").onclick = () => addSlides([gallery.selected.file]);
 $("previous").onclick = () => gallery.step(-1);
 $("next").onclick = () => gallery.step(1);
 $("back").onclick = closeView;

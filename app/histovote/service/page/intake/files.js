@@ -2,21 +2,27 @@
 
 import { $ } from "../common/dom.js";
 import { facts } from "../common/facts.js";
+import { closeView } from "../common/views.js";
 import { byName } from "../common/wording.js";
-import { sortFiles, showLeftOut } from "./sorting.js";
+import { showLeftOut, sortFiles } from "./sorting.js";
 
-/** Calls `addImages` with a list of `{name, file}`. */
-export function takeFiles(addImages) {
+/** Calls `addImages` with a list of `{name, file}`, and `addSlides` with files and whether they came alone. */
+export function takeFiles(addImages, addSlides) {
   const deliver = async (found) => {
-    const { images, leftOut } = await sortFiles(found.sort((a, b) => byName(a.name, b.name)));
+    const { images, slides, leftOut } = await sortFiles(found.sort((a, b) => byName(a.name, b.name)));
     showLeftOut(leftOut, !found.length);
+    if (leftOut.length && !images.length) closeView();
     if (images.length) addImages(images);
+    addSlides(
+      slides.map(({ file }) => file),
+      !images.length && !leftOut.length,
+    );
   };
-  for (const id of ["files", "folder"]) {
+  for (const id of ["files", "folder", "slide-file"]) {
     $(`pick-${id}`).disabled = false;
     $(`pick-${id}`).onclick = () => $(id).click();
     $(id).onchange = () => {
-      const found = [...$(id).files].map(named);
+      const found = [...$(id).files].map((file) => ({ ...named(file), asSlide: id === "slide-file" }));
       $(id).value = "";
       deliver(found.filter(({ name }) => !name.split("/").slice(1).some(isJunk)));
     };

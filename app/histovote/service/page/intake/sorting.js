@@ -1,4 +1,4 @@
-// Which files are images, and why the others are left out.
+// Which files are images, which are slides, and why the others are left out.
 
 import { $, el, fill } from "../common/dom.js";
 import { facts } from "../common/facts.js";
@@ -7,23 +7,39 @@ import { count } from "../common/wording.js";
 
 const MOST_NAMED = 500;
 const UNREADABLE = "It can't be read.";
+const NO_WORKSPACE =
+  "It is a whole slide. Start the service with `--workspace DIR` to view it, or use `histovote slide`.";
+const PART_OF_A_SLIDE =
+  "It is part of a slide of several files. Put them in a folder that the service has as `--slides DIR`.";
+const SEVERAL_FILES = [".mrxs", ".vms", ".vmu"];
+const DICOM = [".dcm", ".dicom"];
 
 const hasSuffix = (name, suffixes) => suffixes.some((suffix) => name.toLowerCase().endsWith(suffix));
 
-/** `{images, leftOut}`. Each file that is left out has a `reason`. */
+/** `{images, slides, leftOut}`. Each file that is left out has a `reason`. */
 export async function sortFiles(found) {
-  const sorted = { images: [], leftOut: [] };
+  const sorted = { images: [], slides: [], leftOut: [] };
   for (const each of found) {
-    const reason = await whyNotAnImage(each);
-    sorted[reason ? "leftOut" : "images"].push({ ...each, reason });
+    const slide = isSlide(each);
+    const reason = !each.file ? UNREADABLE : slide ? whyNotUploaded(each) : await whyNotAnImage(each);
+    sorted[reason ? "leftOut" : slide ? "slides" : "images"].push({ ...each, reason });
   }
   return sorted;
 }
 
+/** A TIFF file can be either. It is taken for a slide if it is too large to be sent as an image. */
+const isSlide = ({ name, file, asSlide }) =>
+  asSlide ||
+  (hasSuffix(name, facts.slideSuffixes) && (!hasSuffix(name, facts.suffixes) || file?.size > facts.maxBytes));
+
+/** One DICOM file can be a whole slide, but those of a folder are usually its levels. */
+function whyNotUploaded({ name, inFolder }) {
+  if (!facts.workspace) return NO_WORKSPACE;
+  return hasSuffix(name, SEVERAL_FILES) || (inFolder && hasSuffix(name, DICOM)) ? PART_OF_A_SLIDE : null;
+}
+
 /** A file that was chosen by itself is always tried. Of a folder, only images are sent: the rest may be private. */
 async function whyNotAnImage({ name, file, inFolder }) {
-  if (!file) return UNREADABLE;
-  if (hasSuffix(name, facts.slideSuffixes)) return "It is a whole slide: use `histovote slide`.";
   if (!inFolder || hasSuffix(name, facts.suffixes)) return null;
   try {
     const start = String.fromCharCode(...new Uint8Array(await file.slice(0, facts.signatureBytes).arrayBuffer()));

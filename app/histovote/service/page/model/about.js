@@ -2,11 +2,10 @@
 
 import { request } from "../client/api.js";
 import { chip, meaningOf } from "../common/colours.js";
+import { openDialog } from "../common/dialog.js";
 import { $, el, fill, save } from "../common/dom.js";
 import { withRetry } from "../common/problems.js";
 import { count, FUSION, RULES } from "../common/wording.js";
-
-$("about-close").onclick = () => $("about").close();
 
 export function showAbout(choice) {
   $("open-card").disabled = $("open-report").disabled = false;
@@ -19,14 +18,8 @@ export function showAbout(choice) {
     el("p", { class: "quiet" }, field(card)),
     el("p", { class: "quiet" }, FUSION),
   );
-  $("open-card").onclick = () => open(`Model card: ${title}`, cardFacts(card));
-  $("open-report").onclick = () => open(`Report: ${title}`, report(choice));
-}
-
-function open(title, body) {
-  $("about-title").textContent = title;
-  fill($("about-body"), body);
-  $("about").showModal();
+  $("open-card").onclick = () => openDialog(`Model card: ${title}`, cardFacts(card));
+  $("open-report").onclick = () => openDialog(`Report: ${title}`, report(choice));
 }
 
 const classes = (card) =>

@@ -4,7 +4,7 @@ import { modelPath, requestJson } from "../client/api.js";
 import { $, announce, fill, option } from "../common/dom.js";
 import { facts } from "../common/facts.js";
 import { showProblem } from "../common/problems.js";
-import { FUSION, perPixel, RULES } from "../common/wording.js";
+import { FUSION, perPixel, refOf, RULES } from "../common/wording.js";
 
 let listing;
 let card = null;
@@ -34,9 +34,9 @@ export async function watchSettings(onChoice, onWait) {
   };
   $("fusion").title = FUSION;
   // Training may have published something while the page was in the background.
-  window.addEventListener("focus", () => refreshListing().catch(() => {}));
+  window.addEventListener("focus", refreshListing);
 
-  await refreshListing();
+  listing = await requestJson("models");
   showModels(listing.default.split("@")[0], null);
   await chooseModel(listing.default);
   $("settings").disabled = false;
@@ -65,12 +65,13 @@ function publish() {
   const key = JSON.stringify([card.name, card.version, card.digest, query]);
   if (key === published) return;
   published = key;
-  listeners.onChoice({ card, path: modelPath(`${card.name}@${card.version}`), query });
+  listeners.onChoice({ card, path: modelPath(refOf(card)), query });
 }
 
+/** The menus stay as they are if the service does not answer. */
 export async function refreshListing() {
-  const found = await requestJson("models");
-  const changed = JSON.stringify(found.models) !== JSON.stringify(listing?.models);
+  const found = await requestJson("models").catch(() => listing);
+  const changed = JSON.stringify(found?.models) !== JSON.stringify(listing?.models);
   listing = found;
   if (changed && card) showModels(card.name, card.version);
 }
