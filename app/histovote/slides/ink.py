@@ -27,12 +27,10 @@ def ink_mask(overview: Pixels, mpp: float, close_up: CloseUp) -> Flags:
     ink = np.zeros(overview.shape[:2], bool)
     # Most slides have none, which a sample of the pixels is enough to show.
     step = max(1, int(MIN_MARK_UM2**0.5 / mpp / 4))
-    has_pen_colour, has_stain_colour = (erode(each, 3).any() for each in _ink_colours(overview[::step, ::step]))
-    if not (has_pen_colour or has_stain_colour):
+    pen_colour, stain_colour = _ink_colours(sample := overview[::step, ::step])
+    if not (erode(pen_colour, 3) | (erode(stain_colour, 3) & _is_flat(sample))).any():
         return ink
-    pen_colour, stain_colour = _ink_colours(overview)
-    green = np.ascontiguousarray(overview[..., 1])
-    flat = dilate(green, 3) - erode(green, 3) <= FLAT
+    (pen_colour, stain_colour), flat = _ink_colours(overview), _is_flat(overview)
     # Ink in a colour that tissue can have must be flat throughout.
     marks, _ = ndimage.label(pen_colour | (stain_colour & dilate(erode(stain_colour & flat, 5), 9)))
     for number, (rows, cols) in enumerate(ndimage.find_objects(marks), 1):
@@ -44,6 +42,11 @@ def ink_mask(overview: Pixels, mpp: float, close_up: CloseUp) -> Flags:
         ):
             ink[rows, cols] |= mark
     return ink
+
+
+def _is_flat(pixels: Pixels) -> Flags:
+    green = np.ascontiguousarray(pixels[..., 1])
+    return dilate(green, 3) - erode(green, 3) <= FLAT
 
 
 def _is_smooth(mark: Flags, corner: tuple[int, int], close_up: CloseUp) -> bool:
