@@ -19,7 +19,7 @@ from histovote_train.networks.classifier import add_backbone
 from histovote_train.networks.timm_weights import TimmWeights
 
 PORTS = {name: each.load.repository for name, each in BACKBONES.items() if isinstance(each.load, TimmWeights)}
-del PORTS["resnet10"]  # It is a part of ResNet-18, which timm does not run.
+del PORTS["resnet14"]  # It is a part of ResNet-18, which timm does not run.
 RECORDED = 12
 
 

@@ -3,16 +3,18 @@
     python -m benchmarks.training speed
     python -m benchmarks.training memory [COUNT...]
 
-Weights are random and tiles are synthetic: neither changes the work. Each speed is of the epochs after the first,
-which compiles; the frozen row is of a whole fit, since its point is what the first epoch saves.
+Weights are random and tiles are synthetic: neither changes the work. Each speed is of the steps after the first epoch,
+which compiles, in a process of its own. The plain `fit` has the same network, with Keras's own batch normalisation.
 """
 
 import argparse
+import multiprocessing
 import resource
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -21,43 +23,53 @@ from PIL import Image
 from benchmarks.measure import processor, table
 from tests.synthetic import CLASSES, make_tile, make_tiles
 
-_SIDE, _TILES, _FROZEN_EPOCHS = 150, 256, 30
+_SIDE, _TILES, _EPOCHS = 150, 128, 3
 _SMALL_SIDE = 64
 
 
-def _speed(work: Path) -> str:
+def _rates(member: str, plain: bool, work: Path) -> tuple[float, float]:
+    """Tiles a second, and a second of CPU time."""
     import keras
 
     from histovote_train.config.recipe import load_recipe
+    from histovote_train.fitting.allocator import keep_freed_memory
     from histovote_train.fitting.examples import Examples
     from histovote_train.fitting.loop import fit
+    from histovote_train.networks.batch_norm import BatchNorm
     from histovote_train.networks.classifier import build_classifier
 
+    if plain:
+        del BatchNorm.call
+    else:
+        keep_freed_memory()
     tiles, labels = make_tiles(_TILES // len(CLASSES), size=_SIDE)
-    train, validation = Examples(tiles, labels), Examples(tiles[:32], labels[:32])
+    settings = load_recipe("deep", ["weights=random", "least_steps=1", f"epochs={_EPOCHS}"]).members[member]
+    network, marks = build_classifier(settings, _SIDE, len(CLASSES)), []
 
-    def rate(marks: list[float], frozen: bool) -> str:
-        timed = marks if frozen else marks[1:]
-        return f"{(len(timed) - 1) * _TILES / (timed[-1] - timed[0]):,.0f}"
+    def mark(*_: object) -> None:
+        marks.append((time.perf_counter(), time.process_time()))
 
-    rows = []
-    cases = [("deep", "mobilenetv2", 3), ("default", "resnet18", 3), ("ecnn", "mobilenetv2", _FROZEN_EPOCHS)]
-    for recipe, name, epochs in cases:
-        settings = load_recipe(recipe, ["weights=random", "least_steps=1", f"epochs={epochs}"]).members[name]
-        frozen = settings.freeze == "all"
-        network, ours = build_classifier(settings, _SIDE, len(CLASSES)), [time.perf_counter()]
-        folder = work / f"{recipe}-{name}"
-        mark = lambda *_, marks=ours: marks.append(time.perf_counter())  # noqa: E731
-        fit(network, settings, train, validation, folder, name=name, seed=0, after_epoch=mark)
-
-        network, plain = build_classifier(settings, _SIDE, len(CLASSES)), [time.perf_counter()]
+    if plain:
         network.compile(settings.optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-        mark = lambda *_, marks=plain: marks.append(time.perf_counter())  # noqa: E731
-        # A plain epoch costs the same each time, so three stand for any number.
-        timing = {"epochs": 3, "callbacks": [keras.callbacks.LambdaCallback(on_epoch_end=mark)], "verbose": 0}
-        network.fit(tiles, labels, settings.batch_size, validation_data=(tiles[:32], labels[:32]), **timing)
-        rows.append([f"`{recipe}`, {name}", rate(ours, frozen), rate(plain, False)])
-    return table(["Training tiles/s", "histovote", "Plain `fit`, no augmentation or checkpoints"], rows)
+        callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=mark)]
+        network.fit(
+            tiles, labels, settings.batch_size, _EPOCHS, 0, callbacks, validation_data=(tiles[:16], labels[:16])
+        )
+    else:
+        train, validation = Examples(tiles, labels), Examples(tiles[:16], labels[:16])
+        fit(network, settings, train, validation, work / member, name=member, seed=0, after_epoch=mark)
+    wall, cpu = (_EPOCHS - 1) * _TILES / np.subtract(marks[-1], marks[0])
+    return wall, cpu
+
+
+def _speed(work: Path) -> str:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+
+        def measured(member: str, plain: bool) -> str:
+            return "{:,.0f} ({:,.0f})".format(*pool.submit(_rates, member, plain, work).result())
+
+        rows = [[member, measured(member, False), measured(member, True)] for member in ("mobilenetv2", "resnet18")]
+    return table(["Tiles/s (for each CPU second)", "`deep`", "Plain `fit`, no augmentation or checkpoints"], rows)
 
 
 def _memory(work: Path, counts: list[int]) -> str:
@@ -72,7 +84,7 @@ def _memory(work: Path, counts: list[int]) -> str:
                     folder / f"{number}.bmp"
                 )
         command = [sys.executable, "-c", "from histovote.cli.main import main; main()", "train", work / str(count)]
-        command += ["--name", "memory", "--registry", work / "registry", "--epochs", "1"]
+        command += ["--name", "memory", "--recipe", "deep", "--registry", work / "registry", "--epochs", "1"]
         for change in ("only=resnet18", "backbone=mobilenetv4", "stages=1", "weights=random"):
             command += ["--set", change]
         started = time.perf_counter()

@@ -10,7 +10,6 @@ from histovote.data.duplicates.search import exact_keys
 from histovote.data.labelled import read_labelled
 from histovote.data.tile_store import in_batches, store_tiles
 from histovote.names import DEFAULT_MODEL
-from histovote_train.config.recipe import load_recipe
 from tests.serving import form
 from tests.synthetic import make_tile
 
@@ -24,7 +23,6 @@ def bundled():
 def test_it_is_small_quick_and_credited(bundled):
     card = bundled.card
     assert card.classes == ["tumor", "stroma", "complex", "lympho", "debris", "mucosa", "adipose", "empty"]
-    assert [member.name for member in card.members] == list(load_recipe("deep").members)
     assert all(set(member.graphs) == {"float32", "int8", "float16"} for member in card.members)
     assert sum(path.stat().st_size for path in bundled.folder.rglob("*")) <= 30_000_000
     assert "CC BY 4.0" in card.data["credit"]

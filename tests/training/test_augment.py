@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from histovote_train.augment import augment
-from histovote_train.augment.draws import Draws
 from histovote_train.augment.geometry import crop
+from histovote_train.augment.random_values import RandomValues
 from histovote_train.config.settings import Augment
 from tests.synthetic import make_tiles
 
@@ -72,8 +72,24 @@ def test_a_change_reaches_its_share_of_tiles_at_any_place_in_the_batch(share):
 @pytest.mark.parametrize(("whole", "side"), [(96, 96), (100, 96), (256, 160)])
 def test_crops_lie_anywhere_and_always_hold_the_middle(whole, side):
     places = keras.ops.array(np.stack(np.indices((whole, whole, 1))).T, "float32")
-    draws = Draws(1, keras.random.SeedGenerator(0))
-    crops = np.concatenate([keras.ops.convert_to_numpy(crop(places, 96, draws)) for _ in range(200)])
+    random = RandomValues(1, keras.random.SeedGenerator(0))
+    crops = np.concatenate([keras.ops.convert_to_numpy(crop(places, 96, random)) for _ in range(200)])
     assert crops.shape[1:] == (side, side, 3)
     assert (crops[..., :2].min(), crops[..., :2].max()) == (0, whole - 1)
     assert (crops[..., :2] == whole // 2).all(-1).any((1, 2)).all()
+
+
+def test_rescaling_spans_twice_to_a_quarter_of_the_magnification():
+    stripes = 128 + 100 * np.cos((np.arange(96) + 0.5) * np.pi / 12)
+    tiles = np.broadcast_to(stripes[:, None], (16, 96, 96, 3))
+    rows = np.concatenate([next(changed(tiles, seed, scale=1))[:, 0, :, 0] for seed in range(5)])
+    crossings = np.count_nonzero(np.diff(rows > 128), axis=1) / 8
+    assert 0.35 < crossings.min() < 0.65
+    assert 3.5 < crossings.max() < 4.6
+
+
+def test_glass_covers_a_part_of_a_tile_and_never_all():
+    dark = np.full_like(TILES, 60)
+    shares = np.concatenate([(next(changed(dark, seed, glass=1)) > 150).mean((1, 2, 3)) for seed in range(5)])
+    assert 0.05 < shares.min() < 0.25
+    assert 0.6 < shares.max() < 0.92

@@ -3,13 +3,21 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
 from histovote.cli.main import main
+from histovote.data.duplicates.hashes import write_seen_keys
+from histovote.data.labelled import read_labelled
+from histovote.errors import InputError
 from histovote.registry import Registry
+from histovote.training.dataset import store_dataset
+from histovote.training.splitting import make_splits
 from histovote.training.work_folder import RUNS_FOLDER, work_folder
+from histovote_train.config.recipe import load_recipe
+from histovote_train.parents import without_seen
 from tests.serving import encode, form
 from tests.synthetic import CLASSES, make_tiles, write_dataset
 
@@ -84,6 +92,43 @@ def test_a_second_version_is_not_served_until_it_is_promoted(command, tmp_path):
     assert Registry(tmp_path / "registry").resolve("lab").number == 1
     assert "slide" in (tmp_path / "report" / "predictions.csv").read_text()
     assert not any(b"slide0_" in path.read_bytes() for path in (tmp_path / "registry").rglob("*") if path.is_file())
+
+
+def test_a_member_starts_from_a_published_one_and_is_tested_on_an_external_set(command, tmp_path):
+    run(*command, *QUICK)
+    other = write_dataset(tmp_path / "other", per_class=3, classes=CLASSES[:2], size=SIZE)
+    min(other.iterdir()).rename(other / "theirs")
+    changes = [
+        "weights=lab@1/small",
+        f"external.far.path={other}",
+        f"external.far.map.theirs={CLASSES[0]}",
+        "organ=gut",
+    ]
+
+    done = run(*command, *QUICK, *(f"--set={change}" for change in changes))
+
+    card = Registry(tmp_path / "registry").resolve("lab@2").card()
+    assert (card.organ, card.recipe["members"]["small"]["weights"]) == ("gut", "lab@1/small")
+    assert card.metrics["external"]["far"]["tiles"] == 6
+    assert "On 6 images of far" in done.stdout
+    assert str(tmp_path) not in card.model_dump_json()
+    assert "left out" not in done.stdout
+    assert "no fine-tuned member 'big'" in run(*command, "--set", "weights=lab@1/big").stderr
+
+
+def test_tiles_that_a_parent_has_seen_are_never_held_out(inputs, tmp_path):
+    recipe = load_recipe(inputs[1])
+    dataset = store_dataset(read_labelled(inputs[0]), recipe, tmp_path)
+    parent = SimpleNamespace(folder=tmp_path, card=lambda: SimpleNamespace(data={}))
+    split = make_splits(dataset, recipe)[0]
+
+    write_seen_keys(tmp_path, dataset.summary.keys[[*split.validation[:3], split.test[0]]])
+    kept = without_seen(split, dataset, recipe, parent)
+    assert (list(kept.validation), list(kept.test)) == (list(split.validation[3:]), list(split.test[1:]))
+
+    write_seen_keys(tmp_path, dataset.summary.keys)
+    with pytest.raises(InputError, match="already seen"):
+        without_seen(split, dataset, recipe, parent)
 
 
 def test_folds_test_every_tile_once_and_publish_nothing(command, tmp_path):

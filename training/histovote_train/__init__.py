@@ -2,8 +2,5 @@
 
 import os
 
-from histovote_train.fitting.allocator import keep_freed_memory
-
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-keep_freed_memory()

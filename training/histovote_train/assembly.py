@@ -9,16 +9,15 @@ import numpy as np
 
 from histovote.arrays import evenly
 from histovote.calibration.fit import fit_trust, shortfalls
-from histovote.data.duplicates.hashes import write_seen
+from histovote.data.duplicates.hashes import write_seen_keys
 from histovote.data.splits.partition import Split
 from histovote.errors import ModelError
 from histovote.evaluation.scoring import score_labelled
-from histovote.model.card import Member
+from histovote.model.card import Card, Member
 from histovote.model.model import Model
 from histovote.training.dataset import Dataset, sample
-from histovote.training.pipeline import Assembled, draft_card
-from histovote_train.config.settings import Recipe
-from histovote_train.dataset import coverage_warning, start_run
+from histovote.training.pipeline import Assembled
+from histovote_train.dataset import coverage_warning
 from histovote_train.fitting.baselines import with_baselines
 from histovote_train.fitting.progress import say
 from histovote_train.methods import find_method
@@ -28,37 +27,37 @@ _RANGE_TILES = 256
 _GATE_TILES = 1000
 
 
-def assemble(name: str, dataset: Dataset, recipe: Recipe, split: Split, work: Path) -> Assembled:
-    say(f"{len(split.train):,} tiles to train on, {len(split.validation):,} to validate, {len(split.test):,} to test")
-    if warning := coverage_warning(len(split.validation), recipe):
+def fit_and_export(run: Run, folder: Path) -> list[Member]:
+    """Fit the recipe's networks, and write their graphs into a new folder."""
+    say(f"{len(run.train):,} tiles to train on, and {len(run.validation):,} to validate")
+    if warning := coverage_warning(len(run.validation), run.recipe):
         say(warning)
-    run, stain = start_run(dataset, recipe, split, work)
-    networks = find_method(recipe.method)(run)
-
-    folder = work / "draft"
+    networks = find_method(run.recipe.method)(run)
     shutil.rmtree(folder, ignore_errors=True)
-    card = draft_card(name, dataset, recipe, split, _export(run, networks, folder), stain)
+    members = _export(run, networks, folder)
     keras.backend.clear_session()
+    return members
 
-    data, tiles = dataset.data, dataset.tiles
+
+def calibrate_and_test(run: Run, dataset: Dataset, split: Split, folder: Path, card: Card) -> Assembled:
+    recipe, data, tiles, labels = run.recipe, dataset.data, dataset.tiles, run.validation.labels
     say("Fitting calibration and rejection on the validation tiles")
     with Model(folder, card, "cpu") as model:
-        labels = run.validation.labels
         trust = fit_trust(model, tiles.view(split.validation), labels, folder, recipe.coverage, recipe.seed)
     card = card.model_copy(update={"trust": trust})
-    write_seen(folder, tiles.view(np.union1d(split.train, split.validation)))
+    write_seen_keys(folder, dataset.summary.keys[np.union1d(split.train, split.validation)])
 
-    say("Testing")
+    say(f"Testing on {len(split.test):,} tiles")
     with Model(folder, card, "cpu") as model:
-        outcomes = score_labelled(
+        predictions = score_labelled(
             model,
             data.subset(split.test),
             training=(tiles.view(split.train), run.train.labels),
             grouped=bool(recipe.split.by_group),
         )
-    outcomes = with_baselines(outcomes, run.baselines, tiles.view(split.test), stain)
+    predictions = with_baselines(predictions, run.baselines, tiles.view(split.test), card.stain)
     notes = [*split.notes, *run.notes, *shortfalls(trust, card, labels)]
-    return Assembled(folder, card, outcomes, notes, run.history)
+    return Assembled(folder, card, predictions, notes, run.history)
 
 
 def _export(run: Run, networks: dict[str, keras.Model], folder: Path) -> list[Member]:

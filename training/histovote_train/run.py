@@ -46,7 +46,7 @@ class Run:
 
     def folder_for(self, name: str, settings: MemberSettings) -> Path:
         """Where a fit keeps its work. Other settings get another folder, so nothing stale is resumed."""
-        plan = [self.recipe.method, self.recipe.options, _stated(settings)]
+        plan = [self.recipe.method, self.recipe.options, _non_default(settings)]
         return self.folder / f"{name}-{short_hash(plan)}"
 
     def fit(
@@ -100,7 +100,7 @@ def short_hash(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:12]
 
 
-def _stated(settings: MemberSettings) -> dict[str, Any]:
+def _non_default(settings: MemberSettings) -> dict[str, Any]:
     stated = settings.model_dump(exclude_defaults=True)
     file = Path(settings.weights).expanduser()
     return stated | {"weights": hash_file(file)} if file.is_file() else stated

@@ -3,7 +3,7 @@ import pytest
 
 from histovote.model.card import Gate
 from histovote.training.gate import passes
-from histovote_train.export.gate import gatekeeper
+from histovote_train.export.gate import precision_check
 
 LABELS = np.arange(100) % 2
 # Each tile is filled with its number, and has a mark in one corner that shows how it was turned.
@@ -23,26 +23,26 @@ def classifier(wrong=lambda numbers, upright: False):
 
 def test_full_agreement_needs_one_look():
     same = classifier()
-    assert gatekeeper(classifier(), TILES, LABELS)(same) == Gate(agreement=1, accuracy_change=0, tiles=100)
+    assert precision_check(classifier(), TILES, LABELS)(same) == Gate(agreement=1, accuracy_change=0, tiles=100)
     assert len(same.views) == 1
 
 
 def test_one_near_tie_counts_as_one_label_of_eight_views():
     cheap = classifier(lambda numbers, upright: (numbers == 3) & upright)
-    gate = gatekeeper(classifier(), TILES, LABELS)(cheap)
+    gate = precision_check(classifier(), TILES, LABELS)(cheap)
     assert (gate.agreement, gate.accuracy_change) == (799 / 800, -1 / 800)
     assert len(set(cheap.views)) == 8
     assert passes(gate)
 
 
 def test_a_tile_that_is_always_lost_counts_in_full():
-    gate = gatekeeper(classifier(), TILES, LABELS)(classifier(lambda numbers, upright: numbers == 3))
+    gate = precision_check(classifier(), TILES, LABELS)(classifier(lambda numbers, upright: numbers == 3))
     assert (gate.agreement, gate.accuracy_change) == (0.99, -0.01)
     assert not passes(gate)
 
 
 def test_answers_that_are_not_finite_agree_with_nothing():
-    assert gatekeeper(classifier(), TILES, LABELS)(lambda tiles: np.full((len(tiles), 2), np.nan)).agreement == 0
+    assert precision_check(classifier(), TILES, LABELS)(lambda tiles: np.full((len(tiles), 2), np.nan)).agreement == 0
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from keras import layers
 
 from histovote_train.config.settings import MemberSettings
 from histovote_train.fitting.learner import Learner
-from histovote_train.fitting.optimizer import paced
+from histovote_train.fitting.optimizer import shrink_batch
 
 
 class Side(layers.Layer):
@@ -28,10 +28,10 @@ def test_only_training_sees_crops_and_never_enlarged_ones(resized, seen):
 
 @pytest.mark.parametrize(("examples", "size"), [(100_000, 64), (1536, 64), (384, 16), (20, 8)])
 def test_a_small_set_gets_smaller_and_gentler_steps(examples, size):
-    settings = paced(MemberSettings(batch_size=64, rate=0.064, least_steps=24), examples)
+    settings = shrink_batch(MemberSettings(batch_size=64, rate=0.064, least_steps=24), examples)
     assert (settings.batch_size, settings.rate) == (size, pytest.approx(size / 1000))
 
 
 def test_a_recipe_keeps_its_batch_and_rate_unless_it_asks():
     settings = MemberSettings(batch_size=64)
-    assert paced(settings, 20) == settings
+    assert shrink_batch(settings, 20) == settings

@@ -11,7 +11,7 @@ from histovote_train.methods import ecnet
 from histovote_train.methods.ecnet import elm
 from histovote_train.methods.ecnet.masks import Pair
 from histovote_train.methods.ecnet.options import Options
-from histovote_train.methods.ecnet.segmenting import dice, haematoxylin_threshold, make_finder
+from histovote_train.methods.ecnet.segmenting import dice, haematoxylin_threshold, make_segmenter
 from histovote_train.networks import nuclei
 from tests.synthetic import make_tile, make_tiles
 from tests.training.methods.made import make_run, write_masks
@@ -61,15 +61,15 @@ def test_srcn_learns_masks_and_other_masks_get_another_folder(tmp_path, monkeypa
     run = make_run(tmp_path, "ecnet", "stain=none", "epochs=5", "rate=0.01")
     options = Options(masks=str(write_masks(tmp_path / "nuclei")), patches=64, srcn_width=8)
 
-    finder, after = make_finder(run, options)
+    segmenter, after = make_segmenter(run, options)
 
-    assert not finder.trainable_weights
+    assert not segmenter.trainable_weights
     assert "on the 2 images of 1 held-out patient " in run.notes[0]
     assert float(run.notes[0].split("Dice is ")[1][:5]) > 0.7
     monkeypatch.setattr(type(run), "fit", lambda run, name, settings, build, **examples: build())
-    assert make_finder(run, options)[1].folder == after.folder
+    assert make_segmenter(run, options)[1].folder == after.folder
     write_masks(tmp_path / "others", size=100)
-    assert make_finder(run, options.model_copy(update={"masks": str(tmp_path / "others")}))[1].folder != after.folder
+    assert make_segmenter(run, options.model_copy(update={"masks": str(tmp_path / "others")}))[1].folder != after.folder
 
 
 def test_without_masks_a_threshold_stands_in_and_the_member_masks_for_itself(tmp_path):

@@ -3,7 +3,7 @@
 import numpy as np
 from keras import ops
 
-from histovote_train.augment.draws import Draws
+from histovote_train.augment.random_values import RandomValues
 from histovote_train.networks.blocks import Tensor
 
 # Rows: the optical densities of typical haematoxylin, of typical eosin, and of what neither explains.
@@ -14,35 +14,37 @@ _UNMIX = np.linalg.inv(_BASIS)
 _TYPICAL_PEAKS = (1.9, 1.0)
 
 
-def vary_stain(pixels: Tensor, draws: Draws) -> Tensor:
+def vary_stain(pixels: Tensor, random: RandomValues) -> Tensor:
     """Varies each stain's amount and hue, the section's density, and the scanner's tone curve and white point."""
-    amounts = ops.matmul(_density(pixels), _UNMIX) * draws.factor(0.65, 1.5, 3)
-    density = sum(amounts[..., row : row + 1] * ops.add(_BASIS[row], draws.uniform(-0.13, 0.13, 3)) for row in range(3))
-    density = _power(ops.maximum(density, 1e-4), draws.factor(0.8, 1.25)) * draws.factor(0.4, 1.25)
+    amounts = ops.matmul(_density(pixels), _UNMIX) * random.factor(0.65, 1.5, 3)
+    density = sum(
+        amounts[..., row : row + 1] * ops.add(_BASIS[row], random.uniform(-0.13, 0.13, 3)) for row in range(3)
+    )
+    density = _power(ops.maximum(density, 1e-4), random.factor(0.8, 1.25)) * random.factor(0.4, 1.25)
     pixels = ops.exp(-density)
 
     grey = ops.mean(pixels, axis=-1, keepdims=True)
-    pixels = grey + (pixels - grey) * draws.factor(0.6, 1.5)
+    pixels = grey + (pixels - grey) * random.factor(0.6, 1.5)
     mean = ops.mean(pixels, axis=(1, 2), keepdims=True)
-    pixels = mean + (pixels - mean) * draws.factor(0.75, 1.4)
-    return pixels * draws.uniform(0.88, 1.06) * draws.uniform(0.965, 1.035, 3)
+    pixels = mean + (pixels - mean) * random.factor(0.75, 1.4)
+    return pixels * random.uniform(0.88, 1.06) * random.uniform(0.965, 1.035, 3)
 
 
-def thin(pixels: Tensor, draws: Draws) -> Tensor:
+def thin(pixels: Tensor, random: RandomValues) -> Tensor:
     """Brings a dense tile down to a thin section's density, and stretches what contrast it has in shade and hue."""
     density = _density(pixels) + 1e-3
     strength = ops.mean(density, axis=-1, keepdims=True)
     mean, hue = _average(strength), density / strength
     mean_hue = _average(density) / mean
-    hue = mean_hue + (hue - mean_hue) * draws.factor(0.8, 2.2)
+    hue = mean_hue + (hue - mean_hue) * random.factor(0.8, 2.2)
     # Fat and glass are pale already, and stretching them would turn noise into tissue.
-    stretched = _power(strength / mean, 1 + draws.uniform(0, 1) * ops.clip(2 * mean - 0.4, 0, 1))
-    return ops.exp(-hue * stretched / _average(stretched) * ops.minimum(mean, draws.uniform(0.25, 0.75)))
+    stretched = _power(strength / mean, 1 + random.uniform(0, 1) * ops.clip(2 * mean - 0.4, 0, 1))
+    return ops.exp(-hue * stretched / _average(stretched) * ops.minimum(mean, random.uniform(0.25, 0.75)))
 
 
-def restain(pixels: Tensor, draws: Draws) -> Tensor:
+def restain(pixels: Tensor, random: RandomValues) -> Tensor:
     """Separates the tile's own two stains and redraws them, as a lab's stain normalisation would."""
-    density = _density(pixels / draws.uniform(0.92, 1))
+    density = _density(pixels / random.uniform(0.92, 1))
     first, second = _own_stains(density[:, ::3, ::3])
     # Least squares with a ridge, which keeps a tile of one stain finite.
     overlap, length = _dot(first, second), 1.002
@@ -51,9 +53,9 @@ def restain(pixels: Tensor, draws: Draws) -> Tensor:
     for own, other, hue, peak in zip((first, second), (second, first), _TYPICAL, _TYPICAL_PEAKS, strict=True):
         amount = _dot(density, length * own - overlap * other) / determinant
         own_peak = _average(amount) + 2.3 * ops.std(amount, axis=(1, 2), keepdims=True)
-        gain = ops.minimum(peak * draws.factor(0.8, 1.4) / ops.maximum(own_peak, 0.05), 2.5)
-        result += amount * gain * ops.add(hue, draws.uniform(-0.12, 0.12, 3))
-    return ops.exp(-result) * draws.uniform(0.93, 1)
+        gain = ops.minimum(peak * random.factor(0.8, 1.4) / ops.maximum(own_peak, 0.05), 2.5)
+        result += amount * gain * ops.add(hue, random.uniform(-0.12, 0.12, 3))
+    return ops.exp(-result) * random.uniform(0.93, 1)
 
 
 def _own_stains(density: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,20 +2,20 @@
 
 from keras import ops
 
-from histovote_train.augment.draws import Draws
+from histovote_train.augment.random_values import RandomValues
 from histovote_train.networks.blocks import Tensor
 
 
-def mixup(pixels: Tensor, targets: Tensor, share: float, draws: Draws) -> tuple[Tensor, Tensor]:
-    return _blend(pixels, targets, draws.uniform(0, 0.5) * ops.cast(draws.chance(share), "float32"))
+def mixup(pixels: Tensor, targets: Tensor, share: float, random: RandomValues) -> tuple[Tensor, Tensor]:
+    return _blend(pixels, targets, random.uniform(0, 0.5) * ops.cast(random.chance(share), "float32"))
 
 
-def cutmix(pixels: Tensor, targets: Tensor, share: float, draws: Draws) -> tuple[Tensor, Tensor]:
+def cutmix(pixels: Tensor, targets: Tensor, share: float, random: RandomValues) -> tuple[Tensor, Tensor]:
     side = pixels.shape[1]
-    positions, reach = ops.linspace(0.0, 1.0, side), draws.uniform(0.15, 0.45)
-    rows = ops.abs(ops.reshape(positions, (1, side, 1, 1)) - draws.uniform(0, 1)) < reach
-    columns = ops.abs(ops.reshape(positions, (1, 1, side, 1)) - draws.uniform(0, 1)) < reach
-    return _blend(pixels, targets, ops.cast(rows & columns & draws.chance(share), "float32"))
+    positions, reach = ops.linspace(0.0, 1.0, side), random.uniform(0.15, 0.45)
+    rows = ops.abs(ops.reshape(positions, (1, side, 1, 1)) - random.uniform(0, 1)) < reach
+    columns = ops.abs(ops.reshape(positions, (1, 1, side, 1)) - random.uniform(0, 1)) < reach
+    return _blend(pixels, targets, ops.cast(rows & columns & random.chance(share), "float32"))
 
 
 def _blend(pixels: Tensor, targets: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

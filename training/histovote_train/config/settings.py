@@ -67,6 +67,17 @@ class MemberSettings(Record):
     """Larger tiles are fitted on random squares of at least this side, and served whole. 0 is no cropping."""
 
 
+class External(Record):
+    """Labelled tiles from elsewhere, on which the finished model is tested."""
+
+    path: str
+    """A folder of class folders, or a CSV."""
+    map: dict[str, str] = Field(default_factory=dict)
+    """The model's class for each of their classes that has another name."""
+    mpp: PositiveFloat | None = None
+    group_by: str | None = None
+
+
 class Recipe(BaseRecipe):
     """How to fine-tune a model."""
 
@@ -78,3 +89,4 @@ class Recipe(BaseRecipe):
     ]
     options: dict[str, Any] = Field(default_factory=dict)
     """Settings of the method, which checks them."""
+    external: dict[str, External] = Field(default_factory=dict)

@@ -7,10 +7,10 @@ from onnx import TensorProto
 from histovote_train.export.draft import Draft, attributes
 
 # These follow a float16 input into float16. Reductions are not among them, since their sums could overflow.
-_FOLLOWERS = {"Add", "AveragePool", "BatchNormalization", "Clip", "Concat", "MaxPool", "Mul", "Relu", "Sigmoid"}
+_FLOAT16_OPERATORS = {"Add", "AveragePool", "BatchNormalization", "Clip", "Concat", "MaxPool", "Mul", "Relu", "Sigmoid"}
 
 
-def halve(source: Draft, *, emulate: bool = False) -> Draft:
+def to_float16(source: Draft, *, emulate: bool = False) -> Draft:
     """The float16 graph. With `emulate`, one that rounds the same tensors to float16 but computes in float32.
 
     A GPU also sums in float32 and rounds each result, whereas a CPU given the real graph skips the rounding.
@@ -35,7 +35,7 @@ def halve(source: Draft, *, emulate: bool = False) -> Draft:
         return halves.get(name, name)
 
     def runs_in_half(node: onnx.NodeProto) -> bool:
-        return node.op_type == "Conv" or (node.op_type in _FOLLOWERS and not computed.isdisjoint(node.input))
+        return node.op_type == "Conv" or (node.op_type in _FLOAT16_OPERATORS and not computed.isdisjoint(node.input))
 
     dtype = np.float32 if emulate else np.float16
     for node in source.nodes:

@@ -14,7 +14,7 @@ ENOUGH_LABELS = 4000
 Classifier = Callable[[Pixels], Floats]
 
 
-def gatekeeper(exact: Classifier, tiles: Pixels, labels: Indices) -> Callable[[Classifier], Gate]:
+def precision_check(exact: Classifier, tiles: Pixels, labels: Indices) -> Callable[[Classifier], Gate]:
     """A function that compares a classifier with `exact` on these held-out tiles.
 
     If any label differs, the tiles are also compared turned and mirrored, which keeps their class, and all count.

@@ -17,8 +17,8 @@ from histovote.runtime.cpu import CpuGraph, Outputs
 from histovote.training.gate import passes
 from histovote_train.export.convert import convert, trace
 from histovote_train.export.draft import Draft
-from histovote_train.export.float16 import halve
-from histovote_train.export.gate import Classifier, gatekeeper
+from histovote_train.export.float16 import to_float16
+from histovote_train.export.gate import Classifier, precision_check
 from histovote_train.export.int8 import quantise
 from histovote_train.export.storage import round_weights, write_graphs
 
@@ -61,12 +61,12 @@ def export_member(
         compact = exact
     drafts: dict[Precision, Draft] = {"float32": compact}
     graphs: dict[Precision, Graph] = {"float32": Graph(file=f"{name}.float32.onnx")}
-    judge = gatekeeper(_classifier(compact), held_out, labels)
-    for precision, draft, stand_in in _cheaper_graphs(compact, precisions, sample):
+    judge = precision_check(_classifier(compact), held_out, labels)
+    for precision, draft, emulation in _cheaper_graphs(compact, precisions, sample):
         if precision == "int8" and _depends_on_batch(draft, spaced):
             log.warning("%s is not served in int8: a tile's answer would depend on the tiles beside it", name)
             continue
-        gate = judge(_classifier(stand_in))
+        gate = judge(_classifier(emulation))
         if passes(gate):
             drafts[precision], graphs[precision] = draft, Graph(file=f"{name}.{precision}.onnx", gate=gate)
         else:
@@ -115,4 +115,4 @@ def _cheaper_graphs(
         integers = quantise(source, sample)
         yield "int8", integers, integers
     if "float16" in precisions:
-        yield "float16", halve(source), halve(source, emulate=True)
+        yield "float16", to_float16(source), to_float16(source, emulate=True)

@@ -1,7 +1,5 @@
 """Tests the networks that a method compares itself with. They are not exported, so Keras runs them."""
 
-from dataclasses import replace
-
 import keras
 import numpy as np
 
@@ -18,19 +16,15 @@ def probabilities(network: keras.Model, inputs: Rows, name: str) -> Floats:
 
 
 def with_baselines(
-    outcomes: Predictions, baselines: dict[str, keras.Model], tiles: Rows, stain: StainTarget | None
+    predictions: Predictions, baselines: dict[str, keras.Model], tiles: Rows, stain: StainTarget | None
 ) -> Predictions:
-    """Adds a predictor `baseline:NAME` for each network. `tiles` are the outcomes' own, not yet normalised."""
+    """Adds a predictor `baseline:NAME` for each network. `tiles` are the predictions' own, not yet normalised."""
     if not baselines:
-        return outcomes
+        return predictions
     parts = []
     for batch in in_batches(tiles):
         seen = normalise(batch, stain) if stain else batch
         parts.append(np.stack([probabilities(network, seen, name) for name, network in baselines.items()], axis=1))
-    answers = np.concatenate(parts)
-    return replace(
-        outcomes,
-        predictors=(*outcomes.predictors, *(f"baseline:{name}" for name in baselines)),
-        probabilities=np.concatenate([outcomes.probabilities, answers], axis=1),
-        labels=np.concatenate([outcomes.labels, answers.argmax(axis=2)], axis=1),
-    )
+    for name, answers in zip(baselines, np.concatenate(parts).swapaxes(0, 1), strict=True):
+        predictions = predictions.with_predictor(f"baseline:{name}", answers)
+    return predictions

@@ -6,8 +6,8 @@ import keras
 from keras import ops
 
 from histovote_train.augment import augment
-from histovote_train.augment.draws import Draws
 from histovote_train.augment.geometry import crop
+from histovote_train.augment.random_values import RandomValues
 from histovote_train.config.settings import MemberSettings
 from histovote_train.fitting.optimizer import make_optimizer
 from histovote_train.networks.blocks import Tensor
@@ -35,7 +35,7 @@ class Learner(keras.Model):  # type: ignore[misc]
         inputs, targets = ops.cast(batch[0], "float32"), ops.one_hot(batch[1], classes, dtype="float32")
         if training:
             if self.crop:
-                inputs = crop(inputs, self.crop, Draws(1, self.seeds))
+                inputs = crop(inputs, self.crop, RandomValues(1, self.seeds))
             inputs, targets = augment(inputs, targets, self.changes, self.seeds)
             targets = targets * (1 - self.smoothing) + self.smoothing / classes
         return ops.cast(self.network(inputs, training=training), "float32"), targets

@@ -18,7 +18,7 @@ from histovote_train.fitting import checkpoint
 from histovote_train.fitting.checkpoint import History
 from histovote_train.fitting.examples import Batches, Examples
 from histovote_train.fitting.learner import Learner
-from histovote_train.fitting.optimizer import paced, plateau_rate
+from histovote_train.fitting.optimizer import plateau_rate, shrink_batch
 from histovote_train.fitting.precision import mixed_precision
 from histovote_train.fitting.progress import Progress, say, track
 from histovote_train.networks.exported_weights import is_exported, unfold_batch_norms
@@ -53,7 +53,7 @@ def fit(
         train = as_features(frozen, train, (features or folder) / "train.npy", name)
         validation = as_features(frozen, validation, (features or folder) / "validation.npy", name)
 
-    settings = paced(settings, len(train))
+    settings = shrink_batch(settings, len(train))
     batches = Batches(train, settings, seed)
     learner = Learner(learning, settings, len(batches), seed)
     if is_exported(settings.weights) and learning is network:

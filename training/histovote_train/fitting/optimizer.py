@@ -15,7 +15,7 @@ _LEAST_BATCH = 8
 """Batch norm needs about this many."""
 
 
-def paced(settings: MemberSettings, examples: int) -> MemberSettings:
+def shrink_batch(settings: MemberSettings, examples: int) -> MemberSettings:
     """The batch size and rate for so many examples. A few large steps would wreck pretrained features."""
     size = max(examples // settings.least_steps, _LEAST_BATCH)
     if settings.least_steps == 1 or size >= settings.batch_size:

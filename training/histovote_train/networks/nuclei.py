@@ -57,14 +57,14 @@ def build_srcn(width: int, window: int) -> keras.Model:
     return keras.Model(pixels, layers.Conv2D(2, 1)(x))
 
 
-def srcn_finder(srcn: keras.Model) -> keras.Model:
-    """A finder gives each pixel's probability of lying in a nucleus, `[N,H,W,1]`, and learns nothing."""
-    finder = keras.Model(srcn.input, ops.sigmoid(srcn.output[..., 1:] - srcn.output[..., :1]), name="nuclei")
-    finder.trainable = False
-    return finder
+def srcn_segmenter(srcn: keras.Model) -> keras.Model:
+    """A segmenter gives each pixel's probability of lying in a nucleus, `[N,H,W,1]`, and learns nothing."""
+    segmenter = keras.Model(srcn.input, ops.sigmoid(srcn.output[..., 1:] - srcn.output[..., :1]), name="nuclei")
+    segmenter.trainable = False
+    return segmenter
 
 
-def threshold_finder(threshold: float) -> keras.Model:
+def threshold_segmenter(threshold: float) -> keras.Model:
     pixels = keras.Input((None, None, 3))
     return keras.Model(pixels, ops.sigmoid((Haematoxylin()(pixels) - threshold) * _THRESHOLD_SLOPE), name="nuclei")
 

@@ -16,7 +16,7 @@ from histovote_train.fitting.loop import forward
 from histovote_train.fitting.progress import say
 from histovote_train.methods.ecnet import elm
 from histovote_train.methods.ecnet.options import Options
-from histovote_train.methods.ecnet.segmenting import make_finder
+from histovote_train.methods.ecnet.segmenting import make_segmenter
 from histovote_train.networks.attention import MIN_SIZE, attention_resnet
 from histovote_train.networks.blocks import Tensor
 from histovote_train.networks.classifier import add_backbone, add_head
@@ -28,11 +28,11 @@ Trunk = Callable[[Tensor, MemberSettings], Tensor]
 def train(run: Run) -> dict[str, keras.Model]:
     options = run.options(Options)
     _check_members(run.recipe, options)
-    finder, run = make_finder(run, options)
+    segmenter, run = make_segmenter(run, options)
 
-    # The classifiers train on masked tiles, so that the finder runs once and not in every epoch.
+    # The classifiers train on masked tiles, so that the segmenter runs once and not in every epoch.
     tiles = keras.Input((run.tile_size, run.tile_size, 3))
-    masking = keras.Model(tiles, tiles * finder(tiles))
+    masking = keras.Model(tiles, tiles * segmenter(tiles))
     run = replace(run, train=_masked(masking, run.train, "train"), validation=_masked(masking, run.validation, "val"))
 
     networks = {}
@@ -41,8 +41,8 @@ def train(run: Run) -> dict[str, keras.Model]:
             continue
         build = partial(_build, trunk, settings, run.tile_size, len(run.classes))
         fitted = run.fit(name, settings, build) if name == "resnet" else _fit_elm(run, options, settings, build)
-        networks[name] = build(finder)
-        for layer, learnt in zip(_learners(networks[name]), _learners(fitted), strict=True):
+        networks[name] = build(segmenter)
+        for layer, learnt in zip(_weighted_layers(networks[name]), _weighted_layers(fitted), strict=True):
             layer.set_weights(learnt.get_weights())
     return networks
 
@@ -68,11 +68,11 @@ def _masked(masking: keras.Model, examples: Examples, part: str) -> Examples:
 
 
 def _build(
-    trunk: Trunk, settings: MemberSettings, tile_size: int, classes: int, finder: keras.Model | None = None
+    trunk: Trunk, settings: MemberSettings, tile_size: int, classes: int, segmenter: keras.Model | None = None
 ) -> keras.Model:
-    """A classifier of masked tiles or, with a finder in front, of whole ones."""
+    """A classifier of masked tiles or, with a segmenter in front, of whole ones."""
     tiles = keras.Input((tile_size, tile_size, 3), name="tiles")
-    masked = tiles if finder is None else tiles * finder(tiles)
+    masked = tiles if segmenter is None else tiles * segmenter(tiles)
     return keras.Model(tiles, add_head(trunk(masked, settings), settings, classes))
 
 
@@ -86,11 +86,11 @@ def _fit_elm(run: Run, options: Options, settings: MemberSettings, build: Callab
     network, train, validation = run.features("elm", settings, build)
     hidden = elm.random_layer(train.inputs, settings.hidden[0], run.recipe.seed)
     output = elm.solve_output(hidden, train, len(run.classes), settings.dropout, options.ridge)
-    *_, hidden_layer, output_layer = _learners(network)
+    *_, hidden_layer, output_layer = _weighted_layers(network)
     hidden_layer.set_weights(hidden)
     output_layer.set_weights(elm.as_logits(hidden, output, validation))
     return network
 
 
-def _learners(network: keras.Model) -> list[keras.Layer]:
+def _weighted_layers(network: keras.Model) -> list[keras.Layer]:
     return [layer for layer in network.layers if layer.weights and not isinstance(layer, keras.Model)]

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.linalg import solve
 
 from histovote.arrays import Floats
-from histovote.calibration.fit import fit_temperature
+from histovote.calibration.temperature import fit_temperature
 from histovote.data.tile_store import Rows, in_batches
 from histovote_train.fitting.examples import Examples
 

@@ -1,4 +1,4 @@
-"""Makes the finder of nuclei: SrCN where there are masks to fit it on, and a threshold where there are none."""
+"""Makes the segmenter of nuclei: SrCN where there are masks to fit it on, and a threshold where there are none."""
 
 import hashlib
 from collections import defaultdict
@@ -18,7 +18,7 @@ from histovote.training.dataset import sample
 from histovote_train.fitting.examples import Examples
 from histovote_train.methods.ecnet.masks import Pair, cut_patches, find_pairs, read_pair, split_patients
 from histovote_train.methods.ecnet.options import Options
-from histovote_train.networks.nuclei import Haematoxylin, build_srcn, edge_window, srcn_finder, threshold_finder
+from histovote_train.networks.nuclei import Haematoxylin, build_srcn, edge_window, srcn_segmenter, threshold_segmenter
 from histovote_train.run import Run, short_hash
 
 Reader = Callable[[Pair], tuple[Pixels, Flags]]
@@ -29,7 +29,7 @@ _TISSUE = 0.05
 """Less haematoxylin than this is glass, which would draw the threshold down to the edge of the tissue."""
 
 
-def make_finder(run: Run, options: Options) -> tuple[keras.Model, Run]:
+def make_segmenter(run: Run, options: Options) -> tuple[keras.Model, Run]:
     """Also gives the run for what is fitted after it: other masks get another folder."""
     tiles = sample(run.train.inputs, _SAMPLE)
     threshold = haematoxylin_threshold(tiles)
@@ -38,7 +38,7 @@ def make_finder(run: Run, options: Options) -> tuple[keras.Model, Run]:
             f"No nucleus masks were given, so SrCN was not trained: nuclei are where haematoxylin passes "
             f"{threshold:.2f}. To train it, give --set options.masks=FOLDER."
         )
-        return threshold_finder(threshold), run
+        return threshold_segmenter(threshold), run
 
     folder, seed = Path(options.masks).expanduser(), run.recipe.seed
     train, validation, test = split_patients(find_pairs(folder), seed)
@@ -55,16 +55,16 @@ def make_finder(run: Run, options: Options) -> tuple[keras.Model, Run]:
     run = replace(run, folder=run.folder / f"masks-{_fingerprint(train + validation)}")
     settings = run.recipe.members["srcn"]
     build = partial(build_srcn, options.srcn_width, edge_window(options.magnification))
-    finder = srcn_finder(run.fit("srcn", settings, build, train=_examples(patches), validation=_examples(judged)))
+    segmenter = srcn_segmenter(run.fit("srcn", settings, build, train=_examples(patches), validation=_examples(judged)))
 
-    pooled, patients = dice(finder, test, read)
-    rival, _ = dice(threshold_finder(haematoxylin_threshold(sample(patches, 4 * _SAMPLE)[..., :3])), test, read)
+    pooled, patients = dice(segmenter, test, read)
+    rival, _ = dice(threshold_segmenter(haematoxylin_threshold(sample(patches, 4 * _SAMPLE)[..., :3])), test, read)
     run.notes.append(
         f"SrCN was trained on the masks of {len(train)} images. Its Dice is {pooled:.3f} on the {len(test)} images of "
         f"{len(patients)} held-out patient{'s' * (len(patients) > 1)} ({min(patients):.3f} to {max(patients):.3f} by "
         f"patient), where a haematoxylin threshold has {rival:.3f}."
     )
-    return finder, replace(run, folder=run.folder_for("srcn", settings))
+    return segmenter, replace(run, folder=run.folder_for("srcn", settings))
 
 
 def haematoxylin_threshold(tiles: Pixels) -> float:
@@ -77,12 +77,12 @@ def haematoxylin_threshold(tiles: Pixels) -> float:
     return float(edges[1:][between == between.max()].mean())
 
 
-def dice(finder: keras.Model, pairs: list[Pair], read: Reader) -> tuple[float, list[float]]:
+def dice(segmenter: keras.Model, pairs: list[Pair], read: Reader) -> tuple[float, list[float]]:
     """Over all pixels, and over each patient's. Where neither side marks a nucleus, they agree."""
     counts = defaultdict[str, np.ndarray](lambda: np.zeros(2))
     for pair in pairs:
         pixels, truth = read(pair)
-        found = ops.convert_to_numpy(finder(pixels[None].astype(np.float32)))[0, ..., 0] > 0.5
+        found = ops.convert_to_numpy(segmenter(pixels[None].astype(np.float32)))[0, ..., 0] > 0.5
         counts[pair.patient] += 2 * (found & truth).sum(), found.sum() + truth.sum()
     rows = [np.sum(list(counts.values()), axis=0), *counts.values()]
     pooled, *patients = (float(shared / marked) if marked else 1.0 for shared, marked in rows)

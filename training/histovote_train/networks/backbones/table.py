@@ -35,8 +35,8 @@ BACKBONES = {
     "mobilenetv1": Backbone(MOBILENET_V1.stages, MOBILENET_V1.load, (0.5,) * 3, (0.5,) * 3),
     "mobilenetv2": Backbone(mobilenet_v2, TimmWeights("timm/mobilenetv2_100.ra_in1k")),
     "mobilenetv4": Backbone(mobilenet_v4_small, TimmWeights("timm/mobilenetv4_conv_small.e2400_r224_in1k")),
-    # The first block of each of ResNet-18's stages.
-    "resnet10": Backbone(partial(resnet, depths=(1, 1, 1, 1), bottleneck=False), TimmWeights("timm/resnet18.tv_in1k")),
+    # ResNet-18 without the second block of its last two stages, which hold over half of its weights.
+    "resnet14": Backbone(partial(resnet, depths=(2, 2, 1, 1), bottleneck=False), TimmWeights("timm/resnet18.tv_in1k")),
     "resnet18": Backbone(partial(resnet, depths=(2, 2, 2, 2), bottleneck=False), TimmWeights("timm/resnet18.tv_in1k")),
     "resnet34": Backbone(partial(resnet, depths=(3, 4, 6, 3), bottleneck=False), TimmWeights("timm/resnet34.a1_in1k")),
     "resnet50": Backbone(partial(resnet, depths=(3, 4, 6, 3), bottleneck=True), TimmWeights("timm/resnet50.a1_in1k")),

@@ -11,7 +11,7 @@ from histovote_train.export.draft import Draft, Shape, attributes
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 
 
-def widen_colour_maths(source: Draft) -> Draft:
+def vectorise_pixel_scaling(source: Draft) -> Draft:
     """Make arithmetic on `[N,H,W,3]` work on whole rows. ONNX Runtime would start a new loop for each pixel."""
     draft, shapes = source.without_nodes(), source.shapes()
     for node in source.nodes:

@@ -10,7 +10,7 @@ from histovote_train.networks.blocks import Tensor
 
 
 @dataclass(frozen=True)
-class Draws:
+class RandomValues:
     count: int
     seeds: keras.random.SeedGenerator
 
