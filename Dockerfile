@@ -10,7 +10,7 @@ RUN python -m venv /opt/histovote \
 FROM python:3.12-slim-trixie
 # New volumes take their owner from these folders.
 RUN useradd --uid 10001 --create-home histovote \
- && install -d -o histovote -g histovote /registry /home/histovote/.cache
+ && install -d -o histovote -g histovote /registry /workspace /home/histovote/.cache
 COPY --from=build /opt/histovote /opt/histovote
 # The service listens on all of the container's addresses. Where its port is published decides who can reach it.
 ENV PATH=/opt/histovote/bin:$PATH \

@@ -11,7 +11,7 @@ help: ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' $(MAKEFILE_LIST)
 
 serve: $(SERVE)/.installed ## Serve the bundled model at http://127.0.0.1:8000
-	exec $(SERVE)/bin/histovote serve $(ARGS)
+	exec $(SERVE)/bin/histovote serve --workspace "$${HISTOVOTE_WORKSPACE:-workspace}" $(ARGS)
 
 test: $(DEV)/.installed ## Run the tests
 	$(DEV)/bin/python -m pytest $(ARGS)

@@ -11,8 +11,9 @@ x-confined: &confined
 x-serve: &serve
   <<: *confined
   ports: ["127.0.0.1:${HISTOVOTE_PORT:-8000}:8000"]
-  volumes: ["registry:/registry:ro"]
+  volumes: ["registry:/registry:ro", "workspace:/workspace"]
   environment:
+    - HISTOVOTE_WORKSPACE=/workspace
     - HISTOVOTE_MODEL
     - HISTOVOTE_API_KEY
     - HISTOVOTE_WORKERS
@@ -70,4 +71,5 @@ services:
 
 volumes:
   registry:
+  workspace:
   cache:

@@ -11,6 +11,11 @@ def cell(text: str) -> str:
     return f"'{text}" if text.startswith(("\t", "\r", "\n")) or text.lstrip().startswith(tuple("=+-@")) else text
 
 
+def from_cell(text: str) -> str:
+    """The text that `cell` was given."""
+    return text[1:] if text.startswith("'") and cell(text[1:]) == text else text
+
+
 def write_csv(file: TextIO, rows: Iterable[Iterable[object]]) -> None:
     csv.writer(file).writerows([cell(value) if isinstance(value, str) else value for value in row] for row in rows)
 

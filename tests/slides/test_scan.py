@@ -202,7 +202,7 @@ def test_a_callback_gets_every_tile_and_can_cancel(tmp_path, model):
     with pytest.raises(InterruptedError):
         scan.scan(model, job, cancel)
     assert not job.out.exists()
-    scan.scan(model, job, collect, background=True)
+    scan.scan(model, job, collect)
     assert seen == labels_of(job.out, "a") == TRUTH
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from histovote.errors import InputError, UsageError
+from histovote.spreadsheet import from_cell
 
 Headings = Mapping[str, Sequence[str]]
 """For each role, patterns for its column's heading, best first. A heading is matched in lower case, without its
@@ -128,7 +129,7 @@ def _split(text: str, delimiter: str, file: Path) -> Iterator[Line]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
-            if any(trimmed := [cell.strip() for cell in cells]):
+            if any(trimmed := [from_cell(cell.strip()) for cell in cells]):
                 yield reader.line_num, trimmed
     except csv.Error as error:
         raise InputError("bad_csv", f"Can't read {file}, line {reader.line_num}: {error}.") from error

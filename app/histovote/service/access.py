@@ -2,7 +2,9 @@
 
 import hmac
 import ipaddress
+import re
 import socket
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
@@ -25,6 +27,19 @@ def check_access(settings: Settings, path: str, headers: dict[bytes, bytes]) -> 
         _check_site(headers.get(b"host"), headers.get(b"origin"), settings.host, settings.allow_host)
     elif not is_public(path):
         _check_key(headers, settings.api_key.encode())
+
+
+def check_own_page(settings: Settings, headers: Mapping[str, str]) -> None:
+    """For a request that writes. With no key, a page at another port of this machine is another site's too."""
+    origin = headers.get("origin", "")
+    if settings.api_key is not None or (origin and _matches(host_name(origin), settings.allow_host)):
+        return
+    ports = {found[1] for text in (origin, headers.get("host", "")) if (found := re.search(r":(\d+)$", text))}
+    # Only to a secure or local address does a browser say where a request is from.
+    if headers.get("sec-fetch-site", "same-site" if len(ports) > 1 else "none") not in ("same-origin", "none"):
+        raise HttpError(
+            403, "origin_not_allowed", "The service has no API key, so only its own page may change things."
+        )
 
 
 def _check_key(headers: dict[bytes, bytes], key: bytes) -> None:

@@ -1,9 +1,11 @@
 """The FastAPI application."""
 
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
@@ -13,7 +15,7 @@ from histovote.service.direct_routes import DirectRoutes
 from histovote.service.middleware import RequestMiddleware, handle_error
 from histovote.service.models.cache import ModelCache
 from histovote.service.monitoring.metrics import Metrics
-from histovote.service.routes import docs, embed, explain, health, models, page, predict, preview
+from histovote.service.routes import docs, embed, explain, health, models, no_workspace, page, predict, preview
 from histovote.service.routes.v2 import endpoints
 from histovote.service.routes.v2.tensors import InferRequest
 from histovote.service.service import Service
@@ -37,16 +39,32 @@ class _App(FastAPI):
 def create_app(settings: Settings) -> FastAPI:
     """The app of a service in one process, with its default model loaded and warm."""
     metrics = Metrics()
-    return build_app(Service(settings, ModelCache(settings, metrics), metrics))
+    models = ModelCache(settings, metrics)
+    return build_app(Service(settings, models, metrics), job_runner(settings, models))
 
 
-def build_app(service: Service) -> FastAPI:
-    """`app.state.service` is the service."""
+def job_runner(settings: Settings, models: ModelCache) -> AbstractAsyncContextManager[None]:
+    """Takes the workspace now, if there is one, and runs its jobs for the block."""
+    if not settings.workspace:
+        return nullcontext()
+    from histovote.service.jobs.runner import Runner
+
+    return Runner(settings, models).running()
+
+
+def build_app(service: Service, jobs: AbstractAsyncContextManager[None] | None = None) -> FastAPI:
+    """`app.state.service` is the service. A worker is given no `jobs` to run."""
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        async with service.models.running(), jobs or nullcontext():
+            yield
+
     app = _App(
         title="histovote",
         version=version("histovote"),
         description="Classifies H&E histopathology tiles with an ensemble of CNNs. For research, not diagnosis.",
-        lifespan=lambda _: service.models.running(),
+        lifespan=lifespan,
         docs_url=None,
         redoc_url=None,
         # A redirect would be built from the Host header, and most clients drop an upload when they follow one.
@@ -60,5 +78,14 @@ def build_app(service: Service) -> FastAPI:
         app.add_exception_handler(kind, handle_error)
     for group in (predict, explain, embed, preview, models, health, endpoints, page):
         app.include_router(group.router)
+    for router in _job_routers() if service.settings.workspace else [no_workspace.router]:
+        app.include_router(router)
     docs.mount_assets(app)
     return app
+
+
+def _job_routers() -> list[APIRouter]:
+    from histovote.service.routes.jobs import labels, slides, training, viewer
+
+    # The last route of `slides` matches any name below a slide.
+    return [viewer.router, labels.router, slides.router, training.router]

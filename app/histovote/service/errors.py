@@ -20,11 +20,13 @@ _MEANINGS = {
     401: ("unauthorized", "The service has an API key, and the request lacks it."),
     404: ("model_not_found", "There is no such model, version or alias."),
     408: ("upload_timeout", "The upload stalled or took too long."),
+    409: ("not_done", "The job or the service is not in a state that allows this."),
     413: ("body_too_large", "The body is too large, or holds too many files or too much work."),
     415: ("compressed_body", "The body is compressed."),
     422: ("bad_option", "An option or a file is wrong."),
     500: ("inference_failed", "Inference failed for a batch that held some of these tiles."),
     503: ("overloaded", "The queue is full, or the model can't be loaded. Try again after `Retry-After` seconds."),
+    507: ("workspace_full", "The workspace is full, or can't be written to."),
 }
 """Each status's usual code, and what it means."""
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": str(RETRY_SECONDS)}}

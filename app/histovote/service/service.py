@@ -13,7 +13,6 @@ from histovote.imaging.picture import Header
 from histovote.imaging.windows import Windows
 from histovote.model.model import Model
 from histovote.model.result_dicts import ResultDict, with_failures
-from histovote.registry import Registry
 from histovote.runtime.jobs import Finish, Finished, Input, Job, Prepare, Queue
 from histovote.runtime.pipeline import pipeline
 from histovote.runtime.rows import Table
@@ -21,6 +20,7 @@ from histovote.service.admission import Admission, Reservation
 from histovote.service.errors import HttpError
 from histovote.service.middleware import add_log_fields
 from histovote.service.models.loaded import LoadedModels
+from histovote.service.models.registry import ServedRegistry
 from histovote.service.monitoring.logs import log, traceback_fields
 from histovote.service.monitoring.metrics import Metrics
 from histovote.service.options import Options
@@ -37,7 +37,7 @@ class Service:
     ) -> None:
         """A worker is given the `admission` that it shares with the others."""
         self.settings = settings
-        self.registry = Registry(settings.registry)
+        self.registry = ServedRegistry(settings)
         self.models = models
         self.metrics = metrics
         self.admission = admission or Admission(settings.queue_mb * MB, settings.queue_tiles)

@@ -24,6 +24,11 @@ class Settings:
     api_key: str | None = field(default=None, repr=False)
     allow_host: tuple[str, ...] = ()
     root_path: str = ""
+    workspace: Path | None = None
+    slides: Path | None = None
+    scheduler: str | None = None
+    max_slide_mb: int = 32_768
+    workspace_mb: int = 262_144
     max_body_mb: int = 256
     max_files: int = 1000
     upload_timeout: float = 120

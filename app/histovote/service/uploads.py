@@ -50,11 +50,14 @@ class Upload(NamedTuple):
 
 def declared_length(request: Request, settings: Settings) -> int:
     """The length that a request gives for its body (0 if it gives none), refused at once if it is past the limit."""
+    _check_size(length := stated_length(request), settings)
+    return length
+
+
+def stated_length(request: Request) -> int:
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise HttpError(415, "compressed_body", "The service takes no Content-Encoding. Send the body uncompressed.")
-    length = int(request.headers.get("content-length", 0))
-    _check_size(length, settings)
-    return length
+    return int(request.headers.get("content-length", 0))
 
 
 async def read_body(request: Request, reservation: Reservation, settings: Settings) -> bytes:
@@ -104,77 +107,83 @@ def ended_early() -> HttpError:
     return HttpError(400, "incomplete_body", "The body ended early, so none of it was used.")
 
 
-class _Form:
+class Form:
     """Collects the files from the multipart parser's callbacks."""
+
+    fields: tuple[str, ...] = (FIELD,)
 
     def __init__(self, max_files: int) -> None:
         self.uploads: list[Upload] = []
         self.complete = False
         self._max_files = max_files
-        self._name: str | None = None
-        self._field = self._value = self._disposition = b""
-        self._data = io.BytesIO()
+        self.field = ""
+        self.name: str | None = None
+        """These two are of the part that is being read."""
+        self._header = self._value = self._disposition = b""
+        self.data = io.BytesIO()
 
     def parser(self, boundary: bytes) -> MultipartParser:
+        if not boundary:
+            raise bad_form("its Content-Type gives no boundary")
         callbacks: Any = {name: getattr(self, name) for name in _CALLBACKS}
         return MultipartParser(boundary, callbacks)
 
     def on_header_field(self, data: bytes, start: int, end: int) -> None:
-        self._field += data[start:end]
+        self._header += data[start:end]
 
     def on_header_value(self, data: bytes, start: int, end: int) -> None:
         self._value += data[start:end]
 
     def on_header_end(self) -> None:
-        if self._field.lower() == b"content-disposition":
+        if self._header.lower() == b"content-disposition":
             self._disposition = self._value
-        self._field = self._value = b""
+        self._header = self._value = b""
 
     def on_headers_finished(self) -> None:
         kind, options = parse_options_header(self._disposition)
         if kind != b"form-data":
-            raise _bad_form("a part has no Content-Disposition of form-data")
+            raise bad_form("a part has no Content-Disposition of form-data")
         # To skip a stray field would drop a file, or an option such as the mpp, without a word.
-        if options.get(b"name") != FIELD.encode():
+        self.field = options.get(b"name", b"").decode("latin-1")
+        if self.field not in self.fields:
+            known = "` or `".join(self.fields)
             raise HttpError(
-                422, "unknown_field", f"The only form field is `{FIELD}`. Options go in the query, as in ?mpp=0.25."
+                422, "unknown_field", f"The only form field is `{known}`. Options go in the query, as in ?mpp=0.25."
             )
         if len(self.uploads) == self._max_files:
             raise too_many_files(self._max_files)
         # A name may be in a Windows code page.
-        self._name = options.get(b"filename", b"").decode(errors="backslashreplace") or None
-        self._disposition, self._data = b"", io.BytesIO()
+        self.name = options.get(b"filename", b"").decode(errors="backslashreplace") or None
+        self._disposition, self.data = b"", io.BytesIO()
 
     def on_part_data(self, data: bytes, start: int, end: int) -> None:
-        self._data.write(memoryview(data)[start:end])
+        self.data.write(memoryview(data)[start:end])
 
     def on_part_end(self) -> None:
-        self.uploads.append(Upload(self._name, self._data.getvalue()))
+        self.uploads.append(Upload(self.name, self.data.getvalue()))
 
     def on_end(self) -> None:
         self.complete = True
 
 
-_CALLBACKS = [name for name in vars(_Form) if name.startswith("on_")]
+_CALLBACKS = [name for name in vars(Form) if name.startswith("on_")]
 
 
 async def _read_form(request: Request, reservation: Reservation, settings: Settings, boundary: bytes) -> list[Upload]:
-    if not boundary:
-        raise _bad_form("its Content-Type gives no boundary")
-    form = _Form(settings.max_files)
+    form = Form(settings.max_files)
     try:
         parser = form.parser(boundary)
         await _receive(request, reservation, settings, parser.write)
         parser.finalize()
     except FormParserError:
         # The parser's own message may quote the body.
-        raise _bad_form("a boundary or a part's header is wrong") from None
+        raise bad_form("a boundary or a part's header is wrong") from None
     if not form.complete:
         raise ended_early()
     return form.uploads
 
 
-def _bad_form(cause: str) -> HttpError:
+def bad_form(cause: str) -> HttpError:
     return HttpError(400, "bad_multipart", f"The multipart body is malformed: {cause}.")
 
 
@@ -212,7 +221,7 @@ def _check_size(size: int, settings: Settings) -> None:
             413,
             "body_too_large",
             f"The body is over {settings.max_body_mb:,} MB (--max-body-mb). Send fewer files in each request, "
-            "or use `histovote slide` for a whole slide.",
+            "or send a whole slide to /api/v1/slides.",
         )
 
 

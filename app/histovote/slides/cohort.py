@@ -168,9 +168,13 @@ def _scan_here(load: Callable[[], Model], progress: Progress, job: Job) -> Summa
 
 
 def _scan_in_worker(registry: Path, device: DeviceChoice, job: Job) -> Summary:
+    return scan(load_on_worker(registry, job.model, device), job)
+
+
+def load_on_worker(registry: Path, wanted: Identity, device: DeviceChoice) -> Model:
+    """The tasks of one Dask worker share the model."""
     with _loading:
-        model = _load_once(registry, job.model, device)
-    return scan(model, job)
+        return _load_once(registry, wanted, device)
 
 
 @lru_cache(maxsize=1)

@@ -49,7 +49,7 @@ class SlideFile(Record):
 
 
 def _hash_sample(path: Path) -> str:
-    digest, files = hashlib.sha256(), [path, *_data_files(path)]
+    digest, files = hashlib.sha256(), [path, *data_files(path)]
     blocks = max(4, _SAMPLE_BLOCKS // len(files))
     for each in filter(Path.is_file, files):
         size = each.stat().st_size
@@ -60,7 +60,7 @@ def _hash_sample(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _data_files(path: Path) -> list[Path]:
+def data_files(path: Path) -> list[Path]:
     """Some formats keep the pixels beside the file that is named."""
     if path.suffix.lower() == ".mrxs":
         return sorted(each for each in path.with_suffix("").glob("*") if each.suffix.lower() in (".dat", ".ini"))

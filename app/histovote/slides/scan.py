@@ -88,14 +88,11 @@ class Job:
             return cls(scene, out, name, SlideFile.of(scene), model, settings, region)
 
 
-def scan(model: Model, job: Job, on_batch: OnBatch | None = None, *, background: bool = False) -> Summary:
-    """Classify a slide's tissue and write its files. A fault of the slide or its region is an InputError.
-
-    In the `background`, batches are small, so that other requests to the model stay quick.
-    """
+def scan(model: Model, job: Job, on_batch: OnBatch | None = None) -> Summary:
+    """Classify a slide's tissue and write its files. A fault of the slide or its region is an InputError."""
     with open_tiling(job, model.card.tile_size) as (tiling, regions):
         tiling = restore_contrast(tiling, lambda tiles: model.score(tiles, job.settings.cascade).rejections > 0)
-        answers = classify(model, tiling, job.settings, on_batch, background=background)
+        answers = classify(model, tiling, job.settings, on_batch)
         return write_results(job, tiling, regions, model.classes, answers, model.device)
 
 
@@ -108,20 +105,17 @@ def open_tiling(job: Job, tile_size: int) -> Iterator[tuple[Tiling, Regions | No
         yield tile_slide(slide, tile_size, settings.tile_mpp, settings.min_tissue, area), regions
 
 
-def classify(
-    model: Model, tiling: Tiling, settings: Settings, on_batch: OnBatch | None = None, *, background: bool = False
-) -> TileAnswers:
+def classify(model: Model, tiling: Tiling, settings: Settings, on_batch: OnBatch | None = None) -> TileAnswers:
     def read(start: int, stop: int) -> Pixels:
         return tiling.read(slice(start, stop))
 
     answers, rows = TileAnswers.empty(len(tiling), len(model.classes)), slice(0, 0)
     if on_batch:
         on_batch(tiling, rows, answers[rows])
-    with closing(stream_tiles(model.stage(settings.cascade), len(tiling), read, background=background)) as batches:
+    with closing(stream_tiles(model.stage(settings.cascade), len(tiling), read)) as batches:
         for scores in batches:
             rows = slice(rows.stop, rows.stop + len(scores))
-            answers[rows] = model.judge(scores, settings.fusion)
-            answers.wrong_scale[rows] = False if scores.wrong_scale is None else scores.wrong_scale & ~scores.blank
+            answers[rows] = TileAnswers.of(scores, model.judge(scores, settings.fusion))
             if on_batch:
                 on_batch(tiling, rows, answers[rows])
     return answers

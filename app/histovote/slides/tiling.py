@@ -35,12 +35,16 @@ class Tiling:
     def read(self, rows: slice | Indices) -> Pixels:
         """`[n,T,T,3]`: the tiles of these rows of `boxes`. Any thread may call it."""
         tiles = self.slide.tiles(self.boxes[rows, :2].tolist(), self.tile_size, self.tile_mpp)
-        if self.contrast_gain == 1:
-            return tiles
-        glass = self.tissue.glass_colour[:, None]
-        table = np.minimum(glass - (glass - np.arange(256)) * self.contrast_gain, np.maximum(glass, np.arange(256)))
-        image = Image.fromarray(tiles.reshape(-1, self.tile_size, 3)).point(table.clip(0).round().ravel().tolist())
-        return np.asarray(image).reshape(tiles.shape)
+        return with_contrast(tiles, self.tissue.glass_colour, self.contrast_gain)
+
+
+def with_contrast(tiles: Pixels, glass_colour: NDArray[np.float64], gain: float) -> Pixels:
+    if gain == 1:
+        return tiles
+    glass = glass_colour[:, None]
+    table = np.minimum(glass - (glass - np.arange(256)) * gain, np.maximum(glass, np.arange(256)))
+    image = Image.fromarray(tiles.reshape(-1, tiles.shape[2], 3)).point(table.clip(0).round().ravel().tolist())
+    return np.asarray(image).reshape(tiles.shape)
 
 
 def tile_slide(

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -80,6 +81,19 @@ def _host_names(context: click.Context, parameter: click.Parameter, values: tupl
     "The prefix that a proxy strips from each path, such as /histovote.",
     callback=_matching(r"(/[A-Za-z0-9._~-]+)*/?", "give a path, such as /histovote"),
 )
+@_setting(
+    "workspace",
+    click.Path(file_okay=False, path_type=Path),
+    "A folder for slides, labels and the models trained from them. Without one, the service writes nothing.",
+)
+@_setting(
+    "slides",
+    click.Path(exists=True, file_okay=False, path_type=Path),
+    "A folder whose slides can be scanned without an upload. It is only read.",
+)
+@_setting("scheduler", str, "Scan slides on this Dask scheduler, such as tcp://HOST:8786.", metavar="ADDRESS")
+@_setting("max_slide_mb", _COUNT, "The largest slide that can be uploaded.")
+@_setting("workspace_mb", _COUNT, "The most that the workspace may hold.")
 @_setting("max_body_mb", _COUNT, "The largest request body.")
 @_setting("max_files", _COUNT, "The most images in one request.")
 @_setting("upload_timeout", _SECONDS, "Seconds that one upload may take.", metavar="SECONDS")
@@ -90,12 +104,14 @@ def _host_names(context: click.Context, parameter: click.Parameter, values: tupl
 @_setting("shutdown_delay", click.IntRange(min=0), "Seconds to keep serving after SIGTERM, while not ready.")
 @_setting("log_level", click.Choice(["debug", "info", "warning", "error"], case_sensitive=False), "debug adds probes.")
 def serve(**options: Any) -> None:
-    """Classify tiles over HTTP, and on a web page.
+    """Classify tiles and slides over HTTP, and on a web page.
 
     Every model in the registry is served. --model picks the one that answers when none is named.
     """
     if extra := click.get_current_context().args:
         raise click.UsageError(f"serve takes only options. To choose a model: --model {extra[0]}")
+    if (options["slides"] or options["scheduler"]) and not options["workspace"]:
+        raise click.UsageError("--slides and --scheduler are for slide jobs, which need --workspace DIR too.")
 
     from histovote.service.process.server import run
 

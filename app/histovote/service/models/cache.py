@@ -5,14 +5,14 @@ import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from histovote.errors import HistovoteError, ModelError, NotFoundError
 from histovote.model.integrity import self_test
-from histovote.registry import Registry
 from histovote.service.models.loaded import Entry, LoadedModels
 from histovote.service.models.loader import Key, ModelLoader, Sizes, Target
+from histovote.service.models.registry import ServedRegistry
 from histovote.service.monitoring.logs import log, traceback_fields
 from histovote.service.monitoring.metrics import Metrics
 from histovote.service.process.allocator import release_free_memory
@@ -27,18 +27,28 @@ class ModelCache(LoadedModels):
         """Load the default model, or raise why it can't be."""
         super().__init__(settings.ref)
         self.on_change: Callable[[], None] = lambda: None
-        """Called when `entries()`, `stale` or `fault` has changed."""
+        """Called when `entries()`, `default_ref`, `stale` or `fault` has changed."""
         self._settings = settings
         self._metrics = metrics
-        self._loader = ModelLoader(Registry(settings.registry), settings.device, metrics)
+        self._registry = ServedRegistry(settings)
+        self._loader = ModelLoader(self._registry, settings.device, metrics)
         self._numbers = itertools.count()
         self._loading = asyncio.Lock()
         self._closed = asyncio.Event()
         self._needs_self_test = False
-        target = self._loader.find(settings.ref)
-        sizes = self._loader.measure(target)
-        self._refs[settings.ref] = self._add(target, self._loader.open(target), sizes)
+        self._promotion_error = ""
         metrics.stale.set_function(lambda: len(self.stale))
+        if promoted := self._registry.promoted():
+            # The service must start even so, or the promotion could not be taken back.
+            with suppress(HistovoteError):
+                self._load_default(promoted)
+                return
+        self._load_default(settings.ref)
+
+    def _load_default(self, ref: str) -> None:
+        target = self._loader.find(ref)
+        sizes = self._loader.measure(target)
+        self._refs[ref], self.default_ref = self._add(target, self._loader.open(target), sizes), ref
 
     def entries(self) -> dict[Key, Entry]:
         return self._refs
@@ -66,11 +76,24 @@ class ModelCache(LoadedModels):
     async def _follow_registry(self) -> None:
         while True:
             await asyncio.sleep(self._settings.poll_interval)
+            if self._settings.workspace:
+                await self._follow_promotion()
             for ref in list(self._refs):
                 try:
                     await self._refresh(ref)
                 except Exception as error:
                     self._keep_old(ref, error)
+
+    async def _follow_promotion(self) -> None:
+        try:
+            if (ref := await asyncio.to_thread(self._registry.promoted) or self._settings.ref) != self.default_ref:
+                await self._entry(ref)
+                self.default_ref, self._promotion_error = ref, ""
+                self.on_change()
+        except Exception as error:
+            if self._promotion_error != (message := str(error)):
+                self._promotion_error = message
+                log("promotion_failed", logging.ERROR, model=self.default_ref, message=message)
 
     async def _refresh(self, ref: Key) -> None:
         try:

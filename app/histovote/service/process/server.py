@@ -7,7 +7,7 @@ import socket
 from functools import partial
 
 from histovote.errors import HistovoteError, UsageError
-from histovote.service.app import build_app
+from histovote.service.app import build_app, job_runner
 from histovote.service.models.cache import ModelCache
 from histovote.service.monitoring.logs import json_logs, log
 from histovote.service.monitoring.metrics import Metrics
@@ -31,10 +31,11 @@ def run(settings: Settings) -> None:
         models = ModelCache(settings, metrics)
         workers = settings.workers or default_workers(models.default)
         started = partial(_log_start, settings, listener, workers)
+        jobs = job_runner(settings, models)
         if workers > 1:
-            asyncio.run(Supervisor(settings, models, metrics, workers).serve(listener, started))
+            asyncio.run(Supervisor(settings, models, metrics, workers).serve(listener, started, jobs))
         else:
-            asyncio.run(HttpServer(build_app(Service(settings, models, metrics)), started).serve([listener]))
+            asyncio.run(HttpServer(build_app(Service(settings, models, metrics), jobs), started).serve([listener]))
         log("stopped")
 
 

@@ -19,7 +19,7 @@ from histovote.service.uploads import FIELD, UPLOADS_OPENAPI, Upload, read_uploa
 
 router = APIRouter(prefix="/api/v1", tags=["Explain"])
 
-_NO_NETWORK = Stage(lambda tiles: tiles)
+NO_NETWORK = Stage(lambda tiles: tiles)
 """A preview goes through the pipeline for its limits on the large images that are held in memory."""
 
 PNG_CONTENT = {"image/png": {"schema": {"type": "string", "format": "binary"}}}
@@ -55,7 +55,7 @@ async def preview(
         upload = await read_one_upload(request, reservation, service.settings)
         reservation.add_images(1)
         async with while_connected(request):
-            outcome = await service.run(Queue(_NO_NETWORK), [upload], _decode, partial(_draw, side), reservation)
+            outcome = await service.run(Queue(NO_NETWORK), [upload], _decode, partial(_draw, side), reservation)
     return outcome.only()
 
 

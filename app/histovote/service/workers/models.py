@@ -25,6 +25,7 @@ class Update:
     """Those that this worker has not been sent before."""
     stale: dict[str, str]
     fault: str | None
+    default_ref: str
 
 
 def pickle_entry(entry: Entry) -> bytes:
@@ -54,6 +55,7 @@ class RemoteModels(LoadedModels):
         self._entries |= {entry.number: entry for entry in map(self._unpickle, update.new_entries)}
         self._refs = {ref: self._entries[number] for ref, number in update.refs.items()}
         self.stale, self.fault, self._applied = update.stale, update.fault, update.number
+        self.default_ref = update.default_ref
         for entry in list(self._entries.values()):
             self._close_if_unused(entry)
         self._updated.set()

@@ -69,7 +69,8 @@ class WorkerProcess:
         self._held |= new
         numbers = {ref: entry.number for ref, entry in refs.items()}
         pickled = [pickle_entry(entry) for entry in new.values()]
-        self.channel.notify("update", Update(number, numbers, pickled, self._models.stale, self._models.fault))
+        models = self._models
+        self.channel.notify("update", Update(number, numbers, pickled, models.stale, models.fault, models.default_ref))
 
     def engine(self, number: int) -> Engine:
         entry = self._held[number]

@@ -5,7 +5,7 @@ import logging
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 
 from prometheus_client import Metric
 
@@ -36,12 +36,14 @@ class Supervisor:
         self._has_started = False
         self._stopping = asyncio.Event()
 
-    async def serve(self, listener: socket.socket, started: Callable[[], None]) -> None:
+    async def serve(
+        self, listener: socket.socket, started: Callable[[], None], jobs: AbstractAsyncContextManager[None]
+    ) -> None:
         """Serve until SIGTERM or Ctrl+C, and then until every worker has finished its requests."""
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
         self._models.on_change = self._send_models
-        async with self._models.running():
+        async with self._models.running(), jobs:
             accepting = asyncio.create_task(self._accept_until_stopped(listener, started))
             try:
                 await asyncio.gather(*(self._keep_running(place) for place in range(self._count)))

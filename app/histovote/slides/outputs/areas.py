@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histovote.arrays import Flags, Floats, Indices
+from histovote.model.scores import Scores
 from histovote.model.verdicts import Judgement
 from histovote.records import Record
 from histovote.runtime.rows import take
@@ -16,7 +17,7 @@ from histovote.runtime.rows import take
 
 @dataclass(frozen=True, eq=False)
 class TileAnswers:
-    """One row a tile. `answers[rows]` gives some of them, and `answers[rows] = judgement` fills them in."""
+    """One row a tile. `answers[rows]` gives some of them, and `answers[rows] = others` fills them in."""
 
     probabilities: Floats
     labels: Indices
@@ -32,14 +33,22 @@ class TileAnswers:
         shape, no = (tiles, classes), np.zeros(tiles, bool)
         return cls(np.zeros(shape, np.float32), np.full(tiles, -1), no, np.ones(shape, bool), no.copy())
 
+    @classmethod
+    def of(cls, scores: Scores, judged: Judgement) -> Self:
+        return cls(
+            judged.probabilities,
+            np.where(judged.verdicts == "rejected", -1, judged.labels),
+            judged.verdicts == "uncertain",
+            np.ones(judged.probabilities.shape, bool) if judged.plausible is None else judged.plausible,
+            np.zeros_like(scores.blank) if scores.wrong_scale is None else scores.wrong_scale & ~scores.blank,
+        )
+
     def __getitem__(self, rows: slice | Indices | Flags) -> Self:
         return take(self, rows)
 
-    def __setitem__(self, rows: slice | Indices, judged: Judgement) -> None:
-        self.probabilities[rows] = judged.probabilities
-        self.labels[rows] = np.where(judged.verdicts == "rejected", -1, judged.labels)
-        self.uncertain[rows] = judged.verdicts == "uncertain"
-        self.plausible[rows] = True if judged.plausible is None else judged.plausible
+    def __setitem__(self, rows: slice | Indices, others: Self) -> None:
+        for name, column in vars(self).items():
+            column[rows] = getattr(others, name)
 
 
 class ClassArea(Record):

@@ -44,7 +44,7 @@ def find_slides(places: Place | Iterable[Place]) -> list[Path]:
     for place in [places] if isinstance(places, str | os.PathLike) else places:
         # Not resolved: a link's name is often the only readable one that a slide has.
         place = Path(os.path.abspath(place))  # noqa: PTH100
-        paths = find_files(place, _is_slide) if os.path.isdir(place) else [place]  # noqa: PTH112 - never raises
+        paths = find_files(place, is_slide) if os.path.isdir(place) else [place]  # noqa: PTH112 - never raises
         if not paths:
             raise InputError(
                 "no_slides",
@@ -62,7 +62,7 @@ def find_scenes(path: Path) -> list[Scene]:
     return [Scene(path, number) for number in range(1, count + 1)] if count > 1 else [Scene(path)]
 
 
-def _is_slide(path: Path) -> bool:
+def is_slide(path: Path) -> bool:
     return path.suffix.lower() in SLIDE_SUFFIXES or _is_dicom_slide(path)
 
 

@@ -14,7 +14,7 @@ from histovote.imaging.windows import MAX_ENLARGEMENT
 from histovote.slides.errors import corrupt, reading, unclear_layout
 from histovote.slides.readers.levels import check_levels, detailed_windows
 from histovote.slides.readers.slide import Slide
-from histovote.slides.readers.sources import Level, Source, StatedMpp
+from histovote.slides.readers.sources import Source, StatedMpp, pixel_level
 from histovote.slides.readers.tiff import TiffReader, is_jpeg, is_streamable, stored_bounds
 from histovote.slides.readers.tiff_scenes import check_brightfield, list_scenes, pyramid
 from histovote.slides.readers.vendor_formats import open_with_openslide, openslide_source
@@ -146,7 +146,4 @@ def _open_plain(path: Path, mpp: float | None) -> Source:
             f"An image of this kind is decoded whole, and this one is over the limit of {MAX_PLAIN_PIXELS // 10**6} "
             "megapixels. A tiled 8-bit RGB TIFF has no limit: export it as one, as QuPath can.",
         ) from error
-    pixels = picture.pixels
-    height, width = pixels.shape[:2]
-    level = Level(width, height, 1.0, lambda box: pixels[box[1] : box[1] + box[3], box[0] : box[0] + box[2]])
-    return Source([level], (picture.mpp, picture.mpp) if picture.mpp else None)
+    return Source([pixel_level(picture.pixels, 1.0)], (picture.mpp, picture.mpp) if picture.mpp else None)

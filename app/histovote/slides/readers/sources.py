@@ -39,6 +39,12 @@ class Source:
     """The scanned part of level 0, where that is not all of it."""
 
 
+def pixel_level(pixels: Pixels, downsample: float) -> Level:
+    """A level that is held in memory."""
+    height, width = pixels.shape[:2]
+    return Level(width, height, downsample, lambda box: pixels[box[1] : box[1] + box[3], box[0] : box[0] + box[2]])
+
+
 def on_white(image: Image.Image) -> Pixels:
     """The RGB pixels of an RGBA image. What a scanner left out is transparent, and stands for glass."""
     if image.getchannel("A").getextrema()[0] != 255:

@@ -1,0 +1,1 @@
+"""Corrections: the labels that people give to tiles, their export, and the version that is trained on them."""

@@ -1,0 +1,1 @@
+"""Slide jobs: their records, their tables, uploading, scanning and viewing."""

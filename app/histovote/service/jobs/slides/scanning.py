@@ -1,0 +1,174 @@
+"""One run of a slide job. It goes on from whatever is stored, so resuming and redrawing are the same work."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from histovote.arrays import Flags, Pixels
+from histovote.errors import HistovoteError, InputError
+from histovote.files import replacing
+from histovote.heads.rescore import Rescorer
+from histovote.imaging.stain import normalise
+from histovote.model.model import Model
+from histovote.model.ood.image_stats import image_stats
+from histovote.model.results import Identity
+from histovote.names import Device, DeviceChoice
+from histovote.runtime.jobs import BatchSizer, Stage
+from histovote.runtime.streams import stream_tiles
+from histovote.runtime.threads import spread
+from histovote.service.jobs.slides.records import Layout, SlideJob
+from histovote.service.jobs.slides.row_file import Rows, as_rows
+from histovote.service.jobs.slides.store import SlideJobs
+from histovote.service.jobs.slides.tables import answer_rows, embedding_rows, from_embedding_rows, read_answers
+from histovote.slides.cluster import run_jobs
+from histovote.slides.cohort import load_on_worker
+from histovote.slides.errors import reading
+from histovote.slides.fading import restore_contrast
+from histovote.slides.identity import SlideFile
+from histovote.slides.scan import Job, open_tiling, write_results
+from histovote.slides.tiling import Tiling
+
+UseModel = Callable[[Identity], AbstractContextManager[Model]]
+
+_REDRAW_ROWS = 256
+_REDRAW_PARTS = 16
+
+
+class Scan:
+    def __init__(self, jobs: SlideJobs, job: SlideJob) -> None:
+        """`job` has been claimed."""
+        self._jobs, self._job, self._plan, self._files = jobs, job, job.plan, jobs.files(job)
+        version = jobs.workspace.registry.find(job.plan.model)
+        self._card, self._rescorer = version.card(), Rescorer(version, job.plan.base.digest)
+        self._cascade = job.plan.settings.cascade
+
+    def run(self, use_model: UseModel | None) -> bool:
+        """Whether the job is done. With no way to a model, it is only if every tile's embeddings were stored."""
+        self._redraw()
+        layout, plan = self._job.layout, self._plan
+        whole = layout is not None and self._done() == layout.tiles
+        if not whole and not use_model:
+            return False
+        with reading():
+            scene = self._jobs.scene(self._job)
+            file = SlideFile.of(scene).model_copy(update={"path": self._job.name})
+        if layout and (layout.file.bytes, layout.file.sample_sha256) != (file.bytes, file.sample_sha256):
+            raise InputError("slide_changed", "The file has changed since this job began. Send it as a new job.")
+        job = Job(scene, self._files.results, self._job.stem, file, plan.model, plan.settings, None)
+        with open_tiling(job, plan.tile_size) as (tiling, _):
+            if use_model and not whole:
+                with use_model(plan.model if self._cascade else plan.base) as model:
+                    layout = layout or self._save_layout(tiling, file, model)
+                    self._classify(self._as_stored(tiling, layout), model)
+            assert layout
+            answers = read_answers(self._files.answers, len(plan.classes))
+            self._jobs.update(self._job)
+            write_results(job, self._as_stored(tiling, layout), None, plan.classes, answers, layout.device)
+        return True
+
+    def _done(self) -> int:
+        answered = len(self._files.answers)
+        return answered if self._cascade else min(answered, len(self._files.embeddings))
+
+    def _redraw(self) -> None:
+        def rescore(start: int) -> Rows:
+            scores = self._rescorer.score(*from_embedding_rows(self._files.embeddings.read(start, _REDRAW_ROWS)))
+            return answer_rows(scores, self._card, self._plan.settings.fusion)
+
+        starts = range(self._done(), 0 if self._cascade else len(self._files.embeddings), _REDRAW_ROWS)
+        for first in range(0, len(starts), _REDRAW_PARTS):
+            answers = np.concatenate(spread(rescore, starts[first : first + _REDRAW_PARTS]))
+            with self._jobs.writing(self._job):
+                self._files.answers.write(starts[first], answers)
+
+    def _score(self, model: Model, tiles: Pixels) -> tuple[Rows, Rows | None]:
+        """Answers and embeddings. The cascade has no embeddings, since it spares most members."""
+        fusion = self._plan.settings.fusion
+        if self._cascade:
+            return answer_rows(model.score(tiles, cascade=True), self._card, fusion), None
+        stain = self._card.stain
+        outputs, stats = model.engine.run(normalise(tiles, stain) if stain else tiles), image_stats(tiles)
+        return answer_rows(self._rescorer.score(outputs, stats), self._card, fusion), embedding_rows(outputs, stats)
+
+    def _save_layout(self, tiling: Tiling, file: SlideFile, model: Model) -> Layout:
+        def rejects(tiles: Pixels) -> Flags:
+            rejected: Flags = self._score(model, tiles)[0]["rejections"] > 0
+            return rejected
+
+        sample = self._score(model, np.zeros((1, tiling.tile_size, tiling.tile_size, 3), np.uint8))
+        row_bytes = sum(rows.nbytes for rows in sample if rows is not None)
+        self._jobs.workspace.check_room(len(tiling) * row_bytes + tiling.tissue.overview.nbytes)
+        layout = _layout(restore_contrast(tiling, rejects), file, model.device)
+        with self._jobs.writing(self._job):
+            self._files.corners.path.unlink(missing_ok=True)
+            self._files.corners.write(0, as_rows({"x": tiling.boxes[:, 0], "y": tiling.boxes[:, 1]}))
+            with replacing(self._files.overview) as draft, draft.open("wb") as overview:
+                np.save(overview, tiling.tissue.overview)
+        self._jobs.update(self._job, layout=layout)
+        return layout
+
+    def _as_stored(self, tiling: Tiling, layout: Layout) -> Tiling:
+        """Answers and labels belong to the tiles that were first found, whatever a later release would find."""
+        corners = self._files.corners.read()
+        boxes = np.column_stack([corners["x"], corners["y"], np.broadcast_to(layout.tile, (len(corners), 2))])
+        return replace(tiling, boxes=boxes, contrast_gain=layout.contrast_gain)
+
+    def _classify(self, tiling: Tiling, model: Model) -> None:
+        done = first = self._done()
+
+        def read(start: int, stop: int) -> Pixels:
+            return tiling.read(slice(first + start, first + stop))
+
+        stage = Stage(partial(self._score, model), BatchSizer(model.device))
+        with closing(stream_tiles(stage, len(tiling) - first, read, background=True)) as batches:
+            for answers, embeddings in batches:
+                with self._jobs.writing(self._job):
+                    if embeddings is not None:
+                        self._files.embeddings.write(done, embeddings)
+                    self._files.answers.write(done, answers)
+                done += len(answers)
+
+
+def _layout(tiling: Tiling, file: SlideFile, device: Device) -> Layout:
+    return Layout(
+        file=file,
+        size=tiling.slide.size,
+        mpp=tiling.slide.mpp,
+        tile=tiling.field,
+        tiles=len(tiling),
+        contrast_gain=tiling.contrast_gain,
+        glass_colour=tuple(tiling.tissue.glass_colour.tolist()),
+        device=device,
+    )
+
+
+@dataclass(frozen=True)
+class _ClusterJob:
+    jobs: SlideJobs
+    job: SlideJob
+    device: DeviceChoice
+    out: Path
+    file: SlideFile
+
+
+def scan_on_cluster(jobs: SlideJobs, job: SlideJob, device: DeviceChoice, scheduler: str) -> None:
+    """A worker does the whole run, in the workspace. So progress and cancelling work as they do here."""
+    task = _ClusterJob(jobs, job, device, jobs.files(job).folder, SlideFile(path=job.id))
+    for _, outcome in run_jobs(_scan_on_worker, [task], scheduler):
+        if isinstance(outcome, InputError):
+            raise outcome
+
+
+def _scan_on_worker(task: _ClusterJob) -> None:
+    def use_model(wanted: Identity) -> AbstractContextManager[Model]:
+        root = task.jobs.workspace.registry.find(wanted).folder.parents[1]
+        return nullcontext(load_on_worker(root, wanted, task.device))
+
+    try:
+        Scan(task.jobs, task.job).run(use_model)
+    except HistovoteError as error:
+        raise InputError(error.code, error.message) from None

@@ -1,0 +1,165 @@
+"""Receiving a slide: as a file that streams to the workspace, or as a path below --slides."""
+
+import asyncio
+import io
+import json
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from pathlib import PureWindowsPath
+from typing import BinaryIO
+from urllib.parse import parse_qs
+
+from filelock import FileLock
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import parse_options_header
+from starlette.requests import ClientDisconnect, Request
+
+from histovote.files import flush
+from histovote.service.errors import HttpError
+from histovote.service.jobs.slides.records import Plan, SlideJob
+from histovote.service.jobs.slides.store import SlideJobs, new_id
+from histovote.service.settings import MB, Settings
+from histovote.service.uploads import STALL_SECONDS, Form, bad_form, ended_early, stated_length
+
+_WRITE_BYTES = 2 * MB
+_RESERVE_BYTES = 256 * MB
+"""How much of the workspace is taken at a time by an upload that states no length."""
+_FORM_BYTES = 16_384
+"""The most that a body holds beside its file."""
+_SLOWEST = 100_000
+"""An upload gets a second beyond --upload-timeout for every this many bytes that have arrived."""
+
+
+async def receive_slide(request: Request, jobs: SlideJobs, settings: Settings, plan: Plan) -> SlideJob:
+    """Queue the slide that a body holds or names. Nothing is kept of one that is refused or cut short."""
+    length, most = stated_length(request), settings.max_slide_mb * MB
+    kind, options = parse_options_header(request.headers.get("content-type", ""))
+    if kind != b"multipart/form-data":
+        return await asyncio.to_thread(add_by_path, jobs, await _read_path(request, settings, kind), plan)
+    if length > most + _FORM_BYTES:
+        raise _too_large(settings.max_slide_mb)
+    form = _SlideForm(jobs, length, settings.max_slide_mb)
+    try:
+        parser = form.parser(options.get(b"boundary", b""))
+        async for data in _pieces(request, settings, most + _FORM_BYTES, _too_large(settings.max_slide_mb)):
+            await asyncio.to_thread(parser.write, data)
+        return await asyncio.to_thread(form.finish, plan)
+    except FormParserError:
+        raise bad_form("a boundary or a part's header is wrong") from None
+    finally:
+        await asyncio.to_thread(form.cleanup.close)
+
+
+def add_by_path(jobs: SlideJobs, name: str, plan: Plan) -> SlideJob:
+    path = jobs.below_slide_folder(name)
+    if path.is_dir():
+        raise HttpError(422, "not_a_file", "That is a folder. Name the slide's file: for DICOM, any one of its files.")
+    return jobs.add(new_id(), path.relative_to(jobs.below_slide_folder("")).as_posix(), False, plan)
+
+
+class _SlideForm(Form):
+    fields = ("file", "path")
+
+    def __init__(self, jobs: SlideJobs, length: int, most_mb: int) -> None:
+        super().__init__(max_files=2)
+        self.cleanup = ExitStack()
+        self._jobs, self._workspace, self._length, self._most_mb = jobs, jobs.workspace, length, most_mb
+        self._id, self._reserved = new_id(), 0
+        self._file: BinaryIO | None = None
+
+    def on_headers_finished(self) -> None:
+        if self.uploads:
+            raise HttpError(422, "one_slide", "Send one slide in each request.")
+        super().on_headers_finished()
+        if self.field == "file":
+            self.name = PureWindowsPath(self.name or "").name[-255:] or "slide"
+            path = self._jobs.upload_path(self._id, self.name)
+            with self._workspace.locked():
+                path.parent.mkdir(parents=True)
+                self._discard = self.cleanup.enter_context(ExitStack())
+                self._discard.callback(shutil.rmtree, path.parent, ignore_errors=True)
+                self.cleanup.enter_context(FileLock(path.with_name(".lock"), thread_local=False))
+                self._file = self.cleanup.enter_context(io.FileIO(path, "w"))
+            self._reserve(self._length)
+
+    def on_part_data(self, data: bytes, start: int, end: int) -> None:
+        if not self._file:
+            if end - start + self.data.tell() > _FORM_BYTES:
+                raise _no_slide()
+            return super().on_part_data(data, start, end)
+        if (size := self._file.tell() + end - start) > self._most_mb * MB:
+            raise _too_large(self._most_mb)
+        self._reserve(size)
+        with self._workspace.writing():
+            while start < end:
+                start += self._file.write(memoryview(data)[start:end])
+        return None
+
+    def _reserve(self, size: int) -> None:
+        """The file is given its length at once, so that uploads in any process count against the limit."""
+        if self._file and size > self._reserved:
+            with self._workspace.locked():
+                spare = self._workspace.check_room(size - self._reserved)
+                self._reserved = size + (0 if self._length else min(spare // 2, _RESERVE_BYTES))
+                self._file.truncate(self._reserved)
+
+    def finish(self, plan: Plan) -> SlideJob:
+        if not self.complete:
+            raise ended_early()
+        if not self.uploads or not (self._file.tell() if self._file else self.uploads[0].data):
+            raise _no_slide()
+        if not self._file or not self.name:
+            return add_by_path(self._jobs, self.uploads[0].data.decode(errors="replace"), plan)
+        with self._workspace.writing():
+            self._file.truncate()
+            path = self._jobs.upload_path(self._id, self.name)
+            for each in (path, path.parent):
+                flush(each)
+        job = self._jobs.add(self._id, self.name, True, plan)
+        self._discard.pop_all()
+        return job
+
+
+async def _read_path(request: Request, settings: Settings, kind: bytes) -> str:
+    """The `path` of a JSON object or of a plain form."""
+    text = b"".join([data async for data in _pieces(request, settings, _FORM_BYTES, _no_slide())])
+    try:
+        path = json.loads(text)["path"] if kind == b"application/json" else parse_qs(text.decode())["path"][0]
+        return str.encode(path).decode()
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise _no_slide() from None
+
+
+async def _pieces(request: Request, settings: Settings, most: int, too_much: HttpError) -> AsyncIterator[bytes]:
+    loop, chunks, size, held = asyncio.get_running_loop(), request.stream(), 0, bytearray()
+    deadline = loop.time() + settings.upload_timeout
+    try:
+        while True:
+            async with asyncio.timeout_at(min(deadline + size / _SLOWEST, loop.time() + STALL_SECONDS)):
+                chunk = await anext(chunks, None)
+            if chunk is None:
+                break
+            if (size := size + len(chunk)) > most:
+                raise too_much
+            held += chunk
+            # The first chunk goes at once, since its headers may be enough to refuse the upload.
+            if len(held) >= _WRITE_BYTES or size == len(chunk):
+                yield bytes(held)
+                held.clear()
+    except ClientDisconnect:
+        raise ended_early() from None
+    except TimeoutError:
+        message = (
+            f"A slide must arrive at {_SLOWEST // 1000} kB a second or more, and never pause for {STALL_SECONDS} s."
+        )
+        raise HttpError(408, "upload_timeout", message) from None
+    yield bytes(held)
+
+
+def _too_large(most_mb: int) -> HttpError:
+    return HttpError(413, "slide_too_large", f"The slide is over {most_mb:,} MB (--max-slide-mb).")
+
+
+def _no_slide() -> HttpError:
+    return HttpError(422, "no_slide", "Send a slide in the multipart field `file`, or give its `path` below --slides.")
