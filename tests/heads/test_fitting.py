@@ -6,6 +6,7 @@ from sklearn.linear_model import LogisticRegression
 
 from histovote.errors import ModelError
 from histovote.heads.cache import EmbeddingCache
+from histovote.heads.correction import Prior
 from histovote.heads.folds import assign_folds
 from histovote.heads.logistic import fit_logistic
 from histovote.heads.views import MAX_VIEWS, altered
@@ -64,3 +65,8 @@ def test_the_cache_computes_each_tile_once_and_drops_the_oldest(tmp_path, monkey
         file.write_bytes(b"damaged" * 100)
     with pytest.raises(ModelError, match="safe to delete"):
         get([1])
+
+
+def test_a_member_that_abstains_still_does_with_a_new_class():
+    prior = Prior.of(4, 6, abstains=True)
+    assert np.ptp(np.log(np.full(4, 0.25)) @ prior.widening + prior.offset) < 1e-6

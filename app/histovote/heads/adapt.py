@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeInt
 from histovote.arrays import Floats, Indices, Pixels
 from histovote.calibration.fit import shortfalls
 from histovote.data.class_names import class_name, tidy
-from histovote.data.duplicates.hashes import were_seen, write_seen_keys
+from histovote.data.duplicates.hashes import SEEN_FILE, were_seen, write_seen_keys
 from histovote.data.groups import numbered
 from histovote.data.labelled import LabelledTiles
 from histovote.data.tile_store import DiskArray, fingerprint, in_batches
@@ -20,7 +20,7 @@ from histovote.errors import InputError
 from histovote.evaluation.report import REPORT_FOLDER
 from histovote.evaluation.tile_summary import summarise_tiles
 from histovote.heads.adapted_trust import adapt_trust
-from histovote.heads.correction import Correction, fit_correction
+from histovote.heads.correction import Correction, Prior, fit_correction
 from histovote.heads.folds import assign_folds
 from histovote.heads.report import fold_notes, out_of_fold_predictions
 from histovote.heads.views import count_views, in_views
@@ -132,7 +132,8 @@ def _adapt(
     folds = assign_folds(labels, dataset.summary.copies, groups, _FOLDS, settings.seed)
     fits = []
     for member, own in enumerate(features):
-        fits.append(fit_correction(own, before[:, member], labels, folds, len(classes), work / "kernel.npy"))
+        prior = Prior.of(len(parent.classes), len(classes), parent.members[member].abstains)
+        fits.append(fit_correction(own, before[:, member], labels, folds, prior, work / "kernel.npy"))
         advance(1)
 
     progress.step(_PUBLISHING)
@@ -157,6 +158,8 @@ def _adapt(
     )
     seen = int(were_seen(model.folder, dataset.summary.keys).sum())
     write_seen_keys(folder, dataset.summary.keys)
+    for earlier in folder.glob(f"*/{SEEN_FILE}"):  # `calibrate` keeps a second list, of training tiles alone.
+        write_seen_keys(earlier.parent, dataset.summary.keys)
 
     unchanged = replace(scores, members=before[::views])
     old, new = (each.fused(parent.fusion).logits.argmax(1) for each in (unchanged, scores))

@@ -35,7 +35,14 @@ def adapt_trust(
     scores = Scores(members, rejections, stats.blank, np.zeros_like(stats.blank), find_abstentions(card, members))
     scale = earlier.scale if earlier else None
     trust = fit_calibration(
-        members, labels, card.fusion, coverage, rejection=rejection, scale=scale, rejected=rejections > 0
+        members,
+        labels,
+        card.fusion,
+        coverage,
+        rejection=rejection,
+        scale=scale,
+        rejected=rejections > 0,
+        abstained=scores.abstained,
     )
     if earlier and not np.isin(np.arange(len(card.classes)), labels).all():
         trust = _no_bolder(trust, earlier, scores, labels)

@@ -27,6 +27,21 @@ _NEW_CLASS = np.float32(np.log(1e-4))
 
 
 @dataclass(frozen=True, eq=False)
+class Prior:
+    """The logits before any correction: a member's log probabilities times `widening`, plus `offset`."""
+
+    widening: Floats
+    offset: Floats
+
+    @classmethod
+    def of(cls, known: int, classes: int, abstains: bool) -> "Prior":
+        """A member that abstains gives a new class its mean logit, so that equal probabilities stay equal."""
+        widening, offset = np.eye(known, classes, dtype=np.float32), np.zeros(classes, np.float32)
+        widening[:, known:], offset[known:] = (1 / known, 0) if abstains else (0, _NEW_CLASS)
+        return cls(widening, offset)
+
+
+@dataclass(frozen=True, eq=False)
 class Correction:
     centre: Floats
     scale: Floats
@@ -34,8 +49,7 @@ class Correction:
     """`[A,F]`: centred and scaled features of the tiles."""
     weights: Floats
     """`[A,C]`"""
-    known: int
-    """How many classes the member had before."""
+    prior: Prior
 
     def append_to(self, model: onnx.ModelProto, step: int) -> None:
         """Make `model` give the corrected probabilities. Class maps don't change, and a new class's is flat."""
@@ -60,12 +74,11 @@ class Correction:
         products = add("MatMul", x, add("Cast", 2 * self.anchors.T.astype(np.float16), to=TensorProto.FLOAT))
         length = add("MatMul", add("Mul", x, x), np.ones((len(self.centre), 1), np.float32))
         kernel = add("Exp", add("Sub", add("Sub", products, length), np.square(self.anchors).sum(1)))
-        widening = np.eye(self.known, classes, dtype=np.float32)
-        prior = add("Add", add("MatMul", logs, widening), _prior(np.ones((1, self.known), np.float32), classes))
+        prior = add("Add", add("MatMul", logs, self.prior.widening), self.prior.offset)
         add("Softmax", add("Add", prior, add("MatMul", kernel, self.weights)))
         graph.node[-1].output[0] = "probabilities"
         if "class_maps" in outputs:
-            add("MatMul", f"{prefix}maps", widening)
+            add("MatMul", f"{prefix}maps", np.eye(*self.prior.widening.shape, dtype=np.float32))
             graph.node[-1].output[0], graph.node[-1].name = "class_maps", f"maps{step}"
 
         del graph.value_info[:]
@@ -75,7 +88,7 @@ class Correction:
 
 
 def fit_correction(
-    features: DiskArray, before: Floats, labels: Indices, folds: Folds, classes: int, scratch: Path
+    features: DiskArray, before: Floats, labels: Indices, folds: Folds, prior: Prior, scratch: Path
 ) -> tuple[Correction, Floats]:
     """The correction from all tiles, and each tile's out-of-fold probabilities.
 
@@ -93,12 +106,12 @@ def fit_correction(
 
     basis = whitening(kernel(anchors), _ANCHORS)
     inputs = DiskArray.write(scratch, (kernel((batch - centre) * scale) @ basis for batch in in_batches(features)))
-    prior = _prior(before, classes)
+    logits = floored_log(before) @ prior.widening + prior.offset
     weights = folds.training_weights(labels).repeat(views, axis=0) / np.float32(views)
-    coefficients = fit_logistic(inputs, labels.repeat(views), weights, classes, _PENALTY, prior)
+    coefficients = fit_logistic(inputs, labels.repeat(views), weights, len(prior.offset), _PENALTY, logits)
     changes = np.concatenate([np.tensordot(x, coefficients, 1) for x in in_batches(inputs.view(slice(0, None, views)))])
-    out_of_fold = softmax(prior[::views] + changes[np.arange(len(labels)), folds.of_tile])
-    return Correction(centre, scale, anchors, basis @ coefficients[:, -1], before.shape[1]), out_of_fold
+    out_of_fold = softmax(logits[::views] + changes[np.arange(len(labels)), folds.of_tile])
+    return Correction(centre, scale, anchors, basis @ coefficients[:, -1], prior), out_of_fold
 
 
 def corrections_of(model: onnx.ModelProto, steps: range) -> bytes:
@@ -111,10 +124,6 @@ def corrections_of(model: onnx.ModelProto, steps: range) -> bytes:
     graph = helper.make_graph(nodes, "corrections", inputs, [_floats("corrected")], constants)
     alone = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
     return bytes(alone.SerializeToString())
-
-
-def _prior(before: Floats, classes: int) -> Floats:
-    return np.pad(floored_log(before), ((0, 0), (0, classes - before.shape[1])), constant_values=_NEW_CLASS)
 
 
 def _prefix(step: int) -> str:

@@ -21,7 +21,7 @@ from histovote.runtime.engine import Engine, load_engine, on_device
 from histovote.runtime.graph_file import GraphFile
 from histovote.runtime.threads import spread
 
-MIN_INPUT_SIZE = 128
+MIN_INPUT_SIZE, MAX_INPUT_SIZE = 128, 256
 
 
 class CachedEmbedder:
@@ -40,8 +40,11 @@ class CachedEmbedder:
         self.encoder = encoder
         self.files = encoder.put_into(draft)
         # The bundled encoders take any size, and their int8 graphs are close enough to train on.
-        largest, quantised = encoder.record.input_size, encoder.bundled and "int8" in self.files
-        self.input_size = min(max(tile_size, MIN_INPUT_SIZE), largest) if encoder.bundled else largest
+        own_size, quantised = (
+            min(max(tile_size, MIN_INPUT_SIZE), MAX_INPUT_SIZE),
+            encoder.bundled and "int8" in self.files,
+        )
+        self.input_size = own_size if encoder.bundled else encoder.record.input_size
         self.precision: Precision = precision or ("int8" if quantised else "float32")
         self._device: DeviceChoice = "cpu" if self.precision == "int8" else device
         self._draft, self._stain = draft, stain

@@ -17,15 +17,19 @@ class Folds:
     count: int
     by_tile: Indices
     """The classes that lie in one group, and so had to be split by tile."""
+    alike: Indices
+    """For each tile, how many of its class come from its group or are copies of it, itself included."""
 
     def training_weights(self, labels: Indices) -> Floats:
         """`[N, count + 1]`: each tile's weight in each fold's fit, and in a last fit on all tiles.
 
-        A rare class is lifted by the square root of its rarity: half-way between accuracy and balanced accuracy.
+        Tiles of one slide say much the same, so each counts by one over the square root of their number. A rare class
+        is lifted by the square root of its rarity: half-way between accuracy and balanced accuracy.
         """
         used = self.of_tile[:, None] != np.arange(self.count + 1)
-        counts = np.stack([np.bincount(labels, column)[labels] for column in used.T], axis=1)
-        weights = used / np.sqrt(np.maximum(counts, 1))
+        weights = used / np.sqrt(self.alike[:, None])
+        totals = np.stack([np.bincount(labels, column)[labels] for column in weights.T], axis=1)
+        weights /= np.sqrt(np.maximum(totals, 1e-9))
         scaled: Floats = (weights * used.sum(0) / np.maximum(weights.sum(0), 1e-9)).astype(np.float32)
         return scaled
 
@@ -49,4 +53,5 @@ def assign_folds(labels: Indices, copies: Indices, groups: Indices | None, most:
     of_tile = np.empty(len(labels), np.intp)
     for fold, part in enumerate(parts):
         of_tile[[tile for unit in part for tile in unit.tiles]] = fold
-    return Folds(of_tile, len(parts), by_tile)
+    cells = numbered(owners * (labels.max() + 1) + labels)
+    return Folds(of_tile, len(parts), by_tile, np.bincount(cells)[cells])

@@ -3,6 +3,7 @@
 import operator
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,71 +11,78 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from histovote.arrays import Floats, Indices, Pixels, evenly
+from histovote.arrays import Indices, evenly
 from histovote.calibration.fit import fit_calibration, shortfalls
-from histovote.calibration.ood.fit import fit_ood
 from histovote.data.duplicates.hashes import write_seen_keys
 from histovote.data.groups import numbered
 from histovote.data.labelled import LabelledTiles
 from histovote.data.splits.partition import Split
-from histovote.data.tile_store import DiskArray, in_batches
+from histovote.data.tile_store import DiskArray
 from histovote.errors import InputError
 from histovote.evaluation.scoring import predictions_from_scores
 from histovote.heads.embedder import CachedEmbedder
 from histovote.heads.folds import Folds, assign_folds, in_steps
 from histovote.heads.linear import LinearHead, Scaler, fit_head
 from histovote.heads.members import measure_gate, write_member
+from histovote.heads.rejection import fit_rejection
 from histovote.heads.report import fold_notes, out_of_fold_predictions
 from histovote.heads.settings import HeadsRecipe
 from histovote.heads.views import count_views
 from histovote.heads.weighing import fit_weights
 from histovote.model.card import Gate
-from histovote.model.ood.image_stats import image_stats
-from histovote.model.ood.rejection import probe_scores, read_probes, reject
 from histovote.model.scores import Scores
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
 from histovote.registry.encoder import StoredEncoder
-from histovote.runtime.rows import join, take
 from histovote.runtime.threads import spread
 from histovote.training.dataset import READING_COSTS, Dataset, fit_stain, store_dataset
 from histovote.training.pipeline import Assembled, Job, Trained, draft_card, run_job
 from histovote.training.work_folder import work_folder
 
 _MOST_IMAGES = 2400
+"""A small set gets more views of each tile, up to this many images in all."""
+
 _PASSES = 600
 """The synthetic tiles that rejection and the scale check are fitted on."""
 
 _GATE_TILES = 500
 
-_EMBEDDING, _REJECTION, _FITTING, _REPORTING = (
-    "Embedding",
-    "Fitting heads and rejection",
-    "Cross-validating",
-    "Writing the results",
-)
+_EMBEDDING = "Embedding"
+_REJECTION = "Fitting heads and rejection"
+_FITTING = "Cross-validating"
+_REPORTING = "Writing the results"
 
 
 def train_heads(data: LabelledTiles, recipe: HeadsRecipe, job: Job, device: DeviceChoice = "auto") -> Trained:
     encoders = [job.registry.encoders.get(name) for name in recipe.encoders]
     quick = all(encoder.bundled for encoder in encoders)
     views = recipe.views or (count_views(len(data), _MOST_IMAGES) if quick else 1)
-    gated = [each for each in encoders if "int8" in each.record.graphs and not (each.bundled or job.measures)]
-    # Rough milliseconds of one core.
-    each = sum(7 if encoder.bundled else 200 for encoder in encoders)
-    fit = len(encoders) * (200 + len(data) * views)
-    plan = {step: cost * len(data) for step, cost in READING_COSTS.items()} | {
-        _EMBEDDING: each * len(data) * views,
-        _REJECTION: (each + 8) * _PASSES + len(data) + fit,
-        _FITTING: (job.runs - 1) * fit,
-        **{_gate_step(encoder): 100 * min(len(data), _GATE_TILES) for encoder in gated},
-        _REPORTING: 2500 + len(data),
-    }
+    plan = _plan(encoders, len(data), views, job)
     with work_folder(job.registry, job.name) as work, Progress(plan) as progress, threadpool_limits(1):
         dataset = store_dataset(data, recipe, work, progress)
         _check_classes(dataset)
         trainer = _Trainer(job, dataset, recipe, encoders, views, work, progress, device)
         return run_job(job, dataset, recipe, trainer.assemble)
+
+
+def _passes(encoders: list[StoredEncoder], tiles: int) -> int:
+    """With a slow encoder, a small set gets fewer."""
+    return _PASSES if all(each.bundled for each in encoders) else min(max(tiles, 300), _PASSES)
+
+
+def _plan(encoders: list[StoredEncoder], tiles: int, views: int, job: Job) -> dict[str, float]:
+    """Each step's rough cost, in milliseconds of one core."""
+    embed = sum(7 if each.bundled else 200 for each in encoders)
+    fit = len(encoders) * (200 + tiles * views)
+    gated = [each for each in encoders if "int8" in each.record.graphs and not (each.bundled or job.measures)]
+    return {
+        **{step: cost * tiles for step, cost in READING_COSTS.items()},
+        _EMBEDDING: embed * tiles * views,
+        _REJECTION: (embed + 8) * _passes(encoders, tiles) + tiles + fit,
+        _FITTING: (job.runs - 1) * fit,
+        **{_gate_step(each): 100 * min(tiles, _GATE_TILES) for each in gated},
+        _REPORTING: 2500 + tiles,
+    }
 
 
 def _check_classes(dataset: Dataset) -> None:
@@ -120,6 +128,8 @@ class _Trainer:
             embedder.store(dataset.tiles, views, work / f"embeddings-{number}.npy", advance)
             for number, embedder in enumerate(self.embedders)
         ]
+        self.plain = [each.view(slice(0, None, views)) for each in self.embeddings]
+        """The embeddings of the tiles as they are."""
 
     def assemble(self, recipe: HeadsRecipe, split: Split, run: int) -> Assembled:
         dataset, data = self.dataset, self.dataset.data
@@ -147,8 +157,8 @@ class _Trainer:
             labels,
             recipe.fusion,
             recipe.coverage,
-            rejection=self.rejection,
-            scale=self.scale,
+            rejection=self.fitted.rejection,
+            scale=self.fitted.scale,
             rejected=scores.rejections > 0,
         )
         members = [
@@ -171,46 +181,21 @@ class _Trainer:
         predictions = out_of_fold_predictions(card, dataset, rows, scores, folds, groups is not None)
         return Assembled(self.folder, card, predictions, [*notes, *fold_notes(folds, card.classes)])
 
-    def _fit_rejection(self, rows: Indices, embeddings: list[DiskArray], seed: int) -> None:
-        """Once, on the first run's training tiles, and then find which of all tiles it rejects."""
-        tiles, advance = self.dataset.tiles, self.progress.step(_REJECTION, _PASSES)
-        scalers = [Scaler.fit(each) for each in embeddings]
-
-        def features(batch: Pixels) -> dict[int, Floats]:
-            found = {number: scalers[number](each.embed(batch)) for number, each in enumerate(self.embedders)}
-            advance(len(batch) if len(batch) > 1 else 0)
-            return found
-
-        stats = join([image_stats(batch) for batch in in_batches(tiles)])
-        self.rejection, self.scale = fit_ood(
-            features,
-            tiles.view(rows),
-            self.dataset.data.labels[rows],
-            take(stats, rows),
-            self.folder,
-            has_mpp=self.dataset.mpp is not None,
-            seed=seed,
-            passes=_PASSES,
-        )
+    def _fit_rejection(self, rows: Indices, own: list[DiskArray], seed: int) -> None:
+        """Only once, on the first run's training tiles."""
+        members = list(zip(self.embedders, map(Scaler.fit, own), self.plain, strict=True))
+        passes = _passes([embedder.encoder for embedder in self.embedders], len(self.dataset.data))
+        advance = self.progress.step(_REJECTION, passes + 1)
+        self.fitted = fit_rejection(self.dataset, rows, members, self.folder, seed=seed, passes=passes, advance=advance)
         for embedder in self.embedders:
             embedder.unload()
-        outlier_scores = None
-        if self.rejection.probes:
-            probes = read_probes(self.folder / self.rejection.probes.file)
-            batches = in_steps(np.arange(len(tiles)))
-            scaled = ({n: scaler(self._embedded(n, batch)) for n, scaler in enumerate(scalers)} for batch in batches)
-            outlier_scores = np.concatenate([probe_scores(probes, batch) for batch in scaled])
-        self.rejections, self.blank = reject(stats, outlier_scores, self.rejection), stats.blank
-
-    def _embedded(self, member: int, rows: Indices) -> Floats:
-        return self.embeddings[member][rows * self.views]
 
     def _scores(self, heads: list[LinearHead], rows: Indices, fits: Indices) -> Scores:
         members = [
-            np.stack([head.probabilities(self._embedded(n, batch), fit) for n, head in enumerate(heads)], axis=1)
+            np.stack([head.probabilities(self.plain[n][batch], fit) for n, head in enumerate(heads)], axis=1)
             for batch, fit in zip(in_steps(rows), in_steps(fits), strict=True)
         ]
-        return Scores(np.concatenate(members), self.rejections[rows], self.blank[rows], np.zeros(len(rows), np.bool_))
+        return replace(self.fitted.scores[rows], members=np.concatenate(members))
 
     def _gate(self, member: int, head: LinearHead, rows: Indices, folds: Folds) -> Gate | None:
         embedder, chosen = self.embedders[member], evenly(len(rows), _GATE_TILES)
@@ -220,7 +205,7 @@ class _Trainer:
         cheap = self.open(embedder.encoder, precision="int8")
         found = cheap.store(self.dataset.tiles.view(tested), 1, self.work / "int8.npy", advance)[:]
         labels = self.dataset.data.labels[tested]
-        return measure_gate(head, self._embedded(member, tested), found, folds.of_tile[chosen], labels)
+        return measure_gate(head, self.plain[member][tested], found, folds.of_tile[chosen], labels)
 
 
 def _gate_step(encoder: StoredEncoder) -> str:
