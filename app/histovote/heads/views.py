@@ -41,5 +41,5 @@ def in_views(tiles: Rows, views: int, batch_size: int = 64, *, recolour: bool = 
         yield (
             batch
             if views == 1
-            else np.stack(spread(lambda pair: altered(*pair, recolour), product(batch, range(views))))
+            else np.stack(spread(lambda pair: altered(pair[0], pair[1], recolour), product(batch, range(views))))
         )
