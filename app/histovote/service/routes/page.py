@@ -81,7 +81,7 @@ def page_facts(request: Request) -> dict[str, Any]:
 
     settings = service_of(request).settings
     return {
-        "workspace": False,
+        "workspace": settings.workspace is not None,
         "maxFiles": settings.max_files,
         "maxBytes": settings.max_body_mb * MB,
         "mppRange": [MIN_MPP, MAX_MPP],
