@@ -18,6 +18,9 @@ PENS = {
     "navy": (35, 25, 110),
     "purple": (90, 40, 140),
     "dark red": (130, 40, 45),
+    "brown": (110, 70, 40),
+    "orange": (235, 130, 40),
+    "pure black": (0, 0, 0),
 }
 
 
@@ -26,7 +29,10 @@ def scan_one(folder, pixels, model):
     return result.summary
 
 
-@pytest.mark.parametrize(("pen", "mottled"), [*((pen, False) for pen in PENS), ("blue", True), ("black", True)])
+MOTTLED = ["blue", "black", "purple", "dark red", "brown"]
+
+
+@pytest.mark.parametrize(("pen", "mottled"), [*((pen, False) for pen in PENS), *((pen, True) for pen in MOTTLED)])
 def test_pen_ink_is_reported_apart_from_the_tissue(tmp_path, model, pen, mottled):
     pixels, truth = mosaic(margin=8)
     stroke = Image.new("L", pixels.shape[1::-1])
@@ -45,6 +51,13 @@ def test_pen_ink_is_reported_apart_from_the_tissue(tmp_path, model, pen, mottled
 def test_textured_tissue_in_a_pens_colour_is_no_ink(tmp_path, model):
     pixels, _ = mosaic(8, 8)
     assert scan_one(tmp_path, pixels[..., [1, 0, 2]].copy(), model).ink_mm2 == 0
+
+
+def test_black_that_fills_an_unscanned_margin_is_no_ink(tmp_path, model):
+    pixels, truth = mosaic(margin=8)
+    pixels[:256], pixels[:, :256] = 0, 0
+    assert scan_one(tmp_path, pixels, model).ink_mm2 == 0
+    assert labels_of(tmp_path, "a") == truth
 
 
 def kather_slide(real_data, pattern, side=6):
