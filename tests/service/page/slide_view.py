@@ -55,7 +55,8 @@ class SlideView:
         """`[side,side,4]` of the `tissue`, the `map` or the `marks`, round a place on the page."""
         read = """(canvas, [x, y, side]) => {
             const box = canvas.getBoundingClientRect();
-            return [...canvas.getContext("2d").getImageData(x - box.x - side / 2, y - box.y - side / 2, side, side).data];
+            const [left, top] = [x - box.x - side / 2, y - box.y - side / 2];
+            return [...canvas.getContext("2d").getImageData(left, top, side, side).data];
         }"""
         return np.reshape(self.canvas.locator(f".{layer}").evaluate(read, [*place, side]), (side, side, 4))
 

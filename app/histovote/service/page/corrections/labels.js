@@ -3,6 +3,7 @@
 import { bytesOf, request, requestJson } from "../client/api.js";
 import { facts } from "../common/facts.js";
 import { showProblem } from "../common/problems.js";
+import { hashImage } from "./hashes.js";
 
 /** A Map from row to class for each slide's id, and the class for each image's SHA-256. */
 let slides = new Map();
@@ -76,6 +77,7 @@ export function labelImages(items, label, query) {
 /** Returns its earlier label. */
 async function setImage(item, label, query) {
   if (label === null) {
+    await hashImage(item);
     const earlier = imageLabel(item);
     if (earlier) await request(`labels/images/${item.sha256}`, { method: "DELETE" });
     images.delete(item.sha256);

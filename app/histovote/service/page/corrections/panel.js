@@ -29,7 +29,10 @@ export function correctModel(chosen) {
 export function correctSlide(open) {
   job = open;
   const holder = $(job ? "slide-corrections" : "browser");
-  if ($("corrections").parentElement !== holder) holder.append($("corrections"));
+  if ($("corrections").parentElement !== holder) {
+    holder.append($("corrections"));
+    $("training").querySelector("details")?.removeAttribute("open");
+  }
   draw();
 }
 

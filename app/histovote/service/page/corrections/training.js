@@ -43,7 +43,8 @@ async function follow(first) {
     }
     if (run?.error) fill($("training"), el("p", { class: "problem" }, plain(run.error.message)));
     else if (run) fill($("training"), outcome(run, started, (await requestJson("promotion")).model));
-    if (run?.model && started) onTrained(refOf(run.model));
+    if (started) $("training").scrollIntoView({ block: "nearest" });
+    if (started && run.model) onTrained(refOf(run.model));
   } catch (error) {
     fill($("training"));
     showProblem(error.message, () => follow(started ? latest : first));

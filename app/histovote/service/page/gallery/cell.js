@@ -3,8 +3,8 @@
 import { badge, chip, colourOf } from "../common/colours.js";
 import { el, fill } from "../common/dom.js";
 import { byArea, chance, explanation, kindOf, present } from "../common/wording.js";
-import { imageLabel } from "../corrections/labels.js";
-import { hashImage } from "./hashes.js";
+import { hashImage } from "../corrections/hashes.js";
+import { hasImageLabels, imageLabel } from "../corrections/labels.js";
 import { dropThumbnail, showThumbnail } from "./previews.js";
 
 export class Cell {
@@ -32,7 +32,7 @@ export class Cell {
     this.node.setAttribute("aria-selected", selected);
     this.node.tabIndex = current ? 0 : -1;
     this.#drawLabel();
-    if (result && !result.error) hashImage(this.item, () => this.#drawLabel());
+    if (hasImageLabels() && result && !result.error) hashImage(this.item).then(() => this.#drawLabel());
   }
 
   #drawLabel() {

@@ -10,7 +10,7 @@ export class Answers {
   #byCell = new Map();
 
   constructor({ id, revision, size, tile, classes }) {
-    Object.assign(this, { id, revision, side: tile, classes });
+    Object.assign(this, { id, revision, size, side: tile, classes });
     this.grid = size.map((length, axis) => Math.ceil(length / tile[axis]));
   }
 
@@ -46,9 +46,11 @@ export class Answers {
     return point.map((value, axis) => Math.floor(value / this.side[axis]));
   }
 
-  /** `[x, y, width, height]` of a square of cells, `reach` cells round the given one. */
+  /** `[x, y, width, height]` of a square of cells, `reach` cells round the given one, within the slide. */
   box(cell, reach = 0) {
-    const corner = cell.map((place, axis) => (place - reach) * this.side[axis]);
-    return [...corner, ...this.side.map((length) => (2 * reach + 1) * length)];
+    const edge = (by) =>
+      cell.map((place, axis) => Math.max(0, Math.min(this.size[axis], (place + by) * this.side[axis])));
+    const [[left, top], [right, bottom]] = [edge(-reach), edge(reach + 1)];
+    return [left, top, right - left, bottom - top];
   }
 }

@@ -4,7 +4,7 @@ import { chip } from "../common/colours.js";
 import { el } from "../common/dom.js";
 import { percent } from "../common/wording.js";
 
-const area = (mm2) => mm2.toLocaleString("en", { maximumSignificantDigits: 3 });
+const area = (mm2) => mm2.toFixed(3);
 
 /** From the summary or, until there is one, from the tiles so far. */
 export function areasTable({ summary, classes }, answers) {

@@ -18,7 +18,18 @@ let open = null;
 /** The choice for the slides that are added from now on. Those that are scanned keep their answers. */
 export function scanWith(chosen) {
   choice = chosen;
-  $("slide-scan").textContent = `Scan again with ${refOf(choice.card)}`;
+  nameModel();
+}
+
+/** The button that scans again names the top bar's model, if that is not the slide's. */
+function nameModel() {
+  const other = choice && open?.job && refOf(choice.card) !== refOf(open.job.model);
+  $("slide-scan").textContent = other ? `Scan again with ${refOf(choice.card)}` : "Scan again";
+}
+
+function showJob() {
+  updateJob(open.job);
+  nameModel();
 }
 
 /** `show` opens the first, once it is uploaded. */
@@ -46,7 +57,7 @@ function show(view) {
   open?.close();
   document.body.classList.toggle("viewing-slide", id !== undefined);
   correctSlide(null);
-  open = id ? new OpenSlide(id, () => updateJob(open.job)) : null;
+  open = id ? new OpenSlide(id, showJob) : null;
 }
 
 async function remove(slide) {
@@ -63,6 +74,7 @@ function fade() {
   $("slide-canvas").style.setProperty("--opacity", $("slide-opacity").value);
 }
 
+$("add-slide").onclick = () => $("slide-file").click();
 $("pick-stored").onclick = () => browseFolder((path) => addStored(path, scanQuery(choice)));
 $("slide-cancel").onclick = () => open.command("cancel");
 $("slide-scan").onclick = () => open.command("scan", scanQuery(choice));

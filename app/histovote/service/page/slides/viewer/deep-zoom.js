@@ -35,7 +35,7 @@ export class DeepZoom {
       this.#wanted = [];
       for (let level = coarsest; level <= finest; level++) {
         const missing = this.#drawLevel(context, viewport, level);
-        if (level === finest) this.#wanted.push(...missing);
+        if (level === coarsest || level === finest) this.#wanted.push(...missing);
       }
     }
     this.#work();

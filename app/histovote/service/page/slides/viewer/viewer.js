@@ -15,6 +15,8 @@ import { Viewport } from "./viewport.js";
 
 const HINT = "Drag to move, and scroll or pinch to zoom. Point at a tile for its answer. Striped tiles are uncertain.";
 const SCALE_BAR_PIXELS = 160;
+/** A tile that is this wide on screen is seen close up. */
+const CLOSE_PIXELS = 120;
 
 export class SlideViewer {
   mpp = null;
@@ -52,7 +54,10 @@ export class SlideViewer {
   goTo(tile) {
     const [x, y, width, height] = this.#answers.box(tile.cell);
     [this.#stepped, this.#point] = [tile, null];
-    this.viewport.moveTo([x + width / 2, y + height / 2], Math.min(...this.viewport.screen) / (3 * width));
+    this.viewport.moveTo(
+      [x + width / 2, y + height / 2],
+      Math.min(...this.viewport.screen) / (3 * this.#answers.side[0]),
+    );
   }
 
   get painting() {
@@ -122,7 +127,12 @@ export class SlideViewer {
       "slide",
       stepped && { name: "this tile", apply: (label) => labelTiles(this.id, [stepped.row], label) },
     );
+    const tilePixels = this.#answers?.tiles.length ? this.#answers.side[0] * viewport.scale : Infinity;
+    $("slide-canvas").style.setProperty("--far", Math.max(0, Math.min(1, 2 - (2 * tilePixels) / CLOSE_PIXELS)));
     if (!this.#answers) return;
+    // The last cell of a row or column reaches past the slide's edge.
+    map.rect(...viewport.toCanvas([0, 0, ...viewport.size]));
+    map.clip();
     this.#map.draw(map, viewport);
     drawLabels(marks, viewport, this.#answers, this.#labels());
     if (stepped) {
