@@ -18,8 +18,8 @@ from benchmarks.yardstick import time_yardstick
 from histovote.arrays import evenly
 from histovote.data.labelled import read_labelled
 from histovote.data.tile_store import store_tiles
-from histovote.heads.adapt import adapt_tiles
-from histovote.heads.rescore import Rescorer
+from histovote.heads.adaptation.adapt import adapt_tiles
+from histovote.heads.adaptation.rescore import Rescorer
 from histovote.imaging.decode import read_image
 from histovote.imaging.resample import resize
 from histovote.model.ood.image_stats import image_stats

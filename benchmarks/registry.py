@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from histovote.registry import Registry
 from histovote.registry.onnx_import.publish import import_onnx
-from histovote.registry.onnx_import.settings import PREPROCESSING, Settings
+from histovote.registry.onnx_import.settings import PREPROCESSING, ImportSettings
 from histovote.registry.pack import import_pack, write_pack
 
 SIDE = 64
@@ -37,7 +37,7 @@ def write_network(path: Path, megabytes: int) -> None:
 def measure(folder: Path, megabytes: int) -> dict[str, float]:
     write_network(folder / "net.onnx", megabytes)
     here, there = Registry(folder / "here"), Registry(folder / "there")
-    settings = Settings(("a", "b"), PREPROCESSING["unit"], scores="logits")
+    settings = ImportSettings(("a", "b"), PREPROCESSING["unit"], scores="logits")
     steps = {
         "import ONNX": lambda: import_onnx(here, [folder / "net.onnx"], "net", settings),
         "publish": lambda: here.publish(here.resolve("net").folder, here.resolve("net").card()),

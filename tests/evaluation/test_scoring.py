@@ -10,10 +10,10 @@ from histovote.data.labelled import read_labelled
 from histovote.data.splits.partition import fold_tiles
 from histovote.data.tile_store import in_batches, store_tiles
 from histovote.errors import InputError
-from histovote.evaluation.colour_baseline import colour_features, crossed_baseline
+from histovote.evaluation.colour_baseline import colour_features, cross_validated_baseline
 from histovote.evaluation.predictions import Predictions
 from histovote.evaluation.scoring import predictions_from_scores, score_labelled
-from histovote.evaluation.tile_summary import summarise_tiles
+from histovote.evaluation.tile_properties import tile_properties
 from histovote.imaging.resample import resize
 from histovote.model.model import Model
 from tests.evaluation.made import make_predictions
@@ -93,7 +93,7 @@ def test_the_colour_baseline_is_blind_to_shape():
     shuffled = np.random.default_rng(0).permutation(tiles.reshape(40, -1, 3), axis=1).reshape(tiles.shape)
     np.testing.assert_allclose(colour_features(shuffled), colour_features(tiles), rtol=1e-5)
     features, labels = colour_features(np.concatenate([tiles, shuffled])), np.repeat([0, 1], 40)
-    assert (crossed_baseline(features, labels, np.arange(80) % 40, 2).argmax(axis=1) == labels).mean() < 0.6
+    assert (cross_validated_baseline(features, labels, np.arange(80) % 40, 2).argmax(axis=1) == labels).mean() < 0.6
 
 
 def test_the_colour_baseline_does_not_depend_on_the_tile_size():
@@ -105,7 +105,7 @@ def test_the_colour_baseline_does_not_depend_on_the_tile_size():
 def test_scores_give_the_predictions_that_running_the_model_gives(model, folder, tmp_path):
     data = read_labelled(folder, r"slide(\d)").match(model.classes)
     tiles = store_tiles(data, tmp_path / "tiles.npy", TILE_SIZE, MPP)
-    summary = summarise_tiles(in_batches(tiles))
+    summary = tile_properties(in_batches(tiles))
     split = fold_tiles(data, tiles, folds=3, validation=0, seed=0, copies=summary.copies)[0]
     scores = model.score(tiles[split.test])
     made = predictions_from_scores(model.card, data, summary, scores, test=split.test, train=split.train)

@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 
 from histovote.errors import ModelError
-from histovote.heads.cache import EmbeddingCache
-from histovote.heads.correction import Prior
+from histovote.heads.adaptation.kernel_head import Prior
+from histovote.heads.embedding_cache import EmbeddingCache
 from histovote.heads.folds import assign_folds
 from histovote.heads.logistic import fit_logistic
-from histovote.heads.views import MAX_VIEWS, altered
+from histovote.heads.views import MAX_VIEWS, make_view
 from tests.synthetic import make_tile
 
 
@@ -39,13 +39,13 @@ def test_folds_keep_copies_and_groups_together_and_out_of_their_own_fit(rows):
 
 def test_views_differ_and_depend_only_on_the_pixels():
     tile = make_tile()
-    views = [altered(tile, view).tobytes() for view in range(MAX_VIEWS)]
+    views = [make_view(tile, view).tobytes() for view in range(MAX_VIEWS)]
     assert views[0] == tile.tobytes() and len(set(views)) == MAX_VIEWS
-    assert views == [altered(tile.copy(), view).tobytes() for view in range(MAX_VIEWS)]
+    assert views == [make_view(tile.copy(), view).tobytes() for view in range(MAX_VIEWS)]
 
 
 def test_the_cache_computes_each_tile_once_and_drops_the_oldest(tmp_path, monkeypatch):
-    monkeypatch.setattr("histovote.heads.cache.MAX_BYTES", 3 * 12)
+    monkeypatch.setattr("histovote.heads.embedding_cache.MAX_BYTES", 3 * 12)
     computed = []
 
     def get(values, identity="a"):

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from histovote.heads.embedder import CachedEmbedder
+from histovote.heads.cached_embedder import CachedEmbedder
 from histovote.heads.linear import fit_head
 from tests.synthetic import CLASSES, make_mosaic, make_tiles, write_dataset
 
@@ -129,6 +129,6 @@ def test_a_setting_that_does_not_apply_says_so(train, tiles, arguments, cause):
 
 
 def test_it_imports_no_training_framework():
-    imports = "import histovote.heads.train, histovote.heads.adapt, histovote_train.config.recipe"
+    imports = "import histovote.heads.train, histovote.heads.adaptation.adapt, histovote_train.config.recipe"
     program = f"import sys; {imports}; assert not {{'keras', 'tensorflow', 'torch'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 from histovote.model.fusion import softmax
 from histovote.registry.onnx_import.settings import PREPROCESSING
 from histovote_train.encoders.add import add_encoder
-from histovote_train.encoders.options import Options
+from histovote_train.encoders.options import EncoderOptions
 
 SIZE = 16
 RNG = np.random.default_rng(0)
@@ -110,5 +110,5 @@ def write_transformer(path, *, batch="N", outputs=("tokens",), **saving):
 
 def add_transformer(registry, folder, name="tiny", **options):
     """Add that network as an encoder whose embedding is, by default, `tokens(tiles)[:, 0]`."""
-    settings = Options(**{"preprocessing": PREPROCESSING["signed"], "pooling": "class"} | options)
+    settings = EncoderOptions(**{"preprocessing": PREPROCESSING["signed"], "pooling": "class"} | options)
     return add_encoder(registry, str(write_transformer(folder / "net.onnx")), name, settings)

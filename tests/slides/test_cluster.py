@@ -38,7 +38,7 @@ def slides(tmp_path):
 
 def test_two_workers_give_the_same_files_as_one_process(tmp_path, slides, registry, client):
     def loads():
-        from histovote.slides.cohort import _load_once
+        from histovote.slides.cohort.run import _load_once
 
         return _load_once.cache_info().misses
 

@@ -16,7 +16,7 @@ from histovote.evaluation.scoring import score_labelled
 from histovote.model.card import Card, Member
 from histovote.model.model import Model
 from histovote.training.dataset import Dataset, sample
-from histovote.training.pipeline import Assembled
+from histovote.training.workflow import Assembled
 from histovote_train.dataset import coverage_warning
 from histovote_train.fitting.baselines import with_baselines
 from histovote_train.fitting.progress import say

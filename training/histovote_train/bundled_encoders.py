@@ -19,7 +19,7 @@ from safetensors.numpy import load_file
 
 from histovote.arrays import Floats, Pixels, evenly
 from histovote.data.labelled import read_labelled
-from histovote.heads.views import altered
+from histovote.heads.views import make_view
 from histovote.imaging.decode import read_image
 from histovote.imaging.resample import resize
 from histovote.registry.encoder import EncoderGraph, EncoderRecord, write_record
@@ -197,7 +197,7 @@ def _embed(draft: Draft, tiles: Pixels) -> Floats:
 if __name__ == "__main__":
     paths = read_labelled(sys.argv[1]).paths
     images = [resize(read_image(paths[index]).pixels, _SIZE, _SIZE) for index in evenly(len(paths), _SAMPLE)]
-    sample = np.stack([altered(image, place % 2 * 2) for place, image in enumerate(images)])
+    sample = np.stack([make_view(image, place % 2 * 2) for place, image in enumerate(images)])
     make_kather("mobilenetv2", sample)
     make_kather("resnet18", sample)
     make_efficientnet(sample)

@@ -6,10 +6,10 @@ from typing import Any
 
 from histovote.data.labelled import LabelledTiles, read_labelled
 from histovote.evaluation.report.contents import compute_report
-from histovote.evaluation.report.summary import summarise
+from histovote.evaluation.report.main_figures import summarise
 from histovote.evaluation.scoring import score_labelled
 from histovote.model.model import Model
-from histovote.training.pipeline import Assembled
+from histovote.training.workflow import Assembled
 from histovote_train.config.settings import External
 from histovote_train.fitting.progress import say
 

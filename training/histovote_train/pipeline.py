@@ -4,8 +4,8 @@ from histovote.data.labelled import LabelledTiles
 from histovote.data.splits.partition import Split
 from histovote.progress import Progress
 from histovote.training.dataset import READING_COSTS, store_dataset
-from histovote.training.pipeline import Assembled, Job, Trained, draft_card, run_job
 from histovote.training.work_folder import work_folder
+from histovote.training.workflow import Assembled, Job, Trained, draft_card, run_job
 from histovote_train.assembly import calibrate_and_test, fit_and_export
 from histovote_train.config.settings import Recipe
 from histovote_train.dataset import start_run

@@ -9,15 +9,15 @@ from functools import cache
 from pathlib import Path
 
 from histovote.data.class_names import class_name, tidy
+from histovote.data.csv_reader import top_lines
 from histovote.data.masks import check_no_masks
-from histovote.data.tables import top_lines
-from histovote.data.tile_table import PARTS, Part, Row, read_tile_table
+from histovote.data.tile_csv import PARTS, ListedTile, Part, read_tile_table
 from histovote.errors import InputError, UsageError
 from histovote.imaging.files import IMAGE_SUFFIXES, find_images, is_junk
 
 LABELS_FILE = "labels.csv"
 
-_Listing = tuple[list[Row], list[str]]
+_Listing = tuple[list[ListedTile], list[str]]
 
 
 def list_tiles(path: Path, exclude: Sequence[str], columns: Mapping[str, str]) -> _Listing:
@@ -118,7 +118,7 @@ def _read_tables(
     return tables, failure
 
 
-def _describes_folders(listed: list[Row], images: list[Path], root: Path) -> bool:
+def _describes_folders(listed: list[ListedTile], images: list[Path], root: Path) -> bool:
     """Whether most of the CSV's tiles that are there lie in a folder named for their class."""
     present, by_name = set(images), {image.name: image for image in images}
     places = [(row.label, row.path if row.path in present else by_name.get(row.path.name)) for row in listed]
@@ -128,7 +128,7 @@ def _describes_folders(listed: list[Row], images: list[Path], root: Path) -> boo
     return 2 * sum(agree) > len(agree)
 
 
-def _join(rows: list[Row], listed: list[Row], file: Path) -> _Listing:
+def _join(rows: list[ListedTile], listed: list[ListedTile], file: Path) -> _Listing:
     """Add the CSV's groups, scales and parts. People relabel a tile by moving it, so a moved one is known by name."""
     by_path = {row.path: row for row in listed}
     counts = Counter(row.path.name for row in listed)
@@ -166,7 +166,7 @@ def _list_class_folders(root: Path, images: list[Path]) -> _Listing:
         )
     class_at, part_at = (1, 0) if parts == tops else (0, 1) if all(map(_part, seconds)) else (0, None)
     rows = [
-        Row(root.joinpath(*place), place[class_at], part=None if part_at is None else _part(place[part_at]))
+        ListedTile(root.joinpath(*place), place[class_at], part=None if part_at is None else _part(place[part_at]))
         for place in places
         if len(place) > class_at + 1
     ]

@@ -11,8 +11,8 @@ from pathlib import Path, PurePosixPath
 from histovote.errors import InputError, UsageError
 from histovote.files import hash_file
 from histovote.imaging.files import IMAGE_SUFFIXES, is_junk
-from histovote.model.paths import check_inside
 from histovote.progress import Advance, Progress
+from histovote.safe_paths import check_inside
 
 _TIMEOUT_S = 60
 _CHUNK = 1 << 16

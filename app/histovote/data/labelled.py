@@ -11,7 +11,7 @@ import numpy as np
 from histovote.arrays import Indices
 from histovote.data.class_names import class_name, name_classes, tidy
 from histovote.data.discovery import list_tiles, relative_name
-from histovote.data.tile_table import Part, Row
+from histovote.data.tile_csv import ListedTile, Part
 from histovote.errors import InputError, UsageError
 from histovote.imaging.resample import check_mpp
 
@@ -174,7 +174,7 @@ def _find_groups(names: list[str], group_by: str) -> list[str]:
     return groups
 
 
-def _all_or_none(values: list[_T | None], rows: list[Row], column: str) -> tuple[_T, ...] | None:
+def _all_or_none(values: list[_T | None], rows: list[ListedTile], column: str) -> tuple[_T, ...] | None:
     given = tuple(value for value in values if value is not None)
     if given and len(given) < len(values):
         raise InputError(

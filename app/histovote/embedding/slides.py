@@ -26,7 +26,7 @@ from histovote.slides.cluster import run_jobs
 from histovote.slides.errors import reading
 from histovote.slides.identity import SlideFile, name_slides
 from histovote.slides.outputs import folder
-from histovote.slides.readers.find import Place, Scene, find_scenes, find_slides
+from histovote.slides.readers.find import Scene, StrPath, find_scenes, find_slides
 from histovote.slides.readers.open import open_slide
 from histovote.slides.tiling import Tiling, tile_slide
 from histovote.slides.tissue import MIN_TISSUE
@@ -41,7 +41,7 @@ _PROVENANCE = "histovote"
 _loading = threading.Lock()
 
 
-class Settings(Record):
+class EmbedSettings(Record):
     """All that decides a slide's embeddings, but for the slide."""
 
     encoder: str
@@ -58,7 +58,7 @@ class Provenance(Record):
     """Kept in each file, so that a rerun knows what is finished."""
 
     slide: SlideFile
-    settings: Settings
+    settings: EmbedSettings
 
 
 @dataclass(frozen=True)
@@ -77,22 +77,22 @@ class _Job:
     file: SlideFile
     out: Path
     name: str
-    settings: Settings
+    settings: EmbedSettings
     region: Path | None
 
 
 def embed_slides(
-    slides: Place | Iterable[Place],
-    out: Place,
+    slides: StrPath | Iterable[StrPath],
+    out: StrPath,
     *,
     encoder: str = DEFAULT_ENCODER,
-    registry: Place | None = None,
+    registry: StrPath | None = None,
     device: DeviceChoice = "auto",
     precision: Precision | None = None,
     mpp: float | None = None,
     tile_mpp: float = TILE_MPP,
     tile_size: int | None = None,
-    region: Place | None = None,
+    region: StrPath | None = None,
     min_tissue: float = MIN_TISSUE,
     scheduler: "str | Cluster | None" = None,
     force: bool = False,
@@ -107,7 +107,7 @@ def embed_slides(
         raise UsageError("bad_share", f"--min-tissue is a share from 0 to 1, not {min_tissue:g}.")
     models, out, shown = Registry(registry), Path(out).absolute(), progress or Progress()
     stored = models.encoders.get(encoder)
-    settings = Settings(
+    settings = EmbedSettings(
         encoder=stored.name,
         digest=stored.digest,
         precision=precision,
@@ -170,7 +170,7 @@ def _list_scenes(paths: list[Path]) -> dict[Scene, InputError | None]:
     return scenes
 
 
-def _plan(scene: Scene, out: Path, name: str, settings: Settings, region: Path | None) -> _Job:
+def _plan(scene: Scene, out: Path, name: str, settings: EmbedSettings, region: Path | None) -> _Job:
     with reading():
         settings = settings.model_copy(update={"region_sha256": hash_file(region) if region else None})
         return _Job(scene, SlideFile.of(scene), out, name, settings, region)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from histovote.data.groups import numbered
+from histovote.data.grouping import group_numbers
 from histovote.evaluation.intervals import Bootstrap, Estimate
 from histovote.evaluation.metrics import weighted_kappa
 from histovote.evaluation.predictions import MODEL, Predictions
@@ -22,7 +22,7 @@ def case_metrics(predictions: Predictions) -> CaseMetrics | None:
     """None where the tiles' slides or patients are not known."""
     if not predictions.groups:
         return None
-    cases = numbered(numbered(predictions.groups) * len(predictions.classes) + predictions.truth)
+    cases = group_numbers(group_numbers(predictions.groups) * len(predictions.classes) + predictions.truth)
     count = int(cases.max()) + 1
     _, firsts, tests = np.unique(predictions.repeats * count + cases, return_index=True, return_inverse=True)
     sums = np.zeros((len(firsts), len(predictions.classes)))

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from histovote.arrays import Floats, Indices, Pixels, evenly
-from histovote.data.groups import gather
+from histovote.data.grouping import group_members
 from histovote.data.splits.stratify import Unit, stratify
 
 MOST_TILES = 5000
@@ -56,9 +56,9 @@ def trained_baseline(known: Floats, labels: Indices, features: Floats, classes: 
     return probabilities
 
 
-def crossed_baseline(features: Floats, labels: Indices, owners: Indices, classes: int) -> Floats | None:
+def cross_validated_baseline(features: Floats, labels: Indices, owners: Indices, classes: int) -> Floats | None:
     """Out-of-fold probabilities, keeping each owner's tiles together. None if there is too little to learn from."""
-    units = [Unit(str(tiles[0]), tiles, Counter(labels[tiles].tolist())) for tiles in gather(owners)]
+    units = [Unit(str(tiles[0]), tiles, Counter(labels[tiles].tolist())) for tiles in group_members(owners)]
     if len(units) < 2 or len(set(labels.tolist())) < 2:
         return None
     probabilities = np.empty((len(labels), classes), np.float32)

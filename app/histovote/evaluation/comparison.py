@@ -9,7 +9,7 @@ import numpy as np
 from scipy import stats
 
 from histovote.arrays import Flags, Indices
-from histovote.data.groups import join
+from histovote.data.grouping import merge_groups
 from histovote.errors import InputError, UsageError
 from histovote.evaluation.correctness import Correctness
 from histovote.evaluation.intervals import Numbers
@@ -111,9 +111,9 @@ def _pair(first: Correctness, second: Correctness, wanted: Pairing | None) -> tu
     possible: dict[Pairing, Indices] = {}
     if first.runs.any() and np.array_equal(first.runs, second.runs):
         possible["runs"] = first.runs
-    tiles = join(first.tiles, second.tiles)
+    tiles = merge_groups(first.tiles, second.tiles)
     if groups := [each.groups for each in (first, second) if each.groups is not None]:
-        possible["groups"] = reduce(join, groups, tiles)
+        possible["groups"] = reduce(merge_groups, groups, tiles)
     possible["tiles"] = tiles
     pairing = wanted or next(iter(possible))
     if pairing not in possible:

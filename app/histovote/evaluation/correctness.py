@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from histovote.arrays import Flags, Indices
-from histovote.data.groups import numbered
+from histovote.data.grouping import group_numbers
 from histovote.errors import InputError
 from histovote.evaluation.predictions import Predictions
 
@@ -46,8 +46,8 @@ class Correctness:
             predictors=predictions.predictors,
             right=(predictions.labels == predictions.truth[:, None])[order].T,
             tiles=predictions.originals()[order],
-            groups=numbered(predictions.groups)[order] if predictions.groups else None,
-            runs=numbered(predictions.repeats * (predictions.folds.max() + 1) + predictions.folds)[order],
+            groups=group_numbers(predictions.groups)[order] if predictions.groups else None,
+            runs=group_numbers(predictions.repeats * (predictions.folds.max() + 1) + predictions.folds)[order],
             trained=float(predictions.trained.mean()),
             seen=int(predictions.seen.sum()),
         )
@@ -74,7 +74,7 @@ class Correctness:
                     tested=str(file["tested"]),
                     predictors=tuple(file["predictors"].tolist()),
                     right=np.unpackbits(file["right"], axis=1, count=len(back)).astype(np.bool_),
-                    tiles=numbered(np.arange(len(back)) - back),
+                    tiles=group_numbers(np.arange(len(back)) - back),
                     groups=groups if len(groups) else None,
                     runs=file["runs"].astype(np.intp),
                     trained=float(file["trained"]),

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from histovote.arrays import Flags, Floats, Indices
 from histovote.data.duplicates.search import Keys
-from histovote.data.groups import join, numbered
+from histovote.data.grouping import group_numbers, merge_groups
 from histovote.data.tile_store import Unreadable
 from histovote.errors import InputError
 from histovote.model.card import Card
@@ -80,11 +80,11 @@ class Predictions:
 
     def originals(self) -> Indices:
         """Numbers the rows so that a tile's copies and its repeated tests share one number."""
-        return join(numbered(self.ids), numbered(self.copies))
+        return merge_groups(group_numbers(self.ids), group_numbers(self.copies))
 
     def units(self) -> Indices:
         """Numbers the rows that are not independent alike: as `originals`, and each group's too."""
-        return join(self.originals(), numbered(self.groups)) if self.groups else self.originals()
+        return merge_groups(self.originals(), group_numbers(self.groups)) if self.groups else self.originals()
 
     @classmethod
     def pool(cls, parts: Sequence["Predictions"]) -> "Predictions":

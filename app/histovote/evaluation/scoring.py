@@ -11,18 +11,18 @@ from numpy.typing import NDArray
 
 from histovote.arrays import Floats, Indices, Pixels, evenly
 from histovote.data.duplicates.hashes import were_seen
-from histovote.data.groups import join, numbered
+from histovote.data.grouping import group_numbers, merge_groups
 from histovote.data.labelled import LabelledTiles
 from histovote.data.tile_store import Rows, Unreadable, unusable
 from histovote.evaluation.colour_baseline import (
     DEVIATIONS,
     MOST_TILES,
     colour_features,
-    crossed_baseline,
+    cross_validated_baseline,
     trained_baseline,
 )
 from histovote.evaluation.predictions import COLOUR, MODEL, Predictions
-from histovote.evaluation.tile_summary import TileSummary, image_id, summarise_tiles
+from histovote.evaluation.tile_properties import TileProperties, image_id, tile_properties
 from histovote.imaging.picture import Header, Picture
 from histovote.imaging.windows import Windows, to_tile
 from histovote.model.card import Card
@@ -72,7 +72,7 @@ def score_labelled(
         if problems and not (skip_unreadable and batches):
             raise unusable(problems, len(data))
 
-    summary = summarise_tiles(middles())
+    summary = tile_properties(middles())
     found: dict[str, Any] = {name: np.concatenate(values) for name, values in batches.items()}
     data, summary = data.subset(found.pop("numbers")), replace(summary, ids=found.pop("ids"))
     colours, known = found.pop("colours"), None
@@ -99,7 +99,7 @@ def score_labelled(
 def predictions_from_scores(
     card: Card,
     data: LabelledTiles,
-    summary: TileSummary,
+    summary: TileProperties,
     scores: Scores,
     *,
     test: Indices,
@@ -127,7 +127,7 @@ def _collect(
     card: Card,
     rule: FusionRule,
     data: LabelledTiles,
-    summary: TileSummary,
+    summary: TileProperties,
     rows: Indices,
     columns: dict[str, Any],
     training: tuple[Floats, Indices] | None,
@@ -157,8 +157,8 @@ def _collect(
     if training:
         baseline = trained_baseline(*training, colours, len(data.classes))
     else:
-        owners = join(copies, numbered(data.groups)) if data.groups else copies
-        baseline = crossed_baseline(colours, data.labels, owners, len(data.classes))
+        owners = merge_groups(copies, group_numbers(data.groups)) if data.groups else copies
+        baseline = cross_validated_baseline(colours, data.labels, owners, len(data.classes))
     return predictions if baseline is None else predictions.with_predictor(COLOUR, baseline)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from histovote.arrays import Floats, Indices
-from histovote.data.groups import gather, join, numbered
+from histovote.data.grouping import group_members, group_numbers, merge_groups
 from histovote.data.splits.stratify import Unit, stratify
 
 
@@ -34,24 +34,24 @@ class Folds:
         return scaled
 
 
-def in_steps(rows: Indices) -> list[Indices]:
+def row_batches(rows: Indices) -> list[Indices]:
     """Few enough rows at a time for their embeddings to be held in memory."""
     return np.split(rows, range(256, len(rows), 256))
 
 
 def assign_folds(labels: Indices, copies: Indices, groups: Indices | None, most: int, seed: int) -> Folds:
     """Up to `most` folds. Copies stay together, and so do groups wherever that leaves their classes to train on."""
-    copies = numbered(copies)
+    copies = group_numbers(copies)
     owners, by_tile = copies, np.arange(0)
     if groups is not None:
-        owners = join(copies, groups)
+        owners = merge_groups(copies, groups)
         by_tile = np.array([c for c in np.unique(labels) if len(np.unique(owners[labels == c])) == 1], np.intp)
         own_group = groups.max() + 1 + np.arange(len(labels))
-        owners = join(copies, np.where(np.isin(labels, by_tile), own_group, groups))
-    units = [Unit(str(tiles[0]), tiles, Counter(labels[tiles].tolist())) for tiles in gather(owners)]
+        owners = merge_groups(copies, np.where(np.isin(labels, by_tile), own_group, groups))
+    units = [Unit(str(tiles[0]), tiles, Counter(labels[tiles].tolist())) for tiles in group_members(owners)]
     parts = [part for part in stratify(units, [1.0] * most, f"{seed}:heads", first_has_all=False) if part]
     of_tile = np.empty(len(labels), np.intp)
     for fold, part in enumerate(parts):
         of_tile[[tile for unit in part for tile in unit.tiles]] = fold
-    cells = numbered(owners * (labels.max() + 1) + labels)
+    cells = group_numbers(owners * (labels.max() + 1) + labels)
     return Folds(of_tile, len(parts), by_tile, np.bincount(cells)[cells])

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Floats, Indices
-from histovote.heads.embedder import CachedEmbedder
+from histovote.heads.cached_embedder import CachedEmbedder
 from histovote.heads.linear import LinearHead
 from histovote.model.card import Gate, Graph, Member
-from histovote.training.gate import passes
+from histovote.training.precision_gate import passes
 
 
 def write_member(folder: Path, embedder: CachedEmbedder, head: LinearHead, int8: Gate | None) -> Member:

@@ -8,8 +8,8 @@ import numpy as np
 from histovote.arrays import Floats, Indices, Pixels
 from histovote.calibration.ood.fit import fit_ood
 from histovote.data.tile_store import DiskArray, in_batches
-from histovote.heads.embedder import CachedEmbedder
-from histovote.heads.folds import in_steps
+from histovote.heads.cached_embedder import CachedEmbedder
+from histovote.heads.folds import row_batches
 from histovote.heads.linear import Scaler
 from histovote.model.ood.image_stats import image_stats
 from histovote.model.ood.rejection import probe_scores, read_probes, reject
@@ -55,7 +55,7 @@ def fit_rejection(
         probes = read_probes(folder / rejection.probes.file)
         batches = (
             {number: scaler(embeddings[batch]) for number, (_, scaler, embeddings) in enumerate(members)}
-            for batch in in_steps(np.arange(len(tiles)))
+            for batch in row_batches(np.arange(len(tiles)))
         )
         outlier_scores = np.concatenate([probe_scores(probes, batch) for batch in batches])
     empty = np.empty((len(tiles), 0, 0), np.float32)

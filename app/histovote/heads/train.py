@@ -14,21 +14,21 @@ from threadpoolctl import threadpool_limits
 from histovote.arrays import Indices, evenly
 from histovote.calibration.fit import fit_calibration, shortfalls
 from histovote.data.duplicates.hashes import write_seen_keys
-from histovote.data.groups import numbered
+from histovote.data.grouping import group_numbers
 from histovote.data.labelled import LabelledTiles
 from histovote.data.splits.partition import Split
 from histovote.data.tile_store import DiskArray
 from histovote.errors import InputError
 from histovote.evaluation.scoring import predictions_from_scores
-from histovote.heads.embedder import CachedEmbedder
-from histovote.heads.folds import Folds, assign_folds, in_steps
+from histovote.heads.cached_embedder import CachedEmbedder
+from histovote.heads.folds import Folds, assign_folds, row_batches
 from histovote.heads.linear import LinearHead, Scaler, fit_head
+from histovote.heads.member_weights import fit_weights
 from histovote.heads.members import measure_gate, write_member
+from histovote.heads.out_of_fold import fold_notes, out_of_fold_predictions
+from histovote.heads.recipe import HeadsRecipe
 from histovote.heads.rejection import fit_rejection
-from histovote.heads.report import fold_notes, out_of_fold_predictions
-from histovote.heads.settings import HeadsRecipe
 from histovote.heads.views import count_views
-from histovote.heads.weighing import fit_weights
 from histovote.model.card import Gate
 from histovote.model.scores import Scores
 from histovote.names import DeviceChoice
@@ -36,8 +36,8 @@ from histovote.progress import Progress
 from histovote.registry.encoder import StoredEncoder
 from histovote.runtime.threads import spread
 from histovote.training.dataset import READING_COSTS, Dataset, fit_stain, store_dataset
-from histovote.training.pipeline import Assembled, Job, Trained, draft_card, run_job
 from histovote.training.work_folder import work_folder
+from histovote.training.workflow import Assembled, Job, Trained, draft_card, run_job
 
 _MOST_IMAGES = 2400
 """A small set gets more views of each tile, up to this many images in all."""
@@ -135,7 +135,7 @@ class _Trainer:
         dataset, data = self.dataset, self.dataset.data
         rows = np.union1d(split.train, split.validation)
         labels, wanted = data.labels[rows], recipe.split
-        groups = numbered(data.groups)[rows] if data.groups and wanted.by_group is True else None
+        groups = group_numbers(data.groups)[rows] if data.groups and wanted.by_group is True else None
         copies = dataset.summary.copies[rows] if wanted.leak_guard else rows
         folds = assign_folds(labels, copies, groups, wanted.folds, recipe.seed)
         own = [each.view((rows[:, None] * self.views + np.arange(self.views)).ravel()) for each in self.embeddings]
@@ -193,7 +193,7 @@ class _Trainer:
     def _scores(self, heads: list[LinearHead], rows: Indices, fits: Indices) -> Scores:
         members = [
             np.stack([head.probabilities(self.plain[n][batch], fit) for n, head in enumerate(heads)], axis=1)
-            for batch, fit in zip(in_steps(rows), in_steps(fits), strict=True)
+            for batch, fit in zip(row_batches(rows), row_batches(fits), strict=True)
         ]
         return replace(self.fitted.scores[rows], members=np.concatenate(members))
 

@@ -16,7 +16,7 @@ _QUARTER_TURNS = (0, 2, 1, 3, 2, 0, 3, 1)
 _DENSITIES = -np.log((np.arange(256, dtype=np.float32) + 1) / 256)
 
 
-def altered(tile: Pixels, view: int, recolour: bool = True) -> Pixels:
+def make_view(tile: Pixels, view: int, recolour: bool = True) -> Pixels:
     """View 0 is the tile. Odd views are mirrored, and later even ones recoloured. Only the pixels seed the chance."""
     turned = np.rot90(tile.transpose(1, 0, 2) if view % 2 else tile, _QUARTER_TURNS[view])
     if view % 2 or not view or not recolour:
@@ -41,5 +41,5 @@ def in_views(tiles: Rows, views: int, batch_size: int = 64, *, recolour: bool = 
         yield (
             batch
             if views == 1
-            else np.stack(spread(lambda pair: altered(pair[0], pair[1], recolour), product(batch, range(views))))
+            else np.stack(spread(lambda pair: make_view(pair[0], pair[1], recolour), product(batch, range(views))))
         )

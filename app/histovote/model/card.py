@@ -14,10 +14,10 @@ from pydantic import AwareDatetime, Field, StringConstraints, ValidationError, m
 
 from histovote.errors import ModelError
 from histovote.imaging.stain import StainTarget
-from histovote.model.paths import InnerPath
 from histovote.model.trust import Trust
 from histovote.names import FusionRule, Precision
 from histovote.records import Record
+from histovote.safe_paths import InnerPath
 
 CARD_FILE = "card.json"
 FORMAT = 2

@@ -10,10 +10,10 @@ from histovote.errors import ModelError
 from histovote.files import hash_file
 from histovote.model.card import CARD_FILE, Card, Graph, Member, write_card
 from histovote.model.members import Members, served_precisions
-from histovote.model.paths import check_inside
 from histovote.names import Precision
 from histovote.runtime.engine import Engine
 from histovote.runtime.graph_file import changed_file
+from histovote.safe_paths import check_inside
 
 TEST_TILES = 4
 

@@ -4,9 +4,9 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from histovote.model.paths import InnerPath
 from histovote.names import FUSION_RULES, FusionRule
 from histovote.records import Record
+from histovote.safe_paths import InnerPath
 
 
 class Calibration(Record):

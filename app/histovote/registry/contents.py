@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from histovote.errors import ModelError
-from histovote.model.paths import check_inside
-from histovote.registry.refs import is_windows_device
+from histovote.safe_paths import check_inside, is_windows_device
 
 ENCODERS_IN_VERSION = "encoders"
 

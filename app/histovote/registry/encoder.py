@@ -12,11 +12,11 @@ from histovote.arrays import Floats
 from histovote.errors import ModelError
 from histovote.files import hash_file
 from histovote.model.card import Encoder, Name, Sha256, digest_of
-from histovote.model.paths import InnerPath
 from histovote.names import Precision
 from histovote.records import Record
 from histovote.registry.contents import ENCODERS_IN_VERSION, plain_files, try_link
 from histovote.registry.disk import reading
+from histovote.safe_paths import InnerPath
 
 if TYPE_CHECKING:
     from histovote.runtime.graph_file import GraphFile

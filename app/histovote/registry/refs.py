@@ -3,13 +3,13 @@
 import re
 
 from histovote.errors import NotFoundError, UsageError
+from histovote.safe_paths import is_windows_device
 
 DEFAULT_ALIAS = "default"
 
 _NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,62}[A-Za-z0-9])?")
 _ALIAS = re.compile(r"[A-Za-z][A-Za-z0-9._-]{0,63}")
 _NUMBER = re.compile(r"[1-9][0-9]{0,8}")
-_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com[0-9]|lpt[0-9])(\..*)?", re.IGNORECASE)
 
 
 def is_name(text: str) -> bool:
@@ -19,10 +19,6 @@ def is_name(text: str) -> bool:
 
 def is_number(text: str) -> bool:
     return bool(_NUMBER.fullmatch(text))
-
-
-def is_windows_device(text: str) -> bool:
-    return bool(_WINDOWS_DEVICE.fullmatch(text))
 
 
 def check_name(name: str, kind: str = "a model") -> None:

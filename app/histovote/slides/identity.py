@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from histovote.records import Record
-from histovote.registry.refs import is_windows_device
+from histovote.safe_paths import file_name, printable
 from histovote.slides.readers.find import Scene
 
 _SAMPLE_BLOCKS = 128
@@ -68,23 +67,6 @@ def data_files(path: Path) -> list[Path]:
         beside = (each for each in path.parent.iterdir() if each.name.startswith(path.stem))
         return sorted(each for each in beside if each.suffix.lower() in (".jpg", ".ngr"))
     return []
-
-
-def printable(path: Path | str) -> str:
-    """A file's name need not be UTF-8, and what is written about it must be."""
-    return str(path).encode(errors="backslashreplace").decode()
-
-
-def file_name(text: str) -> str:
-    """A name that every file system takes, that isn't hidden, and that no spreadsheet reads as a formula."""
-    name = re.sub(r'[\x00-\x1f\x7f\\/:*?"<>|]|^[.=+@\s-]|[.\s]$', _escape, printable(text))
-    name = name.encode()[:180].decode(errors="ignore")
-    return f"_{name}" if not name or is_windows_device(name) else name
-
-
-def _escape(found: re.Match[str]) -> str:
-    """Not one mark for all, which would make one class of +ve and -ve."""
-    return f"%{ord(found[0]):02X}"
 
 
 def name_slides(scenes: Sequence[Scene], earlier: Mapping[str, SlideFile]) -> list[str]:

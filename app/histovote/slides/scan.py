@@ -25,7 +25,7 @@ from histovote.slides.errors import reading
 from histovote.slides.fading import restore_contrast
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs import folder
-from histovote.slides.outputs.areas import Areas, TileAnswers, add_up
+from histovote.slides.outputs.areas import Areas, TileAnswers, sum_areas
 from histovote.slides.outputs.class_map import draw_map
 from histovote.slides.outputs.summary import Geometry, Settings, Summary
 from histovote.slides.outputs.tile_files import write_tiles_csv, write_tiles_geojson
@@ -170,4 +170,4 @@ def _areas(
     for region in regions:
         chosen = inside(region, tile_centres)
         ink_mm2 = inside(region, ink_points).sum() * step**2 * scale.prod() * pixel_mm2
-        yield add_up(classes, answers[chosen], tile_mm2[chosen], float(ink_mm2))
+        yield sum_areas(classes, answers[chosen], tile_mm2[chosen], float(ink_mm2))

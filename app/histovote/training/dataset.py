@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Indices, Pixels, evenly
+from histovote.data.check import conflict_lines
 from histovote.data.labelled import LabelledTiles
-from histovote.data.summary import conflict_lines
 from histovote.data.tile_store import DiskArray, Rows, fingerprint, in_batches, read_each
 from histovote.errors import InputError, UsageError
-from histovote.evaluation.tile_summary import TileSummary, image_id, summarise_tiles
+from histovote.evaluation.tile_properties import TileProperties, image_id, tile_properties
 from histovote.imaging.decode import read_header, read_image
 from histovote.imaging.stain import StainTarget, fit_target
 from histovote.imaging.windows import to_tile
 from histovote.progress import Progress
-from histovote.training.settings import BaseRecipe
+from histovote.training.recipe import BaseRecipe
 
 MAX_TILE_SIZE = 256
 """Larger images are reduced to this, unless the recipe gives a tile size."""
@@ -31,7 +31,7 @@ _STAIN_SAMPLE = 256
 class Dataset:
     data: LabelledTiles
     tiles: DiskArray
-    summary: TileSummary
+    summary: TileProperties
     mpp: float | None
     fingerprint: str
     image_mpp: float | None = None
@@ -111,7 +111,7 @@ def store_at_scale(
 
     batches = read_each(data, read, progress=progress.step(READING, len(data)))
     tiles = DiskArray.write(folder / "tiles.npy", map(stacked, batches))
-    summary = summarise_tiles(in_batches(tiles), np.array(ids, np.uint64), progress.step(SEARCHING, len(data)))
+    summary = tile_properties(in_batches(tiles), np.array(ids, np.uint64), progress.step(SEARCHING, len(data)))
     for line in conflict_lines(data, summary.copies):
         progress.say(line)
     return Dataset(data, tiles, summary, mpp, fingerprint(data, tiles))

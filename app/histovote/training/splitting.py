@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from histovote.data.groups import numbered
+from histovote.data.grouping import group_numbers
 from histovote.data.splits.partition import Split, fold_tiles, split_tiles
 from histovote.training.dataset import Dataset
-from histovote.training.settings import BaseRecipe
+from histovote.training.recipe import BaseRecipe
 
 
 def make_splits(dataset: Dataset, recipe: BaseRecipe, folds: int | None = None) -> list[Split]:
@@ -29,7 +29,7 @@ def make_splits(dataset: Dataset, recipe: BaseRecipe, folds: int | None = None) 
     def with_validation(split: Split) -> Split:
         rest = np.union1d(split.train, split.validation)
         others = replace(data.subset(rest), parts=None)
-        shares: dict[str, Any] = {"validation": wanted.validation, "test": 0, "copies": numbered(copies[rest])}
+        shares: dict[str, Any] = {"validation": wanted.validation, "test": 0, "copies": group_numbers(copies[rest])}
         inner = split_tiles(others, tiles.view(rest), by_group=False, **shares, **shared)
         note = "Only the test part has slides or patients of its own. Validation tiles share them with training tiles."
         return Split(rest[inner.train], rest[inner.validation], split.test, (*split.notes, note))

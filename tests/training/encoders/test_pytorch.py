@@ -20,7 +20,7 @@ from histovote.registry import Registry
 from histovote.registry.encoder import lowest_cosine
 from histovote.runtime.cpu import CpuGraph
 from histovote_train.encoders.add import add_encoder
-from histovote_train.encoders.options import Options
+from histovote_train.encoders.options import EncoderOptions
 from histovote_train.encoders.presets import PRESETS, preset_for_folder
 from histovote_train.encoders.pytorch.timm_models import TimmNetwork
 from tests.synthetic import make_tile, make_tiles, write_dataset
@@ -192,7 +192,7 @@ def test_a_model_trained_on_an_added_transformer_has_evidence_maps(tmp_path):
 def refusal(tmp_path, source, **options):
     registry = Registry(tmp_path / "registry")
     with pytest.raises(HistovoteError) as caught:
-        add_encoder(registry, str(source), "added", Options(**options))
+        add_encoder(registry, str(source), "added", EncoderOptions(**options))
     assert "added" not in registry.encoders.names()
     return caught.value
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from histovote.errors import UsageError
-from histovote.heads.settings import HeadsRecipe, HeadsSplit
+from histovote.heads.recipe import HeadsRecipe, HeadsSplit
 from histovote.records import Record
 from histovote_train.config.settings import Augment, MemberSettings, Recipe
 

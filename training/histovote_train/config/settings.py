@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from histovote.records import Record
-from histovote.training.settings import BaseRecipe
+from histovote.training.recipe import BaseRecipe
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Colour = Literal["rgb", "standardised", "grey"]

@@ -21,9 +21,9 @@ from histovote.runtime.threads import cpu_budget
 from histovote_train.encoders import int8
 from histovote_train.encoders.conversion import Conversion
 from histovote_train.encoders.float16 import to_float16
-from histovote_train.encoders.graphs import FLOAT32_GRAPH, write_graph
 from histovote_train.encoders.onnx_file import convert_onnx
-from histovote_train.encoders.options import Options
+from histovote_train.encoders.options import EncoderOptions
+from histovote_train.encoders.weight_files import FLOAT32_GRAPH, write_graph
 
 MAX_ERROR = 0.01
 """How far the float32 graph's embedding may lie from the source's, as a share of its length: a cosine of 0.99995."""
@@ -36,13 +36,13 @@ _EXTRA_MODULES = ("huggingface_hub", "onnxscript", "skimage", "timm", "torch", "
 
 
 def add_encoder(
-    registry: Registry, source: str, name: str, options: Options | None = None, progress: Progress | None = None
+    registry: Registry, source: str, name: str, options: EncoderOptions | None = None, progress: Progress | None = None
 ) -> StoredEncoder:
     """Add an ONNX file, or a timm or Transformers model by its folder, its name on the hub or its preset's name."""
     registry.encoders.check_addable(name)
     convert = _converter(source)
 
-    chosen, step = options or Options(), (progress or Progress()).step
+    chosen, step = options or EncoderOptions(), (progress or Progress()).step
 
     def fill(folder: Path) -> EncoderRecord:
         step("Converting")
@@ -75,7 +75,7 @@ def add_encoder(
     return registry.encoders.add(name, fill)
 
 
-def _converter(source: str) -> Callable[[str, Path, Options], Conversion]:
+def _converter(source: str) -> Callable[[str, Path, EncoderOptions], Conversion]:
     if source.lower().endswith(".onnx"):
         return convert_onnx
     if not all(map(importlib.util.find_spec, _EXTRA_MODULES)):

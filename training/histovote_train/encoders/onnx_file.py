@@ -13,22 +13,28 @@ from histovote.arrays import Floats, Pixels
 from histovote.errors import HistovoteError, ModelError, UsageError
 from histovote.registry.disk import reading
 from histovote.registry.graphs import external_tensors, read_graph
-from histovote.registry.onnx_import.network import Network, describe_network, weights_file
+from histovote.registry.onnx_import.network import OnnxNetwork, describe_network, weights_file
 from histovote.registry.onnx_import.outputs import run_network
 from histovote.registry.onnx_import.wrap import GraphBuilder, wrap_outputs
 from histovote.registry.version import runtime_errors
 from histovote.runtime.cpu import CpuGraph
 from histovote_train.encoders.conversion import Conversion, count_prefix_tokens
-from histovote_train.encoders.graphs import FLOAT32_GRAPH, FLOAT32_WEIGHTS, append_weights, read_weights, write_graph
-from histovote_train.encoders.options import DEFAULT_SIZE, Options, Pooling
+from histovote_train.encoders.options import DEFAULT_SIZE, EncoderOptions, Pooling
 from histovote_train.encoders.presets import get_preset
 from histovote_train.encoders.tiles import check_tiles
+from histovote_train.encoders.weight_files import (
+    FLOAT32_GRAPH,
+    FLOAT32_WEIGHTS,
+    append_weights,
+    read_weights,
+    write_graph,
+)
 
 _SMALL = 128
 """Tensors of fewer values stay in the graph: the runtime needs shapes and indices there."""
 
 
-def convert_onnx(source: str, folder: Path, options: Options) -> Conversion:
+def convert_onnx(source: str, folder: Path, options: EncoderOptions) -> Conversion:
     path = Path(source).expanduser()
     try:
         return _convert(path, folder, options)
@@ -36,7 +42,7 @@ def convert_onnx(source: str, folder: Path, options: Options) -> Conversion:
         raise type(error)(error.code, f"Can't add {path}. {error.message}") from error
 
 
-def _convert(path: Path, folder: Path, options: Options) -> Conversion:
+def _convert(path: Path, folder: Path, options: EncoderOptions) -> Conversion:
     preset = get_preset(options.preset) if options.preset else None
     with reading("it"):
         model = read_graph(path)
@@ -103,7 +109,7 @@ def _pool(values: NDArray[Any], pooling: Pooling | None, channels_first: bool) -
 
 
 def _wrap(
-    network: Network, shapes: dict[str, tuple[int, ...]], pooling: Pooling | None, looped: bool
+    network: OnnxNetwork, shapes: dict[str, tuple[int, ...]], pooling: Pooling | None, looped: bool
 ) -> onnx.ModelProto:
     """`shapes` has the output that holds the embedding first."""
     model, add, rows = wrap_outputs(network, {name: math.prod(shape) for name, shape in shapes.items()}, looped=looped)

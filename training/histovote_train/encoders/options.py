@@ -13,7 +13,7 @@ Pooling = Literal["class", "mean", "class+mean"]
 
 
 @dataclass(frozen=True)
-class Options:
+class EncoderOptions:
     """Each of these replaces what the source or its preset says."""
 
     preset: str | None = None

@@ -14,7 +14,7 @@ from histovote.errors import ModelError
 from histovote.model.card import Graph, Member
 from histovote.names import Precision
 from histovote.runtime.cpu import CpuGraph, Outputs
-from histovote.training.gate import passes
+from histovote.training.precision_gate import passes
 from histovote_train.export.convert import convert, trace
 from histovote_train.export.draft import Draft
 from histovote_train.export.float16 import to_float16

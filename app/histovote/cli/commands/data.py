@@ -59,8 +59,8 @@ def check(
 ) -> None:
     """Show how DATA is read: its classes, slides or patients, copies and unreadable tiles."""
     with Progress({"Listing the tiles": 1}) as progress:
+        from histovote.data.check import copy_lines, count_lines
         from histovote.data.labelled import read_labelled
-        from histovote.data.summary import copy_lines, count_lines
         from histovote.data.tile_store import LISTED
 
         labelled = read_labelled(path, group_by, exclude=exclude, columns=columns, grades=grades)

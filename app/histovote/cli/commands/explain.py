@@ -90,7 +90,7 @@ def _places(files: Sequence[Path]) -> list[Path]:
 def _write_overlays(evidence: "Evidence", stem: Path, members: bool) -> None:
     from histovote.files import replacing
     from histovote.imaging.preview import png_bytes
-    from histovote.slides.identity import file_name
+    from histovote.safe_paths import file_name
 
     names = [name for name, values in evidence.members.items() if members and values is not None]
     # A class alone in the name would pass for the answer.

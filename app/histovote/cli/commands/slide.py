@@ -55,7 +55,7 @@ def slide(files: tuple[Path, ...], out: Path, ref: str, **settings: Any) -> None
     summary, and cohort.csv has a row for each. A rerun skips the slides that are finished.
     """
     from histovote.slides import scan_slides
-    from histovote.slides.outputs.cohort_tables import ANNOTATIONS, PATIENTS, SLIDES
+    from histovote.slides.cohort.tables import ANNOTATIONS, PATIENTS, SLIDES
 
     def report(result: "SlideResult") -> None:
         progress.say(click.format_filename(_describe(result)), err=result.status == "failed")
@@ -73,7 +73,7 @@ def slide(files: tuple[Path, ...], out: Path, ref: str, **settings: Any) -> None
 
 
 def _describe(result: "SlideResult") -> str:
-    from histovote.slides.outputs.cohort_tables import WRONG_MPP
+    from histovote.slides.cohort.tables import WRONG_MPP
 
     if (summary := result.summary) is None:
         return f"{result.path}{f', scene {result.scene}' if result.scene else ''}: {result.error}"

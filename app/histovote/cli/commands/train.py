@@ -79,11 +79,11 @@ def train(
         raise UsageError("bad_option", "--map matches the data's classes to those of the model given with --from.")
     with Progress({"Starting": 1}):
         from histovote.evaluation.report import summary_lines
-        from histovote.heads.adapt import AdaptSettings, adapt
-        from histovote.heads.settings import HeadsRecipe
+        from histovote.heads.adaptation.adapt import AdaptSettings, adapt
+        from histovote.heads.recipe import HeadsRecipe
         from histovote.heads.train import train_heads
         from histovote.registry import Registry
-        from histovote.training.pipeline import Job
+        from histovote.training.workflow import Job
         from histovote_train.config.recipe import load_recipe, load_settings
 
     given = {"epochs": epochs, "mpp": mpp, "encoders": list(encoders)}

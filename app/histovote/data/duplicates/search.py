@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from histovote.arrays import Floats, Indices, Pixels
 from histovote.data.duplicates import descriptor
-from histovote.data.groups import components
+from histovote.data.grouping import components
 from histovote.data.tile_store import DiskArray, Rows, in_batches
 from histovote.files import writing
 from histovote.runtime.threads import spread

@@ -8,7 +8,7 @@ import numpy as np
 
 from histovote.arrays import Indices
 from histovote.data.duplicates.search import find_copies
-from histovote.data.groups import gather, join, numbered
+from histovote.data.grouping import group_members, group_numbers, merge_groups
 from histovote.data.labelled import LabelledTiles
 from histovote.data.splits.stratify import Unit, stratify
 from histovote.data.tile_store import Rows
@@ -118,15 +118,17 @@ def _find_units(
             if len(copied)
             else "The leak guard found no copies among the tiles."
         )
-        if conflicts := sum(len(set(data.labels[each].tolist())) > 1 for each in gather(owners) if len(each) > 1):
+        if conflicts := sum(
+            len(set(data.labels[each].tolist())) > 1 for each in group_members(owners) if len(each) > 1
+        ):
             notes.append(f"Sets of copies whose tiles have different labels: {conflicts:,}.")
     else:
         notes.append("The leak guard was off: copies of a tile may be on both sides of the split.")
     if data.groups and by_group:
-        owners = join(owners, numbered(data.groups))
+        owners = merge_groups(owners, group_numbers(data.groups))
     elif data.groups:
         notes.append("The split is by tile: the tiles of one slide or patient may be on both sides of it.")
-    return [_unit(data, indices) for indices in gather(owners)], notes
+    return [_unit(data, indices) for indices in group_members(owners)], notes
 
 
 def _unit(data: LabelledTiles, indices: list[int]) -> Unit:

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from histovote.arrays import Flags
-from histovote.data.groups import numbered
+from histovote.data.grouping import group_numbers
 from histovote.evaluation.cases import CaseMetrics, case_metrics
 from histovote.evaluation.intervals import Bootstrap, Estimate
 from histovote.evaluation.metrics import Metrics, compute_metrics
@@ -25,7 +25,7 @@ _WORST = 24
 _MOST_GROUPS = 40
 
 
-class Served(Record):
+class ServedMetrics(Record):
     """What a user of the service would have got."""
 
     strict_accuracy: Estimate
@@ -76,7 +76,7 @@ class Report(Record):
     colour_fit: Literal["training", "cross-validated"]
     caveats: list[str]
     notes: list[str]
-    served: Served
+    served: ServedMetrics
     metrics: dict[str, Metrics]
     """By predictor: `model`, `rule:NAME`, `member:NAME`, `baseline:NAME` and `colour`."""
     unseen: Subset | None
@@ -110,7 +110,7 @@ def compute_report(
     predictions: Predictions, title: str, history: History, notes: Sequence[str], private: bool
 ) -> Report:
     """If `private`, no tile or group is named."""
-    firsts = np.unique(numbered(predictions.paths), return_index=True)[1]
+    firsts = np.unique(group_numbers(predictions.paths), return_index=True)[1]
     bootstrap = Bootstrap(predictions.units(), len(predictions) / len(firsts))
     metrics = {
         name: compute_metrics(
@@ -120,7 +120,7 @@ def compute_report(
     }
     class_groups = None
     if predictions.groups:
-        groups = numbered(predictions.groups)
+        groups = group_numbers(predictions.groups)
         class_groups = {
             name: len(set(groups[predictions.truth == n].tolist())) for n, name in enumerate(predictions.classes)
         }
@@ -157,10 +157,10 @@ def compute_report(
     ).with_card(predictions.card)
 
 
-def _served(predictions: Predictions, bootstrap: Bootstrap) -> Served:
+def _served(predictions: Predictions, bootstrap: Bootstrap) -> ServedMetrics:
     right = predictions.of(MODEL)[1] == predictions.truth
     sizes = predictions.plausible.sum(axis=1)
-    return Served(
+    return ServedMetrics(
         strict_accuracy=bootstrap.share(right & np.isin(predictions.verdicts, ["confident", "uncertain"])),
         coverage=bootstrap.share(predictions.plausible[np.arange(len(predictions)), predictions.truth], sizes > 0),
         confident_accuracy=bootstrap.share(right, predictions.verdicts == "confident"),

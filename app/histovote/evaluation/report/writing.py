@@ -8,8 +8,8 @@ from typing import Any
 from histovote.evaluation.correctness import CORRECTNESS_FILE, Correctness
 from histovote.evaluation.predictions import MODEL, Predictions
 from histovote.evaluation.report.contents import History, Report, compute_report
+from histovote.evaluation.report.main_figures import summarise
 from histovote.evaluation.report.page import render_page
-from histovote.evaluation.report.summary import summarise
 from histovote.evaluation.report.tables import confusion_rows, csv_bytes, metric_rows, prediction_rows
 from histovote.files import flush, replacing, writing
 from histovote.spreadsheet import write_csv

@@ -5,7 +5,7 @@ import numpy as np
 from histovote.errors import InputError
 from histovote.imaging import errors
 from histovote.imaging.picture import MIN_SIDE, Header, check_size
-from histovote.imaging.samples import Samples, to_rgb
+from histovote.imaging.to_rgb import Samples, to_rgb
 
 
 def read_header(array: Samples, max_pixels: int) -> Header:

@@ -16,7 +16,7 @@ from histovote.errors import InputError
 from histovote.imaging import errors
 from histovote.imaging.formats import pillow, png
 from histovote.imaging.picture import Header, check_bytes, check_size
-from histovote.imaging.samples import to_rgb
+from histovote.imaging.to_rgb import to_rgb
 
 MAX_SCANS = 100
 """Of a progressive JPEG. Encoders write about ten, and each costs a pass over the whole image."""

@@ -10,7 +10,7 @@ from histovote.imaging import errors
 from histovote.imaging.formats.tiff_metadata import read_metadata
 from histovote.imaging.picture import Header, check_size
 from histovote.imaging.resolution import Scale, density_mpp
-from histovote.imaging.samples import Alpha, to_rgb
+from histovote.imaging.to_rgb import Alpha, to_rgb
 
 _Tag = ExifTags.Base
 _ALPHA: dict[str, Alpha] = {"RGB": "none", "RGBX": "none", "CMYK": "none", "RGBA": "straight", "RGBa": "premultiplied"}

@@ -7,7 +7,7 @@ import imagecodecs
 import numpy as np
 from PIL import ImageFile, PngImagePlugin
 
-from histovote.imaging.samples import Samples
+from histovote.imaging.to_rgb import Samples
 
 SMALL_PIXELS = 2**19
 """Up to this size, the copies that `_uncompressed` makes take little memory."""

@@ -12,7 +12,7 @@ from histovote.imaging import errors
 from histovote.imaging.formats import tiff_pages
 from histovote.imaging.formats.tiff_metadata import Channel, Metadata, read_metadata, rgb_order
 from histovote.imaging.picture import Header, check_bytes, check_size
-from histovote.imaging.samples import to_rgb
+from histovote.imaging.to_rgb import to_rgb
 
 MAX_PAGES = 64
 """More than any pyramid has, with its thumbnail, label and masks."""

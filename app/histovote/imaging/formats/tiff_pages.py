@@ -15,7 +15,7 @@ from histovote.imaging.formats import pillow
 from histovote.imaging.formats.common import PARSERS
 from histovote.imaging.orientation import is_transposed, upright
 from histovote.imaging.picture import MAX_PIXELS, check_bytes
-from histovote.imaging.samples import Alpha, Samples, to_rgb
+from histovote.imaging.to_rgb import Alpha, Samples, to_rgb
 
 _BYTE_CODECS = {
     *(COMPRESSION.NONE, COMPRESSION.PACKBITS, COMPRESSION.LZW, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE),

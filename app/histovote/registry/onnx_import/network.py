@@ -8,7 +8,7 @@ import onnx
 from histovote.errors import ModelError, UsageError
 from histovote.registry.disk import reading
 from histovote.registry.graphs import external_tensors, read_graph
-from histovote.registry.onnx_import.settings import PREPROCESSING, Preprocessing, Settings
+from histovote.registry.onnx_import.settings import PREPROCESSING, ImportSettings, Preprocessing
 
 MAX_BYTES = 2_000_000_000
 """The graph with its weights. Protocol buffers end at 2 GiB."""
@@ -18,7 +18,7 @@ _PIXEL_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorPro
 
 
 @dataclass(frozen=True)
-class Network:
+class OnnxNetwork:
     """An imported graph, and how to feed it."""
 
     model: onnx.ModelProto
@@ -30,14 +30,14 @@ class Network:
     preprocessing: Preprocessing
 
 
-def load_network(path: Path, settings: Settings) -> Network:
+def load_network(path: Path, settings: ImportSettings) -> OnnxNetwork:
     with reading(str(path)):
         return describe_network(_load_with_weights(path), settings.tile_size, settings.preprocessing)
 
 
 def describe_network(
     model: onnx.ModelProto, tile_size: int | None, preprocessing: Preprocessing | None, usual_size: int | None = None
-) -> Network:
+) -> OnnxNetwork:
     """`usual_size` is for a graph that takes images of any size, if no `tile_size` is asked for."""
     if any(map(_is_training, model.graph.node)):
         raise ModelError("bad_graph", "It was exported in training mode. Export it again, in PyTorch after .eval().")
@@ -54,7 +54,7 @@ def describe_network(
     if (shape[0] or 1) > MAX_BATCH:
         raise ModelError("bad_graph", f"Its batch size is fixed at {shape[0]:,}. The limit is {MAX_BATCH:,}.")
     channels_first = shape[1] == 3
-    return Network(
+    return OnnxNetwork(
         model=model,
         input=inputs[0],
         channels_first=channels_first,

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from histovote.arrays import Floats, Pixels
 from histovote.errors import ModelError, UsageError
-from histovote.registry.onnx_import.network import Network
-from histovote.registry.onnx_import.settings import ScoreKind, Settings
+from histovote.registry.onnx_import.network import OnnxNetwork
+from histovote.registry.onnx_import.settings import ImportSettings, ScoreKind
 from histovote.registry.version import runtime_errors
 from histovote.runtime.cpu import CpuGraph
 
@@ -31,7 +31,7 @@ class ClassScores:
     feature_count: int = 0
 
 
-def find_scores(network: Network, tiles: Pixels, settings: Settings) -> ClassScores:
+def find_scores(network: OnnxNetwork, tiles: Pixels, settings: ImportSettings) -> ClassScores:
     """Run the graph as its makers would, and find its class scores and features."""
     graph = network.model.graph
     inner = {value.name: _last_layer_input(graph, value.name) for value in graph.output}
@@ -43,7 +43,7 @@ def find_scores(network: Network, tiles: Pixels, settings: Settings) -> ClassSco
     return ClassScores(output, kind, scores.astype(np.float32), features, found[features].shape[1])
 
 
-def _run(network: Network, tiles: Pixels, inner: set[str]) -> dict[str, NDArray[Any]]:
+def _run(network: OnnxNetwork, tiles: Pixels, inner: set[str]) -> dict[str, NDArray[Any]]:
     """Each output as a row of floats for each tile, and the tensors `inner` too."""
     outputs = network.model.graph.output
     declared = len(outputs)
@@ -54,7 +54,7 @@ def _run(network: Network, tiles: Pixels, inner: set[str]) -> dict[str, NDArray[
     return {name: values.reshape(len(tiles), -1) for name, values in found.items()}
 
 
-def run_network(network: Network, graph: CpuGraph, tiles: Pixels) -> dict[str, NDArray[Any]]:
+def run_network(network: OnnxNetwork, graph: CpuGraph, tiles: Pixels) -> dict[str, NDArray[Any]]:
     """Each output of the network's `graph` that has floats for each tile. The preprocessing is done outside it."""
     pixels = network.preprocessing.apply(tiles)
     pixels = pixels.transpose(0, 3, 1, 2) if network.channels_first else pixels
@@ -70,7 +70,7 @@ def run_network(network: Network, graph: CpuGraph, tiles: Pixels) -> dict[str, N
     return {name: np.concatenate(found)[: len(tiles)] for name, found in parts.items()}
 
 
-def _pick_output(outputs: dict[str, NDArray[Any]], settings: Settings) -> tuple[str, NDArray[Any]]:
+def _pick_output(outputs: dict[str, NDArray[Any]], settings: ImportSettings) -> tuple[str, NDArray[Any]]:
     widths = {name: values.shape[1] for name, values in outputs.items()}
     count = len(settings.classes)
     fitting = [name for name, width in widths.items() if width == count or (width, count) == (1, 2)]

@@ -16,14 +16,14 @@ from histovote.model.fusion import softmax
 from histovote.model.integrity import seal, self_test_tiles
 from histovote.registry.onnx_import.network import load_network
 from histovote.registry.onnx_import.outputs import ClassScores, find_scores
-from histovote.registry.onnx_import.settings import Settings
+from histovote.registry.onnx_import.settings import ImportSettings
 from histovote.registry.onnx_import.wrap import wrap
 from histovote.registry.registry import Registry
 from histovote.registry.version import Version, runtime_errors
 from histovote.runtime.cpu import CpuGraph
 
 
-def import_onnx(registry: Registry, paths: Sequence[Path], name: str, settings: Settings) -> Version:
+def import_onnx(registry: Registry, paths: Sequence[Path], name: str, settings: ImportSettings) -> Version:
     """Wrap each file, prove that it still answers as it did, and publish them as one model."""
     stems = [path.stem for path in paths]
     names = stems if len(set(stems)) == len(stems) else [f"{stem}-{n}" for n, stem in enumerate(stems, 1)]
@@ -55,7 +55,7 @@ def import_onnx(registry: Registry, paths: Sequence[Path], name: str, settings: 
     return registry.add(name, fill)
 
 
-def _write_member(path: Path, target: Path, settings: Settings) -> dict[str, Any]:
+def _write_member(path: Path, target: Path, settings: ImportSettings) -> dict[str, Any]:
     """Write the wrapped graph, and return what the card should remember of it."""
     network = load_network(path, settings)
     tiles = self_test_tiles(network.tile_size)

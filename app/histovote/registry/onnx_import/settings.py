@@ -47,7 +47,7 @@ PREPROCESSING = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class ImportSettings:
     classes: tuple[str, ...]
     """In the order of the network's outputs."""
     preprocessing: Preprocessing | None = None

@@ -9,7 +9,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from histovote.errors import ModelError
 from histovote.registry.graphs import submessages
-from histovote.registry.onnx_import.network import Network
+from histovote.registry.onnx_import.network import OnnxNetwork
 from histovote.registry.onnx_import.outputs import ClassScores
 
 _INNER = "foreign/"
@@ -34,7 +34,7 @@ class GraphBuilder:
         return self("Constant", value=numpy_helper.from_array(array.astype("f4" if array.dtype.kind == "f" else "i8")))
 
 
-def wrap(network: Network, original: ClassScores, *, looped: bool) -> onnx.ModelProto:
+def wrap(network: OnnxNetwork, original: ClassScores, *, looped: bool) -> onnx.ModelProto:
     """A member's graph."""
     wanted = {original.output: original.scores.shape[1]}
     if original.features:
@@ -49,7 +49,7 @@ def wrap(network: Network, original: ClassScores, *, looped: bool) -> onnx.Model
 
 
 def wrap_outputs(
-    network: Network, wanted: dict[str, int], *, looped: bool
+    network: OnnxNetwork, wanted: dict[str, int], *, looped: bool
 ) -> tuple[onnx.ModelProto, GraphBuilder, list[str]]:
     """A graph with no outputs yet, from `tiles` to each of the network's `wanted` tensors as `[N,width]`.
 
@@ -87,7 +87,7 @@ def _renamed(original: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _run_once(
-    add: GraphBuilder, tiles: str, network: Network, inner: list[onnx.NodeProto], wanted: dict[str, int]
+    add: GraphBuilder, tiles: str, network: OnnxNetwork, inner: list[onnx.NodeProto], wanted: dict[str, int]
 ) -> list[str]:
     steps = network.preprocessing
     pixels = add("Transpose", tiles, perm=[0, 3, 1, 2]) if network.channels_first else tiles
@@ -104,7 +104,7 @@ def _run_once(
     return [add("Reshape", add("Cast", _INNER + name, to=TensorProto.FLOAT), [-1, n]) for name, n in wanted.items()]
 
 
-def _loop(add: GraphBuilder, network: Network, inner: list[onnx.NodeProto], wanted: dict[str, int]) -> list[str]:
+def _loop(add: GraphBuilder, network: OnnxNetwork, inner: list[onnx.NodeProto], wanted: dict[str, int]) -> list[str]:
     """Fill up the last batch with copies of the first tile, scan over the batches, and drop the copies' answers."""
     batch, size = network.batch or 1, network.tile_size
     body = onnx.GraphProto(name="batch")

@@ -14,6 +14,7 @@ from histovote.errors import HistovoteError, UsageError
 from histovote.files import writing
 from histovote.model.model import Model
 from histovote.model.results import Identity
+from histovote.safe_paths import printable
 from histovote.service.errors import Cause
 from histovote.service.jobs.corrections.labels import Labels
 from histovote.service.jobs.corrections.rounds import INTERRUPTED, Round, Rounds
@@ -26,7 +27,6 @@ from histovote.service.models.registry import ref_of
 from histovote.service.monitoring.logs import log, traceback_fields
 from histovote.service.process.allocator import release_free_memory
 from histovote.service.settings import Settings
-from histovote.slides.identity import printable
 
 _POLL_SECONDS = 0.05
 _RECHECK_SECONDS = 30

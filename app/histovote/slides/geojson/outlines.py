@@ -57,7 +57,7 @@ def cross_too_often(shapes: Sequence[shapely.Geometry]) -> bool:
         first, second = pairs[:, start : start + 4096]
         crossed = _straddles(runs[first], runs[second]) & _straddles(runs[second], runs[first]).swapaxes(1, 2)
         # A run that is paired with itself shows each crossing twice.
-        crossings += np.count_nonzero(crossed) - np.count_nonzero(crossed[first == second]) // 2
+        crossings += int(np.count_nonzero(crossed) - np.count_nonzero(crossed[first == second]) // 2)
         if crossings > MAX_CROSSINGS:
             return True
     return False

@@ -83,7 +83,7 @@ class Areas(Record):
     uncertain: list[UncertainArea] | None = None
 
 
-def add_up(classes: Sequence[str], answers: TileAnswers, tile_mm2: NDArray[np.float64], ink_mm2: float) -> Areas:
+def sum_areas(classes: Sequence[str], answers: TileAnswers, tile_mm2: NDArray[np.float64], ink_mm2: float) -> Areas:
     labels, uncertain = answers.labels, answers.uncertain
 
     def area(chosen: Flags) -> float:

@@ -7,10 +7,10 @@ from histovote.arrays import Indices
 from histovote.colours import OPACITY, REJECTED, Colour, class_colours
 from histovote.imaging.resample import resize
 from histovote.slides.outputs.areas import Areas, TileAnswers
-from histovote.slides.outputs.legend import draw_legend, draw_locator, draw_scale, stripes
-from histovote.slides.outputs.text import FAINT, RULE, write
+from histovote.slides.outputs.map_legend import draw_legend, draw_locator, draw_scale, stripes
+from histovote.slides.outputs.map_text import FAINT, RULE, draw_text
+from histovote.slides.readers.pyramid import Box
 from histovote.slides.readers.slide import Slide
-from histovote.slides.readers.sources import Box
 from histovote.slides.tiling import Tiling, without_overlap
 from histovote.slides.tissue import Tissue
 
@@ -38,8 +38,8 @@ def draw_map(tiling: Tiling, answers: TileAnswers, areas: Areas, title: str, mod
     page.paste(legend, (right + _GAP, _HEAD))
     page.paste(locator, (right + _GAP, _HEAD + legend.height))
     draw = ImageDraw.Draw(page)
-    write(draw, (_GAP, 44), title, 30, width=page.width - 2 * _GAP)
-    write(draw, (_GAP, 76), f"{model}. For research, not diagnosis.", ink=FAINT)
+    draw_text(draw, (_GAP, 44), title, 30, width=page.width - 2 * _GAP)
+    draw_text(draw, (_GAP, 76), f"{model}. For research, not diagnosis.", ink=FAINT)
     draw_scale(draw, (_GAP, bottom + 14), frame[2] * slide.mpp[0] / plain.width)
     return page
 

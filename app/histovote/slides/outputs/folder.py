@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from histovote.errors import HistovoteError, InputError
 from histovote.files import hash_file, move_durably, replacing, writing
 from histovote.records import Record
-from histovote.slides.outputs.summary import Failure, Summary
+from histovote.slides.outputs.summary import SlideFailure, Summary
 
 CSV, GEOJSON, MAP, SUMMARY, ERROR = ".tiles.csv", ".tiles.geojson", ".map.png", ".summary.json", ".error.json"
 
@@ -87,7 +87,7 @@ def publish(out: Path, name: str, summary: Summary, draft: Path | None = None) -
         (out / (name + ERROR)).unlink(missing_ok=True)
 
 
-def record_failure(out: Path, name: str, failure: Failure) -> None:
+def record_failure(out: Path, name: str, failure: SlideFailure) -> None:
     with locked(out):
         write_record(out / (name + ERROR), failure)
 

@@ -49,7 +49,7 @@ class Summary(Areas):
     """Each file's SHA-256."""
 
 
-class Failure(Record):
+class SlideFailure(Record):
     """`NAME.error.json`. It is there for as long as the last try at the slide is one that failed."""
 
     slide: SlideFile

@@ -17,7 +17,7 @@ from histovote.slides.readers.vendor_formats import open_with_openslide
 
 SLIDE_SUFFIXES = SCANNER_SUFFIXES | {".tif", ".tiff", ".btf", ".tf8", ".tf2", ".avs", ".qptiff", ".dicom"}
 
-Place = str | os.PathLike[str]
+StrPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def stem(path: Path) -> str:
     return path.name if path.suffix[1:].isdecimal() else re.sub(r"\.ome$", "", path.stem, flags=re.IGNORECASE)
 
 
-def find_slides(places: Place | Iterable[Place]) -> list[Path]:
+def find_slides(places: StrPath | Iterable[StrPath]) -> list[Path]:
     """The slides that were named or lie in the named folders, each once, by absolute path."""
     found: dict[object, Path] = {}
     for place in [places] if isinstance(places, str | os.PathLike) else places:

@@ -12,12 +12,12 @@ from histovote.imaging.decode import MAX_PIXELS, read_image
 from histovote.imaging.resample import MAX_MPP, MIN_MPP
 from histovote.imaging.windows import MAX_ENLARGEMENT
 from histovote.slides.errors import corrupt, reading, unclear_layout
-from histovote.slides.readers.levels import check_levels, detailed_windows
+from histovote.slides.readers.level_check import check_levels, detailed_windows
+from histovote.slides.readers.pyramid import Pyramid, StatedMpp, pixel_level
 from histovote.slides.readers.slide import Slide
-from histovote.slides.readers.sources import Source, StatedMpp, pixel_level
 from histovote.slides.readers.tiff import TiffReader, is_jpeg, is_streamable, stored_bounds
-from histovote.slides.readers.tiff_scenes import check_brightfield, list_scenes, pyramid
-from histovote.slides.readers.vendor_formats import open_with_openslide, openslide_source
+from histovote.slides.readers.tiff_scenes import check_brightfield, list_scenes, scene_levels
+from histovote.slides.readers.vendor_formats import open_with_openslide, openslide_pyramid
 
 SCANNER_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".dcm", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi"})
 
@@ -91,16 +91,16 @@ def _detect(path: Path) -> str | None:
     return vendor or ("tiff" if is_tiff else None)
 
 
-def _open_source(path: Path, scene: int | None, mpp: float | None, opened: ExitStack) -> Source:
+def _open_source(path: Path, scene: int | None, mpp: float | None, opened: ExitStack) -> Pyramid:
     kind = _detect(path)
     if kind in ("tiff", "generic-tiff", "aperio") and (source := _open_tiff(path, kind, scene, opened)):
         return source
     if kind in (None, "tiff", "generic-tiff"):
         return _open_plain(path, mpp)
-    return openslide_source(opened.enter_context(open_with_openslide(path)))
+    return openslide_pyramid(opened.enter_context(open_with_openslide(path)))
 
 
-def _open_tiff(path: Path, kind: str, number: int | None, opened: ExitStack) -> Source | None:
+def _open_tiff(path: Path, kind: str, number: int | None, opened: ExitStack) -> Pyramid | None:
     """None leaves an Aperio slide to OpenSlide, and any other file to the decoder, which explains what it refuses."""
     tiff = opened.enter_context(tifffile.TiffFile(path))
     scenes = list_scenes(tiff)
@@ -109,7 +109,7 @@ def _open_tiff(path: Path, kind: str, number: int | None, opened: ExitStack) -> 
     if not scenes:
         return None
     scene = scenes[(number or 1) - 1]
-    page, images = scene.page, pyramid(scene)
+    page, images = scene.page, scene_levels(scene)
     # Aperio's JPEG 2000 and its missing tiles have meanings of their own.
     if kind == "aperio" and not all(is_jpeg(each) and all(each.databytecounts) for each, *_ in images):
         return None
@@ -120,7 +120,7 @@ def _open_tiff(path: Path, kind: str, number: int | None, opened: ExitStack) -> 
             check_brightfield(levels[-1])
         # QuPath reads an OME-TIFF with Bio-Formats, which crops nothing.
         cropped = kind == "generic-tiff" and page.index == 0 and not tiff.is_ome
-        return Source(levels, scene.mpp, stored_bounds(page) if cropped else None)
+        return Pyramid(levels, scene.mpp, stored_bounds(page) if cropped else None)
     if any(other.shape[:2] != page.shape[:2] and other.size > page.size for other in tiff.pages):
         raise unclear_layout("The scan is not 8-bit colour, and the file holds a larger image beside it")
     if (
@@ -130,12 +130,12 @@ def _open_tiff(path: Path, kind: str, number: int | None, opened: ExitStack) -> 
         and page.samplesperpixel >= 3
         and scene.area > MAX_PIXELS
     ):
-        source = openslide_source(opened.enter_context(open_with_openslide(path)))
-        return Source(source.levels, scene.mpp, source.bounds)
+        source = openslide_pyramid(opened.enter_context(open_with_openslide(path)))
+        return Pyramid(source.levels, scene.mpp, source.bounds)
     return None
 
 
-def _open_plain(path: Path, mpp: float | None) -> Source:
+def _open_plain(path: Path, mpp: float | None) -> Pyramid:
     try:
         picture = read_image(path, MAX_PLAIN_PIXELS, mpp)
     except InputError as error:
@@ -146,4 +146,4 @@ def _open_plain(path: Path, mpp: float | None) -> Source:
             f"An image of this kind is decoded whole, and this one is over the limit of {MAX_PLAIN_PIXELS // 10**6} "
             "megapixels. A tiled 8-bit RGB TIFF has no limit: export it as one, as QuPath can.",
         ) from error
-    return Source([pixel_level(picture.pixels, 1.0)], (picture.mpp, picture.mpp) if picture.mpp else None)
+    return Pyramid([pixel_level(picture.pixels, 1.0)], (picture.mpp, picture.mpp) if picture.mpp else None)

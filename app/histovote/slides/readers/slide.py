@@ -11,7 +11,7 @@ from histovote.imaging.resample import resize
 from histovote.imaging.windows import SAME_SCALE, field_side
 from histovote.runtime.threads import spread
 from histovote.slides.errors import reading
-from histovote.slides.readers.sources import Box, Level
+from histovote.slides.readers.pyramid import Box, Level
 
 _RUN = 16
 _BLOCK = (4096, 512)

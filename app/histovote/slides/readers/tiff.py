@@ -20,7 +20,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, SAMPLE
 
 from histovote.arrays import Pixels
 from histovote.imaging.profiles import find_transform
-from histovote.slides.readers.sources import CACHE_BYTES, Box, Level, on_white
+from histovote.slides.readers.pyramid import CACHE_BYTES, Box, Level, on_white
 
 Planes = Sequence[TiffPage]
 """One image: a colour page, or three grey pages for red, green and blue."""

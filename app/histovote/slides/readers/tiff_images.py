@@ -11,7 +11,7 @@ from tifffile import TiffPage
 from histovote.errors import InputError
 from histovote.imaging.formats.tiff_metadata import read_metadata, rgb_order
 from histovote.slides.errors import unclear_layout
-from histovote.slides.readers.sources import StatedMpp
+from histovote.slides.readers.pyramid import StatedMpp
 from histovote.slides.readers.tiff import Planes
 
 MAX_PAGES = 4096

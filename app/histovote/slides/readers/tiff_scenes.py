@@ -10,8 +10,8 @@ import tifffile
 from histovote.imaging import errors
 from histovote.imaging.formats.tiff import DARK_FIELD
 from histovote.slides.errors import unclear_layout
-from histovote.slides.readers.levels import detailed_windows, matching_ratio
-from histovote.slides.readers.sources import Level
+from histovote.slides.readers.level_check import detailed_windows, matching_ratio
+from histovote.slides.readers.pyramid import Level
 from histovote.slides.readers.tiff import Planes, TiffReader, is_streamable
 from histovote.slides.readers.tiff_images import TiffImage, list_images
 
@@ -97,7 +97,7 @@ def _may_be_level(parent: TiffImage, planes: Planes) -> bool:
     return smaller and (page.is_tiled or _has_shape_of(parent, planes))
 
 
-def pyramid(scene: TiffImage) -> list[Planes]:
+def scene_levels(scene: TiffImage) -> list[Planes]:
     """A scene and its reduced copies, finest first."""
     usable = [
         planes

@@ -7,7 +7,7 @@ from pathlib import Path
 import openslide
 
 from histovote.arrays import Pixels
-from histovote.slides.readers.sources import CACHE_BYTES, Box, Level, Source, on_white
+from histovote.slides.readers.pyramid import CACHE_BYTES, Box, Level, Pyramid, on_white
 
 
 def open_with_openslide(path: Path) -> openslide.OpenSlide:
@@ -19,7 +19,7 @@ def open_with_openslide(path: Path) -> openslide.OpenSlide:
     return openslide.OpenSlide(path)
 
 
-def openslide_source(slide: openslide.OpenSlide) -> Source:
+def openslide_pyramid(slide: openslide.OpenSlide) -> Pyramid:
     slide.set_cache(openslide.OpenSlideCache(CACHE_BYTES))
     properties = dict(slide.properties)
     stated = [float(properties[name]) for name in ("openslide.mpp-x", "openslide.mpp-y") if name in properties]
@@ -30,7 +30,7 @@ def openslide_source(slide: openslide.OpenSlide) -> Source:
         x, y, width, height = (int(properties[name]) for name in names)
         bounds = (x, y, width, height)
     levels = [_level(slide, number) for number in range(slide.level_count)]
-    return Source(levels, (stated[0], stated[-1]) if stated else None, bounds)
+    return Pyramid(levels, (stated[0], stated[-1]) if stated else None, bounds)
 
 
 def _level(slide: openslide.OpenSlide, number: int) -> Level:

@@ -8,7 +8,7 @@ import numpy as np
 import shapely
 
 from histovote.data.class_names import tidy
-from histovote.slides.identity import file_name
+from histovote.safe_paths import file_name
 
 SAME_PLACE = 0.5
 """Tiles that share more than this of their area stand for one place. A scan's last row and column share up to half."""

@@ -16,13 +16,13 @@ from histovote.imaging.resolution import INCH
 from histovote.runtime.threads import spread
 from histovote.slides.annotations import annotation_files, check_on_slide, read_annotations
 from histovote.slides.outputs.folder import drafting
-from histovote.slides.readers.find import Place, Scene, find_scenes, find_slides
+from histovote.slides.readers.find import Scene, StrPath, find_scenes, find_slides
 from histovote.slides.readers.open import open_slide
 from histovote.slides.readers.slide import Slide
 from histovote.slides.tissue import find_tissue
 from histovote.slides.training_tiles import training_set
 from histovote.slides.training_tiles.corrections import Tile
-from histovote.slides.training_tiles.layout import choose_tiles
+from histovote.slides.training_tiles.placement import choose_tiles
 
 _A = TypeVar("_A")
 _B = TypeVar("_B")
@@ -41,9 +41,9 @@ class CutResult:
 
 
 def cut_tiles(
-    slides: Place | Iterable[Place],
-    annotations: Place,
-    out: Place,
+    slides: StrPath | Iterable[StrPath],
+    annotations: StrPath,
+    out: StrPath,
     *,
     tile_size: int,
     tile_mpp: float,

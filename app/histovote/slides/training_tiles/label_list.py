@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from histovote.data.tables import Table, read_table
-from histovote.data.tile_table import HEADINGS
+from histovote.data.csv_reader import Table, read_table
+from histovote.data.tile_csv import HEADINGS
 from histovote.errors import HistovoteError, InputError
 
 LABELS = "labels.csv"

@@ -14,12 +14,12 @@ from histovote.registry.graphs import read_graph, submessages
 from histovote.registry.onnx_import.settings import Preprocessing
 from histovote.runtime.threads import cpu_budget
 from histovote_train.encoders.conversion import Conversion
-from histovote_train.encoders.graphs import FLOAT32_GRAPH, FLOAT32_WEIGHTS, write_graph
-from histovote_train.encoders.options import DEFAULT_SIZE, Options
+from histovote_train.encoders.options import DEFAULT_SIZE, EncoderOptions
 from histovote_train.encoders.presets import PRESETS
-from histovote_train.encoders.pytorch.network import Features, Network
-from histovote_train.encoders.pytorch.sources import Source, find_source
+from histovote_train.encoders.pytorch.network import Features, TorchNetwork
+from histovote_train.encoders.pytorch.sources import ModelFiles, find_source
 from histovote_train.encoders.tiles import check_tiles
+from histovote_train.encoders.weight_files import FLOAT32_GRAPH, FLOAT32_WEIGHTS, write_graph
 
 OPSET = 20
 
@@ -27,7 +27,7 @@ OPSET = 20
 class _Encoder(torch.nn.Module):
     """A network with the input and the outputs of every encoder."""
 
-    def __init__(self, network: Network, steps: Preprocessing) -> None:
+    def __init__(self, network: TorchNetwork, steps: Preprocessing) -> None:
         super().__init__()
         self.network, self.bgr = network, steps.bgr
         mean, std = torch.tensor(steps.mean).view(3, 1, 1), torch.tensor(steps.std).view(3, 1, 1)
@@ -59,7 +59,7 @@ def _join_maps(features: Features) -> torch.Tensor:
     return torch.cat(parts, 3)
 
 
-def convert_pytorch(text: str, folder: Path, options: Options) -> Conversion:
+def convert_pytorch(text: str, folder: Path, options: EncoderOptions) -> Conversion:
     tiles = check_tiles(options.input_size or DEFAULT_SIZE, options.tiles, with_tissue=True)
     source = find_source(text, options)
     torch.set_num_threads(cpu_budget())
@@ -84,7 +84,7 @@ def convert_pytorch(text: str, folder: Path, options: Options) -> Conversion:
     return Conversion(source.name, description, source.licence(), tiles, embeddings)
 
 
-def _load(source: Source, size: int, options: Options) -> tuple[Network, Preprocessing, str]:
+def _load(source: ModelFiles, size: int, options: EncoderOptions) -> tuple[TorchNetwork, Preprocessing, str]:
     """The network, what is done to its pixels, and the name of its architecture."""
     config, preset = source.read_json("config.json"), source.preset
     pooling = options.pooling or (preset.pooling if preset else None)

@@ -18,7 +18,7 @@ class Features:
     """Feature maps `[N,h,w,K]` from up to `DEPTHS` depths, the last layer's last. Some networks show none."""
 
 
-class Network(torch.nn.Module):
+class TorchNetwork(torch.nn.Module):
     """A source's network. Both methods take normalised pixels `[N,3,S,S]`."""
 
     def embed(self, pixels: torch.Tensor) -> torch.Tensor:

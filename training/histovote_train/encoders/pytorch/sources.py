@@ -11,12 +11,12 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 
 from histovote.errors import ModelError, NotFoundError, UsageError
 from histovote.registry.disk import reading
-from histovote_train.encoders.options import Options
+from histovote_train.encoders.options import EncoderOptions
 from histovote_train.encoders.presets import PRESETS, Preset, get_preset, preset_for_folder, preset_for_repository
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelFiles:
     name: str
     """What the encoder's record calls it. It is no path, since the record travels in packs."""
     folder: Path
@@ -47,19 +47,19 @@ class Source:
         return stated.get("license_name") or stated.get("license")
 
 
-def find_source(text: str, options: Options) -> Source:
+def find_source(text: str, options: EncoderOptions) -> ModelFiles:
     chosen = get_preset(options.preset) if options.preset else None
     if (path := Path(text).expanduser()).exists():
         path = path.parent.resolve() / path.name if path.is_file() else path.resolve()
         folder, weights = (path.parent, path) if path.is_file() else (path, None)
-        return Source(path.name, folder, chosen or preset_for_folder(folder), weights)
+        return ModelFiles(path.name, folder, chosen or preset_for_folder(folder), weights)
     if text.startswith((".", "/", "~")) or path.is_absolute():
         raise NotFoundError("source_not_found", f"There is no folder or file {text}.")
     name = re.sub(r"^(hf[-_]hub:|https://(huggingface|hf)\.co/)", "", text).strip("/")
     preset = preset_for_repository(name)
     repository = preset.repository if preset else name if "/" in name else f"timm/{name}"
     folder = _download(repository, with_code=options.trust_remote_code)
-    return Source(f"{repository}@{folder.name}", folder, chosen or preset)
+    return ModelFiles(f"{repository}@{folder.name}", folder, chosen or preset)
 
 
 def _download(repository: str, *, with_code: bool) -> Path:

@@ -10,11 +10,11 @@ from histovote.errors import ModelError
 from histovote.registry.onnx_import.settings import Preprocessing
 from histovote_train.encoders.options import Pooling
 from histovote_train.encoders.presets import PRESETS
-from histovote_train.encoders.pytorch.network import Features, Network, as_map, pool_tokens, spread_depths
-from histovote_train.encoders.pytorch.sources import Source
+from histovote_train.encoders.pytorch.network import Features, TorchNetwork, as_map, pool_tokens, spread_depths
+from histovote_train.encoders.pytorch.sources import ModelFiles
 
 
-class TimmNetwork(Network):
+class TimmNetwork(TorchNetwork):
     def __init__(self, model: Any, pooling: Pooling | None) -> None:
         super().__init__()
         self.model, self.pooling = model, pooling
@@ -33,7 +33,7 @@ class TimmNetwork(Network):
         return Features(embedding, [*earlier, last if channels_last else as_map(last)])
 
 
-def load_timm(source: Source, size: int, pooling: Pooling | None) -> tuple[Network, Preprocessing | None]:
+def load_timm(source: ModelFiles, size: int, pooling: Pooling | None) -> tuple[TorchNetwork, Preprocessing | None]:
     """The network without its classifier, and the preprocessing that its configuration states."""
     config, preset = source.read_json("config.json"), source.preset
     architecture = config.get("architecture") or (preset and preset.architecture)

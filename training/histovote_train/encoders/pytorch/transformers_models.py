@@ -9,14 +9,14 @@ import transformers
 from histovote.errors import ModelError, UsageError
 from histovote.registry.onnx_import.settings import Preprocessing
 from histovote_train.encoders.options import Pooling
-from histovote_train.encoders.pytorch.network import Features, Network, as_map, pool_tokens, spread_depths
-from histovote_train.encoders.pytorch.sources import Source
+from histovote_train.encoders.pytorch.network import Features, TorchNetwork, as_map, pool_tokens, spread_depths
+from histovote_train.encoders.pytorch.sources import ModelFiles
 
 _CLASS_TOKEN_TYPES = ("deit", "vit", "vit_msn")
 """Their embedding is the class token. Their `pooler_output` goes through a layer that is rarely trained."""
 
 
-class TransformersNetwork(Network):
+class TransformersNetwork(TorchNetwork):
     def __init__(self, model: Any, pooling: Pooling | None) -> None:
         super().__init__()
         # A model of images and text, such as CLIP, projects its image network's output.
@@ -47,8 +47,8 @@ class TransformersNetwork(Network):
 
 
 def load_transformers(
-    source: Source, pooling: Pooling | None, *, trust_remote_code: bool
-) -> tuple[Network, Preprocessing | None]:
+    source: ModelFiles, pooling: Pooling | None, *, trust_remote_code: bool
+) -> tuple[TorchNetwork, Preprocessing | None]:
     """The network without any classifier, and the preprocessing that its configuration states."""
     config = source.read_json("config.json")
     if source.weights:  # Transformers picks the file itself, and might pick another.
@@ -80,7 +80,7 @@ def load_transformers(
     return TransformersNetwork(model, pooling), _preprocessing(source)
 
 
-def _preprocessing(source: Source) -> Preprocessing | None:
+def _preprocessing(source: ModelFiles) -> Preprocessing | None:
     stated = source.read_json("preprocessor_config.json") or source.read_json("processor_config.json")
     stated = stated.get("image_processor", stated)
     divisor = round(1 / stated.get("rescale_factor", 1 / 255), 6) if stated.get("do_rescale", True) else 1

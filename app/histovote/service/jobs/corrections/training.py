@@ -10,7 +10,7 @@ import numpy as np
 
 from histovote.arrays import Pixels
 from histovote.errors import InputError, NotFoundError
-from histovote.heads.adapt import Adapted, adapt_tiles
+from histovote.heads.adaptation.adapt import Adapted, adapt_tiles
 from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile
 from histovote.model.card import Card

@@ -8,9 +8,10 @@ from histovote.model.results import Identity
 from histovote.names import Device, FusionRule
 from histovote.records import Record
 from histovote.registry import Version
+from histovote.safe_paths import file_name
 from histovote.service.errors import Cause
 from histovote.service.models.registry import ServedRegistry, identity_of
-from histovote.slides.identity import SlideFile, file_name
+from histovote.slides.identity import SlideFile
 from histovote.slides.outputs.summary import Settings
 from histovote.slides.readers.find import Scene
 from histovote.slides.scan import scan_settings

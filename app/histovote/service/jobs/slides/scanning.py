@@ -11,7 +11,7 @@ import numpy as np
 from histovote.arrays import Flags, Pixels
 from histovote.errors import HistovoteError, InputError
 from histovote.files import replacing
-from histovote.heads.rescore import Rescorer
+from histovote.heads.adaptation.rescore import Rescorer
 from histovote.imaging.stain import normalise
 from histovote.model.model import Model
 from histovote.model.ood.image_stats import image_stats
@@ -25,7 +25,7 @@ from histovote.service.jobs.slides.row_file import Rows, as_rows
 from histovote.service.jobs.slides.store import SlideJobs
 from histovote.service.jobs.slides.tables import answer_rows, embedding_rows, from_embedding_rows, read_answers
 from histovote.slides.cluster import run_jobs
-from histovote.slides.cohort import load_on_worker
+from histovote.slides.cohort.run import load_on_worker
 from histovote.slides.errors import reading
 from histovote.slides.fading import restore_contrast
 from histovote.slides.identity import SlideFile

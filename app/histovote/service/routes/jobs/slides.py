@@ -12,6 +12,7 @@ from histovote.colours import class_colours
 from histovote.errors import HistovoteError
 from histovote.model.results import Identity
 from histovote.records import Record
+from histovote.safe_paths import printable
 from histovote.service.errors import Cause, HttpError, openapi_errors
 from histovote.service.jobs.slides.records import Plan, SlideJob, State, scene_ids
 from histovote.service.jobs.slides.store import SlideJobs
@@ -24,7 +25,6 @@ from histovote.service.routes.models import resolve_version
 from histovote.service.service import service_of
 from histovote.service.settings import MB
 from histovote.slides.errors import reading
-from histovote.slides.identity import printable
 from histovote.slides.outputs.folder import SUMMARY, read_record
 from histovote.slides.outputs.summary import Summary
 from histovote.slides.readers.find import is_slide

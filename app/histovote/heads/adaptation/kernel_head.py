@@ -42,7 +42,7 @@ class Prior:
 
 
 @dataclass(frozen=True, eq=False)
-class Correction:
+class KernelHead:
     centre: Floats
     scale: Floats
     anchors: Floats
@@ -87,9 +87,9 @@ class Correction:
                 last.dim_value = classes
 
 
-def fit_correction(
+def fit_kernel_head(
     features: DiskArray, before: Floats, labels: Indices, folds: Folds, prior: Prior, scratch: Path
-) -> tuple[Correction, Floats]:
+) -> tuple[KernelHead, Floats]:
     """The correction from all tiles, and each tile's out-of-fold probabilities.
 
     `features` and `before`, the member's probabilities, hold each tile's views one after another.
@@ -111,10 +111,10 @@ def fit_correction(
     coefficients = fit_logistic(inputs, labels.repeat(views), weights, len(prior.offset), _PENALTY, logits)
     changes = np.concatenate([np.tensordot(x, coefficients, 1) for x in in_batches(inputs.view(slice(0, None, views)))])
     out_of_fold = softmax(logits[::views] + changes[np.arange(len(labels)), folds.of_tile])
-    return Correction(centre, scale, anchors, basis @ coefficients[:, -1], prior), out_of_fold
+    return KernelHead(centre, scale, anchors, basis @ coefficients[:, -1], prior), out_of_fold
 
 
-def corrections_of(model: onnx.ModelProto, steps: range) -> bytes:
+def kernel_heads_graph(model: onnx.ModelProto, steps: range) -> bytes:
     """A graph of these steps alone, from `probabilities` before the first, and `features`, to `corrected`."""
     prefixes = tuple(map(_prefix, steps))
     nodes = [node for node in model.graph.node if node.name.startswith(prefixes)]

@@ -15,13 +15,14 @@ from histovote.model.results import Identity
 from histovote.names import DEFAULT_MODEL, DeviceChoice, FusionRule
 from histovote.progress import Progress
 from histovote.registry import Registry, Version
+from histovote.safe_paths import printable
 from histovote.slides.annotations import annotation_files, read_regions
 from histovote.slides.cluster import run_jobs
-from histovote.slides.identity import SlideFile, name_slides, printable
+from histovote.slides.cohort.state import named_slides, refresh_tables, scenes_to_scan, update_study
+from histovote.slides.identity import SlideFile, name_slides
 from histovote.slides.outputs import folder
-from histovote.slides.outputs.cohort_state import named_slides, refresh_tables, scenes_to_scan, update_study
-from histovote.slides.outputs.summary import Failure, Summary
-from histovote.slides.readers.find import Place, Scene, find_slides
+from histovote.slides.outputs.summary import SlideFailure, Summary
+from histovote.slides.readers.find import Scene, StrPath, find_slides
 from histovote.slides.scan import Job, scan, scan_settings
 from histovote.slides.tiling import Tiling
 from histovote.slides.tissue import MIN_TISSUE
@@ -45,19 +46,19 @@ class SlideResult:
 
 
 def scan_slides(
-    slides: Place | Iterable[Place],
-    out: Place,
+    slides: StrPath | Iterable[StrPath],
+    out: StrPath,
     *,
     model: str | Model = DEFAULT_MODEL,
-    registry: Place | None = None,
+    registry: StrPath | None = None,
     device: DeviceChoice = "auto",
     mpp: float | None = None,
     tile_mpp: float | None = None,
-    region: Place | None = None,
+    region: StrPath | None = None,
     min_tissue: float = MIN_TISSUE,
     fusion: FusionRule | None = None,
     cascade: bool = False,
-    patients: Place | None = None,
+    patients: StrPath | None = None,
     ratios: str | Sequence[str] = (),
     scheduler: "str | Cluster | None" = None,
     force: bool = False,
@@ -85,7 +86,7 @@ def scan_slides(
     def record(scene: Scene, outcome: Summary | InputError, status: Literal["scanned", "skipped"] = "scanned") -> None:
         if isinstance(outcome, InputError):
             file = SlideFile(path=printable(scene.path), scene=scene.number)
-            failure = Failure(slide=file, code=outcome.code, message=printable(outcome.message))
+            failure = SlideFailure(slide=file, code=outcome.code, message=printable(outcome.message))
             folder.record_failure(out, names[scene], failure)
             results[scene] = SlideResult(scene.path, names[scene], "failed", None, outcome, scene.number)
         else:
@@ -133,7 +134,7 @@ def scan_slides(
     return [results[scene] for scene in scenes]
 
 
-def _identify(model: str | Model, registry: Place | None) -> tuple[Version, Card, Identity]:
+def _identify(model: str | Model, registry: StrPath | None) -> tuple[Version, Card, Identity]:
     """No model is loaded yet: a finished cohort needs none, and a cluster's client may have no GPU."""
     if isinstance(model, str):
         version = Registry(registry).resolve(model)

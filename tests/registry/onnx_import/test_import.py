@@ -6,7 +6,7 @@ from onnx import TensorProto
 from histovote.errors import HistovoteError, ModelError
 from histovote.registry.onnx_import import network
 from histovote.registry.onnx_import.publish import import_onnx
-from histovote.registry.onnx_import.settings import PREPROCESSING, Preprocessing, Settings
+from histovote.registry.onnx_import.settings import PREPROCESSING, ImportSettings, Preprocessing
 from histovote.runtime.cpu import run_graph
 from tests.registry import networks
 from tests.registry.networks import SIZE, write_network
@@ -18,7 +18,7 @@ NCHW = (TILES / 255).transpose(0, 3, 1, 2)
 
 def imported(registry, path, **settings):
     settings = {"classes": ("a", "b", "c"), "preprocessing": PREPROCESSING["unit"]} | settings
-    return import_onnx(registry, [path], "net", Settings(**settings))
+    return import_onnx(registry, [path], "net", ImportSettings(**settings))
 
 
 def served(version):
@@ -101,7 +101,7 @@ def test_training_mode_is_refused(empty, tmp_path):
 
 def test_several_files_make_an_ensemble(empty, tmp_path):
     paths = [write_network(tmp_path / f"{name}.onnx", shape=("N", 3, "H", "W"), twice=True) for name in "xy"]
-    settings = Settings(("a", "b", "c"), PREPROCESSING["unit"], tile_size=SIZE, mpp=0.25, output="logits")
+    settings = ImportSettings(("a", "b", "c"), PREPROCESSING["unit"], tile_size=SIZE, mpp=0.25, output="logits")
     with import_onnx(empty, paths, "pair", settings).open("cpu") as model:
         assert [member.name for member in model.card.members] == ["x", "y"]
         assert (model.card.tile_size, model.card.mpp) == (SIZE, 0.25)

@@ -7,7 +7,7 @@ from PIL import Image
 
 from histovote.data.duplicates import search as copies
 from histovote.data.duplicates.search import find_copies
-from histovote.data.groups import join, numbered
+from histovote.data.grouping import group_numbers, merge_groups
 from histovote.data.labelled import read_labelled
 from histovote.data.tile_store import store_tiles
 from histovote.errors import HistovoteError
@@ -88,12 +88,12 @@ def test_identical_blank_tiles_are_copies():
 
 
 def test_join_is_transitive():
-    assert join(np.array([0, 0, 1, 1, 2]), np.array([0, 1, 1, 2, 3])).tolist() == [0, 0, 0, 0, 1]
+    assert merge_groups(np.array([0, 0, 1, 1, 2]), np.array([0, 1, 1, 2, 3])).tolist() == [0, 0, 0, 0, 1]
 
 
 def test_lc25000_originals_are_recovered(real_data, tmp_path):
     data = read_labelled(real_data / "lc25000_colon")
-    found, truth = find_copies(store_tiles(data, tmp_path / "tiles.npy", 150, None)), numbered(data.groups)
+    found, truth = find_copies(store_tiles(data, tmp_path / "tiles.npy", 150, None)), group_numbers(data.groups)
     same, joined = (np.triu(sets[:, None] == sets, 1) for sets in (truth, found))
     assert joined[same].mean() > 0.9
     assert same[joined].mean() > 0.95

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from histovote.arrays import Floats
-from histovote.slides.readers.sources import Level
+from histovote.slides.readers.pyramid import Level
 
 _WINDOW = 48
 """The side of a compared window, in the coarser level's pixels."""

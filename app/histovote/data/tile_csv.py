@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from histovote.data.class_names import class_name, tidy
-from histovote.data.tables import GROUP_HEADINGS, MISSING, Headings, Table, read_lines, read_table, top_lines
+from histovote.data.csv_reader import GROUP_HEADINGS, MISSING, Headings, Table, read_lines, read_table, top_lines
 from histovote.errors import HistovoteError, InputError
 from histovote.imaging.files import IMAGE_SUFFIXES
 from histovote.imaging.resample import check_mpp
@@ -36,7 +36,7 @@ HEADINGS: Headings = {
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class ListedTile:
     """One tile, before its label is tidied."""
 
     path: Path
@@ -48,7 +48,7 @@ class Row:
 
 def read_tile_table(
     file: Path, chosen: Mapping[str, str], images: Callable[[], Sequence[Path]], is_excluded: Callable[[Path], bool]
-) -> tuple[list[Row], list[str]]:
+) -> tuple[list[ListedTile], list[str]]:
     """The tiles of a CSV, and notes for the user. A name that is no path is looked for among `images()`."""
     table = _open(file, chosen)
     rows, problems = {}, defaultdict(list)
@@ -73,7 +73,7 @@ def read_tile_table(
                 raise InputError("ambiguous_name", table.error(number, problem).message)
             rows[number] = replace(rows[number], path=first)
 
-    tiles: dict[Path, Row] = {}
+    tiles: dict[Path, ListedTile] = {}
     for number, row in rows.items():
         if tiles.setdefault(row.path, row) != row:
             raise table.error(number, f"an earlier line says something else of {row.path}.")
@@ -104,7 +104,7 @@ def _column_notes(table: Table) -> list[str]:
     ]
 
 
-def _read_row(cells: Mapping[str, str], folder: Path) -> Row:
+def _read_row(cells: Mapping[str, str], folder: Path) -> ListedTile:
     for role in ("path", "label"):
         if not cells[role]:
             raise ValueError(f"the {role} is empty. Fill it in, or delete the line.")
@@ -121,7 +121,7 @@ def _read_row(cells: Mapping[str, str], folder: Path) -> Row:
     except (ValueError, HistovoteError) as error:
         raise ValueError(f"{cells['mpp']!r} is no mpp. Give micrometres per pixel, such as 0.5.") from error
     path = folder / cells["path"].replace("\\", "/")
-    return Row(path, cells["label"], cells.get("group") or None, mpp, PARTS.get(split))
+    return ListedTile(path, cells["label"], cells.get("group") or None, mpp, PARTS.get(split))
 
 
 class _ImageFinder:
@@ -140,7 +140,7 @@ class _ImageFinder:
                 for folder in set(map(class_name, folders)):
                     self._by_folder[folder, tidy(name)].append(image)
 
-    def find(self, row: Row) -> list[Path]:
+    def find(self, row: ListedTile) -> list[Path]:
         """Of several images with one name, those in a folder named for the line's group or class."""
         if not row.path.is_relative_to(self._root):
             return []

@@ -6,8 +6,8 @@ import pytest
 from histovote.data.labelled import read_labelled
 from histovote.errors import InputError, UsageError
 from histovote.evaluation.scoring import score_labelled
-from histovote.heads.adapt import adapt_tiles
-from histovote.heads.rescore import Rescorer
+from histovote.heads.adaptation.adapt import adapt_tiles
+from histovote.heads.adaptation.rescore import Rescorer
 from histovote.model.ood.image_stats import image_stats
 from tests.synthetic import CLASSES, make_tiles, write_dataset, write_version
 

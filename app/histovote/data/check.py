@@ -8,7 +8,7 @@ import numpy as np
 
 from histovote.arrays import Indices, Pixels
 from histovote.data.duplicates.search import link_copies
-from histovote.data.groups import gather
+from histovote.data.grouping import group_members
 from histovote.data.labelled import LabelledTiles
 from histovote.data.tile_store import LISTED, read_each, shortened
 from histovote.imaging.decode import read_image
@@ -47,7 +47,7 @@ def copy_lines(data: LabelledTiles, progress: Progress, listed: int = LISTED) ->
 
     progress.plan = {_READING: 2, _SEARCHING: 1}
     copies = link_copies(batches())[1]
-    sets = [tiles for tiles in gather(copies) if len(tiles) > 1]
+    sets = [tiles for tiles in group_members(copies) if len(tiles) > 1]
     if not sets:
         return ["Every tile is readable, and none is a copy of another."]
     names = data.names()
@@ -61,7 +61,7 @@ def copy_lines(data: LabelledTiles, progress: Progress, listed: int = LISTED) ->
 def conflict_lines(data: LabelledTiles, copies: Indices, listed: int = _CONFLICTS) -> list[str]:
     """Names the copies whose labels disagree. These lines hold file names, so they are not for a card or a report."""
     names, conflicts = data.names(), []
-    for tiles in gather(copies):
+    for tiles in group_members(copies):
         if len(by_class := {data.classes[data.labels[tile]]: names[tile] for tile in reversed(tiles)}) > 1:
             conflicts.append(" = ".join(f"{name} ({label})" for label, name in sorted(by_class.items())))
     heading = f"Warning: copies of one image have labels that disagree, in {len(conflicts):,} of the sets of copies."

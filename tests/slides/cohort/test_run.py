@@ -8,8 +8,8 @@ from scipy import ndimage
 
 from histovote.cli.main import main
 from histovote.errors import HistovoteError
+from histovote.safe_paths import file_name
 from histovote.slides import scan_slides
-from histovote.slides.identity import file_name
 from histovote.slides.outputs import folder
 from tests.slides.makers import contents, feature, labels_of, mosaic, read_csv, ring, write_geojson, write_svs
 from tests.synthetic import write_version

@@ -9,7 +9,7 @@ import numpy as np
 from histovote.arrays import Floats, Pixels
 from histovote.data.tile_store import DiskArray, Rows
 from histovote.errors import ModelError
-from histovote.heads.cache import EmbeddingCache
+from histovote.heads.embedding_cache import EmbeddingCache
 from histovote.heads.views import in_views
 from histovote.imaging.resample import resize
 from histovote.imaging.stain import StainTarget, normalise

@@ -13,16 +13,16 @@ from histovote.arrays import Floats, Indices, Pixels
 from histovote.calibration.fit import shortfalls
 from histovote.data.class_names import class_name, tidy
 from histovote.data.duplicates.hashes import SEEN_FILE, were_seen, write_seen_keys
-from histovote.data.groups import numbered
+from histovote.data.grouping import group_numbers
 from histovote.data.labelled import LabelledTiles
 from histovote.data.tile_store import DiskArray, fingerprint, in_batches
 from histovote.errors import InputError
 from histovote.evaluation.report import REPORT_FOLDER
-from histovote.evaluation.tile_summary import summarise_tiles
-from histovote.heads.adapted_trust import adapt_trust
-from histovote.heads.correction import Correction, Prior, fit_correction
+from histovote.evaluation.tile_properties import tile_properties
+from histovote.heads.adaptation.kernel_head import KernelHead, Prior, fit_kernel_head
+from histovote.heads.adaptation.trust import adapt_trust
 from histovote.heads.folds import assign_folds
-from histovote.heads.report import fold_notes, out_of_fold_predictions
+from histovote.heads.out_of_fold import fold_notes, out_of_fold_predictions
 from histovote.heads.views import count_views, in_views
 from histovote.imaging.stain import normalise
 from histovote.model.card import CARD_FILE, Card
@@ -36,8 +36,8 @@ from histovote.registry.contents import copy_files
 from histovote.registry.graphs import read_graph
 from histovote.runtime.rows import join
 from histovote.training.dataset import READING, SEARCHING, Dataset, store_at_scale
-from histovote.training.pipeline import Assembled, Job, Trained, publish
 from histovote.training.work_folder import work_folder
+from histovote.training.workflow import Assembled, Job, Trained, publish
 
 _MOST_IMAGES = 600
 _FOLDS = 5
@@ -99,7 +99,7 @@ def adapt_tiles(
     data = _in_classes_of(model, data, {})
     with work_folder(registry, name) as work, Progress(_plan(len(data)), callback=callback, quiet=True) as progress:
         stored = DiskArray.write(work / "tiles.npy", [tiles])
-        summary = summarise_tiles(in_batches(stored), progress=progress.step(SEARCHING, len(data)))
+        summary = tile_properties(in_batches(stored), progress=progress.step(SEARCHING, len(data)))
         dataset = Dataset(data, stored, summary, model.card.mpp, fingerprint(data, stored))
         return _adapt(model, dataset, Job(name, registry), AdaptSettings(), work, progress)
 
@@ -128,12 +128,12 @@ def _adapt(
     before, features = _run(model, dataset.tiles, views, work, progress.step(_RUNNING, len(data) * views))
 
     advance = progress.step(_FITTING, len(features), "members")
-    groups = numbered(data.groups) if data.groups else None
+    groups = group_numbers(data.groups) if data.groups else None
     folds = assign_folds(labels, dataset.summary.copies, groups, _FOLDS, settings.seed)
     fits = []
     for member, own in enumerate(features):
         prior = Prior.of(len(parent.classes), len(classes), parent.members[member].abstains)
-        fits.append(fit_correction(own, before[:, member], labels, folds, prior, work / "kernel.npy"))
+        fits.append(fit_kernel_head(own, before[:, member], labels, folds, prior, work / "kernel.npy"))
         advance(1)
 
     progress.step(_PUBLISHING)
@@ -200,7 +200,7 @@ def _run(model: Model, tiles: DiskArray, views: int, work: Path, advance: Advanc
     ]
 
 
-def _write_members(model: Model, corrections: list[Correction], step: int, folder: Path) -> Path:
+def _write_members(model: Model, corrections: list[KernelHead], step: int, folder: Path) -> Path:
     """The model's files, with each member's correction added to its graphs."""
     shutil.rmtree(folder, ignore_errors=True)
     copy_files(model.folder, folder)

@@ -8,7 +8,7 @@ from histovote.arrays import Floats, Indices
 from histovote.calibration.conformal import fit_threshold
 from histovote.calibration.fit import fit_calibration
 from histovote.data.tile_store import DiskArray
-from histovote.heads.folds import in_steps
+from histovote.heads.folds import row_batches
 from histovote.model.model import Model
 from histovote.model.ood.image_stats import ImageStats
 from histovote.model.ood.rejection import probe_scores, read_probes, reject, stain_penalty
@@ -30,7 +30,7 @@ def adapt_trust(
 ) -> tuple[Trust, Scores, list[str]]:
     """Trust from the tiles' out-of-fold `[N,M,C]` probabilities, their scores under it, and notes for the user."""
     card, earlier = parent.card, parent.card.trust
-    rejection, outlier_scores, notes = _accepting(parent, features, stats, labels)
+    rejection, outlier_scores, notes = _loosened_rejection(parent, features, stats, labels)
     rejections = reject(stats, outlier_scores, rejection)
     scores = Scores(members, rejections, stats.blank, np.zeros_like(stats.blank), find_abstentions(card, members))
     scale = earlier.scale if earlier else None
@@ -45,13 +45,13 @@ def adapt_trust(
         abstained=scores.abstained,
     )
     if earlier and not np.isin(np.arange(len(card.classes)), labels).all():
-        trust = _no_bolder(trust, earlier, scores, labels)
+        trust = _no_more_confident(trust, earlier, scores, labels)
     if rejected := np.count_nonzero(rejections):
         notes.append(f"The model rejects {rejected:,} of these tiles, as blank, blurred or unlike H&E tissue.")
     return trust, scores, notes
 
 
-def _accepting(
+def _loosened_rejection(
     parent: Model, features: Sequence[DiskArray], stats: ImageStats, labels: Indices
 ) -> tuple[Rejection, Floats | None, list[str]]:
     """The parent's rejection, loosened where it would refuse a class of these tiles, and their outlier scores."""
@@ -62,7 +62,7 @@ def _accepting(
     if not (probes := rejection.probes):
         return rejection, None, []
     weights = read_probes(parent.folder / probes.file)
-    batches = ({member: features[member][rows] for member in weights} for rows in in_steps(np.arange(len(labels))))
+    batches = ({member: features[member][rows] for member in weights} for rows in row_batches(np.arange(len(labels))))
     outlier_scores = np.concatenate([probe_scores(weights, batch) for batch in batches])
     judged = np.where(stats.blank, 0, outlier_scores + stain_penalty(stats, rejection))
     needed = min(max(float(np.quantile(judged[rows], 0.9)) for rows in classes), _HIGHEST_LIMIT - 0.1)
@@ -72,7 +72,7 @@ def _accepting(
     return looser, outlier_scores, ["Rejection of unfamiliar textures was loosened, so that tiles like these pass."]
 
 
-def _no_bolder(trust: Trust, earlier: Trust, scores: Scores, labels: Indices) -> Trust:
+def _no_more_confident(trust: Trust, earlier: Trust, scores: Scores, labels: Indices) -> Trust:
     """With no sharper probabilities and no fewer plausible classes than the parent gave, and no cascade."""
     warm = {
         rule: Calibration(temperature=max(fitted.temperature, earlier.rules[rule].temperature))

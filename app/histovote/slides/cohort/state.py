@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from histovote.errors import InputError, UsageError
-from histovote.slides.identity import SlideFile, printable
+from histovote.safe_paths import printable
+from histovote.slides.cohort.patients import assign_patients, read_patients
+from histovote.slides.cohort.ratios import parse_ratio
+from histovote.slides.cohort.tables import Study, write_tables
+from histovote.slides.identity import SlideFile
 from histovote.slides.outputs import folder
-from histovote.slides.outputs.cohort_tables import write_tables
-from histovote.slides.outputs.summary import Failure, Summary
-from histovote.slides.readers.find import Place, Scene, find_scenes
-from histovote.slides.study import Study, assign_patients, parse_ratio, read_patients
+from histovote.slides.outputs.summary import SlideFailure, Summary
+from histovote.slides.readers.find import Scene, StrPath, find_scenes
 
 STUDY = "cohort.study.json"
 
@@ -22,7 +24,7 @@ def named_slides(out: Path) -> dict[str, SlideFile]:
     """The slides that have a name in the folder. One that failed, and is gone, is forgotten."""
     with folder.locked(out):
         earlier = {name: each.slide for name, each in folder.read_records(out, folder.SUMMARY, Summary).items()}
-        for name, failure in folder.read_records(out, folder.ERROR, Failure).items():
+        for name, failure in folder.read_records(out, folder.ERROR, SlideFailure).items():
             if name not in earlier and failure.slide.is_gone:
                 (out / (name + folder.ERROR)).unlink()
             else:
@@ -52,7 +54,7 @@ def scenes_to_scan(paths: Sequence[Path], out: Path) -> tuple[dict[Scene, InputE
 
 
 def update_study(
-    out: Path, table: Place | None, ratios: Sequence[str], classes: Sequence[str], paths: Mapping[str, str]
+    out: Path, table: StrPath | None, ratios: Sequence[str], classes: Sequence[str], paths: Mapping[str, str]
 ) -> None:
     """Check the patients and ratios before any scan, and keep them in place of the folder's earlier ones."""
     changes: dict[str, object] = {}
@@ -76,7 +78,7 @@ def refresh_tables(out: Path, from_workers: Mapping[str, Summary]) -> None:
     """A network file system may be slow to show the summaries that a cluster's workers wrote, so they are given too."""
     with folder.locked(out):
         summaries = folder.read_records(out, folder.SUMMARY, Summary)
-        failures = folder.read_records(out, folder.ERROR, Failure)
+        failures = folder.read_records(out, folder.ERROR, SlideFailure)
         failures = {name: failure for name, failure in failures.items() if name not in from_workers}
         study = folder.read_record(out / STUDY, Study) or Study()
         for warning in write_tables(out, {**summaries, **from_workers}, failures, study):

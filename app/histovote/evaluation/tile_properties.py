@@ -16,7 +16,7 @@ _STEP = 16
 
 
 @dataclass(frozen=True, eq=False)
-class TileSummary:
+class TileProperties:
     ids: Keys
     """Each image's `image_id`."""
     keys: Keys
@@ -27,7 +27,7 @@ class TileSummary:
     """The colour baseline's features."""
 
 
-def summarise_tiles(batches: Iterable[Pixels], ids: Keys | None = None, progress: Advance = ignore) -> TileSummary:
+def tile_properties(batches: Iterable[Pixels], ids: Keys | None = None, progress: Advance = ignore) -> TileProperties:
     """`ids` are those of the images that the tiles were made from. By default each tile is its own image."""
     own_ids: list[int] = []
     colours: list[Floats] = []
@@ -40,7 +40,7 @@ def summarise_tiles(batches: Iterable[Pixels], ids: Keys | None = None, progress
             progress(len(batch))
 
     keys, copies = link_copies(each())
-    return TileSummary(np.array(own_ids, np.uint64) if ids is None else ids, keys, copies, np.concatenate(colours))
+    return TileProperties(np.array(own_ids, np.uint64) if ids is None else ids, keys, copies, np.concatenate(colours))
 
 
 def image_id(pixels: Pixels) -> int:

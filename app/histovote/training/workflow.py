@@ -15,7 +15,7 @@ from histovote.imaging.stain import StainTarget
 from histovote.model.card import Card, Member
 from histovote.registry import Registry, Version
 from histovote.training.dataset import Dataset
-from histovote.training.settings import BaseRecipe
+from histovote.training.recipe import BaseRecipe
 from histovote.training.splitting import make_splits
 
 _Recipe = TypeVar("_Recipe", bound=BaseRecipe)

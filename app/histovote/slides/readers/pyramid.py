@@ -31,7 +31,7 @@ class Level:
 
 
 @dataclass(frozen=True)
-class Source:
+class Pyramid:
     levels: list[Level]
     """Finest first, with the downsamples that the file implies."""
     mpp: StatedMpp

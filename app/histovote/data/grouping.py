@@ -10,12 +10,12 @@ from scipy.sparse.csgraph import connected_components
 from histovote.arrays import Indices
 
 
-def numbered(values: ArrayLike) -> Indices:
+def group_numbers(values: ArrayLike) -> Indices:
     """A number from 0 for each different value."""
     return np.unique(values, return_inverse=True)[1]
 
 
-def join(first: Indices, second: Indices) -> Indices:
+def merge_groups(first: Indices, second: Indices) -> Indices:
     """The finest numbering that keeps together what either numbering does."""
     offset = int(first.max()) + 1
     return components(first, second + offset, offset + int(second.max()) + 1)[first]
@@ -27,7 +27,7 @@ def components(starts: Indices, ends: Indices, size: int) -> Indices:
     return np.asarray(connected_components(links, directed=False)[1], dtype=np.intp)
 
 
-def gather(owners: Indices) -> list[list[int]]:
+def group_members(owners: Indices) -> list[list[int]]:
     """The tiles of each owner, in the order of their first tiles."""
     members: dict[int, list[int]] = defaultdict(list)
     for index, owner in enumerate(owners.tolist()):

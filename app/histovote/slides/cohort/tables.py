@@ -6,9 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from histovote.files import replacing
+from histovote.records import Record
+from histovote.slides.cohort.patients import assign_patients, match_slides
+from histovote.slides.cohort.ratios import Ratio
 from histovote.slides.outputs.areas import Areas, share
-from histovote.slides.outputs.summary import Failure, Summary
-from histovote.slides.study import Ratio, Study, assign_patients, match_slides
+from histovote.slides.outputs.summary import SlideFailure, Summary
 from histovote.spreadsheet import cell
 
 SLIDES, ANNOTATIONS, PATIENTS = "cohort.csv", "cohort.annotations.csv", "cohort.patients.csv"
@@ -20,8 +22,16 @@ Row = dict[str, object]
 _ENDS = ("", "_low", "_high")
 
 
+class Study(Record):
+    """`cohort.study.json`, which keeps these for later runs into the same folder."""
+
+    patients: dict[str, str] = {}  # noqa: RUF012 - pydantic copies a default
+    """By each slide's name or path, as the user's table gives it."""
+    ratios: list[Ratio] = []  # noqa: RUF012
+
+
 def write_tables(
-    out: Path, summaries: Mapping[str, Summary], failures: Mapping[str, Failure], study: Study
+    out: Path, summaries: Mapping[str, Summary], failures: Mapping[str, SlideFailure], study: Study
 ) -> list[str]:
     """Write the tables, and return warnings for the user. The caller holds the folder's lock.
 

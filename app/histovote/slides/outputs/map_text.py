@@ -11,7 +11,7 @@ from histovote.colours import Colour
 INK, FAINT, RULE = (25, 25, 25), (105, 105, 105), (190, 190, 190)
 
 
-def write(
+def draw_text(
     draw: ImageDraw.ImageDraw,
     place: tuple[float, float],
     text: str,

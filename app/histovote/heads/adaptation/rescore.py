@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from histovote.errors import UsageError
-from histovote.heads.correction import corrections_of
+from histovote.heads.adaptation.kernel_head import kernel_heads_graph
 from histovote.model.card import read_card_and_digest
 from histovote.model.ood.image_stats import ImageStats
 from histovote.model.scores import Scores
@@ -23,7 +23,7 @@ class Rescorer:
             raise UsageError("not_adapted", f"{version} was not adapted from the model that these tiles were run on.")
         steps = range(line.index(earlier), len(line) - 1)
         graphs = (read_graph(version.folder / member.graphs["float32"].file) for member in card.members)
-        self._corrections = [CpuGraph(corrections_of(graph, steps)) for graph in graphs] if steps else []
+        self._corrections = [CpuGraph(kernel_heads_graph(graph, steps)) for graph in graphs] if steps else []
         self._scorer = Scorer(version.folder, card)
 
     def score(self, outputs: Sequence[Outputs], stats: ImageStats) -> Scores:

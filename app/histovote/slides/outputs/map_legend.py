@@ -7,8 +7,8 @@ from histovote.arrays import Flags
 from histovote.colours import OPACITY, REJECTED, Colour
 from histovote.imaging.resample import resize
 from histovote.slides.outputs.areas import Areas
-from histovote.slides.outputs.text import FAINT, INK, RULE, write
-from histovote.slides.readers.sources import Box
+from histovote.slides.outputs.map_text import FAINT, INK, RULE, draw_text
+from histovote.slides.readers.pyramid import Box
 from histovote.slides.tissue import Tissue
 
 _WIDTH = 460
@@ -30,9 +30,9 @@ def draw_legend(areas: Areas, colours: list[Colour]) -> Image.Image:
 
     def row(line: int, left: int, name: str, area: str, share: str, ink: Colour) -> None:
         baseline = line * _LINE + 20
-        write(draw, (left, baseline), name, ink=ink, width=_WIDTH - 200)
-        write(draw, (_WIDTH - 90, baseline), area, ink=ink, anchor="rs")
-        write(draw, (_WIDTH - 2, baseline), share, ink=ink, anchor="rs")
+        draw_text(draw, (left, baseline), name, ink=ink, width=_WIDTH - 200)
+        draw_text(draw, (_WIDTH - 90, baseline), area, ink=ink, anchor="rs")
+        draw_text(draw, (_WIDTH - 2, baseline), share, ink=ink, anchor="rs")
 
     def entry(line: int, name: str, area: float, share: float | None, colour: Colour | None) -> None:
         if colour:
@@ -69,4 +69,4 @@ def draw_scale(draw: ImageDraw.ImageDraw, corner: tuple[int, int], mpp: float) -
     length = max((each for each in lengths if each / mpp <= 250), default=lengths[0])
     left, top = corner
     draw.rectangle((left, top + 8, left + length / mpp, top + 13), INK)
-    write(draw, (left + length / mpp + 10, top + 18), f"{length / 1000:g} mm")
+    draw_text(draw, (left + length / mpp + 10, top + 18), f"{length / 1000:g} mm")

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from histovote.errors import InputError, UsageError
 from histovote.slides import scan_slides
-from histovote.slides.outputs.areas import TileAnswers, add_up
-from histovote.slides.study import Ratio, assign_patients, parse_ratio, read_patients
+from histovote.slides.cohort.patients import assign_patients, read_patients
+from histovote.slides.cohort.ratios import Ratio, parse_ratio
+from histovote.slides.outputs.areas import TileAnswers, sum_areas
 from tests.slides.makers import feature, mosaic, read_csv, ring, write_geojson, write_svs
 
 TILE_MM2 = 0.032**2
@@ -67,7 +68,7 @@ def test_a_ratios_range_is_that_of_every_choice_of_plausible_classes(tiles, top,
     plausible = np.array([[name in each for name in CLASSES] for each in sets])
     labels = np.array([CLASSES.index(each[0]) for each in sets])
     answers = TileAnswers(plausible.astype(np.float32), labels, plausible.sum(1) > 1, plausible, labels < 0)
-    found = add_up(CLASSES, answers, np.array(areas, float), 0)
+    found = sum_areas(CLASSES, answers, np.array(areas, float), 0)
     value, low, high = Ratio(name="r", numerator=top, denominator=bottom).of([found])
 
     choices = [

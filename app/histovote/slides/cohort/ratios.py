@@ -1,0 +1,81 @@
+"""Ratios between the areas of classes, such as the tumour-stroma ratio."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from histovote.errors import UsageError
+from histovote.records import Record
+from histovote.slides.outputs.areas import Areas, UncertainArea
+
+
+class Ratio(Record):
+    """The area of some classes, divided by that of others."""
+
+    name: str
+    numerator: list[str]
+    denominator: list[str]
+
+    def of(self, parts: Sequence[Areas]) -> tuple[float | None, float | None, float | None]:
+        """The ratio, and its lowest and highest if each uncertain tile were any one of its plausible classes.
+
+        A value is None where the denominator would be 0.
+        """
+        classes = [(name, found) for part in parts for name, found in part.classes.items()]
+        confident = [(self._counts(name), found.confident_mm2) for name, found in classes]
+        uncertain = [
+            ({self._counts(name) for name in each.classes}, each.area_mm2)
+            for part in parts
+            for each in _uncertain(part)
+        ]
+
+        def extremes(best: tuple[int, int], worst: tuple[int, int]) -> list[tuple[float, float]]:
+            # Whether a tile should rather count on both sides or on neither depends on the ratio, so both are tried.
+            orders = [best, (1, 1), (0, 0), worst], [best, (0, 0), (1, 1), worst]
+            return [
+                _totals(confident + [(min(options, key=order.index), area) for options, area in uncertain])
+                for order in orders
+            ]
+
+        top, bottom = _totals([(self._counts(name), found.area_mm2) for name, found in classes])
+        ends = [(top, bottom), *extremes((1, 0), (0, 1)), *extremes((0, 1), (1, 0))]
+        values = [round(above / below, 6) for above, below in ends if below]
+        unbounded = any(above and not below for above, below in ends)
+        return (
+            values[0] if bottom else None,
+            min(values, default=None),
+            None if unbounded else max(values, default=None),
+        )
+
+    def _counts(self, name: str) -> tuple[int, int]:
+        return int(name in self.numerator), int(name in self.denominator)
+
+
+def _totals(areas: Sequence[tuple[tuple[int, int], float]]) -> tuple[float, float]:
+    return sum(counts[0] * area for counts, area in areas), sum(counts[1] * area for counts, area in areas)
+
+
+def _uncertain(areas: Areas) -> list[UncertainArea]:
+    """Where a summary doesn't list the plausible classes, every class is."""
+    if areas.uncertain is not None:
+        return areas.uncertain
+    area = sum(found.area_mm2 - found.confident_mm2 for found in areas.classes.values())
+    return [UncertainArea(classes=list(areas.classes), area_mm2=area)]
+
+
+def parse_ratio(text: str, classes: Collection[str]) -> Ratio:
+    """Read `NAME=A/(A+B)`. The name and the brackets may be left out."""
+    # Matching whole names allows for classes such as "CD8+".
+    known = "|".join(map(re.escape, sorted(classes, key=len, reverse=True)))
+    side = rf"\s*\(?\s*((?:{known})(?:\s*\+\s*(?:{known}))*)\s*\)?\s*"
+    if not (found := re.fullmatch(rf"(?:([^=]+)=)?{side}/{side}", text, re.IGNORECASE)):
+        raise UsageError(
+            "bad_ratio",
+            f"Can't read the ratio {text!r}. Write it as NAME=A/(A+B), with the classes {', '.join(classes)}.",
+        )
+    spelling = {name.casefold(): name for name in classes}
+    top, bottom = (
+        [name if name in classes else spelling[name.casefold()] for name in re.findall(known, part, re.IGNORECASE)]
+        for part in (found[2], found[3])
+    )
+    name = (found[1] or "").strip() or f"{'_'.join(top)}_to_{'_'.join(bottom)}"
+    return Ratio(name=name, numerator=top, denominator=bottom)
