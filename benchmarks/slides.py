@@ -84,8 +84,11 @@ def write_small(path: Path, pixels: Pixels, mpp: float, compression: str, levels
     return path
 
 
-def write_large(path: Path, kather: Path, kind: str, side: int, tissue_side: int) -> Path:
-    """Glass with a square of tissue. A pattern repeats, so that few of the file's tiles need encoding."""
+def write_large(path: Path, kather: Path, kind: str, side: int, tissue_side: int, piece_bytes: int = 0) -> Path:
+    """Glass with a square of tissue. A pattern repeats, so that few of the file's tiles need encoding.
+
+    Each of them is padded with zeros to `piece_bytes`.
+    """
     suffix, compression, mpp = KINDS[kind]
     period = 16 * PIECE
     count = round(period * mpp / KATHER_MPP / KATHER_SIDE)
@@ -110,7 +113,7 @@ def write_large(path: Path, kather: Path, kind: str, side: int, tissue_side: int
                 piece = blank.copy()
                 if key:
                     piece.paste(reduced.crop((key[0], key[1], key[0] + part[0], key[1] + part[1])))
-                encoded[key] = encode(piece)
+                encoded[key] = encode(piece).ljust(piece_bytes, b"\0")
             yield encoded[key]
 
     layout = aperio(mpp) | ({"photometric": "ycbcr", "subsampling": (2, 2)} if compression == "jpeg" else {})

@@ -12,7 +12,7 @@ class Api:
         assert response.status_code == status if status else response.is_success, response.text
         return response.json() if response.headers.get("content-type") == "application/json" else response.content
 
-    def get(self, path, **query):
+    def get(self, path, /, **query):
         return self.call("GET", path, params=query)
 
     def refusal(self, method, path, status, **request):
