@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from histovote.arrays import evenly
+from histovote.calibration.conformal import supported_coverage, tiles_needed
 from histovote.calibration.fit import fit_trust, shortfalls
 from histovote.data.duplicates.hashes import write_seen_keys
 from histovote.data.splits.partition import Split
@@ -17,7 +18,7 @@ from histovote.model.card import Card, Member
 from histovote.model.model import Model
 from histovote.training.dataset import Dataset, sample
 from histovote.training.workflow import Assembled
-from histovote_train.dataset import coverage_warning
+from histovote_train.config.settings import Recipe
 from histovote_train.fitting.baselines import with_baselines
 from histovote_train.fitting.progress import say
 from histovote_train.methods import find_method
@@ -37,6 +38,19 @@ def fit_and_export(run: Run, folder: Path) -> list[Member]:
     members = _export(run, networks, folder)
     keras.backend.clear_session()
     return members
+
+
+def coverage_warning(validation_tiles: int, recipe: Recipe) -> str | None:
+    """What to change, while it is still cheap to, if the model could never be `confident`."""
+    coverage = recipe.coverage or supported_coverage(validation_tiles)
+    if validation_tiles >= (needed := tiles_needed(coverage)):
+        return None
+    options = [f"--set coverage={each}" for each in (0.95, 0.9, 0.8) if tiles_needed(each) <= validation_tiles][:1]
+    options.append(f"--set split.validation=SHARE, above {recipe.split.validation:g}")
+    return (
+        f"Warning: no answer of this model will be `confident`. {coverage * 100:g}% coverage needs {needed:,} "
+        f"validation tiles, not {validation_tiles:,}. To change that, stop now and add {', or '.join(options)}."
+    )
 
 
 def calibrate_and_test(run: Run, dataset: Dataset, split: Split, folder: Path, card: Card) -> Assembled:

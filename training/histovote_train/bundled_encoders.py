@@ -22,7 +22,7 @@ from histovote.data.labelled import read_labelled
 from histovote.heads.views import make_view
 from histovote.imaging.decode import read_image
 from histovote.imaging.resample import resize
-from histovote.registry.encoder import EncoderGraph, EncoderRecord, write_record
+from histovote.registry.encoder import EncoderGraph, EncoderRecord, lowest_cosine, write_record
 from histovote.registry.registry import BUNDLED
 from histovote_train.export.draft import Array, Draft, attributes
 from histovote_train.export.storage import round_weights, write_graphs
@@ -46,8 +46,7 @@ def make_kather(member: str, tiles: Pixels) -> None:
     gain = wanted.std(0) / np.maximum(found.std(0), 1e-3)
     shift = wanted.mean(0) - gain * found.mean(0)
     quantised = _with_outputs(quantised, gain, shift)
-    mapped = found * gain + shift
-    cosine = ((wanted * mapped).sum(1) / np.linalg.norm(wanted, axis=1) / np.linalg.norm(mapped, axis=1)).min()
+    cosine = lowest_cosine(found * gain + shift, wanted)
 
     for precision, draft in (("float32", _with_outputs(exact)), ("int8", quantised)):
         source = onnx.load(BUNDLED / _KATHER / f"{member}.{precision}.onnx", load_external_data=False)

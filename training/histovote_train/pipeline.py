@@ -5,34 +5,34 @@ from histovote.data.splits.partition import Split
 from histovote.progress import Progress
 from histovote.training.dataset import READING_COSTS, store_dataset
 from histovote.training.work_folder import work_folder
-from histovote.training.workflow import Assembled, Job, Trained, draft_card, run_job
+from histovote.training.workflow import Assembled, Trained, TrainRequest, draft_card, run_request
 from histovote_train.assembly import calibrate_and_test, fit_and_export
 from histovote_train.config.settings import Recipe
-from histovote_train.dataset import start_run
 from histovote_train.external import read_external, with_external_figures
 from histovote_train.fitting.allocator import keep_freed_memory
 from histovote_train.fitting.progress import say
 from histovote_train.parents import inherit_seen, resolve_parents, without_seen
+from histovote_train.run import start_run
 
 
-def fine_tune(data: LabelledTiles, recipe: Recipe, job: Job) -> Trained:
+def fine_tune(data: LabelledTiles, recipe: Recipe, request: TrainRequest) -> Trained:
     keep_freed_memory()
-    resolved, parents = resolve_parents(recipe, job.registry)
+    resolved, parents = resolve_parents(recipe, request.registry)
     external = {name: read_external(settings, data.classes) for name, settings in recipe.external.items()}
-    with work_folder(job.registry, job.name) as work:
+    with work_folder(request.registry, request.name) as work:
         with Progress(READING_COSTS) as progress:
             dataset = store_dataset(data, recipe, work, progress)
 
         def train_one(seeded: Recipe, split: Split, number: int) -> Assembled:
-            if job.measures:
-                say(f"Run {number + 1} of {job.runs}")
+            if request.measures:
+                say(f"Run {number + 1} of {request.runs}")
             for parent in parents:
                 split = without_seen(split, dataset, seeded, parent)
             run, stain = start_run(dataset, seeded.model_copy(update={"members": resolved.members}), split, work)
             members = fit_and_export(run, work / "draft")
-            card = draft_card(job.name, dataset, seeded, split, members, stain)
+            card = draft_card(request.name, dataset, seeded, split, members, stain)
             inherit_seen(work / "draft", parents)
             done = calibrate_and_test(run, dataset, split, work / "draft", card)
-            return done if job.measures else with_external_figures(done, external)
+            return done if request.measures else with_external_figures(done, external)
 
-        return run_job(job, dataset, recipe, train_one)
+        return run_request(request, dataset, recipe, train_one)

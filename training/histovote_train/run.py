@@ -11,8 +11,14 @@ from typing import Any, TypeVar
 import keras
 from pydantic import TypeAdapter, ValidationError
 
+from histovote.arrays import Indices
+from histovote.data.grouping import group_numbers
+from histovote.data.splits.partition import Split
+from histovote.data.tile_store import DiskArray, in_batches
 from histovote.files import hash_file
+from histovote.imaging.stain import StainTarget, normalise
 from histovote.records import Record
+from histovote.training.dataset import Dataset, fit_stain
 from histovote_train.config.recipe import bad_settings
 from histovote_train.config.settings import MemberSettings, Recipe
 from histovote_train.fitting.checkpoint import History
@@ -94,6 +100,23 @@ class Run:
         seed = int(short_hash([self.recipe.seed, name])[:7], 16)
         keras.utils.set_random_seed(seed)
         return seed
+
+
+def start_run(dataset: Dataset, recipe: Recipe, split: Split, folder: Path) -> tuple[Run, StainTarget | None]:
+    """The run on one split, and the stain target that its tiles were normalised to."""
+    data, tiles = dataset.data, dataset.tiles
+    parts = [split.train.tolist(), split.validation.tolist()]
+    folder /= short_hash([dataset.fingerprint, data.classes, data.groups, parts, recipe.seed, recipe.stain])
+    if stain := fit_stain(dataset, recipe, split.train):
+        normalised = (normalise(batch, stain) for batch in in_batches(tiles))
+        tiles = DiskArray.write(tiles.path.with_name("normalised.npy"), normalised)
+    groups = None if data.groups is None else group_numbers(data.groups)
+
+    def examples(chosen: Indices) -> Examples:
+        return Examples(tiles.view(chosen), data.labels[chosen], None if groups is None else groups[chosen])
+
+    run = Run(recipe, data.classes, dataset.tile_size, examples(split.train), examples(split.validation), folder)
+    return run, stain
 
 
 def short_hash(value: Any) -> str:

@@ -9,7 +9,7 @@ from histovote.calibration.cascade import MIN_CASCADE_TILES, cascade_scores, fit
 from histovote.calibration.conformal import COVERAGES, fit_threshold, supported_coverage, tiles_needed
 from histovote.calibration.ood.fit import MIN_TILES, PASSES, fit_ood
 from histovote.calibration.temperature import fit_temperature
-from histovote.data.tile_store import Rows, in_batches
+from histovote.data.tile_store import AnyArray, in_batches
 from histovote.errors import InputError
 from histovote.imaging.stain import normalise
 from histovote.model.card import Card
@@ -26,7 +26,7 @@ from histovote.runtime.rows import join
 
 def fit_trust(
     model: Model,
-    tiles: Rows,
+    tiles: AnyArray,
     labels: Indices,
     folder: Path,
     coverage: float | None = None,

@@ -106,10 +106,11 @@ class DiskArray:
         return np.asarray(self._rows[wanted if wanted.size else wanted.astype(np.intp)])
 
 
-Rows = DiskArray | NDArray[Any]
+AnyArray = DiskArray | NDArray[Any]
+"""An array on disk or in memory."""
 
 
-def in_batches(rows: Rows) -> Iterator[NDArray[Any]]:
+def in_batches(rows: AnyArray) -> Iterator[NDArray[Any]]:
     """Every row in order, a few megabytes at a time."""
     step = max(1, _BATCH_BYTES // max(1, math.prod(rows.shape[1:]) * rows.dtype.itemsize))
     return (rows[start : start + step] for start in range(0, len(rows), step))
@@ -180,7 +181,7 @@ def store_tiles(
     return DiskArray.write(path, map(np.stack, read_each(data, read, progress=progress)))
 
 
-def fingerprint(data: LabelledTiles, tiles: Rows) -> str:
+def fingerprint(data: LabelledTiles, tiles: AnyArray) -> str:
     """A hash of the pixels and their classes, whatever the files' names, formats and order."""
     pixels = (tile for batch in in_batches(tiles) for tile in batch)
     hashes = sorted(

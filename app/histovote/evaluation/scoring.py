@@ -13,7 +13,7 @@ from histovote.arrays import Floats, Indices, Pixels, evenly
 from histovote.data.duplicates.hashes import were_seen
 from histovote.data.grouping import group_numbers, merge_groups
 from histovote.data.labelled import LabelledTiles
-from histovote.data.tile_store import Rows, Unreadable, unusable
+from histovote.data.tile_store import AnyArray, Unreadable, unusable
 from histovote.evaluation.colour_baseline import (
     DEVIATIONS,
     MOST_TILES,
@@ -41,7 +41,7 @@ def score_labelled(
     data: LabelledTiles,
     *,
     fusion: FusionRule | None = None,
-    training: tuple[Rows, Indices] | None = None,
+    training: tuple[AnyArray, Indices] | None = None,
     grouped: bool = True,
     fold: int = 0,
     repeat: int = 0,

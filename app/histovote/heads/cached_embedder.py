@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Floats, Pixels
-from histovote.data.tile_store import DiskArray, Rows
+from histovote.data.tile_store import AnyArray, DiskArray
 from histovote.errors import ModelError
 from histovote.heads.embedding_cache import EmbeddingCache
 from histovote.heads.views import in_views
@@ -60,7 +60,7 @@ class CachedEmbedder:
     def embed(self, tiles: Pixels) -> Floats:
         return self._cache.get(tiles, self._compute)
 
-    def store(self, tiles: Rows, views: int, path: Path, advance: Advance) -> DiskArray:
+    def store(self, tiles: AnyArray, views: int, path: Path, advance: Advance) -> DiskArray:
         """`[N * views, D]`: each tile's views, one after another."""
 
         def batches() -> Iterator[Floats]:

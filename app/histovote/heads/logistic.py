@@ -4,14 +4,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histovote.arrays import Floats, Indices
-from histovote.data.tile_store import Rows
+from histovote.data.tile_store import AnyArray
 
 _BATCH = 2048
 _ITERATIONS = 60
 
 
 def fit_logistic(
-    inputs: Rows, labels: Indices, weights: Floats, classes: int, penalty: float, offsets: Floats | None = None
+    inputs: AnyArray, labels: Indices, weights: Floats, classes: int, penalty: float, offsets: Floats | None = None
 ) -> Floats:
     """`[F,K,C]`: one fit for each of the K columns of row `weights`. `offsets` are added to the logits.
 

@@ -2,13 +2,11 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from histovote.arrays import Floats, Indices
 from histovote.heads.cached_embedder import CachedEmbedder
 from histovote.heads.linear import LinearHead
 from histovote.model.card import Gate, Graph, Member
-from histovote.training.precision_gate import passes
+from histovote.training.precision_gate import compare_labels, passes
 
 
 def write_member(folder: Path, embedder: CachedEmbedder, head: LinearHead, int8: Gate | None) -> Member:
@@ -30,5 +28,4 @@ def write_member(folder: Path, embedder: CachedEmbedder, head: LinearHead, int8:
 def measure_gate(head: LinearHead, exact: Floats, cheap: Floats, fits: Indices, labels: Indices) -> Gate:
     """How the head's out-of-fold labels change with embeddings of a lower precision."""
     expected, found = (head.probabilities(embeddings, fits).argmax(1) for embeddings in (exact, cheap))
-    change = float(np.mean(found == labels) - np.mean(expected == labels))
-    return Gate(agreement=float(np.mean(found == expected)), accuracy_change=change, tiles=len(labels))
+    return compare_labels(found, expected, labels)

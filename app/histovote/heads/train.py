@@ -37,7 +37,7 @@ from histovote.registry.encoder import StoredEncoder
 from histovote.runtime.threads import spread
 from histovote.training.dataset import READING_COSTS, Dataset, fit_stain, store_dataset
 from histovote.training.work_folder import work_folder
-from histovote.training.workflow import Assembled, Job, Trained, draft_card, run_job
+from histovote.training.workflow import Assembled, Trained, TrainRequest, draft_card, run_request
 
 _MOST_IMAGES = 2400
 """A small set gets more views of each tile, up to this many images in all."""
@@ -53,16 +53,18 @@ _FITTING = "Cross-validating"
 _REPORTING = "Writing the results"
 
 
-def train_heads(data: LabelledTiles, recipe: HeadsRecipe, job: Job, device: DeviceChoice = "auto") -> Trained:
-    encoders = [job.registry.encoders.get(name) for name in recipe.encoders]
+def train_heads(
+    data: LabelledTiles, recipe: HeadsRecipe, request: TrainRequest, device: DeviceChoice = "auto"
+) -> Trained:
+    encoders = [request.registry.encoders.get(name) for name in recipe.encoders]
     quick = all(encoder.bundled for encoder in encoders)
     views = recipe.views or (count_views(len(data), _MOST_IMAGES) if quick else 1)
-    plan = _plan(encoders, len(data), views, job)
-    with work_folder(job.registry, job.name) as work, Progress(plan) as progress, threadpool_limits(1):
+    plan = _plan(encoders, len(data), views, request)
+    with work_folder(request.registry, request.name) as work, Progress(plan) as progress, threadpool_limits(1):
         dataset = store_dataset(data, recipe, work, progress)
         _check_classes(dataset)
-        trainer = _Trainer(job, dataset, recipe, encoders, views, work, progress, device)
-        return run_job(job, dataset, recipe, trainer.assemble)
+        trainer = _Trainer(request, dataset, recipe, encoders, views, work, progress, device)
+        return run_request(request, dataset, recipe, trainer.assemble)
 
 
 def _passes(encoders: list[StoredEncoder], tiles: int) -> int:
@@ -70,16 +72,16 @@ def _passes(encoders: list[StoredEncoder], tiles: int) -> int:
     return _PASSES if all(each.bundled for each in encoders) else min(max(tiles, 300), _PASSES)
 
 
-def _plan(encoders: list[StoredEncoder], tiles: int, views: int, job: Job) -> dict[str, float]:
+def _plan(encoders: list[StoredEncoder], tiles: int, views: int, request: TrainRequest) -> dict[str, float]:
     """Each step's rough cost, in milliseconds of one core."""
     embed = sum(7 if each.bundled else 200 for each in encoders)
     fit = len(encoders) * (200 + tiles * views)
-    gated = [each for each in encoders if "int8" in each.record.graphs and not (each.bundled or job.measures)]
+    gated = [each for each in encoders if "int8" in each.record.graphs and not (each.bundled or request.measures)]
     return {
         **{step: cost * tiles for step, cost in READING_COSTS.items()},
         _EMBEDDING: embed * tiles * views,
         _REJECTION: (embed + 8) * _passes(encoders, tiles) + tiles + fit,
-        _FITTING: (job.runs - 1) * fit,
+        _FITTING: (request.runs - 1) * fit,
         **{_gate_step(each): 100 * min(tiles, _GATE_TILES) for each in gated},
         _REPORTING: 2500 + tiles,
     }
@@ -101,7 +103,7 @@ class _Trainer:
 
     def __init__(
         self,
-        job: Job,
+        request: TrainRequest,
         dataset: Dataset,
         recipe: HeadsRecipe,
         encoders: list[StoredEncoder],
@@ -110,7 +112,7 @@ class _Trainer:
         progress: Progress,
         device: DeviceChoice,
     ) -> None:
-        self.job, self.dataset, self.views, self.work, self.progress = job, dataset, views, work, progress
+        self.request, self.dataset, self.views, self.work, self.progress = request, dataset, views, work, progress
         self.folder = work / "draft"
         shutil.rmtree(self.folder, ignore_errors=True)
         self.stain = fit_stain(dataset, recipe, np.arange(len(dataset.data)))
@@ -118,7 +120,7 @@ class _Trainer:
         self.open = partial(
             CachedEmbedder,
             draft=self.folder,
-            registry_root=job.registry.root,
+            registry_root=request.registry.root,
             tile_size=dataset.tile_size,
             stain=self.stain,
             device=device,
@@ -146,7 +148,7 @@ class _Trainer:
         if not run:
             steps.insert(0, partial(self._fit_rejection, rows, own, recipe.seed))
         elif run == 1:
-            self.progress.step(_FITTING, self.job.runs - 1, "runs")
+            self.progress.step(_FITTING, self.request.runs - 1, "runs")
         heads: list[LinearHead] = spread(operator.call, steps)[-len(own) :]
         self.progress.advance(bool(run))
         weights = fit_weights(self._scores(heads, rows, folds.of_tile).members, labels, folds)
@@ -165,11 +167,11 @@ class _Trainer:
             write_member(self.folder, self.embedders[n], head, self._gate(n, head, rows, folds))
             for n, head in enumerate(heads)
         ]
-        card = draft_card(self.job.name, dataset, recipe, split, members, self.stain)
+        card = draft_card(self.request.name, dataset, recipe, split, members, self.stain)
         card = card.model_copy(update={"trust": trust})
         notes = [*split.notes, *shortfalls(trust, card, labels)]
 
-        if run + 1 == self.job.runs:
+        if run + 1 == self.request.runs:
             self.progress.step(_REPORTING)
             write_seen_keys(self.folder, dataset.summary.keys[rows])
         if len(split.test):
@@ -199,7 +201,7 @@ class _Trainer:
 
     def _gate(self, member: int, head: LinearHead, rows: Indices, folds: Folds) -> Gate | None:
         embedder, chosen = self.embedders[member], evenly(len(rows), _GATE_TILES)
-        if "int8" not in embedder.files or embedder.precision == "int8" or self.job.measures:
+        if "int8" not in embedder.files or embedder.precision == "int8" or self.request.measures:
             return None
         tested, advance = rows[chosen], self.progress.step(_gate_step(embedder.encoder), len(chosen))
         cheap = self.open(embedder.encoder, precision="int8")

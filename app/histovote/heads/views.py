@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from histovote.arrays import Pixels
-from histovote.data.tile_store import Rows
+from histovote.data.tile_store import AnyArray
 from histovote.runtime.threads import spread
 
 MAX_VIEWS = 8
@@ -33,7 +33,7 @@ def count_views(tiles: int, most_images: int) -> int:
     return min(max(most_images // tiles, 1), 4)
 
 
-def in_views(tiles: Rows, views: int, batch_size: int = 64, *, recolour: bool = True) -> Iterator[Pixels]:
+def in_views(tiles: AnyArray, views: int, batch_size: int = 64, *, recolour: bool = True) -> Iterator[Pixels]:
     """Batches that hold each tile's first `views` views, one after another."""
     step = max(1, batch_size // views)
     for start in range(0, len(tiles), step):

@@ -8,7 +8,7 @@ import numpy as np
 from histovote.arrays import Indices, Pixels, evenly
 from histovote.data.check import conflict_lines
 from histovote.data.labelled import LabelledTiles
-from histovote.data.tile_store import DiskArray, Rows, fingerprint, in_batches, read_each
+from histovote.data.tile_store import AnyArray, DiskArray, fingerprint, in_batches, read_each
 from histovote.errors import InputError, UsageError
 from histovote.evaluation.tile_properties import TileProperties, image_id, tile_properties
 from histovote.imaging.decode import read_header, read_image
@@ -122,7 +122,7 @@ def fit_stain(dataset: Dataset, recipe: BaseRecipe, rows: Indices) -> StainTarge
     return None if recipe.stain == "none" else fit_target(recipe.stain, sample(dataset.tiles.view(rows), _STAIN_SAMPLE))
 
 
-def sample(tiles: Rows, most: int) -> Pixels:
+def sample(tiles: AnyArray, most: int) -> Pixels:
     return tiles[evenly(len(tiles), most)]
 
 

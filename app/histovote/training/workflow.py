@@ -22,7 +22,7 @@ _Recipe = TypeVar("_Recipe", bound=BaseRecipe)
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainRequest:
     """What to do with a recipe. With `folds` or `repeats` it is measured, and nothing is published."""
 
     name: str
@@ -65,40 +65,46 @@ class Trained:
     report: Path | None
 
 
-def run_job(
-    job: Job, dataset: Dataset, recipe: _Recipe, assemble: Callable[[_Recipe, Split, int], Assembled]
+def run_request(
+    request: TrainRequest, dataset: Dataset, recipe: _Recipe, assemble: Callable[[_Recipe, Split, int], Assembled]
 ) -> Trained:
     """`assemble(recipe, split, run)` trains and tests one model. Runs are numbered from 0."""
-    if not job.measures:
-        return publish(job, assemble(recipe, make_splits(dataset, recipe)[0], 0), dataset.data.notes)
+    if not request.measures:
+        return publish(request, assemble(recipe, make_splits(dataset, recipe)[0], 0), dataset.data.notes)
     results: list[Assembled] = []
     parts: list[Predictions] = []
-    for repeat in range(job.repeats or 1):
+    for repeat in range(request.repeats or 1):
         seeded = recipe.model_copy(update={"seed": recipe.seed + repeat})
-        for fold, split in enumerate(make_splits(dataset, seeded, job.folds)):
+        for fold, split in enumerate(make_splits(dataset, seeded, request.folds)):
             results.append(assemble(seeded, split, len(results)))
             if part := results[-1].predictions:
                 parts.append(replace(part, folds=part.folds + fold, repeats=part.repeats + repeat))
     notes = list(dict.fromkeys(note for done in results for note in done.notes))
-    out = job.report_folder or Path()
-    report: dict[str, Any] = {"title": job.name, "history": results[0].history, "notes": [*dataset.data.notes, *notes]}
+    out = request.report_folder or Path()
+    report: dict[str, Any] = {
+        "title": request.name,
+        "history": results[0].history,
+        "notes": [*dataset.data.notes, *notes],
+    }
     return Trained(None, write_report(out, Predictions.pool(parts), private=False, **report), notes, out)
 
 
-def publish(job: Job, done: Assembled, data_notes: Sequence[str] = ()) -> Trained:
-    """Add the model, with its report, as the next version of the job's name."""
+def publish(request: TrainRequest, done: Assembled, data_notes: Sequence[str] = ()) -> Trained:
+    """Add the model, with its report, as the next version of the request's name."""
     notes, metrics = [*data_notes, *done.notes], {}
     if done.predictions:
-        report: dict[str, Any] = {"title": job.name, "history": done.history, "notes": notes}
+        report: dict[str, Any] = {"title": request.name, "history": done.history, "notes": notes}
         metrics = write_report(done.folder / REPORT_FOLDER, done.predictions, **report)
         metrics["caveats"] += done.card.metrics.get("caveats", [])
-        if job.out:
-            write_report(job.out, done.predictions, private=False, **report)
+        if request.out:
+            write_report(request.out, done.predictions, private=False, **report)
     card = done.card.model_copy(
         update={"metrics": done.card.metrics | metrics, "data": done.card.data | {"notes": notes}}
     )
-    version = job.registry.publish(done.folder, card)
-    return Trained(version, card.metrics, done.notes, (job.out or version.folder / REPORT_FOLDER) if metrics else None)
+    version = request.registry.publish(done.folder, card)
+    return Trained(
+        version, card.metrics, done.notes, (request.out or version.folder / REPORT_FOLDER) if metrics else None
+    )
 
 
 def draft_card(

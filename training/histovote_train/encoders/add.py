@@ -19,11 +19,11 @@ from histovote.registry.version import runtime_errors
 from histovote.runtime.cpu import CpuGraph
 from histovote.runtime.threads import cpu_budget
 from histovote_train.encoders import int8
-from histovote_train.encoders.conversion import Conversion
+from histovote_train.encoders.conversion import FLOAT32_GRAPH, Conversion
 from histovote_train.encoders.float16 import to_float16
 from histovote_train.encoders.onnx_file import convert_onnx
 from histovote_train.encoders.options import EncoderOptions
-from histovote_train.encoders.weight_files import FLOAT32_GRAPH, write_graph
+from histovote_train.weight_files import write_graph
 
 MAX_ERROR = 0.01
 """How far the float32 graph's embedding may lie from the source's, as a share of its length: a cosine of 0.99995."""

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from histovote.arrays import Floats, Pixels
 
+FLOAT32_GRAPH = "float32.onnx"
+FLOAT32_WEIGHTS = "float32.weights"
+
 
 @dataclass(frozen=True)
 class Conversion:

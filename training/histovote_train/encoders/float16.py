@@ -6,7 +6,7 @@ It reads the float32 graph's weights, which the runtime converts as it loads the
 import onnx
 from onnx import TensorProto, helper
 
-from histovote_train.encoders.weight_files import without_nodes
+from histovote_train.weight_files import without_nodes
 
 _PRODUCTS = {"Conv", "Gemm", "MatMul"}
 _FOLLOWERS = {"Add", "Gelu", "Mul", "Relu", "Sigmoid"}

@@ -21,7 +21,7 @@ from scipy.linalg import hadamard
 from histovote.arrays import Floats, Pixels
 from histovote.registry.onnx_import.wrap import GraphBuilder
 from histovote.runtime.cpu import CpuGraph
-from histovote_train.encoders.weight_files import append_weights, read_weights, without_nodes, write_graph
+from histovote_train.weight_files import append_weights, read_weights, without_nodes, write_graph
 
 WEIGHTS = "int8.weights"
 

@@ -18,17 +18,11 @@ from histovote.registry.onnx_import.outputs import run_network
 from histovote.registry.onnx_import.wrap import GraphBuilder, wrap_outputs
 from histovote.registry.version import runtime_errors
 from histovote.runtime.cpu import CpuGraph
-from histovote_train.encoders.conversion import Conversion, count_prefix_tokens
+from histovote_train.encoders.conversion import FLOAT32_GRAPH, FLOAT32_WEIGHTS, Conversion, count_prefix_tokens
 from histovote_train.encoders.options import DEFAULT_SIZE, EncoderOptions, Pooling
 from histovote_train.encoders.presets import get_preset
 from histovote_train.encoders.tiles import check_tiles
-from histovote_train.encoders.weight_files import (
-    FLOAT32_GRAPH,
-    FLOAT32_WEIGHTS,
-    append_weights,
-    read_weights,
-    write_graph,
-)
+from histovote_train.weight_files import append_weights, read_weights, write_graph
 
 _SMALL = 128
 """Tensors of fewer values stay in the graph: the runtime needs shapes and indices there."""

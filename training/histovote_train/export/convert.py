@@ -16,8 +16,8 @@ from histovote.errors import ModelError
 from histovote.runtime.graph_file import session_options
 from histovote_train.export.class_maps import class_maps, dense_head
 from histovote_train.export.draft import OPSET, Draft
+from histovote_train.export.node_fusion import fuse_nodes
 from histovote_train.export.pixel_scaling import vectorise_pixel_scaling
-from histovote_train.export.tidy import tidy
 
 
 def trace(network: keras.Model) -> Any:
@@ -47,7 +47,7 @@ def convert(traced: Any, name: str) -> Draft:
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "N"
     simple = _simplify(_round_scales_up(Draft.read(model)).model())
-    return vectorise_pixel_scaling(tidy(Draft.read(simple)))
+    return vectorise_pixel_scaling(fuse_nodes(Draft.read(simple)))
 
 
 def _round_scales_up(draft: Draft) -> Draft:

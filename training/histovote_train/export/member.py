@@ -18,8 +18,8 @@ from histovote.training.precision_gate import passes
 from histovote_train.export.convert import convert, trace
 from histovote_train.export.draft import Draft
 from histovote_train.export.float16 import to_float16
-from histovote_train.export.gate import Classifier, precision_check
 from histovote_train.export.int8 import quantise
+from histovote_train.export.precision_check import Classifier, precision_check
 from histovote_train.export.storage import round_weights, write_graphs
 
 log = logging.getLogger(__name__)

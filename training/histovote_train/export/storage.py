@@ -5,14 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from onnx import StringStringEntryProto, TensorProto, helper
+from onnx import TensorProto
 
 from histovote_train.export.draft import Array, Draft
+from histovote_train.weight_files import ALIGNMENT, external_tensor
 
 _LARGE = 256
 """Constants with fewer values than this stay inside their graph, at full precision."""
-
-_ALIGNMENT = 64
 
 
 def round_weights(source: Draft) -> Draft:
@@ -35,17 +34,10 @@ def write_graphs(drafts: dict[Path, Draft], weights_path: Path) -> None:
         data = value.astype(value.dtype.newbyteorder("<")).tobytes()
         key = hashlib.sha256(data).digest()
         if key not in offsets:
-            weights.extend(bytes(-len(weights) % _ALIGNMENT))
+            weights.extend(bytes(-len(weights) % ALIGNMENT))
             offsets[key] = len(weights)
             weights.extend(data)
-        place = {"location": weights_path.name, "offset": offsets[key], "length": len(data)}
-        return TensorProto(
-            name=name,
-            dims=value.shape,
-            data_type=helper.np_dtype_to_tensor_dtype(value.dtype),
-            data_location=TensorProto.EXTERNAL,
-            external_data=[StringStringEntryProto(key=key, value=str(text)) for key, text in place.items()],
-        )
+        return external_tensor(name, value, weights_path.name, offsets[key])
 
     for path, source in drafts.items():
         draft, tensors = replace(source, nodes=[], constants={}), []

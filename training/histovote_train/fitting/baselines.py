@@ -4,19 +4,19 @@ import keras
 import numpy as np
 
 from histovote.arrays import Floats
-from histovote.data.tile_store import Rows, in_batches
+from histovote.data.tile_store import AnyArray, in_batches
 from histovote.evaluation.predictions import Predictions
 from histovote.imaging.stain import StainTarget, normalise
 from histovote.model.fusion import softmax
 from histovote_train.fitting.loop import forward
 
 
-def probabilities(network: keras.Model, inputs: Rows, name: str) -> Floats:
+def probabilities(network: keras.Model, inputs: AnyArray, name: str) -> Floats:
     return softmax(np.concatenate(list(forward(network, inputs, name))))
 
 
 def with_baselines(
-    predictions: Predictions, baselines: dict[str, keras.Model], tiles: Rows, stain: StainTarget | None
+    predictions: Predictions, baselines: dict[str, keras.Model], tiles: AnyArray, stain: StainTarget | None
 ) -> Predictions:
     """Adds a predictor `baseline:NAME` for each network. `tiles` are the predictions' own, not yet normalised."""
     if not baselines:

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histovote.arrays import Indices
-from histovote.data.tile_store import Rows
+from histovote.data.tile_store import AnyArray
 from histovote_train.config.settings import MemberSettings
 
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    inputs: Rows
+    inputs: AnyArray
     labels: Indices
     """A class for each input, or one for each of its pixels."""
     groups: Indices | None = None

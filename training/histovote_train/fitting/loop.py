@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from histovote.arrays import Floats
-from histovote.data.tile_store import DiskArray, Rows
+from histovote.data.tile_store import AnyArray, DiskArray
 from histovote.errors import ModelError
 from histovote_train.augment import augment
 from histovote_train.config.settings import Augment, MemberSettings
@@ -20,7 +20,7 @@ from histovote_train.fitting.examples import Batches, Examples
 from histovote_train.fitting.learner import Learner
 from histovote_train.fitting.optimizer import plateau_rate, shrink_batch
 from histovote_train.fitting.precision import mixed_precision
-from histovote_train.fitting.progress import Progress, say, track
+from histovote_train.fitting.progress import EpochLog, say, terminal_progress
 from histovote_train.networks.exported_weights import is_exported, unfold_batch_norms
 
 _FORWARD_BATCH = 32
@@ -75,13 +75,12 @@ def fit(
         checkpoint.save(latest, state, history)
         batches.start_epoch(epoch + 1)
 
-    callbacks = [
-        Progress(name, len(batches), settings.epochs, len(history)),
-        keras.callbacks.LambdaCallback(on_epoch_end=end_epoch),
-    ]
+    progress = terminal_progress()
+    progress.step(name, len(batches) * (settings.epochs - len(history)), "steps")
+    callbacks = [EpochLog(name, settings.epochs, progress), keras.callbacks.LambdaCallback(on_epoch_end=end_epoch)]
     if settings.schedule == "plateau":
         callbacks.append(keras.callbacks.LearningRateScheduler(lambda *_: plateau_rate(settings.rate, history)))
-    with mixed_precision(learning):
+    with progress, mixed_precision(learning):
         learner.fit(
             batches,
             validation_data=Batches(validation, settings, None),
@@ -97,13 +96,16 @@ def fit(
     return history
 
 
-def forward(network: keras.Model, inputs: Rows, name: str) -> Iterator[Floats]:
+def forward(network: keras.Model, inputs: AnyArray, name: str) -> Iterator[Floats]:
     """The network's outputs, a batch at a time."""
     size = min(len(inputs), _FORWARD_BATCH)
-    for start in track(range(0, len(inputs), size), name):
-        batch = inputs[start : start + size].astype(np.float32)
-        # A short last batch would be compiled anew.
-        yield network.predict_on_batch(np.resize(batch, (size, *batch.shape[1:])))[: len(batch)]
+    with terminal_progress() as progress:
+        advance = progress.step(name, len(inputs))
+        for start in range(0, len(inputs), size):
+            batch = inputs[start : start + size].astype(np.float32)
+            # A short last batch would be compiled anew.
+            yield network.predict_on_batch(np.resize(batch, (size, *batch.shape[1:])))[: len(batch)]
+            advance(len(batch))
 
 
 def _split_off_frozen(network: keras.Model, settings: MemberSettings) -> tuple[keras.Model, keras.Model] | None:

@@ -1,45 +1,39 @@
-"""Tells the user how far training is: a bar on a terminal, and a line for each epoch."""
+"""Tells the user how far training is: a line for each epoch, and on a terminal the steps as well."""
 
 import sys
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import keras
-from tqdm import tqdm
+
+from histovote.progress import Progress
 
 
 def say(text: str) -> None:
-    tqdm.write(text, file=sys.stderr)
+    print(text, file=sys.stderr, flush=True)
 
 
-def track(steps: range, name: str) -> Iterator[int]:
-    yield from tqdm(steps, desc=name, unit="batch", leave=False, disable=None)
+def terminal_progress() -> Progress:
+    return Progress(quiet=not sys.stderr.isatty())
 
 
-class Progress(keras.callbacks.Callback):  # type: ignore[misc]
+class EpochLog(keras.callbacks.Callback):  # type: ignore[misc]
     # Lets Keras queue the next step without waiting for this one's figures.
     async_safe = True
 
-    def __init__(self, name: str, steps: int, epochs: int, first_epoch: int) -> None:
+    def __init__(self, name: str, epochs: int, progress: Progress) -> None:
         super().__init__()
-        self.name, self.epochs = name, epochs
-        self.bar = tqdm(
-            desc=name, total=steps * epochs, initial=steps * first_epoch, unit="step", leave=False, disable=None
-        )
+        self.name, self.epochs, self.progress = name, epochs, progress
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self.started = time.monotonic()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.bar.update()
+        self.progress.advance()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        left = tqdm.format_interval((time.monotonic() - self.started) * (self.epochs - epoch - 1))
-        say(
-            f"{self.name}: epoch {epoch + 1}/{self.epochs}, loss {logs['loss']:.3f}, "
-            f"validation loss {logs['val_loss']:.3f} and accuracy {logs['val_accuracy']:.1%}, {left} left"
+        minutes, seconds = divmod(round((time.monotonic() - self.started) * (self.epochs - epoch - 1)), 60)
+        self.progress.say(
+            f"{self.name}: epoch {epoch + 1}/{self.epochs}, loss {logs['loss']:.3f}, validation loss "
+            f"{logs['val_loss']:.3f} and accuracy {logs['val_accuracy']:.1%}, {minutes}:{seconds:02} left"
         )
-
-    def on_train_end(self, logs: Any = None) -> None:
-        self.bar.close()

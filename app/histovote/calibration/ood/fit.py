@@ -8,7 +8,7 @@ import numpy as np
 from histovote.arrays import Flags, Floats, Indices, Pixels
 from histovote.calibration.ood.probe_tiles import plan_probe_tiles
 from histovote.calibration.ood.probes import Features, fit_outlier_probes, fit_scale_probes
-from histovote.data.tile_store import Rows
+from histovote.data.tile_store import AnyArray
 from histovote.model.ood.image_stats import BLANK_MARKS, ImageStats
 from histovote.model.trust import Probes, Rejection
 
@@ -20,7 +20,7 @@ PASSES = 4000
 
 def fit_ood(
     features: Callable[[Pixels], Features],
-    tiles: Rows,
+    tiles: AnyArray,
     labels: Indices,
     stats: ImageStats,
     folder: Path,

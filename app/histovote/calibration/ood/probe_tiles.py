@@ -9,7 +9,7 @@ import numpy as np
 from histovote.arrays import Flags, Indices, Pixels
 from histovote.calibration.ood.altered_tissue import faded, rescaled, rescanned, restained
 from histovote.calibration.ood.synthetic_outliers import OUTLIERS
-from histovote.data.tile_store import Rows
+from histovote.data.tile_store import AnyArray
 from histovote.runtime.threads import spread
 
 SCALES = ((0.85, 1.2), (0.4, 0.6), (1.75, 2.4), (3.0, 4.5))
@@ -28,7 +28,7 @@ _BATCH = 64
 class ProbeTiles:
     """A plan with one row a tile. The pixels are made when they are read, and are the same for the same seed."""
 
-    tiles: Rows
+    tiles: AnyArray
     sources: Indices
     """The place in `tiles` of the real tile that each is made from."""
     labels: Indices
@@ -81,7 +81,7 @@ def count_probe_tiles(usable: int, passes: int) -> int:
     return len(_ROUND) * min(passes // len(_ROUND), max(_USES * usable, _MIN_ROUNDS))
 
 
-def plan_probe_tiles(tiles: Rows, labels: Indices, usable: Indices, passes: int, seed: int) -> ProbeTiles:
+def plan_probe_tiles(tiles: AnyArray, labels: Indices, usable: Indices, passes: int, seed: int) -> ProbeTiles:
     """At most `passes` tiles, made from those that are `usable`. Rare classes count as much as common ones."""
     rounds = count_probe_tiles(len(usable), passes) // len(_ROUND)
     weights = 1 / np.bincount(labels[usable])[labels[usable]]

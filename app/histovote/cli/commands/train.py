@@ -83,7 +83,7 @@ def train(
         from histovote.heads.recipe import HeadsRecipe
         from histovote.heads.train import train_heads
         from histovote.registry import Registry
-        from histovote.training.workflow import Job
+        from histovote.training.workflow import TrainRequest
         from histovote_train.config.recipe import load_recipe, load_settings
 
     given = {"epochs": epochs, "mpp": mpp, "encoders": list(encoders)}
@@ -91,32 +91,32 @@ def train(
     recipe = load_settings(AdaptSettings, changes) if parent else load_recipe(source or "default", stated)
     if not isinstance(recipe, AdaptSettings | HeadsRecipe) and not importlib.util.find_spec("keras"):
         raise UsageError("no_train_extra", _NEEDS_EXTRA)
-    job = Job(name, Registry(registry), out, folds, repeats)
-    job.registry.check_publishable(name)
+    request = TrainRequest(name, Registry(registry), out, folds, repeats)
+    request.registry.check_publishable(name)
     labelled = read_tiles(
         data, group_by, "all", mpp if parent else None, exclude=exclude, columns=columns, grades=grades
     )
-    if job.report_folder:
-        check_writable(job.report_folder)
+    if request.report_folder:
+        check_writable(request.report_folder)
 
     try:
         if isinstance(recipe, AdaptSettings):
-            with job.registry.load(parent or "", device) as model:
-                done = adapt(model, labelled, job, recipe, mapping).trained
+            with request.registry.load(parent or "", device) as model:
+                done = adapt(model, labelled, request, recipe, mapping).trained
         elif isinstance(recipe, HeadsRecipe):
-            done = train_heads(labelled, recipe, job, device)
+            done = train_heads(labelled, recipe, request, device)
         else:
             click.echo("Loading Keras, whose start-up notices can be ignored", err=True)
             from histovote_train.pipeline import fine_tune
 
-            done = fine_tune(labelled, recipe, job)
+            done = fine_tune(labelled, recipe, request)
     except KeyboardInterrupt:
         click.echo("\nStopped. To carry on, run the same command.", err=True)
         raise SystemExit(130) from None
     report = [*summary_lines(done.metrics), f"Report: {done.report / 'report.html'}"] if done.report else []
     click.echo("\n".join([*done.notes, *report]))
     if done.version:
-        announce(done.version, job.registry)
+        announce(done.version, request.registry)
 
 
 @click.command()

@@ -6,13 +6,13 @@ import numpy as np
 
 from histovote.arrays import Flags
 from histovote.data.duplicates.search import Keys, exact_keys
-from histovote.data.tile_store import Rows, in_batches
+from histovote.data.tile_store import AnyArray, in_batches
 from histovote.files import replacing, writing
 
 SEEN_FILE = "seen.npy"
 
 
-def write_seen(folder: Path, tiles: Rows) -> None:
+def write_seen(folder: Path, tiles: AnyArray) -> None:
     """Record that these tiles trained or tuned the model in `folder`, beside any recorded before."""
     write_seen_keys(folder, np.concatenate([np.empty(0, np.uint64), *map(exact_keys, in_batches(tiles))]))
 

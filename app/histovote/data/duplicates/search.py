@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from histovote.arrays import Floats, Indices, Pixels
 from histovote.data.duplicates import descriptor
 from histovote.data.grouping import components
-from histovote.data.tile_store import DiskArray, Rows, in_batches
+from histovote.data.tile_store import AnyArray, DiskArray, in_batches
 from histovote.files import writing
 from histovote.runtime.threads import spread
 
@@ -43,7 +43,7 @@ _LEAF = 1024
 _STEP = 64
 
 
-def find_copies(tiles: Rows) -> Indices:
+def find_copies(tiles: AnyArray) -> Indices:
     """A number for each tile, shared by its copies."""
     return link_copies(in_batches(tiles))[1]
 

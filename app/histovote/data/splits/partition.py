@@ -11,7 +11,7 @@ from histovote.data.duplicates.search import find_copies
 from histovote.data.grouping import group_members, group_numbers, merge_groups
 from histovote.data.labelled import LabelledTiles
 from histovote.data.splits.stratify import Unit, stratify
-from histovote.data.tile_store import Rows
+from histovote.data.tile_store import AnyArray
 from histovote.errors import InputError, UsageError
 
 _FOLD_ATTEMPTS = 50
@@ -28,7 +28,7 @@ class Split:
 
 def split_tiles(
     data: LabelledTiles,
-    tiles: Rows,
+    tiles: AnyArray,
     *,
     validation: float,
     test: float,
@@ -56,7 +56,7 @@ def split_tiles(
 
 def fold_tiles(
     data: LabelledTiles,
-    tiles: Rows,
+    tiles: AnyArray,
     *,
     folds: int,
     validation: float,
@@ -104,7 +104,7 @@ def _check_shares(*shares: float) -> None:
 
 
 def _find_units(
-    data: LabelledTiles, tiles: Rows, by_group: bool, leak_guard: bool, copies: Indices | None
+    data: LabelledTiles, tiles: AnyArray, by_group: bool, leak_guard: bool, copies: Indices | None
 ) -> tuple[list[Unit], list[str]]:
     """The smallest sets of tiles that share no group and no copy with each other."""
     owners, notes = np.arange(len(data)), []

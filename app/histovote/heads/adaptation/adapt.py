@@ -37,7 +37,7 @@ from histovote.registry.graphs import read_graph
 from histovote.runtime.rows import join
 from histovote.training.dataset import READING, SEARCHING, Dataset, store_at_scale
 from histovote.training.work_folder import work_folder
-from histovote.training.workflow import Assembled, Job, Trained, publish
+from histovote.training.workflow import Assembled, Trained, TrainRequest, publish
 
 _MOST_IMAGES = 600
 _FOLDS = 5
@@ -65,12 +65,14 @@ class Adapted:
     """The likeliest class when the tile's fold was held back from the adaptation."""
 
 
-def adapt(model: Model, data: LabelledTiles, job: Job, settings: AdaptSettings, mapping: Mapping[str, str]) -> Adapted:
+def adapt(
+    model: Model, data: LabelledTiles, request: TrainRequest, settings: AdaptSettings, mapping: Mapping[str, str]
+) -> Adapted:
     """Adapt with labelled images. `mapping` renames their classes first."""
     data = _in_classes_of(model, data, mapping)
-    with work_folder(job.registry, job.name) as work, Progress(_plan(len(data))) as progress:
+    with work_folder(request.registry, request.name) as work, Progress(_plan(len(data))) as progress:
         dataset = store_at_scale(data, model.card.tile_size, model.card.mpp, work, progress, model.card.image_mpp)
-        return _adapt(model, dataset, job, settings, work, progress)
+        return _adapt(model, dataset, request, settings, work, progress)
 
 
 def adapt_tiles(
@@ -101,7 +103,7 @@ def adapt_tiles(
         stored = DiskArray.write(work / "tiles.npy", [tiles])
         summary = tile_properties(in_batches(stored), progress=progress.step(SEARCHING, len(data)))
         dataset = Dataset(data, stored, summary, model.card.mpp, fingerprint(data, stored))
-        return _adapt(model, dataset, Job(name, registry), AdaptSettings(), work, progress)
+        return _adapt(model, dataset, TrainRequest(name, registry), AdaptSettings(), work, progress)
 
 
 def _plan(tiles: int) -> dict[str, float]:
@@ -118,7 +120,7 @@ def _in_classes_of(model: Model, data: LabelledTiles, mapping: Mapping[str, str]
 
 
 def _adapt(
-    model: Model, dataset: Dataset, job: Job, settings: AdaptSettings, work: Path, progress: Progress
+    model: Model, dataset: Dataset, request: TrainRequest, settings: AdaptSettings, work: Path, progress: Progress
 ) -> Adapted:
     parent, data, labels = model.card, dataset.data, dataset.data.labels
     classes, added = list(data.classes), data.classes[len(parent.classes) :]
@@ -148,7 +150,7 @@ def _adapt(
     card = Card.model_validate(
         parent.model_dump(exclude={"created", "files", "version", "metrics"})
         | {
-            "name": job.name,
+            "name": request.name,
             "classes": classes,
             "ordinal": parent.ordinal and not added,
             "class_descriptions": parent.class_descriptions | settings.class_descriptions,
@@ -175,7 +177,7 @@ def _adapt(
     if folds.count > 1:
         predictions = out_of_fold_predictions(card, dataset, np.arange(len(data)), scores, folds, groups is not None)
         notes += fold_notes(folds, classes)
-    trained = publish(job, Assembled(folder, card, predictions, notes), data.notes)
+    trained = publish(request, Assembled(folder, card, predictions, notes), data.notes)
     assert trained.version
     return Adapted(trained.version, trained, classes, labels, old, new)
 

@@ -13,13 +13,13 @@ from histovote.errors import HistovoteError, ModelError, UsageError
 from histovote.registry.graphs import read_graph, submessages
 from histovote.registry.onnx_import.settings import Preprocessing
 from histovote.runtime.threads import cpu_budget
-from histovote_train.encoders.conversion import Conversion
+from histovote_train.encoders.conversion import FLOAT32_GRAPH, FLOAT32_WEIGHTS, Conversion
 from histovote_train.encoders.options import DEFAULT_SIZE, EncoderOptions
 from histovote_train.encoders.presets import PRESETS
 from histovote_train.encoders.pytorch.network import Features, TorchNetwork
 from histovote_train.encoders.pytorch.sources import ModelFiles, find_source
 from histovote_train.encoders.tiles import check_tiles
-from histovote_train.encoders.weight_files import FLOAT32_GRAPH, FLOAT32_WEIGHTS, write_graph
+from histovote_train.weight_files import write_graph
 
 OPSET = 20
 

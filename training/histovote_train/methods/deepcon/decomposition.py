@@ -6,7 +6,7 @@ from sklearn.decomposition import PCA
 from sklearn.pipeline import Pipeline, make_pipeline
 
 from histovote.arrays import Floats, Indices, evenly
-from histovote.data.tile_store import Rows, in_batches
+from histovote.data.tile_store import AnyArray, in_batches
 from histovote_train.fitting.examples import Examples
 
 _SAMPLE = 2000
@@ -26,7 +26,7 @@ def decompose(train: Examples, count: int, variance: float, seed: int) -> list[P
     return [fit_clusters(train.inputs[rows[evenly(len(rows), _SAMPLE)]], count, variance, seed) for rows in members]
 
 
-def subclasses(features: Rows, labels: Indices, clusters: list[Pipeline], count: int) -> Indices:
+def subclasses(features: AnyArray, labels: Indices, clusters: list[Pipeline], count: int) -> Indices:
     """Class `c` becomes the nearest of `c * count` to `c * count + count - 1`."""
     parts = [np.column_stack([each.predict(batch) for each in clusters]) for batch in in_batches(features)]
     nearest: Indices = np.concatenate(parts)[np.arange(len(labels)), labels]

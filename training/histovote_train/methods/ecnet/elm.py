@@ -5,7 +5,7 @@ from scipy.linalg import solve
 
 from histovote.arrays import Floats
 from histovote.calibration.temperature import fit_temperature
-from histovote.data.tile_store import Rows, in_batches
+from histovote.data.tile_store import AnyArray, in_batches
 from histovote_train.fitting.examples import Examples
 
 Dense = list[Floats]
@@ -16,7 +16,7 @@ _BATCH = 1024
 _SHARPENING = 10
 
 
-def random_layer(features: Rows, units: int, seed: int) -> Dense:
+def random_layer(features: AnyArray, units: int, seed: int) -> Dense:
     """Random weights, with the features' standardisation folded in."""
     count, width = features.shape
     mean = np.sum([batch.sum(axis=0, dtype=np.float64) for batch in in_batches(features)], axis=0) / count

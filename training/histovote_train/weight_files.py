@@ -11,10 +11,7 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from histovote.registry.graphs import submessages
 
-FLOAT32_GRAPH = "float32.onnx"
-FLOAT32_WEIGHTS = "float32.weights"
-
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 def read_weights(tensor: onnx.TensorProto, folder: Path) -> NDArray[Any]:
@@ -29,9 +26,15 @@ def read_weights(tensor: onnx.TensorProto, folder: Path) -> NDArray[Any]:
 def append_weights(path: Path, name: str, values: NDArray[Any]) -> onnx.TensorProto:
     """Write the values at the end of a file of weights, and return the tensor that points to them."""
     with path.open("ab") as file:
-        file.write(bytes(-file.tell() % _ALIGNMENT))
-        place = {"location": path.name, "offset": file.tell(), "length": values.nbytes}
+        file.write(bytes(-file.tell() % ALIGNMENT))
+        offset = file.tell()
         file.write(values.tobytes())
+    return external_tensor(name, values, path.name, offset)
+
+
+def external_tensor(name: str, values: NDArray[Any], file: str, offset: int) -> onnx.TensorProto:
+    """A tensor that points to these values in a file of weights."""
+    place = {"location": file, "offset": offset, "length": values.nbytes}
     return onnx.TensorProto(
         name=name,
         dims=values.shape,

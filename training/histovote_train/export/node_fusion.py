@@ -1,4 +1,4 @@
-"""Rewrites that ONNX Runtime's own optimiser misses. None changes a result."""
+"""Merges of neighbouring nodes that ONNX Runtime's own optimiser misses. None changes a result."""
 
 import numpy as np
 import onnx
@@ -6,7 +6,7 @@ import onnx
 from histovote_train.export.draft import Array, Draft, attributes
 
 
-def tidy(source: Draft) -> Draft:
+def fuse_nodes(source: Draft) -> Draft:
     draft = source.without_nodes()
     makers = {name: node for node in source.nodes for name in node.output}
     for node in source.nodes:

@@ -1,4 +1,4 @@
-"""The test that a graph of lower precision must pass before it is served."""
+"""Measures how a network's labels change at a lower precision, for the gate."""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,6 +7,7 @@ import numpy as np
 
 from histovote.arrays import Floats, Indices, Pixels
 from histovote.model.card import Gate
+from histovote.training.precision_gate import compare_labels
 
 ENOUGH_LABELS = 4000
 """Among a few hundred labels, 0.3 points is one near tie, and chance would decide. Among these it is twelve."""
@@ -32,7 +33,6 @@ def precision_check(exact: Classifier, tiles: Pixels, labels: Indices) -> Callab
         views = 1 if np.array_equal(first, expect(0)) else min(8, -(-ENOUGH_LABELS // len(tiles)))
         found = np.stack([first, *(classify(cheap, view) for view in range(1, views))])
         expected = np.stack([expect(view) for view in range(views)])
-        change = (int((found == labels).sum()) - int((expected == labels).sum())) / found.size
-        return Gate(agreement=float((found == expected).mean()), accuracy_change=change, tiles=len(tiles))
+        return compare_labels(found, expected, labels)
 
     return measure
