@@ -182,3 +182,13 @@ def test_a_gpu_that_does_not_work_is_never_taken(model, monkeypatch, caplog):
     assert "install histovote[cuda]" in caplog.text
     with pytest.raises(DeviceError, match="Can't use the GPU"):
         Model(model.folder, model.card, "cuda")
+
+
+def test_work_that_is_too_quick_to_divide_gives_the_same_answers(model, monkeypatch):
+    answers = []
+    for seconds in (0, 1000):
+        monkeypatch.setattr("histovote.runtime.cpu.QUICK_SECONDS", seconds)
+        answers.append(model.engine.run(TILES))
+    for divided, whole in zip(*answers, strict=True):
+        for name, values in divided.items():
+            np.testing.assert_allclose(whole[name], values, rtol=1e-4, atol=1e-7)

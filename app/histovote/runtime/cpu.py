@@ -4,6 +4,8 @@ Every session is single-threaded, and the shared pool takes (member, chunk) task
 chunk's activations in its own cache, and the members of a lone tile run side by side.
 """
 
+import math
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,12 +15,16 @@ import onnxruntime
 from histovote.arrays import Floats, Pixels
 from histovote.names import Device
 from histovote.runtime.graph_file import GraphFile, session_options
+from histovote.runtime.rows import join, take
 from histovote.runtime.threads import cpu_budget, spread
 
 Outputs = dict[str, Floats]
 
 CHUNK_PIXELS = 100_000
 """The most pixels in one run: 4 tiles of 150 px. This also bounds the memory that a session's arena keeps."""
+
+QUICK_SECONDS = 0.0005
+"""Work shorter than this is not divided, since waking another thread would take longer."""
 
 
 class CpuGraph:
@@ -33,10 +39,21 @@ class CpuGraph:
         self.inputs: list[str] = [each.name for each in self.session.get_inputs()]
         self.optional_inputs: list[str] = [each.name for each in self.session.get_overridable_initializers()]
         self.outputs: list[str] = [each.name for each in self.session.get_outputs()]
+        self.seconds_per_tile = math.inf
+        """The least that any run has taken."""
 
     def run(self, tiles: Pixels) -> Outputs:
         """Every output, for any number of tiles."""
         return run_graphs([self], tiles, self.outputs)[0]
+
+    def run_chunk(self, tiles: Pixels, outputs: Sequence[str]) -> Outputs:
+        """Those of `outputs` that the graph has, in one run on this thread."""
+        if not (names := [name for name in outputs if name in self.outputs]):
+            return {}
+        started = time.perf_counter()
+        values = self.session.run(names, {"tiles": tiles})
+        self.seconds_per_tile = min(self.seconds_per_tile, (time.perf_counter() - started) / len(tiles))
+        return dict(zip(names, values, strict=True))
 
     def feed(self, values: Outputs, outputs: Sequence[str]) -> Outputs:
         """Those of `outputs` that the graph has, in one run on those of `values` that it takes."""
@@ -52,26 +69,16 @@ def run_graph(path: Path, tiles: Pixels) -> Outputs:
 
 def run_graphs(graphs: Sequence[CpuGraph], tiles: Pixels, outputs: Sequence[str]) -> list[Outputs]:
     """Those of `outputs` that each graph has. The last, which should be the slowest, starts first."""
-    # No tiles still have outputs of a known width.
-    batch = np.ascontiguousarray(tiles) if len(tiles) else np.zeros((1, *tiles.shape[1:]), np.uint8)
+    if not len(tiles):  # No tiles still have outputs of a known width.
+        return [take(each, slice(0)) for each in run_graphs(graphs, np.zeros((1, *tiles.shape[1:]), np.uint8), outputs)]
+    batch = np.ascontiguousarray(tiles)
+    if len(batch) * sum(graph.seconds_per_tile for graph in graphs) < QUICK_SECONDS:
+        return [graph.run_chunk(batch, outputs) for graph in graphs]
     size = max(1, min(CHUNK_PIXELS // (batch.shape[1] * batch.shape[2]), len(batch) // cpu_budget()))
     starts = range(0, len(batch), size)
-    names = [[name for name in outputs if name in graph.outputs] for graph in graphs]
-
-    def run_chunk(task: tuple[int, int]) -> list[Floats]:
-        index, start = task
-        answer: list[Floats] = graphs[index].session.run(names[index], {"tiles": batch[start : start + size]})
-        return answer
-
-    tasks = [(index, start) for index in reversed(range(len(graphs))) if names[index] for start in starts]
-    chunks = dict(zip(tasks, spread(run_chunk, tasks), strict=True))
-    return [
-        {
-            name: np.concatenate([chunks[index, start][column] for start in starts])[: len(tiles)]
-            for column, name in enumerate(names[index])
-        }
-        for index in range(len(graphs))
-    ]
+    tasks = [(graph, batch[start : start + size]) for graph in reversed(graphs) for start in starts]
+    chunks = spread(lambda task: task[0].run_chunk(task[1], outputs), tasks)
+    return [join(chunks[first : first + len(starts)]) for first in reversed(range(0, len(chunks), len(starts)))]
 
 
 class CpuEngine:

@@ -110,6 +110,8 @@ def spread(function: Callable[[Item], Answer], items: Iterable[Item]) -> list[An
     The caller works too, and waits only for work that has started. So calls may nest, and a busy pool delays no one.
     """
     waiting = deque(enumerate(items))
+    if (threads := min(cpu_budget(), len(waiting))) < 2:
+        return [function(item) for _, item in waiting]
     answers: dict[int, Answer] = {}
     errors: list[BaseException] = []
     helpers: list[Future[None]] = []
@@ -130,7 +132,7 @@ def spread(function: Callable[[Item], Answer], items: Iterable[Item]) -> list[An
                 errors.append(error)
 
     try:
-        helpers.extend([pool().lend(partial(work, True)) for _ in range(min(cpu_budget(), len(waiting)) - 1)])
+        helpers.extend([pool().lend(partial(work, True)) for _ in range(threads - 1)])
         work(False)
     finally:
         waiting.clear()
