@@ -35,6 +35,7 @@ class Scorer:
         self._cascade = card.trust and card.trust.cascade
         self._scale = card.trust and card.trust.scale
         self._rejection = (card.trust and card.trust.rejection) or Rejection()
+        self._blank_only = self._rejection == Rejection()
         self._probes = read_probes(folder / self._rejection.probes.file) if self._rejection.probes else {}
         self._scale_probes = read_probes(folder / self._scale.file) if self._scale else {}
         self._outputs = ("probabilities", "features") if self._probes else ("probabilities",)
@@ -91,7 +92,7 @@ class Scorer:
         """Statistics are of the tiles as they came, since normalising paints anything in H&E's colours."""
         steps: list[Callable[[], Any]] = [
             partial(engine.run, normalised, members, outputs),
-            partial(image_stats, tiles),
+            partial(image_stats, tiles, self._blank_only),
         ]
         found, stats = spread(operator.call, steps)
         return found, stats

@@ -149,3 +149,10 @@ def test_any_tile_has_finite_statistics(side, low, span, count):
     tiles = np.random.default_rng(0).integers(low, min(255, low + span) + 1, (count, side, side, 3)).astype(np.uint8)
     with np.errstate(all="raise"):
         assert np.isfinite(np.array(astuple(image_stats(tiles)), float)).all()
+
+
+def test_blank_tiles_are_found_without_the_other_statistics():
+    tiles = make_tiles(10)[0]
+    blank = image_stats(tiles, blank_only=True).blank
+    assert blank.any() and not blank.all()
+    assert np.array_equal(blank, image_stats(tiles).blank)

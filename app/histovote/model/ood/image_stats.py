@@ -62,10 +62,11 @@ class ImageStats:
     """Pink or purple on average, with no dark pixel."""
 
 
-def image_stats(tiles: Pixels) -> ImageStats:
+def image_stats(tiles: Pixels, blank_only: bool = False) -> ImageStats:
+    """With `blank_only`, which takes a third of the time, the numbers after `colour` are NaN and no tile is faded."""
     if len(tiles) <= _CHUNK:
-        return _chunk_stats(tiles)
-    return join([_chunk_stats(tiles[start : start + _CHUNK]) for start in range(0, len(tiles), _CHUNK)])
+        return _chunk_stats(tiles, blank_only)
+    return join([_chunk_stats(tiles[start : start + _CHUNK], blank_only) for start in range(0, len(tiles), _CHUNK)])
 
 
 @lru_cache(maxsize=16)
@@ -77,10 +78,11 @@ def _grid(side: int) -> tuple[Indices, Indices]:
     return lines.T.ravel() + 1, lines[:, 1 :: max(1, side // 48)].ravel() + np.arange(3)[:, None]
 
 
-def _chunk_stats(tiles: Pixels) -> ImageStats:
+def _chunk_stats(tiles: Pixels, blank_only: bool) -> ImageStats:
     side = tiles.shape[1]
     flat = tiles.reshape(len(tiles), side * side * 3)
-    lines, levels = (flat.take(places, axis=1, mode="wrap").astype(np.float32) for places in _grid(side))
+    line_places, sample_places = _grid(side)
+    levels = flat.take(sample_places, axis=1).astype(np.float32)
     samples = levels.shape[2]
     # The offset keeps the darkest pixels, which are mostly noise, from outweighing the rest.
     densities = _AXES @ np.log(263 / (levels + 8))
@@ -91,7 +93,10 @@ def _chunk_stats(tiles: Pixels) -> ImageStats:
         # A dark and exact grey is likelier a greyscale picture than a dim scan.
         blank &= (tint.mean(1) >= np.where(colour < 0.5, 180, 140)) & (np.ptp(tint, axis=1) <= 45)
         blank[blank] = _ink(tiles[blank, ::2, ::2]) <= BLANK_INK
-    detail, grain = _focus(lines, side)
+    if blank_only:
+        unknown = np.full_like(marks, np.nan)
+        return ImageStats(marks, blank, colour, unknown, unknown, unknown, unknown, np.zeros_like(blank))
+    detail, grain = _focus(flat.take(line_places, axis=1).astype(np.float32), side)
     faded = _faded(tint, densities[:, 0])
     return ImageStats(marks, blank, colour, _stain(densities), _brown(densities), detail, grain, faded)
 
