@@ -1,12 +1,14 @@
 import csv
 import io
 import os
+import struct
 import subprocess
 import sys
 
 import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -262,3 +264,23 @@ def test_a_header_decodes_later_without_opening_its_file_again(tmp_path, kind, s
 def test_pngs_of_one_or_many_chunks_match_pillow(mode, side):
     image = Image.fromarray(np.random.default_rng(side).integers(0, 256, (side, side, 3), np.uint8)).convert(mode)
     np.testing.assert_array_equal(read_image(pillow("PNG", image, compress_level=1)).pixels, image.convert("RGB"))
+
+
+@pytest.mark.parametrize("rows", [1, 7, 1000])
+@pytest.mark.parametrize("order", "<>")
+def test_packbits_strips_are_joined(rows, order):
+    picture = TILE.copy()
+    picture[5:20] = 240
+    data = tiff(picture, compression="packbits", rowsperstrip=rows, byteorder=order, metadata=None)
+    assert np.array_equal(read_image(data).pixels, picture)
+
+
+def test_packbits_strips_may_lie_in_any_order():
+    data = bytearray(tiff(compression="packbits", rowsperstrip=8, metadata=None))
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        page = file.pages[0]
+        start, count, tag = page.dataoffsets[0], page.databytecounts[0], page.tags["StripOffsets"]
+    struct.pack_into("<I", data, tag.valueoffset, len(data))
+    data += data[start : start + count]
+    data[start : start + count] = bytes(count)
+    assert np.array_equal(read_image(bytes(data)).pixels, TILE)

@@ -1,12 +1,10 @@
 import io
 
 import pytest
-import tifffile
 from PIL import Image
 
 from histovote.errors import InputError
 from histovote.imaging.decode import read_image
-from histovote.imaging.formats.tiff import find_mpp
 from tests.imaging.writers import TILE, imagej, ome, pages, pillow, retag, tiff
 
 APERIO = "Aperio Image Library v12\r\n64x48 JPEG/RGB Q=70|AppMag = 40|MPP = {}|Left = 25.6"
@@ -45,11 +43,6 @@ def test_a_pillow_image_keeps_its_scale_until_it_is_resized(name):
     image.load()
     assert read_image(image).mpp == pytest.approx(0.25)
     assert read_image(image.resize((32, 24))).mpp is None
-
-
-def test_an_open_tiff_gives_its_scale():
-    with tifffile.TiffFile(io.BytesIO(QUARTER_MICRON["ome"])) as opened:
-        assert find_mpp(opened) == 0.25
 
 
 @pytest.mark.parametrize("dpi", [1, 25.4, 72, 96, 144, 300, 600, 1200, 2400, 4800, 9600])

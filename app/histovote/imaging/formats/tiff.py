@@ -47,11 +47,6 @@ def read_header(file: BinaryIO, size: int, max_pixels: int) -> Header:
     return Header(height, width, load, metadata.scale, tiff_pages.orientation(page), "TIFF")
 
 
-def find_mpp(tiff: tifffile.TiffFile) -> float | None:
-    """The scale of a file's largest image, from OME, ImageJ or Aperio metadata, or else from its resolution tags."""
-    return _metadata(tiff, _full_size_pages(tiff)[0]).mpp
-
-
 def _full_size_pages(tiff: tifffile.TiffFile) -> list[TiffPage]:
     """The largest page, then any that are no mere thumbnail, pyramid level, label or mask."""
     pages = [page.aspage() for page in itertools.islice(tiff.pages, MAX_PAGES + 1)]

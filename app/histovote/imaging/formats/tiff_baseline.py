@@ -1,17 +1,23 @@
-"""The commonest TIFF, one page of plain 8-bit RGB, read by libtiff without the GIL.
+"""The commonest TIFF, one page of plain 8-bit RGB, decoded without the GIL.
 
 The tags are parsed by hand because tifffile takes several times as long for a tile: see `benchmarks.decoders`.
 """
 
 import struct
+from contextlib import suppress
+from functools import partial
+from itertools import accumulate
 
 import imagecodecs
+import numpy as np
 
+from histovote.arrays import Pixels
 from histovote.imaging.formats.tiff_metadata import resolution_mpp
 from histovote.imaging.picture import Header, check_size
 
 _WIDTH, _HEIGHT, _DESCRIPTION, _OFFSETS, _COUNTS = 256, 257, 270, 273, 279
-_X_RESOLUTION, _Y_RESOLUTION, _UNIT = 282, 283, 296
+_COMPRESSION, _X_RESOLUTION, _Y_RESOLUTION, _UNIT = 259, 282, 283, 296
+_PACKBITS = 32773
 _REQUIRED = {258: (8, 8, 8), 262: (2,), 277: (3,)}
 """Bits per sample, RGB, samples per pixel."""
 _ALLOWED = {254: {0}, 259: {1, 5, 8, 32773}, 266: {1}, 274: {1}, 284: {1}, 317: {1, 2}, 339: {1}}
@@ -21,6 +27,8 @@ _IGNORED = {269, 271, 272, 278, 285, 297, 305, 306, 315, 316, 33432}
 _READ = {_WIDTH, _HEIGHT, _OFFSETS, _COUNTS, _X_RESOLUTION, _Y_RESOLUTION, _UNIT, *_REQUIRED, *_ALLOWED}
 _TYPES = {3: ("H", 1, 2), 4: ("I", 1, 4), 5: ("I", 2, 8)}
 """Short, long and rational: the struct code, the numbers in a value, and its bytes."""
+
+Tags = dict[int, tuple[int, ...]]
 
 
 def read_header(data: bytes, max_pixels: int) -> Header | None:
@@ -35,10 +43,23 @@ def read_header(data: bytes, max_pixels: int) -> Header | None:
     except (struct.error, KeyError, ValueError, ZeroDivisionError):
         return None
     check_size(height, width, max_pixels)
-    return Header(height, width, lambda: imagecodecs.tiff_decode(data), resolution_mpp(resolution, unit), 1, "TIFF")
+    return Header(height, width, partial(_decode, data, tags), resolution_mpp(resolution, unit), 1, "TIFF")
 
 
-def _read_tags(data: bytes) -> dict[int, tuple[int, ...]] | None:
+def _decode(data: bytes, tags: Tags) -> Pixels:
+    """Adjoining PackBits strips are one stream, which is unpacked in a third of libtiff's time."""
+    offsets, counts = tags[_OFFSETS], tags[_COUNTS]
+    bounds = tuple(accumulate(counts, initial=offsets[0]))
+    if tags.get(_COMPRESSION) == (_PACKBITS,) and bounds[:-1] == offsets:
+        pixels = np.empty((*tags[_HEIGHT], *tags[_WIDTH], 3), np.uint8)
+        with suppress(imagecodecs.PackbitsError):  # Any fault is left to libtiff.
+            stream = memoryview(data)[bounds[0] : bounds[-1]]
+            if len(imagecodecs.packbits_decode(stream, out=pixels.reshape(-1))) == pixels.size:
+                return pixels
+    return imagecodecs.tiff_decode(data)
+
+
+def _read_tags(data: bytes) -> Tags | None:
     order = "<" if data.startswith(b"II") else ">"
     version, start = struct.unpack_from(f"{order}HI", data, 2)
     if version != 42:
@@ -47,7 +68,7 @@ def _read_tags(data: bytes) -> dict[int, tuple[int, ...]] | None:
     end = start + 2 + 12 * entries
     if data[end : end + 4] != b"\0\0\0\0":
         return None
-    tags: dict[int, tuple[int, ...]] = {}
+    tags: Tags = {}
     for number, (tag, kind, count, offset) in enumerate(struct.iter_unpack(f"{order}HHII", data[start + 2 : end])):
         if tag in _READ and tag not in tags:
             code, numbers, size = _TYPES[kind]
@@ -58,7 +79,7 @@ def _read_tags(data: bytes) -> dict[int, tuple[int, ...]] | None:
     return tags
 
 
-def _is_plain(tags: dict[int, tuple[int, ...]], size: int) -> bool:
+def _is_plain(tags: Tags, size: int) -> bool:
     return (
         all(tags[tag] == value for tag, value in _REQUIRED.items())
         and all(allowed.issuperset(tags.get(tag, ())) for tag, allowed in _ALLOWED.items())
