@@ -1,8 +1,9 @@
 """From arrays of answers to the fields of `Result`, which HTTP writes as JSON with no further object."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress, repeat
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ DIGITS = 6
 ResultDict = dict[str, Any]
 """Every field of a `Result`, in its order."""
 
+ByClass = dict[str, float]
+
 
 @dataclass(frozen=True)
 class ResultBuilder:
@@ -39,18 +42,16 @@ class ResultBuilder:
         windows = judge_windows(card, layouts, scores, self.rule)
         answers = answer_images(card, layouts, scores, self.rule, windows)
         # Arrays become lists once for the whole batch, since reading NumPy scalars one by one is far slower.
-        rows = _rounded(np.concatenate([answers.probabilities[:, None], answers.raw], axis=1))
-        sets = [None] * len(rows) if answers.plausible is None else answers.plausible.tolist()
+        rows = _by_class(classes, np.concatenate([answers.probabilities[:, None], answers.raw], axis=1))
+        sets = [None] * len(images) if answers.plausible is None else answers.plausible.tolist()
         columns = answers.labels, answers.raw_labels, answers.verdicts, answers.abstained, answers.rejected_shares
         names, results, start = [member.name for member in card.members], [], 0
-        for row, (image, (top, *raw), plausible, label, raw_labels, verdict, abstained, rejected) in enumerate(
-            zip(images, rows, sets, *(column.tolist() for column in columns), strict=True)
+        for row, (image, plausible, label, raw_labels, verdict, abstained, rejected) in enumerate(
+            zip(images, sets, *(column.tolist() for column in columns), strict=True)
         ):
             layout, count, is_region = image.windows, len(image.windows), not math.isnan(rejected)
-            votes = [
-                {"label": classes[choice], "probabilities": dict(zip(classes, values, strict=False))}
-                for values, choice in zip(raw, raw_labels, strict=False)
-            ]
+            top = next(rows)
+            votes = [{"label": classes[choice], "probabilities": next(rows)} for choice in raw_labels]
             members = {}
             for name, vote, silent in zip(names, votes, abstained, strict=False):
                 if vote["probabilities"][vote["label"]]:
@@ -62,12 +63,12 @@ class ResultBuilder:
                     "status": "ok",
                     "verdict": verdict,
                     "label": None if verdict in ("mixed", "rejected") else classes[label],
-                    "probabilities": dict(zip(classes, top, strict=False)),
+                    "probabilities": top,
                     "plausible": plausible and _likeliest_first(classes, plausible, label, top),
                     "members": members,
                     "fused": dict(zip(FUSION_RULES, votes[len(names) :], strict=False)),
                     "scale": {"mpp": layout.mpp and float(layout.mpp), "source": layout.mpp_source, "windows": count},
-                    "composition": dict(zip(classes, _rounded(answers.composition[row]), strict=True))
+                    "composition": next(_by_class(classes, answers.composition[row]))
                     if is_region and verdict != "rejected"
                     else None,
                     "rejected_share": round(rejected, DIGITS) if is_region else None,
@@ -88,11 +89,11 @@ def with_failures(outcome: Finished[list[ResultDict]]) -> list[ResultDict]:
     return sorted([*(outcome.rows or []), *failures], key=lambda result: result["index"])
 
 
-def _likeliest_first(classes: list[str], plausible: list[bool], label: int, probabilities: list[float]) -> list[str]:
+def _likeliest_first(classes: list[str], plausible: list[bool], label: int, probabilities: ByClass) -> list[str]:
     if plausible.count(True) == 1:
         return [classes[label]]
-    others = [number for number, kept in enumerate(plausible) if kept and number != label]
-    return [classes[number] for number in (label, *sorted(others, key=probabilities.__getitem__, reverse=True))]
+    others = [name for name in compress(classes, plausible) if name != classes[label]]
+    return [classes[label], *sorted(others, key=probabilities.__getitem__, reverse=True)]
 
 
 def _grid(classes: list[str], windows: Windows, tiles: Judgement, rows: slice) -> dict[str, Any]:
@@ -108,20 +109,20 @@ def _grid(classes: list[str], windows: Windows, tiles: Judgement, rows: slice) -
             "height": height,
             "verdict": verdict,
             "label": None if verdict == "rejected" else classes[label],
-            "probabilities": dict(zip(classes, row, strict=True)),
+            "probabilities": row,
             "plausible": plausible and _likeliest_first(classes, plausible, label, row),
             "reason": SENTENCES[reason],
         }
         for (x, y, width, height), verdict, label, reason, plausible, row in zip(
-            *columns, sets, _rounded(tiles.probabilities[rows]), strict=True
+            *columns, sets, _by_class(classes, tiles.probabilities[rows]), strict=True
         )
     ]
     return {"rows": windows.rows, "cols": windows.cols, "windows": cells}
 
 
-def _rounded(probabilities: Floats) -> list[Any]:
-    values = probabilities.astype(np.float64)
+def _by_class(classes: list[str], probabilities: Floats) -> Iterator[ByClass]:
+    """Each row of `[...,C]`, rounded."""
+    values = probabilities.astype(np.float64).reshape(-1, len(classes))
     # Powers of ten are exact up to 1e22, and only then does the division give the short decimal.
     scale = 10.0 ** (DIGITS - 1 - np.floor(np.log10(np.maximum(values, 1e-16))))
-    rounded: list[Any] = (np.rint(values * scale) / scale).tolist()
-    return rounded
+    return map(dict, map(zip, repeat(classes), (np.rint(values * scale) / scale).tolist()))
