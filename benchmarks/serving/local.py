@@ -1,7 +1,8 @@
-"""What runs without a server: the networks alone, Python and the CLI."""
+"""What runs without a server: the yardstick, the networks alone, Python and the CLI."""
 
 import subprocess
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from benchmarks.measure import median_seconds
 from benchmarks.serving.over_http import Figures
 from benchmarks.serving.process import HISTOVOTE
 from benchmarks.serving.workload import Workload
+from benchmarks.yardstick import time_yardstick
 
 CLI_FILES = 2000
 
@@ -53,4 +55,9 @@ def time_cli(work: Workload, seconds: float) -> Figures:
         }
 
 
-LOCAL = {"engine": time_engine, "python": time_python, "cli": time_cli}
+LOCAL: dict[str, Callable[[Workload, float], Figures]] = {
+    "yardstick": lambda _, seconds: {"tiles": time_yardstick(seconds)},
+    "engine": time_engine,
+    "python": time_python,
+    "cli": time_cli,
+}

@@ -17,6 +17,7 @@ Sections = Sequence[tuple[Workload, Results]]
 _TITLES = {FREE: "Networks that take no time", CALIBRATED: "The same, with calibration and rejection"}
 _RATES = {name: (f"{case.clients} x {case.tiles}, {case.kind}", ",.0f") for name, case in CASES.items()}
 _CPU = {f"{name} cpu": column for name, column in _RATES.items()}
+_MULTIPLES = {name: (_RATES[name][0], ".1f") for name in ("16x1", "4x25")}
 _OTHERS = {
     "latency": ("One tile, median ms", ".1f"),
     "region": ("5,000 px region, s", ".1f"),
@@ -25,6 +26,7 @@ _OTHERS = {
     "accuracy": ("Accuracy, %", ".1f"),
 }
 _LOCAL_ROWS = [
+    ("The yardstick: a float32 ResNet-18 at 224 px", "yardstick", "tiles", "{:,.0f} tiles/s"),
     ("The networks alone", "engine", "tiles", "{:,.0f} tiles/s"),
     ("The networks alone, one tile", "engine", "latency", "{:.1f} ms"),
     ("`model.predict`, arrays", "python", "arrays", "{:,.0f} tiles/s"),
@@ -56,12 +58,19 @@ def _blocks(work: Workload, results: Results) -> Iterator[str]:
     if servers := {title: figures for title, figures in results.items() if title not in LOCAL}:
         yield "Tiles a second, by clients x tiles in a request:"
         yield _server_table(servers, _RATES)
+        if "yardstick" in results:
+            yield "As multiples of the yardstick's speed:"
+            yield _server_table(_divided(servers, results["yardstick"]["tiles"]), _MULTIPLES)
         yield "The server's CPU time for each tile, in microseconds:" if work.is_free else "Other figures:"
         yield _server_table(servers, _CPU if work.is_free else _OTHERS)
     if rows := [
         [title, style.format(results[part][key])] for title, part, key, style in _LOCAL_ROWS if part in results
     ]:
         yield table(["Without a server", "Measured"], rows)
+
+
+def _divided(servers: Results, rate: float) -> Results:
+    return {title: {key: value / rate for key, value in figures.items()} for title, figures in servers.items()}
 
 
 def _server_table(servers: Results, columns: dict[str, tuple[str, str]]) -> str:
