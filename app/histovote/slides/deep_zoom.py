@@ -2,6 +2,7 @@
 
 import io
 import math
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image
@@ -38,6 +39,10 @@ class DeepZoom:
         while min(overview.shape[:2]) >= TILE_SIDE * _STEP:
             overview = np.asarray(Image.fromarray(overview).reduce(_STEP))
             levels.append(pixel_level(overview, levels[-1].downsample * _STEP))
+        # The largest takes much memory, and is spared where the file has a level near it.
+        downsample = slide.size[0] / levels[0].width
+        if len(levels) > 1 and slide.level_for(downsample * max(slide.mpp)).downsample * 2.5 >= downsample:
+            levels = [replace(level, downsample=level.downsample / _STEP) for level in levels[1:]]
         self._overview = Slide(levels, (0, 0, levels[0].width, levels[0].height), (1, 1), 0)
 
     def jpeg(self, level: int, column: int, row: int) -> bytes:

@@ -1,12 +1,13 @@
 import io
+import re
 import signal
 import socket
-import time
 from xml.etree import ElementTree
 
 import numpy as np
 import openslide
 import pytest
+import tifffile
 from fastapi.testclient import TestClient
 from openslide.deepzoom import DeepZoomGenerator
 from PIL import Image
@@ -91,7 +92,8 @@ def test_each_scene_gets_a_job_and_the_last_deletes_the_file(api, tmp_path, work
 
 def test_a_slide_with_no_scale_is_retried_without_an_upload(api, tmp_path):
     id = api.send(write_svs(tmp_path / "a.svs", mosaic(6, 6)[0], mpp=None))
-    assert api.ended(id)["error"]["code"] == "no_mpp"
+    error = api.ended(id)["error"]
+    assert error["code"] == "no_mpp" and "with `mpp`" in error["message"]
     assert api.refusal("GET", f"slides/{id}/slide.dzi", 409) == "not_open"
     api.call("POST", f"slides/{id}/scan?mpp=0.5", 202)
     assert api.ended(id)["state"] == "done"
@@ -175,6 +177,16 @@ def test_a_slide_is_named_below_the_folder_and_never_outside(start, workspace, s
     assert slide.exists()
 
 
+def test_an_ome_tiff_does_not_read_the_file_that_it_names(api, tmp_path):
+    for dtype in (np.uint8, np.uint16):
+        pixels = mosaic()[0].astype(dtype) * (np.iinfo(dtype).max // 255)
+        tifffile.imwrite(other := tmp_path / "other.ome.tif", pixels, metadata={"UUID": "urn:uuid:1"})
+        xml = tifffile.tiffcomment(other).replace('UUID="urn:uuid:1"', 'UUID="urn:uuid:2"')
+        xml = re.sub("<TiffData.*?/>", f'<TiffData><UUID FileName="{other}">urn:uuid:1</UUID></TiffData>', xml)
+        tifffile.imwrite(tmp_path / "a.ome.tif", np.full_like(pixels, pixels.max()), description=xml, metadata=None)
+        assert not api.ended(api.send(tmp_path / "a.ome.tif", mpp=0.5))["progress"]["done"]
+
+
 def test_an_upload_can_not_name_another_file(api, workspace):
     index = b"[Virtual Microscope Specimen]\nNoLayers=1\nNoJpegColumns=1\nNoJpegRows=1\nImageFile=../../other.jpg\n"
     assert api.refusal("POST", "slides", 422, files={"file": ("a.png", index)}) == "outside_folder"
@@ -240,7 +252,7 @@ def test_a_slide_that_keeps_killing_the_service_is_given_up(registry, workspace,
 
 def test_jobs_survive_a_kill_and_half_an_upload_does_not(serve, registry, workspace, tmp_path):
     pixels, truth = mosaic(24, 24)
-    server = serve(registry.root, "--workspace", workspace, "--workers", WORKERS)
+    server = serve(registry.root, "--workspace", workspace)
     head = (
         b"POST /api/v1/slides HTTP/1.1\r\nHost: localhost\r\nContent-Type: multipart/form-data; boundary=b\r\n"
         b'Content-Length: 9000000\r\n\r\n--b\r\nContent-Disposition: form-data; name="file"\r\n\r\nabc'
@@ -253,10 +265,10 @@ def test_jobs_survive_a_kill_and_half_an_upload_does_not(serve, registry, worksp
         stalled.sendall(head)
         path = write_svs(tmp_path / "a.svs", pixels)
         ids = [Api(server.client).send(path) for _ in range(2)]
-        assert Api(server.client).get("slides")["used_mb"] >= 9
+        assert Api(server.client).get("slides")["used_mb"] >= 9 and len(list(workspace.glob("uploads/*"))) == 3
         server.process.kill()
-        time.sleep(0.5)
-    server = serve(registry.root, "--workspace", workspace)
+        server.process.wait()
+    server = serve(registry.root, "--workspace", workspace, "--workers", WORKERS)
     for id in ids:
         assert Api(server.client).ended(id)["state"] == "done" and Api(server.client).classes(id).keys() == truth.keys()
     assert {path.name for path in kept(workspace)} == set(ids)

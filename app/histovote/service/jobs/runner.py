@@ -124,10 +124,10 @@ class Runner:
                 done = Scan(self._jobs, job).run(None if redraw else self._use_model)
         except Exception as error:
             cause = self._cause("slide_failed", error, slide=job.id)
-        with suppress(HistovoteError):  # It may have been cancelled or deleted.
-            self._jobs.update(job, state="failed" if cause else "done" if done else "queued", error=cause)
-            if done and not cause:
-                log("slide_done", slide=job.id, seconds=round(time.monotonic() - started, 1))
+        state = "failed" if cause else "done" if done else "queued"
+        self._record(partial(self._jobs.update, job, state=state, error=cause))
+        if state == "done":
+            log("slide_done", slide=job.id, seconds=round(time.monotonic() - started, 1))
         release_free_memory()
 
     def _train(self, round: Round) -> None:
@@ -135,10 +135,18 @@ class Runner:
             _import_training()(self._jobs, round, self._use_model, self._stopping)
             log("trained", base=round.base)
         except Exception as error:
-            cause = self._cause("training_failed", error)
-            with suppress(HistovoteError):
-                self._rounds.update(state="failed", error=cause)
+            self._record(partial(self._rounds.update, state="failed", error=self._cause("training_failed", error)))
         release_free_memory()
+
+    def _record(self, outcome: Callable[[], object]) -> None:
+        """Keep trying while the disk is full, or the work would seem to run for ever."""
+        while True:
+            try:
+                outcome()
+                return
+            except HistovoteError as error:
+                if error.code != "write_failed" or self._stopping.wait(1):
+                    return
 
     @contextmanager
     def _use_model(self, wanted: Identity) -> Iterator[Model]:
@@ -158,7 +166,7 @@ class Runner:
             return Cause(code="internal_error", message="The service failed. Its log has the details.")
         if error.code != "stopped":
             log(event, logging.WARNING, **fields, error=error.code)
-        return Cause(code=error.code, message=printable(self._workspace.without_folders(error.message)))
+        return Cause(code=error.code, message=printable(self._workspace.for_client(error.message)))
 
 
 def _import_training() -> Callable[[SlideJobs, Round, UseModel, threading.Event], None]:

@@ -79,8 +79,12 @@ class Workspace:
             )
         return min(left, free) - needed
 
-    def without_folders(self, message: str) -> str:
-        """Where the service keeps things is not for its clients."""
+    def for_client(self, message: str) -> str:
+        """An error's message without the service's folders, and with a slide's options as a request names them."""
         for root in filter(None, (self.root, self.slide_folder, self.registry.root)):
             message = message.replace(f"{root}{os.sep}", "")
-        return message
+        return query_names(message)
+
+
+def query_names(message: str) -> str:
+    return message.replace("--mpp", "`mpp`").replace("--tile-mpp", "`tile_mpp`")

@@ -9,6 +9,7 @@ from histovote.files import replacing
 from histovote.model.results import Identity
 from histovote.records import Record
 from histovote.registry import Registry, Version
+from histovote.registry.refs import DEFAULT_ALIAS
 from histovote.service.settings import Settings
 
 
@@ -74,10 +75,12 @@ class ServedRegistry(Registry):
     def promote(self, version: Version | None) -> None:
         """None takes the promotion back. The caller holds the workspace's lock."""
         if version is None:
-            return self._promotion_file().unlink(missing_ok=True)
+            self._promotion_file().unlink(missing_ok=True)
+            return
+        if self.trained and self.is_trained_here(version):
+            self.trained.set_alias(version.name, DEFAULT_ALIAS, version.number, check=False)
         with replacing(self._promotion_file()) as draft:
             draft.write_text(_Promotion(model=str(version), instead_of=self.configured_ref).model_dump_json())
-        return None
 
     def _promotion_file(self) -> Path:
         assert self.trained

@@ -105,7 +105,7 @@ def _read(labels: Labels, examples: Sequence[Example], card: Card) -> tuple[list
                     tiles.append(to_tile(picture, card.tile_size, card.mpp, part[0].mpp))
                 kept += part
             except (InputError, NotFoundError) as error:
-                cause = labels.jobs.workspace.without_folders(error.message)
+                cause = labels.jobs.workspace.for_client(error.message)
                 notes.append(f"{f'The labels of {job.stem} were' if job else 'An image was'} left out. {cause}")
     if not kept:
         raise InputError("no_labels", notes[0] if notes else "Nothing has a label yet.")

@@ -4,8 +4,6 @@ import asyncio
 import weakref
 from contextlib import ExitStack
 
-import numpy as np
-
 from histovote.service.jobs.slides.records import SlideJob
 from histovote.service.jobs.slides.store import SlideJobs
 from histovote.slides.deep_zoom import DeepZoom
@@ -48,6 +46,6 @@ class OpenSlides:
         scene, settings = self._jobs.scene(job), job.plan.settings
         with ExitStack() as opened, reading():
             slide = opened.enter_context(open_slide(scene.path, settings.mpp, settings.tile_mpp, scene.number))
-            zoom = DeepZoom(slide, np.load(self._jobs.files(job).overview))
+            zoom = DeepZoom(slide, self._jobs.files(job).overview.read()["pixels"])
             weakref.finalize(zoom, opened.pop_all().close)
         return zoom

@@ -4,12 +4,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Literal, Self
 
+from histovote.errors import UsageError
 from histovote.model.results import Identity
 from histovote.names import Device, FusionRule
 from histovote.records import Record
 from histovote.registry import Version
 from histovote.safe_paths import file_name
 from histovote.service.errors import Cause
+from histovote.service.jobs.workspace import query_names
 from histovote.service.models.registry import ServedRegistry, identity_of
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs.summary import Settings
@@ -40,12 +42,16 @@ class Plan(Record):
         cascade: bool,
     ) -> Self:
         card = version.card()
+        try:
+            settings = scan_settings(card, mpp, tile_mpp, fusion, cascade)
+        except UsageError as error:
+            raise UsageError(error.code, query_names(error.message)) from None
         return cls(
             model=identity_of(version),
             base=identity_of(registry.base_of(version)),
             classes=card.classes,
             tile_size=card.tile_size,
-            settings=scan_settings(card, mpp, tile_mpp, fusion, cascade),
+            settings=settings,
         )
 
     def has_tiles_of(self, other: Self) -> bool:

@@ -1,8 +1,9 @@
 """A table on disk that one process fills in order while others read it."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,14 +16,17 @@ Rows = NDArray[Any]
 
 @dataclass(frozen=True)
 class RowFile:
-    """An empty `.npy` array, which gives the columns, and then the rows. Half a row is ignored."""
+    """A line of JSON that gives the columns, and then the rows. Half a row, as a kill may leave, is ignored.
+
+    It is no `.npy` file, since NumPy parses that header with `ast`, which is unsafe across threads in Python 3.11.
+    """
 
     path: Path
 
     def __len__(self) -> int:
         try:
             with self.path.open("rb") as file:
-                width = np.lib.format.read_array(file).dtype.itemsize
+                width = _read_columns(file).itemsize
                 header = file.tell()
                 return (file.seek(0, 2) - header) // width
         except FileNotFoundError:
@@ -31,19 +35,27 @@ class RowFile:
     def read(self, start: int = 0, count: int | None = None) -> Rows:
         """Up to `count` rows, from a file that has some."""
         with self.path.open("rb") as file:
-            kind = np.lib.format.read_array(file).dtype
+            kind = _read_columns(file)
             file.seek(start * kind.itemsize, 1)
-            data = file.read(-1 if count is None else count * kind.itemsize)
+            data = file.read(kind.itemsize * (max(len(self) - start, 0) if count is None else count))
         return np.frombuffer(data, kind, len(data) // kind.itemsize)
+
+    def replace(self, rows: Rows) -> None:
+        with replacing(self.path) as draft, draft.open("wb") as file:
+            file.write(json.dumps(rows.dtype.descr).encode() + b"\n")
+            file.write(rows.view(np.uint8).data)
 
     def write(self, start: int, rows: Rows) -> None:
         if not self.path.exists():
-            with replacing(self.path) as draft, draft.open("wb") as header:
-                np.lib.format.write_array(header, rows[:0])
+            self.replace(rows[:0])
         with self.path.open("r+b") as file:
-            np.lib.format.read_array(file)
+            file.readline()
             file.seek(start * rows.itemsize, 1)
-            file.write(rows.tobytes())
+            file.write(rows.view(np.uint8).data)
+
+
+def _read_columns(file: BinaryIO) -> np.dtype[np.void]:
+    return np.dtype([(name, kind, *map(tuple, shape)) for name, kind, *shape in json.loads(file.readline())])
 
 
 def as_rows(columns: dict[str, NDArray[Any]]) -> Rows:

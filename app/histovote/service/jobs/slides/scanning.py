@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,6 @@ import numpy as np
 
 from histovote.arrays import Flags, Pixels
 from histovote.errors import HistovoteError, InputError
-from histovote.files import replacing
 from histovote.heads.adaptation.rescore import Rescorer
 from histovote.imaging.stain import normalise
 from histovote.model.model import Model
@@ -29,8 +28,12 @@ from histovote.slides.cohort.run import load_on_worker
 from histovote.slides.errors import reading
 from histovote.slides.fading import restore_contrast
 from histovote.slides.identity import SlideFile
-from histovote.slides.scan import Job, open_tiling, write_results
-from histovote.slides.tiling import Tiling
+from histovote.slides.readers.find import Scene
+from histovote.slides.readers.open import open_slide
+from histovote.slides.readers.slide import Slide
+from histovote.slides.scan import Job, write_results
+from histovote.slides.tiling import Tiling, tile_slide
+from histovote.slides.tissue import Tissue
 
 UseModel = Callable[[Identity], AbstractContextManager[Model]]
 
@@ -49,25 +52,23 @@ class Scan:
     def run(self, use_model: UseModel | None) -> bool:
         """Whether the job is done. With no way to a model, it is only if every tile's embeddings were stored."""
         self._redraw()
-        layout, plan = self._job.layout, self._plan
-        whole = layout is not None and self._done() == layout.tiles
+        job, plan, settings = self._job, self._plan, self._plan.settings
+        whole = job.layout is not None and self._done() == job.layout.tiles
         if not whole and not use_model:
             return False
-        with reading():
-            scene = self._jobs.scene(self._job)
-            file = SlideFile.of(scene).model_copy(update={"path": self._job.name})
-        if layout and (layout.file.bytes, layout.file.sample_sha256) != (file.bytes, file.sample_sha256):
-            raise InputError("slide_changed", "The file has changed since this job began. Send it as a new job.")
-        job = Job(scene, self._files.results, self._job.stem, file, plan.model, plan.settings, None)
-        with open_tiling(job, plan.tile_size) as (tiling, _):
+        scene = self._jobs.scene(job)
+        with open_slide(scene.path, settings.mpp, settings.tile_mpp, scene.number) as slide:
             if use_model and not whole:
                 with use_model(plan.model if self._cascade else plan.base) as model:
-                    layout = layout or self._save_layout(tiling, file, model)
-                    self._classify(self._as_stored(tiling, layout), model)
+                    if not job.layout:
+                        self._job = self._find_tiles(scene, slide, model)
+                    self._classify(self._stored_tiling(slide), model)
+            tiling, layout = self._stored_tiling(slide), self._job.layout
+            with self._jobs.writing(job):
+                answers = read_answers(self._files.answers, len(plan.classes))
             assert layout
-            answers = read_answers(self._files.answers, len(plan.classes))
-            self._jobs.update(self._job)
-            write_results(job, self._as_stored(tiling, layout), None, plan.classes, answers, layout.device)
+            results = Job(scene, self._files.results, job.stem, layout.file, plan.model, settings, None)
+            write_results(results, tiling, None, plan.classes, answers, layout.device)
         return True
 
     def _done(self) -> int:
@@ -94,28 +95,33 @@ class Scan:
         outputs, stats = model.engine.run(normalise(tiles, stain) if stain else tiles), image_stats(tiles)
         return answer_rows(self._rescorer.score(outputs, stats), self._card, fusion), embedding_rows(outputs, stats)
 
-    def _save_layout(self, tiling: Tiling, file: SlideFile, model: Model) -> Layout:
+    def _find_tiles(self, scene: Scene, slide: Slide, model: Model) -> SlideJob:
+        """This happens once, so answers and labels keep their tiles, whatever a later release would find."""
+
         def rejects(tiles: Pixels) -> Flags:
             rejected: Flags = self._score(model, tiles)[0]["rejections"] > 0
             return rejected
 
-        sample = self._score(model, np.zeros((1, tiling.tile_size, tiling.tile_size, 3), np.uint8))
-        row_bytes = sum(rows.nbytes for rows in sample if rows is not None)
-        self._jobs.workspace.check_room(len(tiling) * row_bytes + tiling.tissue.overview.nbytes)
-        layout = _layout(restore_contrast(tiling, rejects), file, model.device)
+        with reading():
+            file = SlideFile.of(scene).model_copy(update={"path": self._job.name})
+        settings = self._plan.settings
+        tiling = tile_slide(slide, self._plan.tile_size, settings.tile_mpp, settings.min_tissue)
+        tiling, tissue = restore_contrast(tiling, rejects), tiling.tissue
+        self._jobs.workspace.check_room(tissue.overview.nbytes)
         with self._jobs.writing(self._job):
-            self._files.corners.path.unlink(missing_ok=True)
-            self._files.corners.write(0, as_rows({"x": tiling.boxes[:, 0], "y": tiling.boxes[:, 1]}))
-            with replacing(self._files.overview) as draft, draft.open("wb") as overview:
-                np.save(overview, tiling.tissue.overview)
-        self._jobs.update(self._job, layout=layout)
-        return layout
+            self._files.corners.replace(as_rows({"x": tiling.boxes[:, 0], "y": tiling.boxes[:, 1]}))
+            self._files.overview.replace(as_rows({"pixels": tissue.overview}))
+            self._files.masks.replace(as_rows({"tissue": tissue.mask, "ink": tissue.ink}))
+        return self._jobs.update(self._job, layout=_layout(tiling, file, model.device))
 
-    def _as_stored(self, tiling: Tiling, layout: Layout) -> Tiling:
-        """Answers and labels belong to the tiles that were first found, whatever a later release would find."""
-        corners = self._files.corners.read()
+    def _stored_tiling(self, slide: Slide) -> Tiling:
+        layout, plan = self._job.layout, self._plan
+        assert layout
+        with self._jobs.writing(self._job):
+            corners, masks = self._files.corners.read(), self._files.masks.read()
+            tissue = Tissue(self._files.overview.read()["pixels"], masks["tissue"], masks["ink"], layout.size)
         boxes = np.column_stack([corners["x"], corners["y"], np.broadcast_to(layout.tile, (len(corners), 2))])
-        return replace(tiling, boxes=boxes, contrast_gain=layout.contrast_gain)
+        return Tiling(slide, tissue, boxes, plan.tile_size, plan.settings.tile_mpp, layout.contrast_gain)
 
     def _classify(self, tiling: Tiling, model: Model) -> None:
         done = first = self._done()
@@ -126,6 +132,8 @@ class Scan:
         stage = Stage(partial(self._score, model), BatchSizer(model.device))
         with closing(stream_tiles(stage, len(tiling) - first, read, background=True)) as batches:
             for answers, embeddings in batches:
+                if done == first and embeddings is not None:
+                    self._jobs.workspace.check_room((len(tiling) - done) * embeddings.itemsize)
                 with self._jobs.writing(self._job):
                     if embeddings is not None:
                         self._files.embeddings.write(done, embeddings)

@@ -21,6 +21,8 @@ from histovote.service.errors import Cause, HttpError
 from histovote.service.jobs.slides.records import Plan, SlideJob, scene_ids
 from histovote.service.jobs.slides.row_file import RowFile
 from histovote.service.jobs.workspace import Workspace
+from histovote.slides.errors import reading
+from histovote.slides.identity import SlideFile
 from histovote.slides.outputs.folder import read_record, write_record
 from histovote.slides.readers.confinement import check_inside
 from histovote.slides.readers.find import Scene, find_scenes
@@ -54,8 +56,14 @@ class JobFiles:
         return RowFile(self.folder / "embeddings.rows")
 
     @property
-    def overview(self) -> Path:
-        return self.folder / "overview.npy"
+    def overview(self) -> RowFile:
+        """The `pixels` of the whole slide at low power."""
+        return RowFile(self.folder / "overview.rows")
+
+    @property
+    def masks(self) -> RowFile:
+        """Which of the overview's pixels are `tissue`, and which are `ink`."""
+        return RowFile(self.folder / "masks.rows")
 
     @property
     def labels(self) -> Path:
@@ -63,7 +71,8 @@ class JobFiles:
 
     @property
     def results(self) -> Path:
-        return self.folder / "results"
+        """Each revision has its own, since a run that was replaced may still be writing."""
+        return self.folder / f"results-{self.revision}"
 
 
 @dataclass(frozen=True)
@@ -105,7 +114,13 @@ class SlideJobs:
         return path
 
     def scene(self, job: SlideJob) -> Scene:
-        return Scene(self.slide_path(job.file_id, job.name, job.uploaded), job.scene)
+        scene = Scene(self.slide_path(job.file_id, job.name, job.uploaded), job.scene)
+        if job.layout:
+            with reading():
+                now, first = SlideFile.of(scene), job.layout.file
+            if (now.bytes, now.sample_sha256) != (first.bytes, first.sample_sha256):
+                raise InputError("slide_changed", "The file has changed since this job began. Send it as a new job.")
+        return scene
 
     def add(self, file_id: str, name: str, uploaded: bool, plan: Plan) -> SlideJob:
         """Queue a job for each scene of a file, and return the first."""
@@ -162,8 +177,9 @@ class SlideJobs:
                 files.embeddings.path.unlink(missing_ok=True)
             if plan != job.plan:
                 files.answers.path.unlink(missing_ok=True)
+                for results in files.folder.glob("results-*"):
+                    shutil.rmtree(results, ignore_errors=True)
                 job = job.model_copy(update={"plan": plan, "revision": job.revision + 1})
-            shutil.rmtree(files.results, ignore_errors=True)
             return self._save(job, state="queued", error=None, killed_at=(), layout=job.layout if same_tiles else None)
 
     def requeue_running(self, *, killed: bool) -> None:

@@ -64,7 +64,7 @@ class LabelledImage(Record):
 def list_labels(jobs: Jobs) -> AllLabels:
     slides = {job.id: names for job, names in Labels(jobs).of_slides()}
     images = {image: each.label for image, each in Labels(jobs).of_images().items()}
-    counts = Counter(name for names in (*slides.values(), images) for name in names.values())
+    counts = Counter(images.values()) + Counter(name for names in slides.values() for name in names.values())
     return AllLabels(slides=slides, images=images, counts=counts)
 
 
