@@ -49,11 +49,19 @@ def slide_file(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def workspace_site(site, slide_file, tmp_path_factory):
+def workspace_server(site, slide_file, tmp_path_factory):
     """The same models, in a service that takes slides and labels."""
     folders = ("--workspace", tmp_path_factory.mktemp("workspace"), "--slides", slide_file.parents[1])
     with run_server(site.registry.root, *folders, "--max-slide-mb", 5, "--device", "cpu") as server:
         yield server
+
+
+@pytest.fixture
+def workspace_site(workspace_server):
+    """Its slides are deleted after each test."""
+    yield workspace_server
+    for job in workspace_server.client.get("/api/v1/slides").json()["slides"]:
+        workspace_server.client.delete(f"/api/v1/slides/{job['id']}")
 
 
 class Visitor:

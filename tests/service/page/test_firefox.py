@@ -8,7 +8,7 @@ from tests.service.page.firefox import run_firefox
 from tests.service.page.samples import NOISE, STROMA, TUMOR, region
 from tests.serving import wait_for
 
-RIGHT, END = "\ue014", "\ue010"
+RIGHT, DOWN, END = "\ue014", "\ue015", "\ue010"
 
 
 @pytest.fixture
@@ -27,11 +27,11 @@ def opacity(firefox, canvas):
     return firefox.value(f"({read})(document.querySelector({canvas!r}))")
 
 
-def test_images_are_classified_reviewed_and_saved(firefox, site, tmp_path):
+def test_images_are_classified_and_saved_and_a_slide_is_painted(firefox, workspace_site, slide_file, tmp_path):
     files = {"a.png": TUMOR, "b.png": STROMA, "c.png": NOISE, "d.png": region("tumor lympho")}
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
-    firefox.open(site.url)
+    firefox.open(workspace_site.url)
     firefox.find("#settings:enabled")
     firefox.pick("#files", [tmp_path / name for name in files])
     for number, answer in enumerate(["tumor", "stroma", "Rejected", "Mixed"], 1):
@@ -49,3 +49,14 @@ def test_images_are_classified_reviewed_and_saved(firefox, site, tmp_path):
     saved = tmp_path / "downloads" / "toy-1-product.csv"
     lines = wait_for(lambda: saved.exists() and saved.read_text().splitlines())
     assert [line.split(",")[:3] for line in lines[1:]] == [["d.png", "ok", "mixed"]]
+
+    firefox.pick("#files", [slide_file])
+    firefox.wait_for_text("#slide-areas", "mm²")
+    firefox.click("#zoom-in")
+    firefox.click("#slide-canvas")
+    firefox.press(DOWN)
+    wait_for(lambda: opacity(firefox, "canvas.tissue") and opacity(firefox, "canvas.map"))
+    firefox.wait_for_text("#slide-pointed", "This tile: lympho")
+    firefox.click("#paint")
+    firefox.click("#slide-canvas")
+    firefox.wait_for_text("#label-counts", "1 label saved")

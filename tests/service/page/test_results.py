@@ -103,7 +103,7 @@ def test_a_window_is_outlined_and_answered_by_pointer_or_keyboard(user, site):
     answer["results"][0]["grid"]["windows"][1] |= {"verdict": "uncertain", "plausible": ["tumor", "lympho"]}
     user.page.route("**/predict*", lambda route: route.fulfill(json=answer))
     user.add({"a.png": image})
-    line, outlines = user.page.locator(".pointed"), user.page.locator(".outline")
+    line, outlines = user.detail.locator(".pointed"), user.page.locator(".outline")
     expect(line).to_contain_text("Point at a window")
     for picture, outline in zip(user.detail.get_by_role("application").all(), outlines.all(), strict=True):
         picture.hover(position={"x": picture.bounding_box()["width"] - 5, "y": 5})

@@ -5,6 +5,8 @@ import { facts } from "../common/facts.js";
 import { showProblem } from "../common/problems.js";
 import { hashImage } from "./hashes.js";
 
+const RETRY_MS = 5000;
+
 /** A Map from row to class for each slide's id, and the class for each image's SHA-256. */
 let slides = new Map();
 let images = new Map();
@@ -14,6 +16,7 @@ const undoSteps = [];
 /** Changes that are not saved yet, the oldest first. Each is a function that sends it. */
 const unsaved = [];
 let saving = null;
+let retryTimer = null;
 
 export const watchLabels = (listener) => listeners.push(listener);
 const notify = () => listeners.forEach((listener) => listener());
@@ -109,6 +112,9 @@ export function flush() {
 
 /** A change that the service refuses is dropped. One that did not reach it stays, and so do those after it. */
 async function sendAll() {
+  if (retryTimer !== null) showProblem(null);
+  clearTimeout(retryTimer);
+  retryTimer = null;
   try {
     while (unsaved.length) {
       await Promise.resolve(unsaved[0]()).catch((error) => {
@@ -119,7 +125,9 @@ async function sendAll() {
       if (!unsaved.length) await loadLabels();
     }
   } catch (error) {
-    if (unsaved.length) showProblem(`The last labels are not saved yet. ${error.message}`, flush);
+    if (!unsaved.length) return true;
+    showProblem(`The last labels are not saved yet. ${error.message}`, flush);
+    retryTimer = setTimeout(flush, RETRY_MS);
   }
   return isSaved();
 }
