@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Self
 
 Advance = Callable[[int], object]
-"""Is told how many more items are done. Any thread may call it."""
+"""Is called with how many more items are done. Any thread may call it."""
 
 _FIRST_S = 0.7
 _REDRAW_S = 0.25

@@ -16,8 +16,9 @@ def from_cell(text: str) -> str:
     return text[1:] if text.startswith("'") and cell(text[1:]) == text else text
 
 
-def write_csv(file: TextIO, rows: Iterable[Iterable[object]]) -> None:
-    csv.writer(file).writerows([cell(value) if isinstance(value, str) else value for value in row] for row in rows)
+def write_csv(file: TextIO, rows: Iterable[Iterable[object]], line_end: str = "\r\n") -> None:
+    writer = csv.writer(file, lineterminator=line_end)
+    writer.writerows([cell(value) if isinstance(value, str) else value for value in row] for row in rows)
 
 
 def csv_text(rows: Iterable[Iterable[object]]) -> str:

@@ -38,9 +38,9 @@ def slides(tmp_path):
 
 def test_two_workers_give_the_same_files_as_one_process(tmp_path, slides, registry, client):
     def loads():
-        from histovote.slides.cohort.run import _load_once
+        from histovote.slides.cluster import _last_loaded
 
-        return _load_once.cache_info().misses
+        return _last_loaded.cache_info().misses
 
     named, before = {"model": "toy", "registry": registry.root}, client.run(loads)
     here = scan_slides(slides, tmp_path / "here", **named)

@@ -8,6 +8,7 @@ from PIL import Image
 from histovote.errors import UsageError
 from histovote.imaging.resample import resize
 from histovote.model.model import Model
+from histovote.progress import Progress
 from histovote.slides import scan, scan_slides
 from histovote.slides.outputs.areas import TileAnswers
 from histovote.slides.readers.find import Scene
@@ -189,21 +190,19 @@ def job_for(path, model):
     return scan.Job.of(Scene(path), path.parent / "out", "a", model.identity, scan.scan_settings(model.card))
 
 
-def test_a_callback_gets_every_tile_and_can_cancel(tmp_path, model):
-    job, seen = job_for(write_svs(tmp_path / "a.svs", PIXELS), model), {}
+def test_progress_counts_every_tile_and_can_cancel(tmp_path, model):
+    job, seen = job_for(write_svs(tmp_path / "a.svs", PIXELS), model), []
 
-    def collect(tiling, rows, answers):
-        seen.update(zip(map(tuple, tiling.boxes[rows, :2].tolist()), np.take(CLASSES, answers.labels), strict=True))
-
-    def cancel(_, rows, __):
-        if rows.stop:
+    def cancel(status):
+        if status.done:
             raise InterruptedError
 
     with pytest.raises(InterruptedError):
-        scan.scan(model, job, cancel)
+        scan.scan(model, job, Progress(callback=cancel))
     assert not job.out.exists()
-    scan.scan(model, job, collect)
-    assert seen == labels_of(job.out, "a") == TRUTH
+    scan.scan(model, job, Progress(callback=seen.append))
+    assert (seen[-1].done, seen[-1].total) == (len(TRUTH), len(TRUTH))
+    assert labels_of(job.out, "a") == TRUTH
 
 
 def test_files_are_written_from_new_answers_without_reading_a_tile(tmp_path, model, monkeypatch):

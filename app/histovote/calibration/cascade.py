@@ -28,7 +28,7 @@ MIN_CASCADE_TILES = 50
 
 
 def fit_cascade(scores: Scores, labels: Indices, together: Floats, coverage: float) -> Cascade:
-    """Let the first member take tiles from its surest down, until that costs too much of what all members achieve."""
+    """The lowest probability at which the first member can answer alone, within the limits above."""
     first, accepted = scores.members[:, 0], scores.rejections == 0
     temperature = fit_temperature(floored_log(first), labels)
     alone = softmax(floored_log(first) / np.float32(temperature))

@@ -11,14 +11,14 @@ COVERAGES = (0.99, 0.98, 0.95, 0.9)
 
 
 def tiles_needed(coverage: float) -> int:
-    """The fewest calibration tiles that can promise this coverage."""
+    """The fewest calibration tiles that can guarantee this coverage."""
     if not 0 < coverage < 1:
         raise UsageError("bad_coverage", f"Coverage is a share between 0 and 1, such as 0.99, not {coverage}.")
     return max(1, math.ceil(coverage / (1 - coverage) - 1e-9))
 
 
 def supported_coverage(tiles: int) -> float:
-    """The highest of `COVERAGES` that this many calibration tiles can promise, or else the lowest."""
+    """The highest of `COVERAGES` that this many calibration tiles can guarantee, or else the lowest."""
     return next((coverage for coverage in COVERAGES if tiles_needed(coverage) <= tiles), COVERAGES[-1])
 
 
@@ -36,7 +36,7 @@ def fit_threshold(probabilities: Floats, labels: Indices, coverage: float) -> fl
 def max_threshold(coverage: float) -> float:
     """A class this likely is always plausible: 3% at 99% coverage.
 
-    The conformal threshold rests on a handful of mistakes, and may be lucky. For a model that is right more often than
-    the coverage asks, it would even call a coin toss `confident`. Anything lower keeps its promise.
+    The conformal threshold rests on a handful of mistakes, and may be too high by chance. For a model that is right
+    more often than the coverage asks, it would even call a tie `confident`. A lower one keeps the coverage.
     """
     return min(0.5, 3 * (1 - coverage))

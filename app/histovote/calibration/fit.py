@@ -9,19 +9,17 @@ from histovote.calibration.cascade import MIN_CASCADE_TILES, cascade_scores, fit
 from histovote.calibration.conformal import COVERAGES, fit_threshold, supported_coverage, tiles_needed
 from histovote.calibration.ood.fit import MIN_TILES, PASSES, fit_ood
 from histovote.calibration.temperature import fit_temperature
-from histovote.data.tile_store import AnyArray, in_batches
+from histovote.data.tile_store import AnyArray, in_batches, stored_image_stats
 from histovote.errors import InputError
 from histovote.imaging.stain import normalise
 from histovote.model.card import Card
 from histovote.model.model import Model
-from histovote.model.ood.image_stats import image_stats
 from histovote.model.ood.rejection import reject
 from histovote.model.scores import Scores, find_abstentions
 from histovote.model.trust import Calibration, Probes, Rejection, Trust
 from histovote.model.verdicts import calibrated
 from histovote.names import FUSION_RULES, FusionRule
 from histovote.progress import Advance, ignore
-from histovote.runtime.rows import join
 
 
 def fit_trust(
@@ -45,7 +43,7 @@ def fit_trust(
     card = model.card
 
     def run(batch: Pixels) -> list[dict[str, Floats]]:
-        outputs = model.engine.run(normalise(batch, card.stain) if card.stain else batch)
+        outputs = model.engine.run(normalise(batch, card.stain))
         progress(len(batch))
         return outputs
 
@@ -55,7 +53,7 @@ def fit_trust(
     def features(batch: Pixels) -> dict[int, Floats]:
         return {member: output["features"] for member, output in enumerate(run(batch)) if "features" in output}
 
-    stats = join([image_stats(batch) for batch in in_batches(tiles)])
+    stats = stored_image_stats(tiles)
     rejection, scale = fit_ood(
         features, tiles, labels, stats, folder, has_mpp=card.mpp is not None, seed=seed, passes=passes
     )
@@ -103,9 +101,9 @@ def fit_calibration(
 
     rules = {rule: Calibration(temperature=fit_temperature(scores.fused(rule).logits, labels)) for rule in trust.rules}
     trust, cascaded = trust.model_copy(update={"rules": rules}), None
-    # The cascade would let outliers through, if only the members that it spares could tell them.
-    guarded = not (rejection and rejection.probes) or rejection.probes.first_limit is not None
-    if members.shape[1] > 1 and len(labels) >= MIN_CASCADE_TILES and guarded:
+    # There is no cascade if only the members that it skips can detect outliers.
+    first_detects = not (rejection and rejection.probes) or rejection.probes.first_limit is not None
+    if members.shape[1] > 1 and len(labels) >= MIN_CASCADE_TILES and first_detects:
         cascade = fit_cascade(scores, labels, calibrated(scores, fusion, trust), coverage)
         trust, cascaded = trust.model_copy(update={"cascade": cascade}), cascade_scores(scores, cascade)
     rules = {

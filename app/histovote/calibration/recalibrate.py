@@ -60,9 +60,8 @@ def recalibrate(
     progress.plan = {_READING: len(data) / 5, _FITTING: _passes(len(data)), _TESTING: len(data) * TEST_SHARE}
     with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
         draft = _copy_members(model, Path(scratch) / "draft")
-        tiles = store_tiles(
-            data, Path(scratch) / "tiles.npy", card.tile_size, card.mpp, progress.step(_READING, len(data))
-        )
+        advance = progress.step(_READING, len(data))
+        tiles = store_tiles(data, Path(scratch) / "tiles.npy", card.tile_size, card.mpp, advance, card.image_mpp)
         fresh, notes = _unseen(draft, tiles)
         data, tiles = data.subset(fresh), tiles.view(fresh)
         needed = tiles_needed(supported_coverage(len(data)) if coverage is None else coverage)
@@ -114,7 +113,7 @@ def _copy_members(model: Model, draft: Path) -> Path:
 
 
 def _unseen(folder: Path, tiles: DiskArray) -> tuple[Indices, list[str]]:
-    """Members are too sure of the tiles that they learnt from, and calibrating on those would promise too much."""
+    """Members are overconfident on the tiles that they learnt from, so those would give too little coverage."""
     fresh = np.flatnonzero(~were_seen(folder, np.concatenate([exact_keys(batch) for batch in in_batches(tiles)])))
     seen = len(tiles) - len(fresh)
     note = f"{seen:,} of {len(tiles):,} tiles were left out, since the model was trained or tuned on them."

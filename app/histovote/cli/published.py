@@ -1,4 +1,4 @@
-"""What a command says once it has published a version."""
+"""The message that a command prints once it has published a version."""
 
 import shlex
 from typing import TYPE_CHECKING

@@ -84,11 +84,11 @@ def read_table(
         what = repr(chosen[missing[0]]) if chosen and missing[0] in named else f"for the {missing[0]}"
         has = f"Its columns are {', '.join(map(repr, header))}. {advice(missing[0])}" if header else "It is empty."
         raise InputError("no_header", f"{file} has no header with a column {what}. {has}")
-    for role, rivals in places.items():
-        if len(rivals) > 1:
-            names = " or ".join(repr(header[place]) for place in rivals)
+    for role, matches in places.items():
+        if len(matches) > 1:
+            names = " or ".join(repr(header[place]) for place in matches)
             raise InputError("ambiguous_column", f"In {file}, the {role} could be {names}. {advice(role)}")
-    return read_lines(file, delimiter, {role: rivals[0] for role, rivals in places.items()}, header, start)
+    return read_lines(file, delimiter, {role: matches[0] for role, matches in places.items()}, header, start)
 
 
 def top_lines(file: Path) -> list[tuple[str, Line]]:

@@ -1,4 +1,4 @@
-"""Numberings: a number for each tile, shared by the tiles that belong together, as copies and groups do."""
+"""Group numbers: one for each tile, shared by those that belong together, such as copies or the tiles of a slide."""
 
 from collections import defaultdict
 
@@ -16,7 +16,7 @@ def group_numbers(values: ArrayLike) -> Indices:
 
 
 def merge_groups(first: Indices, second: Indices) -> Indices:
-    """The finest numbering that keeps together what either numbering does."""
+    """The smallest groups that keep together all that `first` or `second` does."""
     offset = int(first.max()) + 1
     return components(first, second + offset, offset + int(second.max()) + 1)[first]
 
@@ -27,9 +27,9 @@ def components(starts: Indices, ends: Indices, size: int) -> Indices:
     return np.asarray(connected_components(links, directed=False)[1], dtype=np.intp)
 
 
-def group_members(owners: Indices) -> list[list[int]]:
-    """The tiles of each owner, in the order of their first tiles."""
+def group_members(group_of: Indices) -> list[list[int]]:
+    """The tiles of each group, in the order of their first tiles."""
     members: dict[int, list[int]] = defaultdict(list)
-    for index, owner in enumerate(owners.tolist()):
-        members[owner].append(index)
+    for index, group in enumerate(group_of.tolist()):
+        members[group].append(index)
     return list(members.values())

@@ -21,13 +21,13 @@ _MAIN_COLOURS = 8
 
 def check_no_masks(root: Path, images: Sequence[Path]) -> None:
     """Raise InputError if some images are named as masks are, and a sample of them shows no tissue."""
-    suspects = defaultdict(list)
+    by_glob = defaultdict(list)
     for image in images:
         if glob := _mask_glob(image, root):
-            suspects[glob].append(image)
+            by_glob[glob].append(image)
     masks = {
         glob: paths
-        for glob, paths in suspects.items()
+        for glob, paths in by_glob.items()
         if np.mean([_is_mask(paths[place]) for place in evenly(len(paths), _SAMPLE)]) > _MOSTLY
     }
     if masks:

@@ -21,7 +21,9 @@ from histovote.errors import InputError
 from histovote.files import replacing, writing
 from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile
+from histovote.model.ood.image_stats import ImageStats, image_stats
 from histovote.progress import Advance, ignore
+from histovote.runtime.rows import join
 from histovote.runtime.threads import spread
 
 _T = TypeVar("_T")
@@ -171,14 +173,23 @@ def shortened(lines: Sequence[str], listed: int, indent: str) -> list[str]:
 
 
 def store_tiles(
-    data: LabelledTiles, path: Path, tile_size: int, mpp: float | None, progress: Advance = ignore
+    data: LabelledTiles,
+    path: Path,
+    tile_size: int,
+    mpp: float | None,
+    progress: Advance = ignore,
+    assumed: float | None = None,
 ) -> DiskArray:
-    """Decode every tile once, at a model's size and scale."""
+    """Decode every tile once, at a model's size and scale. `assumed` is as for `to_tile`."""
 
     def read(source: Path, own_mpp: float | None) -> Pixels:
-        return to_tile(read_image(source, mpp=own_mpp), tile_size, mpp, own_mpp)
+        return to_tile(read_image(source, mpp=own_mpp), tile_size, mpp, own_mpp, assumed)
 
     return DiskArray.write(path, map(np.stack, read_each(data, read, progress=progress)))
+
+
+def stored_image_stats(tiles: AnyArray) -> ImageStats:
+    return join([image_stats(batch) for batch in in_batches(tiles)])
 
 
 def fingerprint(data: LabelledTiles, tiles: AnyArray) -> str:

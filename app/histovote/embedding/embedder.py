@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 MIN_COSINE = 0.9998
 """What a cheaper precision must have kept on the check tiles to be used unasked. The aim is 0.999 on every tile, and
-the worst of many tiles strays several times as far as the worst of those few."""
+the worst of many tiles is several times as far off as the worst of those few."""
 
 SELF_TEST_COSINE = 0.999
 
@@ -40,7 +40,7 @@ class Embedder:
     def __init__(
         self, encoder: StoredEncoder, device: DeviceChoice = "auto", precision: Precision | None = None
     ) -> None:
-        """Load an encoder, if its files match their hashes. By default it runs at the cheapest faithful precision."""
+        """Load an encoder, if its files match their hashes. By default, at the cheapest precision that is close."""
         record = encoder.record
         if precision and precision not in record.graphs:
             raise UsageError("bad_precision", f"{record.name} has no {precision} graph: {', '.join(record.graphs)}.")
@@ -116,8 +116,8 @@ def _embed(engine: Engine, tiles: Pixels) -> Floats:
 
 def _load(encoder: StoredEncoder, asked: Precision | None, device: Device) -> tuple[Precision, Engine]:
     record, fast = encoder.record, FAST_PRECISION[device]
-    faithful = fast in record.graphs and (record.graphs[fast].cosine or 0) >= MIN_COSINE
-    precision = asked or (fast if faithful else "float32")
+    is_close = fast in record.graphs and (record.graphs[fast].cosine or 0) >= MIN_COSINE
+    precision = asked or (fast if is_close else "float32")
     engine = shared_engine(encoder.graph(precision), record.input_size, device)
     if not record.expected or asked not in (None, "float32"):
         return precision, engine

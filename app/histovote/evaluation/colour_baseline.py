@@ -5,15 +5,13 @@ may not be reading morphology.
 """
 
 import warnings
-from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
 from PIL import Image
 
 from histovote.arrays import Floats, Indices, Pixels, evenly
-from histovote.data.grouping import group_members
-from histovote.data.splits.stratify import Unit, stratify
+from histovote.data.splits.stratify import fold_numbers
 
 MOST_TILES = 5000
 """That the baseline learns from."""
@@ -56,14 +54,12 @@ def trained_baseline(known: Floats, labels: Indices, features: Floats, classes: 
     return probabilities
 
 
-def cross_validated_baseline(features: Floats, labels: Indices, owners: Indices, classes: int) -> Floats | None:
-    """Out-of-fold probabilities, keeping each owner's tiles together. None if there is too little to learn from."""
-    units = [Unit(str(tiles[0]), tiles, Counter(labels[tiles].tolist())) for tiles in group_members(owners)]
-    if len(units) < 2 or len(set(labels.tolist())) < 2:
+def cross_validated_baseline(features: Floats, labels: Indices, group_of: Indices, classes: int) -> Floats | None:
+    """Out-of-fold probabilities, keeping each group's tiles together. None if there is too little to learn from."""
+    folds = fold_numbers(labels, group_of, _FOLDS, "colour")
+    if not folds.any() or len(set(labels.tolist())) < 2:
         return None
     probabilities = np.empty((len(labels), classes), np.float32)
-    for fold in filter(None, stratify(units, [1.0] * _FOLDS, "colour", first_has_all=False)):
-        tested = [tile for unit in fold for tile in unit.tiles]
-        rest = np.setdiff1d(np.arange(len(labels)), tested)
-        probabilities[tested] = trained_baseline(features[rest], labels[rest], features[tested], classes)
+    for tested in (folds == fold for fold in range(folds.max() + 1)):
+        probabilities[tested] = trained_baseline(features[~tested], labels[~tested], features[tested], classes)
     return probabilities

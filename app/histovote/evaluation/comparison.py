@@ -60,7 +60,7 @@ class Comparison(Record):
 
 
 def compare_all(candidates: Sequence[Candidate], pairing: Pairing | None = None) -> list[Comparison]:
-    """Each later entrant against the first. With several, the p-values are adjusted by Holm's method."""
+    """Each later candidate against the first. With several, the p-values are adjusted by Holm's method."""
     found = [_compare(candidates[0], other, pairing) for other in candidates[1:]]
     if len(found) == 1:
         return found

@@ -1,4 +1,4 @@
-"""What a model, its rules and its members said of labelled tiles: all that a report is computed from."""
+"""The predictions of a model, its rules and its members for labelled tiles: all that a report is computed from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

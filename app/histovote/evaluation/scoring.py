@@ -72,18 +72,18 @@ def score_labelled(
         if problems and not (skip_unreadable and batches):
             raise unusable(problems, len(data))
 
-    summary = tile_properties(middles())
+    properties = tile_properties(middles())
     found: dict[str, Any] = {name: np.concatenate(values) for name, values in batches.items()}
-    data, summary = data.subset(found.pop("numbers")), replace(summary, ids=found.pop("ids"))
+    data, properties = data.subset(found.pop("numbers")), replace(properties, ids=found.pop("ids"))
     colours, known = found.pop("colours"), None
     if not training:
         # With no training tiles to match, the baseline sees whole images, and so is the same beside every model.
-        summary = replace(summary, colours=colours)
+        properties = replace(properties, colours=colours)
     else:
         chosen = evenly(len(training[1]), MOST_TILES)
         known = colour_features(training[0][place] for place in chosen), training[1][chosen]
-    predictions = _collect(model.card, rule, data, summary, np.arange(len(data)), found, known)
-    seen = were_seen(model.folder, summary.keys)
+    predictions = _collect(model.card, rule, data, properties, np.arange(len(data)), found, known)
+    seen = were_seen(model.folder, properties.keys)
     return replace(
         predictions,
         # Tiles of one flat colour, such as pure white, are alike in every data set.
@@ -99,7 +99,7 @@ def score_labelled(
 def predictions_from_scores(
     card: Card,
     data: LabelledTiles,
-    summary: TileProperties,
+    properties: TileProperties,
     scores: Scores,
     *,
     test: Indices,
@@ -110,12 +110,12 @@ def predictions_from_scores(
 ) -> Predictions:
     """One fold's predictions, without running a model or reading a tile.
 
-    `data` and `summary` are of all tiles. `scores` are of those at `test`, from members that learnt from `train`.
+    `data` and `properties` are of all tiles. `scores` are of those at `test`, from members that learnt from `train`.
     """
     judged = [judge(scores, rule, card.trust) for rule in (card.fusion, *FUSION_RULES)]
     columns = _columns(judged, scores.members, scores.members.argmax(axis=2))
     return replace(
-        _collect(card, card.fusion, data, summary, test, columns, (summary.colours[train], data.labels[train])),
+        _collect(card, card.fusion, data, properties, test, columns, (properties.colours[train], data.labels[train])),
         folds=np.full(len(test), fold),
         repeats=np.full(len(test), repeat),
         trained=np.full(len(test), len(train)),
@@ -127,21 +127,21 @@ def _collect(
     card: Card,
     rule: FusionRule,
     data: LabelledTiles,
-    summary: TileProperties,
+    properties: TileProperties,
     rows: Indices,
     columns: dict[str, Any],
     training: tuple[Floats, Indices] | None,
 ) -> Predictions:
     """The predictions for these `rows` of the data, with the colour baseline's."""
-    data, colours, copies = data.subset(rows), summary.colours[rows], summary.copies[rows]
+    data, colours, copies = data.subset(rows), properties.colours[rows], properties.copies[rows]
     zeros = np.zeros(len(rows), np.intp)
     predictions = Predictions(
         classes=data.classes,
         predictors=(MODEL, *(f"rule:{name}" for name in FUSION_RULES), *(f"member:{m.name}" for m in card.members)),
         fusion=rule,
         truth=data.labels,
-        ids=summary.ids[rows],
-        copies=summary.ids[np.unique(summary.copies, return_index=True)[1]][copies],
+        ids=properties.ids[rows],
+        copies=properties.ids[np.unique(properties.copies, return_index=True)[1]][copies],
         seen=zeros > 0,
         folds=zeros,
         repeats=zeros,
@@ -157,8 +157,8 @@ def _collect(
     if training:
         baseline = trained_baseline(*training, colours, len(data.classes))
     else:
-        owners = merge_groups(copies, group_numbers(data.groups)) if data.groups else copies
-        baseline = cross_validated_baseline(colours, data.labels, owners, len(data.classes))
+        group_of = merge_groups(copies, group_numbers(data.groups)) if data.groups else copies
+        baseline = cross_validated_baseline(colours, data.labels, group_of, len(data.classes))
     return predictions if baseline is None else predictions.with_predictor(COLOUR, baseline)
 
 

@@ -82,7 +82,7 @@ class CachedEmbedder:
         return on_device(lambda device: load_engine([graph], self.input_size, device), self._device)
 
     def _compute(self, tiles: Pixels) -> Floats:
-        size, stained = self.input_size, normalise(tiles, self._stain) if self._stain else tiles
+        size, stained = self.input_size, normalise(tiles, self._stain)
         resized = np.stack(spread(lambda tile: resize(tile, size, size), stained))
         vectors = self._engine.run(resized, None, [self.output])[0][self.output]
         if not np.isfinite(vectors).all():

@@ -1,13 +1,12 @@
 """The folds that calibrate and measure heads. Unlike those of `--folds`, they adapt to however few tiles there are."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
 from histovote.arrays import Floats, Indices
-from histovote.data.grouping import group_members, group_numbers, merge_groups
-from histovote.data.splits.stratify import Unit, stratify
+from histovote.data.grouping import group_numbers, merge_groups
+from histovote.data.splits.stratify import fold_numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,16 +41,12 @@ def row_batches(rows: Indices) -> list[Indices]:
 def assign_folds(labels: Indices, copies: Indices, groups: Indices | None, most: int, seed: int) -> Folds:
     """Up to `most` folds. Copies stay together, and so do groups wherever that leaves their classes to train on."""
     copies = group_numbers(copies)
-    owners, by_tile = copies, np.arange(0)
+    group_of, by_tile = copies, np.arange(0)
     if groups is not None:
-        owners = merge_groups(copies, groups)
-        by_tile = np.array([c for c in np.unique(labels) if len(np.unique(owners[labels == c])) == 1], np.intp)
+        group_of = merge_groups(copies, groups)
+        by_tile = np.array([c for c in np.unique(labels) if len(np.unique(group_of[labels == c])) == 1], np.intp)
         own_group = groups.max() + 1 + np.arange(len(labels))
-        owners = merge_groups(copies, np.where(np.isin(labels, by_tile), own_group, groups))
-    units = [Unit(str(tiles[0]), tiles, Counter(labels[tiles].tolist())) for tiles in group_members(owners)]
-    parts = [part for part in stratify(units, [1.0] * most, f"{seed}:heads", first_has_all=False) if part]
-    of_tile = np.empty(len(labels), np.intp)
-    for fold, part in enumerate(parts):
-        of_tile[[tile for unit in part for tile in unit.tiles]] = fold
-    cells = group_numbers(owners * (labels.max() + 1) + labels)
-    return Folds(of_tile, len(parts), by_tile, np.bincount(cells)[cells])
+        group_of = merge_groups(copies, np.where(np.isin(labels, by_tile), own_group, groups))
+    of_tile = fold_numbers(labels, group_of, most, f"{seed}:heads")
+    cells = group_numbers(group_of * (labels.max() + 1) + labels)
+    return Folds(of_tile, int(of_tile.max()) + 1, by_tile, np.bincount(cells)[cells])

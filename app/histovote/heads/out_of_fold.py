@@ -16,19 +16,19 @@ from histovote.training.dataset import Dataset
 def out_of_fold_predictions(
     card: Card, dataset: Dataset, rows: Indices, scores: Scores, folds: Folds, grouped: bool
 ) -> Predictions:
-    """Each fold is judged with a calibration from the other folds, where those are enough for the card's coverage."""
+    """Each fold gets a calibration from the other folds, where those are enough for the card's coverage."""
     parts, labels = [], dataset.data.labels[rows]
     for fold in range(folds.count):
-        tested, judge = folds.of_tile == fold, card
+        tested, fold_card = folds.of_tile == fold, card
         if card.trust and np.sum(~tested) >= tiles_needed(card.trust.coverage):
             others = scores[~tested]
             trust = fit_calibration(
                 others.members, labels[~tested], card.fusion, card.trust.coverage, abstained=others.abstained
             )
-            judge = card.model_copy(update={"trust": card.trust.model_copy(update={"rules": trust.rules})})
+            fold_card = card.model_copy(update={"trust": card.trust.model_copy(update={"rules": trust.rules})})
         parts.append(
             predictions_from_scores(
-                judge,
+                fold_card,
                 dataset.data,
                 dataset.summary,
                 scores[tested],

@@ -1,4 +1,4 @@
-"""What a recipe for heads on frozen encoders can say."""
+"""The settings of a recipe for heads on frozen encoders."""
 
 from typing import Annotated, Any, Literal
 

@@ -7,16 +7,15 @@ import numpy as np
 
 from histovote.arrays import Floats, Indices, Pixels
 from histovote.calibration.ood.fit import fit_ood
-from histovote.data.tile_store import DiskArray, in_batches
+from histovote.data.tile_store import DiskArray, stored_image_stats
 from histovote.heads.cached_embedder import CachedEmbedder
 from histovote.heads.folds import row_batches
 from histovote.heads.linear import Scaler
-from histovote.model.ood.image_stats import image_stats
 from histovote.model.ood.rejection import probe_scores, read_probes, reject
 from histovote.model.scores import Scores
 from histovote.model.trust import Probes, Rejection
 from histovote.progress import Advance
-from histovote.runtime.rows import join, take
+from histovote.runtime.rows import take
 from histovote.training.dataset import Dataset
 
 
@@ -46,7 +45,7 @@ def fit_rejection(
         return found
 
     tiles, labels, has_mpp = dataset.tiles, dataset.data.labels, dataset.mpp is not None
-    stats = join([image_stats(batch) for batch in in_batches(tiles)])
+    stats = stored_image_stats(tiles)
     rejection, scale = fit_ood(
         features, tiles.view(rows), labels[rows], take(stats, rows), folder, has_mpp=has_mpp, seed=seed, passes=passes
     )

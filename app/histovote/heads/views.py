@@ -17,7 +17,7 @@ _DENSITIES = -np.log((np.arange(256, dtype=np.float32) + 1) / 256)
 
 
 def make_view(tile: Pixels, view: int, recolour: bool = True) -> Pixels:
-    """View 0 is the tile. Odd views are mirrored, and later even ones recoloured. Only the pixels seed the chance."""
+    """View 0 is the tile. Odd views are mirrored, and later even ones recoloured. The pixels are the random seed."""
     turned = np.rot90(tile.transpose(1, 0, 2) if view % 2 else tile, _QUARTER_TURNS[view])
     if view % 2 or not view or not recolour:
         return np.ascontiguousarray(turned)

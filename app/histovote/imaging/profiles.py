@@ -1,4 +1,4 @@
-"""The policy on ICC profiles.
+"""Which ICC colour profiles are applied, and converting pixels from them to sRGB.
 
 A profile that names a colour space (Adobe RGB, Display P3, a press's inks) shows that the pixels were re-encoded, and
 is undone. A scanner's calibration is not applied: training tiles and slides are read as the scanner stored them.
@@ -26,7 +26,7 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 
 def find_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """The way from "RGB" or "CMYK" pixels to sRGB. None for sRGB itself, a scanner's profile or a broken one."""
+    """The transform from "RGB" or "CMYK" pixels to sRGB. None for sRGB itself, a scanner's profile or a broken one."""
     small_enough_to_keep = len(profile) <= 2**22
     return _transform(profile, mode) if small_enough_to_keep else _transform.__wrapped__(profile, mode)
 

@@ -1,4 +1,4 @@
-"""The one resize, shared by training, serving and slides."""
+"""Resizing, the same for training, serving and slides, and the range of a valid mpp."""
 
 import numpy as np
 from PIL import Image

@@ -101,9 +101,15 @@ def cut_windows(
     return Windows(picture.pixels, tile_size, _starts(height, side), _starts(width, side), (side, side), mpp, source)
 
 
-def to_tile(picture: Picture, tile_size: int, model_mpp: float | None, mpp: float | None = None) -> Pixels:
-    """The one tile that stands for a labelled image: its middle at the model's scale, or all of it without one."""
-    windows = cut_windows(picture, tile_size, model_mpp, mpp)
+def to_tile(
+    picture: Picture, tile_size: int, model_mpp: float | None, mpp: float | None = None, assumed: float | None = None
+) -> Pixels:
+    """The one tile that stands for a labelled image: its middle at the model's scale, or all of it without one.
+
+    `assumed` is the scale of an image that states none and is not of the tile size, as in `Model.prepare`.
+    """
+    is_tile = picture.pixels.shape[:2] == (tile_size, tile_size)
+    windows = cut_windows(picture, tile_size, model_mpp, mpp, None if is_tile else assumed)
     return windows.tile_at((windows.tops[0] + windows.tops[-1]) // 2, (windows.lefts[0] + windows.lefts[-1]) // 2)
 
 

@@ -50,7 +50,7 @@ def external_tensors(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorP
 
 
 def submessages(message: Message) -> Iterator[Message]:
-    """Every message within this one. Tensors also hide in attributes, branches, functions and sparse weights."""
+    """Every message within this one. Tensors also lie in attributes, branches, functions and sparse weights."""
     yield message
     if isinstance(message, onnx.TensorProto):  # Listing its fields would copy its bytes.
         return

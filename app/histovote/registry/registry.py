@@ -28,7 +28,7 @@ BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.
 
 
 class Registry:
-    """Reading takes no lock, writes nothing and remembers nothing, so it always sees the folder as it is now."""
+    """Reading takes no lock, writes nothing and caches nothing, so it always sees the folder as it is now."""
 
     def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
         chosen = root or os.environ.get("HISTOVOTE_REGISTRY") or _default_root()

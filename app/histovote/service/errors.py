@@ -83,7 +83,7 @@ def without_folders(message: str, registry: Path) -> str:
 
 
 def summarise(errors: Any) -> str:
-    """The first of pydantic's complaints, without the value that it complains of."""
+    """The first of pydantic's errors, without the value that caused it."""
     place = ".".join(str(step)[:40] for step in errors[0]["loc"])
     return f"{place}: {errors[0]['msg']}".removeprefix(": ")
 

@@ -143,7 +143,7 @@ class Form:
         kind, options = parse_options_header(self._disposition)
         if kind != b"form-data":
             raise bad_form("a part has no Content-Disposition of form-data")
-        # To skip a stray field would drop a file, or an option such as the mpp, without a word.
+        # To skip a stray field would drop a file, or an option such as the mpp, with no error.
         self.field = options.get(b"name", b"").decode("latin-1")
         if self.field not in self.fields:
             known = "` or `".join(self.fields)

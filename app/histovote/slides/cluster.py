@@ -1,65 +1,120 @@
 """Running a task for each slide, in this process or on a Dask cluster whose workers share the file system."""
 
 import logging
-from collections.abc import Callable, Generator, Iterator, Sequence
+import threading
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError
+from contextlib import AbstractContextManager, ExitStack, closing
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from histovote.errors import HistovoteError, InputError, UsageError
+from histovote.progress import Progress
 from histovote.slides.identity import SlideFile
 
 if TYPE_CHECKING:
     from distributed.deploy.cluster import Cluster
 
 _log = logging.getLogger(__name__)
+_loading = threading.Lock()
 
 
-class SlideJob(Protocol):
+class SlideTask(Protocol):
     @property
     def out(self) -> Path: ...
     @property
     def file(self) -> SlideFile: ...
 
 
-AnyJob = TypeVar("AnyJob", bound=SlideJob)
+class NamedTask(SlideTask, Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+Task = TypeVar("Task", bound=SlideTask)
+Named = TypeVar("Named", bound=NamedTask)
+Loaded = TypeVar("Loaded")
 Answer = TypeVar("Answer")
 
 
+def run_with_model(
+    work: Callable[[Loaded, Named, Progress], Answer],
+    tasks: Sequence[Named],
+    open_here: Callable[[], AbstractContextManager[Loaded]],
+    load_on_worker: Callable[[], Loaded],
+    scheduler: "str | Cluster | None",
+    progress: Progress,
+) -> Generator[tuple[Named, Answer | InputError], None, None]:
+    """`run_jobs`, for work that needs a model or an encoder. With no task, none is loaded."""
+    with ExitStack() as stack:
+        if scheduler:
+            run = partial(_load_and_work, work, load_on_worker, None)
+            progress.step("On the cluster", len(tasks), "slides")
+        else:
+            run = partial(_load_and_work, work, cache(lambda: stack.enter_context(open_here())), progress)
+            progress.plan = {task.name: task.file.bytes for task in tasks}
+        for finished in stack.enter_context(closing(run_jobs(run, tasks, scheduler))):
+            progress.advance(bool(scheduler))
+            yield finished
+
+
+def _load_and_work(
+    work: Callable[[Loaded, Named, Progress], Answer], load: Callable[[], Loaded], shown: Progress | None, task: Named
+) -> Answer:
+    progress = shown or Progress(quiet=True)
+    progress.step(task.name)
+    return work(load(), task, progress)
+
+
+def load_once(load: Callable[..., Loaded], *arguments: Hashable) -> Loaded:
+    """The tasks of one Dask worker share the last model or encoder that was loaded."""
+    with _loading:
+        loaded: Loaded = _last_loaded(load, *arguments)
+    return loaded
+
+
+@lru_cache(maxsize=1)
+def _last_loaded(load: Callable[..., Any], *arguments: Hashable) -> Any:
+    return load(*arguments)
+
+
 def run_jobs(
-    task: Callable[[AnyJob], Answer], jobs: Sequence[AnyJob], scheduler: "str | Cluster | None" = None
-) -> Generator[tuple[AnyJob, Answer | InputError], None, None]:
-    """Yield each job as it ends, with its answer or its own error. For a cluster, `task` must be picklable."""
-    if not scheduler or not jobs:
-        yield from ((job, _run(task, job)) for job in jobs)
+    work: Callable[[Task], Answer], tasks: Sequence[Task], scheduler: "str | Cluster | None" = None
+) -> Generator[tuple[Task, Answer | InputError], None, None]:
+    """Yield each task as it ends, with its answer or its own error. For a cluster, `work` must be picklable."""
+    if not scheduler or not tasks:
+        yield from ((task, _run(work, task)) for task in tasks)
         return
     with _connect(scheduler) as client:
         if not client.nthreads():
             _log.warning("The scheduler has no workers yet. Waiting for them.")
-        suspects = []
-        for job, outcome in _submit(client, task, jobs):
+        to_retry = []
+        for task, outcome in _submit(client, work, tasks):
             if isinstance(outcome, InputError) and outcome.code == "killed_workers":
-                suspects.append(job)
+                to_retry.append(task)
             else:
-                yield job, outcome
-        # Dask also blames the slides that were waiting at a worker when it died, so each gets a try alone.
-        for job in suspects:
-            yield from _submit(client, task, [job])
+                yield task, outcome
+        # Dask also fails the slides that were waiting at a worker when it died, so each is tried again alone.
+        for task in to_retry:
+            yield from _submit(client, work, [task])
 
 
-def _run(task: Callable[[AnyJob], Answer], job: AnyJob) -> Answer | InputError:
+def _run(work: Callable[[Task], Answer], task: Task) -> Answer | InputError:
     # Otherwise a worker with no shared file system would write results where nobody will look.
-    if not job.out.is_dir():
-        raise HistovoteError("not_shared", f"Can't see {job.out}. A cluster's workers need it on a shared file system.")
+    if not task.out.is_dir():
+        raise HistovoteError(
+            "not_shared", f"Can't see {task.out}. A cluster's workers need it on a shared file system."
+        )
     try:
-        return task(job)
+        return work(task)
     except InputError as error:
         # A fresh error, since a traceback would keep the slide's arrays alive for the whole run.
         return InputError(error.code, error.message)
     except (HistovoteError, ImportError):
         raise
     except Exception as error:
-        _log.debug("%s failed", job.file.path, exc_info=True)
+        _log.debug("%s failed", task.file.path, exc_info=True)
         return InputError("unexpected", f"The slide gave an unexpected error: {error!r}.")
 
 
@@ -80,12 +135,12 @@ def _connect(scheduler: "str | Cluster") -> Any:
 
 
 def _submit(
-    client: Any, task: Callable[[AnyJob], Answer], jobs: Sequence[AnyJob]
-) -> Iterator[tuple[AnyJob, Answer | InputError]]:
+    client: Any, work: Callable[[Task], Answer], tasks: Sequence[Task]
+) -> Iterator[tuple[Task, Answer | InputError]]:
     import distributed
 
     # Large files go first, so that no long slide is left to run alone at the end.
-    futures = {client.submit(_run, task, job, pure=False, priority=job.file.bytes): job for job in jobs}
+    futures = {client.submit(_run, work, task, pure=False, priority=task.file.bytes): task for task in tasks}
     for future in distributed.as_completed(futures, loop=client.loop):  # type: ignore[no-untyped-call]
         try:
             outcome = future.result()
@@ -97,6 +152,6 @@ def _submit(
         except CancelledError as error:
             message = "The Dask scheduler has gone, or cancelled the run. A rerun keeps the finished slides."
             raise HistovoteError("no_scheduler", message) from error
-        job = futures.pop(future)
-        future.release()  # Or Dask would run the job again if its worker died later.
-        yield job, outcome
+        task = futures.pop(future)
+        future.release()  # Or Dask would run the task again if its worker died later.
+        yield task, outcome

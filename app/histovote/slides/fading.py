@@ -22,7 +22,7 @@ SAMPLE = 96
 def restore_contrast(tiling: Tiling, rejects: Callable[[Pixels], Flags]) -> Tiling:
     """The tiling with a contrast gain, if its slide is pale H&E and the gain halves what the model rejects.
 
-    Asking the model keeps fat as it is, and the slides of a model that was trained on pale ones.
+    That condition keeps fat as it is, and the slides of a model that was trained on pale ones.
     """
     if not len(tiling) or (gain := contrast_gain(tiling.tissue)) < MIN_GAIN:
         return tiling

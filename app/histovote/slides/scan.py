@@ -9,7 +9,6 @@ from typing import Self
 import numpy as np
 import shapely
 
-from histovote.arrays import Pixels
 from histovote.errors import UsageError
 from histovote.files import hash_file
 from histovote.imaging.resample import check_mpp
@@ -18,7 +17,7 @@ from histovote.model.fusion import check_rule
 from histovote.model.model import Model
 from histovote.model.results import Identity
 from histovote.names import Device, FusionRule
-from histovote.runtime.streams import stream_tiles
+from histovote.progress import Advance, Progress
 from histovote.runtime.threads import spread
 from histovote.slides.annotations import Regions, read_regions
 from histovote.slides.errors import reading
@@ -32,10 +31,7 @@ from histovote.slides.outputs.tile_files import write_tiles_csv, write_tiles_geo
 from histovote.slides.readers.find import Scene
 from histovote.slides.readers.open import open_slide
 from histovote.slides.tiling import Tiling, centres, inside, tile_slide, without_overlap
-from histovote.slides.tissue import MIN_TISSUE
-
-OnBatch = Callable[[Tiling, slice, TileAnswers], object]
-"""Is given a batch's rows of `tiling.boxes` and its answers, starting with an empty batch. It may raise to cancel."""
+from histovote.slides.tissue import MIN_TISSUE, check_min_tissue
 
 
 def scan_settings(
@@ -47,8 +43,6 @@ def scan_settings(
     min_tissue: float = MIN_TISSUE,
 ) -> Settings:
     """Check a user's options, and fill in the model's defaults."""
-    if not 0 <= min_tissue <= 1:
-        raise UsageError("bad_share", f"--min-tissue is a share from 0 to 1, not {min_tissue:g}.")
     if card.mpp and tile_mpp not in (None, card.mpp):
         raise UsageError("bad_mpp", f"{card.name} takes tiles at {card.mpp:g} mpp. --mpp gives the slide's scale.")
     scale = card.mpp or tile_mpp
@@ -63,7 +57,7 @@ def scan_settings(
         tile_mpp=check_mpp(scale),
         fusion=check_rule(fusion or card.fusion),
         cascade=cascade,
-        min_tissue=min_tissue,
+        min_tissue=check_min_tissue(min_tissue),
     )
 
 
@@ -88,11 +82,11 @@ class Job:
             return cls(scene, out, name, SlideFile.of(scene), model, settings, region)
 
 
-def scan(model: Model, job: Job, on_batch: OnBatch | None = None) -> Summary:
+def scan(model: Model, job: Job, progress: Progress) -> Summary:
     """Classify a slide's tissue and write its files. A fault of the slide or its region is an InputError."""
     with open_tiling(job, model.card.tile_size) as (tiling, regions):
         tiling = restore_contrast(tiling, lambda tiles: model.score(tiles, job.settings.cascade).rejections > 0)
-        answers = classify(model, tiling, job.settings, on_batch)
+        answers = _classify(model, tiling, job.settings, progress.step(job.name, len(tiling)))
         return write_results(job, tiling, regions, model.classes, answers, model.device)
 
 
@@ -105,19 +99,13 @@ def open_tiling(job: Job, tile_size: int) -> Iterator[tuple[Tiling, Regions | No
         yield tile_slide(slide, tile_size, settings.tile_mpp, settings.min_tissue, area), regions
 
 
-def classify(model: Model, tiling: Tiling, settings: Settings, on_batch: OnBatch | None = None) -> TileAnswers:
-    def read(start: int, stop: int) -> Pixels:
-        return tiling.read(slice(start, stop))
-
+def _classify(model: Model, tiling: Tiling, settings: Settings, advance: Advance) -> TileAnswers:
     answers, rows = TileAnswers.empty(len(tiling), len(model.classes)), slice(0, 0)
-    if on_batch:
-        on_batch(tiling, rows, answers[rows])
-    with closing(stream_tiles(model.stage(settings.cascade), len(tiling), read)) as batches:
+    with closing(tiling.stream(model.stage(settings.cascade))) as batches:
         for scores in batches:
             rows = slice(rows.stop, rows.stop + len(scores))
             answers[rows] = TileAnswers.of(scores, model.judge(scores, settings.fusion))
-            if on_batch:
-                on_batch(tiling, rows, answers[rows])
+            advance(len(scores))
     return answers
 
 

@@ -1,6 +1,8 @@
 """Which tiles of a slide hold tissue, and reading them."""
 
+from collections.abc import Generator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import shapely
@@ -8,6 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from histovote.arrays import Flags, Indices, Pixels
+from histovote.runtime.jobs import Stage
+from histovote.runtime.streams import stream_tiles
 from histovote.slides.annotations import check_on_slide
 from histovote.slides.readers.slide import Slide
 from histovote.slides.tissue import MIN_TISSUE, Tissue, find_tissue
@@ -36,6 +40,10 @@ class Tiling:
         """`[n,T,T,3]`: the tiles of these rows of `boxes`. Any thread may call it."""
         tiles = self.slide.tiles(self.boxes[rows, :2].tolist(), self.tile_size, self.tile_mpp)
         return with_contrast(tiles, self.tissue.glass_colour, self.contrast_gain)
+
+    def stream(self, stage: Stage) -> Generator[Any, None, None]:
+        """What a stage of the pipeline computes for each batch of tiles, in order."""
+        return stream_tiles(stage, len(self), lambda start, stop: self.read(slice(start, stop)))
 
 
 def with_contrast(tiles: Pixels, glass_colour: NDArray[np.float64], gain: float) -> Pixels:

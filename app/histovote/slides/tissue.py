@@ -14,6 +14,7 @@ from PIL import Image
 from scipy import ndimage
 
 from histovote.arrays import Flags, Floats, Indices, Pixels
+from histovote.errors import UsageError
 from histovote.slides.errors import unclear_layout
 from histovote.slides.ink import ink_mask
 from histovote.slides.morphology import Sample, dilate, erode
@@ -80,6 +81,12 @@ class Tissue:
         (left, top), (right, bottom) = start.T, end.T
         inside = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
         return np.asarray(inside / ((right - left) * (bottom - top)), np.float32)
+
+
+def check_min_tissue(min_tissue: float) -> float:
+    if not 0 <= min_tissue <= 1:
+        raise UsageError("bad_share", f"--min-tissue is a share from 0 to 1, not {min_tissue:g}.")
+    return min_tissue
 
 
 def find_tissue(slide: Slide) -> Tissue:

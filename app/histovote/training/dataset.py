@@ -101,9 +101,7 @@ def store_at_scale(
 
     def read(path: Path, own_mpp: float | None) -> tuple[Pixels, int]:
         picture = read_image(path, mpp=own_mpp)
-        if not (own_mpp or picture.mpp or picture.pixels.shape[:2] == (tile_size, tile_size)):
-            own_mpp = assumed
-        return to_tile(picture, tile_size, mpp, own_mpp), image_id(picture.pixels)
+        return to_tile(picture, tile_size, mpp, own_mpp, assumed), image_id(picture.pixels)
 
     def stacked(batch: list[tuple[Pixels, int]]) -> Pixels:
         ids.extend(each for _, each in batch)

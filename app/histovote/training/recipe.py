@@ -1,4 +1,4 @@
-"""What every recipe can say."""
+"""The settings that every recipe has."""
 
 from typing import Annotated, Literal
 

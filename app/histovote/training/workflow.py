@@ -136,7 +136,7 @@ def draft_card(
 
 
 def _without_folders(value: Any) -> Any:
-    """A card travels, so it names the files that a recipe used, and not where they lay."""
+    """A card is shared with others, so it names the files that a recipe used, and not where they lay."""
     if isinstance(value, dict):
         return {key: _without_folders(each) for key, each in value.items()}
     is_path = isinstance(value, str) and Path(value).name != value and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111

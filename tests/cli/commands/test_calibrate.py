@@ -6,7 +6,7 @@ from histovote.cli.main import main
 from histovote.data.duplicates.hashes import write_seen
 from histovote.registry import Registry
 from histovote.registry import registry as registry_module
-from tests.synthetic import make_tile, make_tiles, write_dataset, write_version
+from tests.synthetic import MPP, TILE_SIZE, make_tile, make_tiles, write_dataset, write_version
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +42,17 @@ def test_tiles_that_trained_the_members_are_left_out_but_earlier_calibration_til
     refused = calibrate(registry, write_dataset(tmp_path / "seen", 3))
     assert (refused.exit_code, len(registry.versions("toy"))) == (1, 3)
     assert "new to the model, and has 0" in refused.stderr
+
+
+def test_images_that_state_no_scale_are_read_as_predict_reads_them(tmp_path):
+    (draft := tmp_path / "draft").mkdir()
+    registry = Registry(tmp_path / "registry")
+    registry.publish(draft, write_version(draft).model_copy(update={"image_mpp": MPP / 2}))
+    data = write_dataset(tmp_path / "data", 4, size=2 * TILE_SIZE)
+    calibrate(registry, data)
+    calibrate(registry, data, "--mpp", str(MPP / 2))
+    assumed, given = (registry.resolve(ref).card().data["calibration"] for ref in ("toy@2", "toy@3"))
+    assert assumed["fingerprint"] == given["fingerprint"]
 
 
 @pytest.mark.parametrize(("per_class", "measured"), [(26, False), (30, True)])

@@ -9,7 +9,7 @@ from sklearn.metrics import cohen_kappa_score
 
 from histovote.colours import class_colours
 from histovote.evaluation.predictions import Predictions
-from histovote.evaluation.report import stored_page, summary_lines, write_report
+from histovote.evaluation.report import figure_lines, stored_page, write_report
 from tests.evaluation.made import make_predictions
 
 HISTORY = {"m0": [{"epoch": n, "loss": 1 / n, "accuracy": 1 - 0.5 / n, "val_loss": np.nan} for n in range(1, 301)]}
@@ -33,7 +33,7 @@ def test_the_files_agree(tmp_path):
     assert float(rows(tmp_path / "metrics.csv")[0]["value"]) == pytest.approx(accuracy)
     assert np.mean([row["truth"] == row["label"] for row in rows(tmp_path / "predictions.csv")]) == accuracy
     assert sum(int(row["tiles"]) for row in rows(tmp_path / "confusion.csv") if row["predictor"] == "model") == 200
-    assert all(f"{accuracy:.1%}" in text for text in (page, summary_lines(summary)[1]))
+    assert all(f"{accuracy:.1%}" in text for text in (page, figure_lines(summary)[1]))
     assert "Learning curves" in page
     assert not re.search(r"https?:|<script|<link|\bnan\b", page)
     assert json.loads(json.dumps(summary, allow_nan=False)) == summary
@@ -110,7 +110,7 @@ def test_backticks_in_a_note_become_code_and_nothing_else_does(tmp_path):
 def test_folds_name_the_classes_that_they_lack(tmp_path):
     folds = np.where(np.arange(200) % 3 == 2, 0, np.arange(200) % 2)
     summary, found, _ = report(tmp_path, make_predictions(folds=folds))
-    assert "Lacking       fold 2 has no class2" in summary_lines(summary)
+    assert "Lacking       fold 2 has no class2" in figure_lines(summary)
     assert [(run["name"], run["lacks"]) for run in found["runs"]] == [("fold 1", []), ("fold 2", ["class2"])]
 
 
@@ -136,7 +136,7 @@ def test_weighted_kappa_follows_the_order_of_the_grades(tmp_path, skill, order):
     low, high = summary["weighted_kappa_interval"]
     assert summary["weighted_kappa"] == pytest.approx(expected, abs=1e-6)
     assert low < expected < high
-    assert all(f"{expected:.3f}" in text for text in (page, "".join(summary_lines(summary))))
+    assert all(f"{expected:.3f}" in text for text in (page, "".join(figure_lines(summary))))
     assert "weighted_kappa" in {row["metric"] for row in rows(tmp_path / "metrics.csv")}
 
 

@@ -115,7 +115,7 @@ def _add_layers(
 
 
 def _floored(sizes: Floats) -> Floats:
-    """A channel that was silent on the calibration tiles may not be on others."""
+    """A channel that was near zero on the calibration tiles may not be on others."""
     floored: Floats = np.maximum(sizes, 0.05 * sizes.mean() + 1e-12)
     return floored
 

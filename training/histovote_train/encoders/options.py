@@ -1,4 +1,4 @@
-"""What a source may not say about itself."""
+"""The options of `encoders add`."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -44,14 +44,14 @@ def fit_ood(
 
 
 def _fit_limits(stats: ImageStats, labels: Indices) -> Rejection:
-    """Each limit lies beyond the H&E of every lab that was tried, and is the same for all models."""
+    """Each limit lies outside the range of several labs' H&E, and is the same for all models."""
     tissue = ~stats.blank
 
     def floor(values: Floats, limit: float) -> float | None:
-        return _unless_broken(limit, values[tissue] < limit)
+        return _unless_often_failed(limit, values[tissue] < limit)
 
     def ceiling(values: Floats, limit: float) -> float | None:
-        return _unless_broken(limit, values[tissue] > limit)
+        return _unless_often_failed(limit, values[tissue] > limit)
 
     has_glass_class = any(stats.blank[labels == label].mean() > 0.5 for label in np.unique(labels))
     return Rejection(
@@ -66,6 +66,6 @@ def _fit_limits(stats: ImageStats, labels: Indices) -> Rejection:
     )
 
 
-def _unless_broken(limit: float, broken: Flags) -> float | None:
-    """The limit, unless more than a few tiles break it: then the data is of a kind that it was not made for."""
-    return limit if broken.sum() <= min(max(1, 0.02 * len(broken)), 0.2 * len(broken)) else None
+def _unless_often_failed(limit: float, failed: Flags) -> float | None:
+    """The limit, unless more than a few tiles fail it: then the data is of a kind that it was not made for."""
+    return limit if failed.sum() <= min(max(1, 0.02 * len(failed)), 0.2 * len(failed)) else None

@@ -42,7 +42,7 @@ def fit_outlier_probes(features: Features, plan: ProbeTiles, folder: Path) -> Pr
     probes = Probes(file=OUTLIER_FILE, limit=OUTLIER_LIMIT)
     if 0 not in scores:
         return probes
-    # One member is a poorer judge than all, so in the cascade it hands on every tile that it finds at all unusual.
+    # One member misses more outliers than all do, so the cascade runs the others on every slightly unusual tile.
     first_limit = min(OUTLIER_LIMIT, float(np.quantile((scores[0][tissue] - excess).max(1), 0.97)))
     return probes.model_copy(update={"first_limit": first_limit})
 

@@ -49,7 +49,7 @@ def calibrate(
     DATA is a folder with one subfolder per class, or a CSV of path,label[,group].
     """
     from histovote.calibration.recalibrate import recalibrate
-    from histovote.evaluation.report import REPORT_FOLDER, summary_lines
+    from histovote.evaluation.report import REPORT_FOLDER, figure_lines
     from histovote.registry import Registry
 
     models = Registry(registry)
@@ -64,6 +64,6 @@ def calibrate(
     version = done.version
     click.echo("\n".join(done.notes))
     if done.metrics:
-        click.echo("\n".join(summary_lines(done.metrics)))
+        click.echo("\n".join(figure_lines(done.metrics)))
         click.echo(f"Report: {version.folder / REPORT_FOLDER / 'report.html'}")
     announce(version, models)

@@ -73,7 +73,7 @@ def evaluate(
     """
     with Progress():
         from histovote.data.tile_store import unusable
-        from histovote.evaluation.report import summary_lines, write_report
+        from histovote.evaluation.report import figure_lines, write_report
         from histovote.registry import Registry
 
     models = Registry(registry)
@@ -89,8 +89,8 @@ def evaluate(
     with Progress({classifying(version): 20, _REPORTING: 1}) as progress:
         predictions = score_version(version, labelled, device, progress, fusion, skip_unreadable=True)
         progress.step(_REPORTING)
-        summary = write_report(out, predictions, title=title, notes=notes, private=private)
-    click.echo("\n".join([f"{'Model':<14}{version}", *summary_lines(summary)]))
+        figures = write_report(out, predictions, title=title, notes=notes, private=private)
+    click.echo("\n".join([f"{'Model':<14}{version}", *figure_lines(figures)]))
     click.echo(
         f"Report: {out / 'report.html'}" if out else "For plots and figures by class, add --out DIR.", err=not out
     )

@@ -78,7 +78,7 @@ def train(
     if mapping and not parent:
         raise UsageError("bad_option", "--map matches the data's classes to those of the model given with --from.")
     with Progress({"Starting": 1}):
-        from histovote.evaluation.report import summary_lines
+        from histovote.evaluation.report import figure_lines
         from histovote.heads.adaptation.adapt import AdaptSettings, adapt
         from histovote.heads.recipe import HeadsRecipe
         from histovote.heads.train import train_heads
@@ -113,7 +113,7 @@ def train(
     except KeyboardInterrupt:
         click.echo("\nStopped. To carry on, run the same command.", err=True)
         raise SystemExit(130) from None
-    report = [*summary_lines(done.metrics), f"Report: {done.report / 'report.html'}"] if done.report else []
+    report = [*figure_lines(done.metrics), f"Report: {done.report / 'report.html'}"] if done.report else []
     click.echo("\n".join([*done.notes, *report]))
     if done.version:
         announce(done.version, request.registry)

@@ -1,6 +1,6 @@
 """The leak guard: finds tiles that are copies of each other, though turned, flipped, zoomed or saved again as JPEG.
 
-Exact copies share a hash. For the others, a forest of random-projection trees proposes each tile's nearest look-alikes
+Exact copies share a hash. For the others, a forest of random-projection trees proposes each tile's nearest neighbours
 in N log N time, and a correlation of the two textures decides.
 """
 

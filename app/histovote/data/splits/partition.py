@@ -107,10 +107,10 @@ def _find_units(
     data: LabelledTiles, tiles: AnyArray, by_group: bool, leak_guard: bool, copies: Indices | None
 ) -> tuple[list[Unit], list[str]]:
     """The smallest sets of tiles that share no group and no copy with each other."""
-    owners, notes = np.arange(len(data)), []
+    group_of, notes = np.arange(len(data)), []
     if leak_guard:
-        owners = find_copies(tiles) if copies is None else copies
-        sizes = np.bincount(owners)
+        group_of = find_copies(tiles) if copies is None else copies
+        sizes = np.bincount(group_of)
         copied = sizes[sizes > 1]
         notes.append(
             f"The leak guard found {copied.sum():,} tiles in {len(copied):,} set{'s' * (len(copied) > 1)} of copies, "
@@ -119,16 +119,16 @@ def _find_units(
             else "The leak guard found no copies among the tiles."
         )
         if conflicts := sum(
-            len(set(data.labels[each].tolist())) > 1 for each in group_members(owners) if len(each) > 1
+            len(set(data.labels[each].tolist())) > 1 for each in group_members(group_of) if len(each) > 1
         ):
             notes.append(f"Sets of copies whose tiles have different labels: {conflicts:,}.")
     else:
         notes.append("The leak guard was off: copies of a tile may be on both sides of the split.")
     if data.groups and by_group:
-        owners = merge_groups(owners, group_numbers(data.groups))
+        group_of = merge_groups(group_of, group_numbers(data.groups))
     elif data.groups:
         notes.append("The split is by tile: the tiles of one slide or patient may be on both sides of it.")
-    return [_unit(data, indices) for indices in group_members(owners)], notes
+    return [_unit(data, indices) for indices in group_members(group_of)], notes
 
 
 def _unit(data: LabelledTiles, indices: list[int]) -> Unit:

@@ -1,4 +1,4 @@
-"""Everything that a report says, as one record: `report.json` holds it, and the page and the tables show it."""
+"""A report's contents, as one record: `report.json` holds it, and the page and the tables show it."""
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime

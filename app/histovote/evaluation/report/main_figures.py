@@ -50,24 +50,24 @@ def _interval(estimate: Estimate) -> list[float | None] | None:
     return None if estimate.low is None else [estimate.low, estimate.high]
 
 
-def summary_lines(summary: Mapping[str, Any]) -> list[str]:
+def figure_lines(figures: Mapping[str, Any]) -> list[str]:
     """What `write_report` returned, as lines of text."""
 
     def share(key: str) -> str:
-        return "n/a" if summary[key] is None else f"{summary[key]:.1%}"
+        return "n/a" if figures[key] is None else f"{figures[key]:.1%}"
 
     def listed(key: str) -> str:
-        return ", ".join(f"{name} {value:.1%}" for name, value in summary[key].items())
+        return ", ".join(f"{name} {value:.1%}" for name, value in figures[key].items())
 
     def interval(key: str, form: str = ".1%") -> str:
-        ends = summary.get(f"{key}_interval")
+        ends = figures.get(f"{key}_interval")
         return f" (95% interval {ends[0]:{form}} to {ends[1]:{form}})" if ends else ""
 
-    groups, auc, kappa, cases = (summary.get(key) for key in ("groups", "auc", "weighted_kappa", "cases"))
+    groups, auc, kappa, cases = (figures.get(key) for key in ("groups", "auc", "weighted_kappa", "cases"))
     origin = f" of {groups:,} {'slides or patients' if groups > 1 else 'slide or patient'}" if groups else ""
     rows = {
-        "Tested": f"{summary['tiles']:,} tiles" + origin,
-        "Accuracy": f"{share('accuracy')} with the {summary['fusion']} rule" + interval("accuracy"),
+        "Tested": f"{figures['tiles']:,} tiles" + origin,
+        "Accuracy": f"{share('accuracy')} with the {figures['fusion']} rule" + interval("accuracy"),
         "By case": cases
         and f"{share('case_accuracy')} of {cases:,} case{'s' * (cases > 1)}{interval('case_accuracy')}",
         "Grades": kappa is not None and f"quadratic weighted kappa {kappa:.3f}{interval('weighted_kappa', '.3f')}",
@@ -76,12 +76,12 @@ def summary_lines(summary: Mapping[str, Any]) -> list[str]:
         "Over classes": f"balanced accuracy {share('balanced_accuracy')}, F1 {share('f1')}, "
         f"AUC {'n/a' if auc is None else format(auc, '.3f')}",
         "Confident": f"{share('confident')} of tiles, of which {share('confident_accuracy')} are right"
-        if summary["confident"]
+        if figures["confident"]
         else "no tile",
         "Calibration": f"expected calibration error {share('ece')}"
         + (
             f"; the true class was plausible for {share('coverage')} of tiles"
-            if summary["coverage"] is not None
+            if figures["coverage"] is not None
             else ""
         ),
         "Rules": listed("rules"),
@@ -89,6 +89,6 @@ def summary_lines(summary: Mapping[str, Any]) -> list[str]:
         "Baselines": listed("baselines"),
         "Colour alone": share("colour_baseline"),
         "Runs": listed("runs"),
-        "Lacking": "; ".join(f"{run} has no {', '.join(names)}" for run, names in summary["lacking"].items()),
+        "Lacking": "; ".join(f"{run} has no {', '.join(names)}" for run, names in figures["lacking"].items()),
     }
-    return [f"{name:<14}{text}" for name, text in rows.items() if text] + [f"Warning: {c}" for c in summary["caveats"]]
+    return [f"{name:<14}{text}" for name, text in rows.items() if text] + [f"Warning: {c}" for c in figures["caveats"]]

@@ -15,7 +15,7 @@ from histovote.data.class_names import class_name, tidy
 from histovote.data.duplicates.hashes import SEEN_FILE, were_seen, write_seen_keys
 from histovote.data.grouping import group_numbers
 from histovote.data.labelled import LabelledTiles
-from histovote.data.tile_store import DiskArray, fingerprint, in_batches
+from histovote.data.tile_store import DiskArray, fingerprint, in_batches, stored_image_stats
 from histovote.errors import InputError
 from histovote.evaluation.report import REPORT_FOLDER
 from histovote.evaluation.tile_properties import tile_properties
@@ -28,13 +28,11 @@ from histovote.imaging.stain import normalise
 from histovote.model.card import CARD_FILE, Card
 from histovote.model.fusion import floored_log
 from histovote.model.model import Model
-from histovote.model.ood.image_stats import image_stats
 from histovote.progress import Advance, Progress, Status
 from histovote.records import Record
 from histovote.registry import Registry, Version
 from histovote.registry.contents import copy_files
 from histovote.registry.graphs import read_graph
-from histovote.runtime.rows import join
 from histovote.training.dataset import READING, SEARCHING, Dataset, store_at_scale
 from histovote.training.work_folder import work_folder
 from histovote.training.workflow import Assembled, Trained, TrainRequest, publish
@@ -140,8 +138,8 @@ def _adapt(
 
     progress.step(_PUBLISHING)
     steps = parent.data.get("adaptations", [])
-    folder = _write_members(model, [correction for correction, _ in fits], len(steps), work / "draft")
-    stats = join([image_stats(batch) for batch in in_batches(dataset.tiles)])
+    folder = _write_members(model, [head for head, _ in fits], len(steps), work / "draft")
+    stats = stored_image_stats(dataset.tiles)
     plain = [each.view(slice(0, None, views)) for each in features]
     trust, scores, notes = adapt_trust(
         model, np.stack([each for _, each in fits], axis=1), plain, stats, labels, settings.coverage
@@ -184,11 +182,11 @@ def _adapt(
 
 def _run(model: Model, tiles: DiskArray, views: int, work: Path, advance: Advance) -> tuple[Floats, list[DiskArray]]:
     """Every view's `[M,C]` probabilities, and each member's features: its log probabilities, if it has no others."""
-    probabilities, stain = [], model.card.stain
+    probabilities = []
     widths: list[int] = []
 
     def features_of(batch: Pixels) -> Floats:
-        outputs = model.engine.run(normalise(batch, stain) if stain else batch)
+        outputs = model.engine.run(normalise(batch, model.card.stain))
         probabilities.append(np.stack([output["probabilities"] for output in outputs], axis=1))
         features = [output.get("features", floored_log(output["probabilities"])) for output in outputs]
         widths[:] = [each.shape[1] for each in features]
@@ -202,16 +200,16 @@ def _run(model: Model, tiles: DiskArray, views: int, work: Path, advance: Advanc
     ]
 
 
-def _write_members(model: Model, corrections: list[KernelHead], step: int, folder: Path) -> Path:
-    """The model's files, with each member's correction added to its graphs."""
+def _write_members(model: Model, heads: list[KernelHead], step: int, folder: Path) -> Path:
+    """The model's files, with each member's kernel head added to its graphs."""
     shutil.rmtree(folder, ignore_errors=True)
     copy_files(model.folder, folder)
     (folder / CARD_FILE).unlink()
     shutil.rmtree(folder / REPORT_FOLDER, ignore_errors=True)
-    for member, correction in zip(model.card.members, corrections, strict=True):
+    for member, head in zip(model.card.members, heads, strict=True):
         for file in {graph.file for graph in member.graphs.values()}:
             graph = read_graph(model.folder / file)
-            correction.append_to(graph, step)
+            head.append_to(graph, step)
             (folder / file).unlink()  # It may be a hard link to the earlier version's.
             (folder / file).write_bytes(graph.SerializeToString())
     return folder

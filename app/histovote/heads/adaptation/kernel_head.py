@@ -1,6 +1,6 @@
-"""A correction to a member's logits, learnt from a few tiles: kernel logistic regression on its `features`.
+"""A kernel head: logistic regression with a Gaussian kernel on a member's `features`, added to its logits.
 
-The kernel is Gaussian, so the correction fades with the distance from those tiles. Tissue that is unlike them keeps
+It is learnt from a few tiles, and falls to zero with the distance from them. Tissue that is unlike them keeps
 the member's answer, which is how a model keeps its other classes without its training data.
 """
 
@@ -52,7 +52,7 @@ class KernelHead:
     prior: Prior
 
     def append_to(self, model: onnx.ModelProto, step: int) -> None:
-        """Make `model` give the corrected probabilities. Class maps don't change, and a new class's is flat."""
+        """Make `model` give the adapted probabilities. Class maps don't change, and a new class's is flat."""
         graph, prefix, classes = model.graph, _prefix(step), self.weights.shape[1]
         outputs = {output.name: output for output in graph.output}
         renamed = {"probabilities": f"{prefix}before", "class_maps": f"{prefix}maps"}
@@ -90,7 +90,7 @@ class KernelHead:
 def fit_kernel_head(
     features: DiskArray, before: Floats, labels: Indices, folds: Folds, prior: Prior, scratch: Path
 ) -> tuple[KernelHead, Floats]:
-    """The correction from all tiles, and each tile's out-of-fold probabilities.
+    """The head that is fitted on all tiles, and each tile's out-of-fold probabilities.
 
     `features` and `before`, the member's probabilities, hold each tile's views one after another.
     """
@@ -115,13 +115,13 @@ def fit_kernel_head(
 
 
 def kernel_heads_graph(model: onnx.ModelProto, steps: range) -> bytes:
-    """A graph of these steps alone, from `probabilities` before the first, and `features`, to `corrected`."""
+    """A graph of these steps alone, from `probabilities` before the first, and `features`, to `adapted`."""
     prefixes = tuple(map(_prefix, steps))
     nodes = [node for node in model.graph.node if node.name.startswith(prefixes)]
-    nodes[0].input[0], nodes[-1].output[0] = "probabilities", "corrected"
+    nodes[0].input[0], nodes[-1].output[0] = "probabilities", "adapted"
     inputs = [_floats(name) for name in ("probabilities", "features") if any(name in node.input for node in nodes)]
     constants = [tensor for tensor in model.graph.initializer if tensor.name.startswith(prefixes)]
-    graph = helper.make_graph(nodes, "corrections", inputs, [_floats("corrected")], constants)
+    graph = helper.make_graph(nodes, "kernel_heads", inputs, [_floats("adapted")], constants)
     alone = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
     return bytes(alone.SerializeToString())
 

@@ -23,13 +23,13 @@ class Rescorer:
             raise UsageError("not_adapted", f"{version} was not adapted from the model that these tiles were run on.")
         steps = range(line.index(earlier), len(line) - 1)
         graphs = (read_graph(version.folder / member.graphs["float32"].file) for member in card.members)
-        self._corrections = [CpuGraph(kernel_heads_graph(graph, steps)) for graph in graphs] if steps else []
+        self._heads = [CpuGraph(kernel_heads_graph(graph, steps)) for graph in graphs] if steps else []
         self._scorer = Scorer(version.folder, card)
 
     def score(self, outputs: Sequence[Outputs], stats: ImageStats) -> Scores:
         """`outputs` are the earlier model's `engine.run(tiles)`, and `stats` the tiles' `image_stats`."""
-        corrected = [
-            output | {"probabilities": graph.feed(output, ["corrected"])["corrected"]}
-            for graph, output in zip(self._corrections, outputs, strict=False)
+        adapted = [
+            output | {"probabilities": graph.feed(output, ["adapted"])["adapted"]}
+            for graph, output in zip(self._heads, outputs, strict=False)
         ]
-        return self._scorer.from_outputs(corrected or outputs, stats)
+        return self._scorer.from_outputs(adapted or outputs, stats)

@@ -1,4 +1,4 @@
-"""Calibration and rejection for an adapted model. Its few tiles can't speak for the classes that they lack."""
+"""Calibration and rejection for an adapted model. Its few tiles say nothing of the classes that they lack."""
 
 from collections.abc import Sequence
 
@@ -64,8 +64,8 @@ def _loosened_rejection(
     weights = read_probes(parent.folder / probes.file)
     batches = ({member: features[member][rows] for member in weights} for rows in row_batches(np.arange(len(labels))))
     outlier_scores = np.concatenate([probe_scores(weights, batch) for batch in batches])
-    judged = np.where(stats.blank, 0, outlier_scores + stain_penalty(stats, rejection))
-    needed = min(max(float(np.quantile(judged[rows], 0.9)) for rows in classes), _HIGHEST_LIMIT - 0.1)
+    totals = np.where(stats.blank, 0, outlier_scores + stain_penalty(stats, rejection))
+    needed = min(max(float(np.quantile(totals[rows], 0.9)) for rows in classes), _HIGHEST_LIMIT - 0.1)
     if needed <= probes.limit:
         return rejection, outlier_scores, []
     looser = rejection.model_copy(update={"probes": probes.model_copy(update={"limit": needed + 0.1})})
@@ -74,12 +74,12 @@ def _loosened_rejection(
 
 def _no_more_confident(trust: Trust, earlier: Trust, scores: Scores, labels: Indices) -> Trust:
     """With no sharper probabilities and no fewer plausible classes than the parent gave, and no cascade."""
-    warm = {
+    softened = {
         rule: Calibration(temperature=max(fitted.temperature, earlier.rules[rule].temperature))
         for rule, fitted in trust.rules.items()
     }
-    trust, rules = trust.model_copy(update={"rules": warm, "cascade": None}), {}
-    for rule, fitted in warm.items():
+    trust, rules = trust.model_copy(update={"rules": softened, "cascade": None}), {}
+    for rule, fitted in softened.items():
         threshold = fit_threshold(calibrated(scores, rule, trust), labels, trust.coverage)
         if threshold is not None and (limit := earlier.rules[rule].threshold) is not None:
             threshold = min(threshold, limit)

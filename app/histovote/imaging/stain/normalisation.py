@@ -41,8 +41,10 @@ def fit_target(method: StainMethod, tiles: Pixels, max_gain: float | None = MAX_
     )
 
 
-def normalise(tiles: Pixels, target: StainTarget) -> Pixels:
-    """`tiles [N,H,W,3]` in the target's colours. Blank, tiny and one-stain tiles pass through unchanged."""
+def normalise(tiles: Pixels, target: StainTarget | None) -> Pixels:
+    """`tiles [N,H,W,3]` in the target's colours, if there is one. Blank, tiny and one-stain tiles don't change."""
+    if target is None:
+        return tiles
     normalised = np.empty(tiles.shape, np.uint8)
     for tile, out in zip(tiles, normalised, strict=True):
         matched = _match(tile, target)

@@ -1,4 +1,4 @@
-"""What an ONNX file does not say about itself: its classes, and what it expects to be done to pixels."""
+"""The settings of an import, which an ONNX file doesn't hold: its classes and its preprocessing."""
 
 import math
 from dataclasses import dataclass

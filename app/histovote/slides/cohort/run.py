@@ -1,10 +1,9 @@
 """A cohort: naming its slides, skipping those that are done, scanning the rest, and the tables of them all."""
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -17,20 +16,17 @@ from histovote.progress import Progress
 from histovote.registry import Registry, Version
 from histovote.safe_paths import printable
 from histovote.slides.annotations import annotation_files, read_regions
-from histovote.slides.cluster import run_jobs
+from histovote.slides.cluster import load_once, run_with_model
 from histovote.slides.cohort.state import named_slides, refresh_tables, scenes_to_scan, update_study
 from histovote.slides.identity import SlideFile, name_slides
 from histovote.slides.outputs import folder
 from histovote.slides.outputs.summary import SlideFailure, Summary
 from histovote.slides.readers.find import Scene, StrPath, find_slides
 from histovote.slides.scan import Job, scan, scan_settings
-from histovote.slides.tiling import Tiling
 from histovote.slides.tissue import MIN_TISSUE
 
 if TYPE_CHECKING:
     from distributed.deploy.cluster import Cluster
-
-_loading = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -108,27 +104,25 @@ def scan_slides(
             record(scene, error)
         return []
 
+    def open_here() -> AbstractContextManager[Model]:
+        return version.open(device) if isinstance(model, str) else nullcontext(model)
+
     with ExitStack() as stack:
         stack.callback(refresh_tables, out, from_workers)
         shown = progress if isinstance(progress, Progress) else stack.enter_context(Progress(quiet=not progress))
         jobs = [job for scene in scenes for job in plan(scene)]
-        if scheduler:
-            root = Registry(registry).root if isinstance(model, str) else version.folder.absolute().parents[1]
-            task = partial(_scan_in_worker, root, device)
-            shown.step("Scanning", len(jobs), "slides")
-        else:
-            load = cache(lambda: stack.enter_context(version.open(device)) if isinstance(model, str) else model)
-            task = partial(_scan_here, load, shown)
-            shown.plan = {job.name: job.file.bytes for job in jobs}
+        root = Registry(registry).root if isinstance(model, str) else version.folder.absolute().parents[1]
+        on_worker = partial(load_on_worker, root, identity, device)
         while jobs:
             renamed = []
-            for job, outcome in stack.enter_context(closing(run_jobs(task, jobs, scheduler))):
+            for job, outcome in stack.enter_context(
+                closing(run_with_model(scan, jobs, open_here, on_worker, scheduler, shown))
+            ):
                 if isinstance(outcome, InputError) and outcome.code == "name_taken":
                     # A run beside this one had another slide of this name.
                     (names[job.scene],) = name_slides([job.scene], named_slides(out) | {job.name: SlideFile(path="")})
                     renamed += plan(job.scene)
                 else:
-                    shown.advance(bool(scheduler))
                     record(job.scene, outcome)
             jobs = renamed
     return [results[scene] for scene in scenes]
@@ -158,28 +152,11 @@ def _reuse(job: Job) -> Summary | None:
     return summary
 
 
-def _scan_here(load: Callable[[], Model], progress: Progress, job: Job) -> Summary:
-    def show(tiling: Tiling, rows: slice, _: object) -> None:
-        if not rows.stop:
-            progress.step(job.name, len(tiling))
-        progress.advance(rows.stop - rows.start)
-
-    progress.step(job.name)
-    return scan(load(), job, show)
-
-
-def _scan_in_worker(registry: Path, device: DeviceChoice, job: Job) -> Summary:
-    return scan(load_on_worker(registry, job.model, device), job)
-
-
 def load_on_worker(registry: Path, wanted: Identity, device: DeviceChoice) -> Model:
-    """The tasks of one Dask worker share the model."""
-    with _loading:
-        return _load_once(registry, wanted, device)
+    return load_once(_load, registry, wanted, device)
 
 
-@lru_cache(maxsize=1)
-def _load_once(registry: Path, wanted: Identity, device: DeviceChoice) -> Model:
+def _load(registry: Path, wanted: Identity, device: DeviceChoice) -> Model:
     model = Registry(registry).load(f"{wanted.name}@{wanted.version}", device)
     if model.digest != wanted.digest:
         raise ModelError("other_model", f"A worker has a different {wanted.name}@{wanted.version}: {model.digest}.")

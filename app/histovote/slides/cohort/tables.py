@@ -1,6 +1,5 @@
 """The tables of an output folder: a row for each slide, for each named annotation and for each patient."""
 
-import csv
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from histovote.slides.cohort.patients import assign_patients, match_slides
 from histovote.slides.cohort.ratios import Ratio
 from histovote.slides.outputs.areas import Areas, share
 from histovote.slides.outputs.summary import SlideFailure, Summary
-from histovote.spreadsheet import cell
+from histovote.spreadsheet import write_csv
 
 SLIDES, ANNOTATIONS, PATIENTS = "cohort.csv", "cohort.annotations.csv", "cohort.patients.csv"
 
@@ -142,8 +141,4 @@ def _write(path: Path, columns: Sequence[str], rows: Sequence[Row] | None) -> No
         path.unlink(missing_ok=True)
         return
     with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        table = csv.DictWriter(file, columns, lineterminator="\n", extrasaction="ignore")
-        table.writeheader()
-        table.writerows(
-            {key: cell(each) if isinstance(each, str) else each for key, each in row.items()} for row in rows
-        )
+        write_csv(file, [columns, *(map(row.get, columns) for row in rows)], "\n")

@@ -73,11 +73,13 @@ def _paint(plain: Image.Image, frame: Box, boxes: Indices, tiles: TileAnswers, c
     corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]) - np.tile(frame[:2], 2)
     # 0 is unscanned, then come the classes, then rejected.
     codes = np.where(tiles.labels < 0, len(colours), tiles.labels) + 1
-    index, unsure = np.zeros(plain.size[::-1], np.intp), np.zeros(plain.size[::-1], bool)
+    index, uncertain_pixels = np.zeros(plain.size[::-1], np.intp), np.zeros(plain.size[::-1], bool)
     places = np.rint(corners * scale).astype(int).tolist()
-    for (left, top, right, bottom), code, doubt in zip(places, codes.tolist(), tiles.uncertain.tolist(), strict=True):
-        index[top:bottom, left:right], unsure[top:bottom, left:right] = code, doubt
+    for (left, top, right, bottom), code, is_uncertain in zip(
+        places, codes.tolist(), tiles.uncertain.tolist(), strict=True
+    ):
+        index[top:bottom, left:right], uncertain_pixels[top:bottom, left:right] = code, is_uncertain
     grey = plain.convert("L").point(lambda level: 90 + level * 165 // 255).convert("RGB")
     paint = Image.fromarray(np.array([(0, 0, 0), *colours, REJECTED], np.uint8)[index])
-    opacity = np.where(unsure & stripes(*index.shape), 0.3, index > 0) * (255 * OPACITY)
+    opacity = np.where(uncertain_pixels & stripes(*index.shape), 0.3, index > 0) * (255 * OPACITY)
     return Image.composite(paint, grey, Image.fromarray(opacity.astype(np.uint8)))

@@ -1,4 +1,4 @@
-"""The records in an output folder: what a scan was asked to do, and what it found or why it failed."""
+"""The records in an output folder: a scan's settings, and its summary or why it failed."""
 
 from histovote.model.results import Identity
 from histovote.names import Device, FusionRule

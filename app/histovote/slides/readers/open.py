@@ -1,4 +1,4 @@
-"""Choosing the reader for a slide, and settling its scale."""
+"""Choosing the reader for a slide, and finding its scale."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager

@@ -120,7 +120,7 @@ def _mirror_to(pixels: Pixels, width: int, height: int) -> Pixels:
 
 
 def _within(start: int, length: int, downsample: float, most: int) -> tuple[int, int]:
-    """The start and length of a level's pixels inside a span of level 0. A sliver from outside can sway a model."""
+    """The start and length of a level's pixels inside a span of level 0. One more can change an answer."""
     first, end = math.ceil(start / downsample - 0.25), math.floor((start + length) / downsample + 0.25)
     count = min(end - first, most)
     return first + (end - first - count) // 2, count

@@ -70,7 +70,7 @@ def _is_label(tiff: tifffile.TiffFile, image: TiffImage, largest: TiffImage) -> 
 
 
 def _is_level(tiff: tifffile.TiffFile, parent: TiffImage, image: TiffImage) -> bool:
-    """Some writers don't mark a pyramid's levels as such, and give them the scale of level 0. Their pixels tell."""
+    """Some writers don't mark a pyramid's levels, and give them the scale of level 0. This compares pixels."""
     finer = min([parent.planes, *parent.reduced], key=lambda planes: planes[0].imagewidth)
     if image.reduced or image.page.imagewidth > finer[0].imagewidth or not _may_be_level(parent, image.planes):
         return False

@@ -3,19 +3,19 @@
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
 from histovote.errors import HistovoteError
-from histovote.files import move_durably, replacing, writing
+from histovote.files import move_durably, replacing
 from histovote.imaging.files import find_files, find_images
 from histovote.slides.identity import SlideFile, name_slides
+from histovote.slides.outputs.folder import locked
 from histovote.slides.readers.find import Scene
 from histovote.slides.training_tiles.corrections import Tile, find_edit, folder_of, merge
 from histovote.slides.training_tiles.label_list import LABELS, LabelList, Line
@@ -43,7 +43,7 @@ def check(out: Path) -> None:
 
 def claim_name(out: Path, scene: Scene) -> str:
     """The name that this slide's tiles start with, now and whenever it is cut again."""
-    with _locked(out):
+    with locked(out):
         slides = _read_record(out / _SLIDES, _SLIDE_FILES) or {}
         (name,) = name_slides([scene], slides)
         with replacing(out / _SLIDES) as draft:
@@ -57,7 +57,7 @@ def add_tiles(
     """Move a slide's tiles from `draft` into the set. Returns how many were added, and how many corrections stayed."""
     names = re.compile(rf"{re.escape(name)}_x(\d+)_y(\d+)\.png")
     record = out / _CUTS / f"{name}.json"
-    with _locked(out):
+    with locked(out):
         labels = LabelList(out)
         lines, copies = labels.take(names), defaultdict(list)
         for file in find_files(out, lambda path: bool(names.fullmatch(path.name)) and path.parent != out):
@@ -128,11 +128,3 @@ def _read_record(file: Path, kind: TypeAdapter[_T]) -> _T | None:
         return kind.validate_json(file.read_bytes()) if file.exists() else None
     except ValidationError as error:
         raise HistovoteError("not_a_set", f"{file} is damaged. Delete it, or use another --out.") from error
-
-
-@contextmanager
-def _locked(out: Path) -> Iterator[None]:
-    with writing(out, HistovoteError):
-        out.mkdir(parents=True, exist_ok=True)
-        with FileLock(out / ".lock"):
-            yield

@@ -1,4 +1,4 @@
-"""What timm's and Transformers' networks are both brought to."""
+"""The interface that timm's and Transformers' networks are both given."""
 
 from dataclasses import dataclass
 

@@ -18,7 +18,7 @@ from histovote_train.encoders.presets import PRESETS, Preset, get_preset, preset
 @dataclass(frozen=True)
 class ModelFiles:
     name: str
-    """What the encoder's record calls it. It is no path, since the record travels in packs."""
+    """What the encoder's record calls it. It is no path, since the record is copied into packs."""
     folder: Path
     preset: Preset | None
     weights: Path | None = None
