@@ -26,14 +26,14 @@ def is_windows_device(text: str) -> bool:
     return bool(_WINDOWS_DEVICE.fullmatch(text))
 
 
-def printable(path: Path | str) -> str:
+def valid_utf8(path: Path | str) -> str:
     """A file's name need not be UTF-8, and what is written about it must be."""
     return str(path).encode(errors="backslashreplace").decode()
 
 
 def file_name(text: str) -> str:
     """A name that every file system takes, that isn't hidden, and that no spreadsheet reads as a formula."""
-    name = re.sub(r'[\x00-\x1f\x7f\\/:*?"<>|]|^[.=+@\s-]|[.\s]$', _escape, printable(text))
+    name = re.sub(r'[\x00-\x1f\x7f\\/:*?"<>|]|^[.=+@\s-]|[.\s]$', _escape, valid_utf8(text))
     name = name.encode()[:180].decode(errors="ignore")
     return f"_{name}" if not name or is_windows_device(name) else name
 

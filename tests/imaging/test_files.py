@@ -13,7 +13,6 @@ def test_images_are_found_in_order_and_junk_is_not(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     assert find_images(tmp_path) == [tmp_path / name for name in images]
-    assert find_images(tmp_path, {".txt"}) == [tmp_path / "notes.txt"]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="links need privileges")

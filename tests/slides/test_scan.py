@@ -187,7 +187,7 @@ def test_the_real_slides_tiles_lie_on_its_tissue(tmp_path, model, real_data):
 
 
 def job_for(path, model):
-    return scan.Job.of(Scene(path), path.parent / "out", "a", model.identity, scan.scan_settings(model.card))
+    return scan.ScanTask.of(Scene(path), path.parent / "out", "a", model.identity, scan.scan_settings(model.card))
 
 
 def test_progress_counts_every_tile_and_can_cancel(tmp_path, model):

@@ -16,7 +16,7 @@ def class_name(spelling: str) -> str:
     return _parse(spelling)[1]
 
 
-def tidy(spelling: str) -> str:
+def normalise_name(spelling: str) -> str:
     """Lower case, single spaces and one Unicode form: macOS spells accents in file names its own way."""
     return " ".join(unicodedata.normalize("NFC", spelling).lower().split())
 
@@ -37,7 +37,7 @@ def name_classes(spellings: Iterable[tuple[str, str | None]]) -> tuple[tuple[str
     spelt: dict[str, list[str]] = defaultdict(list)
     for spelling in sorted({spelling for spelling, _ in pairs}):
         name = class_name(spelling)
-        spelt[tidy(spelling) if name in clashing else name].append(spelling)
+        spelt[normalise_name(spelling) if name in clashing else name].append(spelling)
 
     notes = [
         f"Several classes are called {name!r} but for their numbers, so they keep them." for name in sorted(clashing)
@@ -52,7 +52,7 @@ def name_classes(spellings: Iterable[tuple[str, str | None]]) -> tuple[tuple[str
 
 
 def _parse(spelling: str) -> tuple[int | None, str]:
-    text = tidy(spelling)
+    text = normalise_name(spelling)
     found = _PREFIXED.fullmatch(text)
     return (int(found[1]), found[2]) if found else (None, text)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from histovote.data.class_names import class_name, tidy
+from histovote.data.class_names import class_name, normalise_name
 from histovote.data.csv_reader import top_lines
 from histovote.data.masks import check_no_masks
 from histovote.data.tile_csv import PARTS, ListedTile, Part, read_tile_table
@@ -101,11 +101,11 @@ def _read_tables(
     if named := [file for file in files if file.name.lower() == LABELS_FILE]:
         return {named[0]: read_tile_table(named[0], columns, lambda: images, is_excluded)}, None
     kept = {image for image in images if not is_excluded(image)}
-    names = {tidy(name) for image in kept for name in (image.name, image.stem)}
+    names = {normalise_name(name) for image in kept for name in (image.name, image.stem)}
     tables, failure = {}, None
     for file in files:
         try:
-            cells = {tidy(re.split(r"[/\\]", cell)[-1]) for _, (_, line) in top_lines(file) for cell in line}
+            cells = {normalise_name(re.split(r"[/\\]", cell)[-1]) for _, (_, line) in top_lines(file) for cell in line}
             # What `predict` wrote has paths and labels too.
             if "verdict" in cells or cells.isdisjoint(names):
                 continue

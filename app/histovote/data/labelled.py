@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from histovote.arrays import Indices
-from histovote.data.class_names import class_name, name_classes, tidy
+from histovote.data.class_names import class_name, name_classes, normalise_name
 from histovote.data.discovery import list_tiles, relative_name
 from histovote.data.tile_csv import ListedTile, Part
 from histovote.errors import InputError, UsageError
@@ -41,7 +41,9 @@ class LabelledTiles:
 
     def in_order(self, grades: Sequence[str]) -> "LabelledTiles":
         """With the classes as grades in this order, lowest first. A grade may have no tiles."""
-        names = tuple(tidy(name) if tidy(name) in self.classes else class_name(name) for name in grades)
+        names = tuple(
+            normalise_name(name) if normalise_name(name) in self.classes else class_name(name) for name in grades
+        )
         if twice := [name for name in names if names.count(name) > 1]:
             raise UsageError("bad_grades", f"--grades has {twice[0]!r} twice.")
         _check_graded(self.classes, names, "data")
@@ -87,10 +89,10 @@ class LabelledTiles:
         # An imported model may keep the numeric prefixes that the data's classes have lost.
         bare = [class_name(name) for name in classes]
         places = {name: place for place, name in enumerate(bare) if bare.count(name) == 1}
-        places |= {tidy(name): place for place, name in enumerate(classes)}
+        places |= {normalise_name(name): place for place, name in enumerate(classes)}
 
         def place_of(name: str) -> int:
-            return places.get(tidy(renamed.get(name, name)), -1)
+            return places.get(normalise_name(renamed.get(name, name)), -1)
 
         moves = np.array([place_of(name) for name in self.classes], dtype=np.intp)
         unknown = [self.classes[label] for label in np.unique(self.labels) if moves[label] < 0]
@@ -136,12 +138,14 @@ def read_labelled(
     classes, names, naming = name_classes((row.label, row.part) for row in rows)
     places = {name: place for place, name in enumerate(classes)}
     # Read apart, `P1` and `p1` could fall on both sides of a split.
-    spellings = {tidy(row.group): row.group for row in reversed(rows) if row.group}
+    spellings = {normalise_name(row.group): row.group for row in reversed(rows) if row.group}
     data = LabelledTiles(
         paths=tuple(row.path for row in rows),
         labels=np.array([places[names[row.label]] for row in rows], dtype=np.intp),
         classes=classes,
-        groups=_all_or_none([row.group and spellings[tidy(row.group)] for row in rows], rows, "slide or patient"),
+        groups=_all_or_none(
+            [row.group and spellings[normalise_name(row.group)] for row in rows], rows, "slide or patient"
+        ),
         parts=_all_or_none([row.part for row in rows], rows, "split"),
         mpp=tuple(row.mpp for row in rows) if any(row.mpp for row in rows) else None,
         root=root,
@@ -186,8 +190,8 @@ def _all_or_none(values: list[_T | None], rows: list[ListedTile], column: str) -
 
 
 def _find(name: str, classes: Sequence[str], owner: str) -> int:
-    known = [tidy(each) for each in classes]
-    for spelling in (tidy(name), class_name(name)):
+    known = [normalise_name(each) for each in classes]
+    for spelling in (normalise_name(name), class_name(name)):
         if spelling in known:
             return known.index(spelling)
     raise UsageError("unknown_class", f"{owner} has no class {name!r}. Its classes are {', '.join(classes)}.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from histovote.data.class_names import class_name, tidy
+from histovote.data.class_names import class_name, normalise_name
 from histovote.data.csv_reader import GROUP_HEADINGS, MISSING, Headings, Table, read_lines, read_table, top_lines
 from histovote.errors import HistovoteError, InputError
 from histovote.imaging.files import IMAGE_SUFFIXES
@@ -37,7 +37,7 @@ HEADINGS: Headings = {
 
 @dataclass(frozen=True, slots=True)
 class ListedTile:
-    """One tile, before its label is tidied."""
+    """One tile, before its label is normalised."""
 
     path: Path
     label: str
@@ -136,15 +136,15 @@ class _ImageFinder:
             # A spreadsheet turns 007 into 7.
             for name in {image.name, image.stem, image.stem.lstrip("0") if image.stem.isdecimal() else image.stem}:
                 for start in range(len(folders) + 1):
-                    self._by_ending[tidy("/".join([*folders[start:], name]))].append(image)
+                    self._by_ending[normalise_name("/".join([*folders[start:], name]))].append(image)
                 for folder in set(map(class_name, folders)):
-                    self._by_folder[folder, tidy(name)].append(image)
+                    self._by_folder[folder, normalise_name(name)].append(image)
 
     def find(self, row: ListedTile) -> list[Path]:
         """Of several images with one name, those in a folder named for the line's group or class."""
         if not row.path.is_relative_to(self._root):
             return []
-        name = tidy(row.path.relative_to(self._root).as_posix())
+        name = normalise_name(row.path.relative_to(self._root).as_posix())
         found = self._by_ending.get(name, [])
         for folder in filter(None, (row.group, row.label)):
             if len(found) > 1 and (inside := self._by_folder.get((class_name(folder), name))):

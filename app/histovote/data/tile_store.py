@@ -28,6 +28,7 @@ from histovote.runtime.threads import spread
 
 _T = TypeVar("_T")
 _BATCH_BYTES = 16 << 20
+_READ_BATCH = 64
 LISTED = 5
 """How many tiles a message names."""
 
@@ -121,7 +122,6 @@ def in_batches(rows: AnyArray) -> Iterator[NDArray[Any]]:
 def read_each(
     data: LabelledTiles,
     read: Callable[[Path, float | None], _T],
-    step: int = 64,
     *,
     progress: Advance = ignore,
     listed: int = LISTED,
@@ -137,8 +137,8 @@ def read_each(
             progress(1)
 
     problems: list[Unreadable] = []
-    for start in range(0, len(data), step):
-        batch = spread(attempt, range(start, min(start + step, len(data))))
+    for start in range(0, len(data), _READ_BATCH):
+        batch = spread(attempt, range(start, min(start + _READ_BATCH, len(data))))
         problems += [item for item in batch if isinstance(item, Unreadable)]
         if not problems:
             yield [item for item in batch if not isinstance(item, Unreadable)]

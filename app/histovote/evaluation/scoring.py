@@ -44,7 +44,6 @@ def score_labelled(
     training: tuple[AnyArray, Indices] | None = None,
     grouped: bool = True,
     fold: int = 0,
-    repeat: int = 0,
     skip_unreadable: bool = False,
     progress: Advance = ignore,
 ) -> Predictions:
@@ -89,7 +88,6 @@ def score_labelled(
         # Tiles of one flat colour, such as pure white, are alike in every data set.
         seen=seen & colours[seen, DEVIATIONS].any(),
         folds=np.full(len(data), fold),
-        repeats=np.full(len(data), repeat),
         trained=np.full(len(data), len(training[1]) if training else 0),
         grouped=bool(grouped and training and data.groups),
         unreadable=tuple(problems),
@@ -106,7 +104,6 @@ def predictions_from_scores(
     train: Indices,
     grouped: bool = True,
     fold: int = 0,
-    repeat: int = 0,
 ) -> Predictions:
     """One fold's predictions, without running a model or reading a tile.
 
@@ -117,7 +114,6 @@ def predictions_from_scores(
     return replace(
         _collect(card, card.fusion, data, properties, test, columns, (properties.colours[train], data.labels[train])),
         folds=np.full(len(test), fold),
-        repeats=np.full(len(test), repeat),
         trained=np.full(len(test), len(train)),
         grouped=bool(grouped and data.groups),
     )

@@ -1,7 +1,7 @@
 """Finding the images in a folder."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 
 from histovote.errors import InputError
@@ -20,9 +20,9 @@ def is_junk(name: str) -> bool:
     return name.startswith(".") or name.lower() in SYSTEM_FOLDERS
 
 
-def find_images(folder: Path, suffixes: Collection[str] = IMAGE_SUFFIXES) -> list[Path]:
-    """Every file with one of these suffixes under a folder, sorted."""
-    return find_files(folder, lambda path: path.suffix.lower() in suffixes)
+def find_images(folder: Path) -> list[Path]:
+    """Every file with an image's suffix under a folder, sorted."""
+    return find_files(folder, lambda path: path.suffix.lower() in IMAGE_SUFFIXES)
 
 
 def find_files(folder: Path, wanted: Callable[[Path], bool]) -> list[Path]:

@@ -46,7 +46,7 @@ def run_with_model(
     scheduler: "str | Cluster | None",
     progress: Progress,
 ) -> Generator[tuple[Named, Answer | InputError], None, None]:
-    """`run_jobs`, for work that needs a model or an encoder. With no task, none is loaded."""
+    """`run_tasks`, for work that needs a model or an encoder. With no task, none is loaded."""
     with ExitStack() as stack:
         if scheduler:
             run = partial(_load_and_work, work, load_on_worker, None)
@@ -54,7 +54,7 @@ def run_with_model(
         else:
             run = partial(_load_and_work, work, cache(lambda: stack.enter_context(open_here())), progress)
             progress.plan = {task.name: task.file.bytes for task in tasks}
-        for finished in stack.enter_context(closing(run_jobs(run, tasks, scheduler))):
+        for finished in stack.enter_context(closing(run_tasks(run, tasks, scheduler))):
             progress.advance(bool(scheduler))
             yield finished
 
@@ -79,7 +79,7 @@ def _last_loaded(load: Callable[..., Any], *arguments: Hashable) -> Any:
     return load(*arguments)
 
 
-def run_jobs(
+def run_tasks(
     work: Callable[[Task], Answer], tasks: Sequence[Task], scheduler: "str | Cluster | None" = None
 ) -> Generator[tuple[Task, Answer | InputError], None, None]:
     """Yield each task as it ends, with its answer or its own error. For a cluster, `work` must be picklable."""

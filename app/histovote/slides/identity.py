@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from histovote.records import Record
-from histovote.safe_paths import file_name, printable
+from histovote.safe_paths import file_name, valid_utf8
 from histovote.slides.readers.find import Scene
 
 _SAMPLE_BLOCKS = 128
@@ -30,7 +30,7 @@ class SlideFile(Record):
     def of(cls, scene: Scene) -> Self:
         status = scene.path.stat()
         return cls(
-            path=printable(scene.path),
+            path=valid_utf8(scene.path),
             scene=scene.number,
             bytes=status.st_size,
             modified_ns=status.st_mtime_ns,
@@ -73,12 +73,14 @@ def name_slides(scenes: Sequence[Scene], earlier: Mapping[str, SlideFile]) -> li
     """A slide keeps its earlier name, even if it has moved. A new one gets its stem, with a tag if that is taken."""
     by_path = {(file.path, file.scene): name for name, file in earlier.items()}
     moved = {file.fingerprint: name for name, file in earlier.items() if file.is_gone}
-    kept = {scene: by_path.get((printable(scene.path), scene.number)) or _name_before(scene, moved) for scene in scenes}
+    kept = {
+        scene: by_path.get((valid_utf8(scene.path), scene.number)) or _name_before(scene, moved) for scene in scenes
+    }
     wanted = {scene: file_name(scene.stem) for scene in scenes if not kept[scene]}
     claims = Counter(name.casefold() for name in [*earlier, *wanted.values()])
 
     def new_name(scene: Scene) -> str:
-        tag = hashlib.sha256(f"{printable(scene.path)}{scene.number or ''}".encode()).hexdigest()[:8]
+        tag = hashlib.sha256(f"{valid_utf8(scene.path)}{scene.number or ''}".encode()).hexdigest()[:8]
         return wanted[scene] if claims[wanted[scene].casefold()] == 1 else f"{wanted[scene]}-{tag}"
 
     return [kept[scene] or new_name(scene) for scene in scenes]
@@ -86,6 +88,6 @@ def name_slides(scenes: Sequence[Scene], earlier: Mapping[str, SlideFile]) -> li
 
 def _name_before(scene: Scene, moved: dict[tuple[object, ...], str]) -> str | None:
     with suppress(OSError):
-        if any(fingerprint[0] == printable(scene.path.name) for fingerprint in moved):
+        if any(fingerprint[0] == valid_utf8(scene.path.name) for fingerprint in moved):
             return moved.pop(SlideFile.of(scene).fingerprint, None)
     return None

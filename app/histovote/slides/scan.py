@@ -26,7 +26,7 @@ from histovote.slides.identity import SlideFile
 from histovote.slides.outputs import folder
 from histovote.slides.outputs.areas import Areas, TileAnswers, sum_areas
 from histovote.slides.outputs.class_map import draw_map
-from histovote.slides.outputs.summary import Geometry, Settings, Summary
+from histovote.slides.outputs.summary import Geometry, ScanSettings, Summary
 from histovote.slides.outputs.tile_files import write_tiles_csv, write_tiles_geojson
 from histovote.slides.readers.find import Scene
 from histovote.slides.readers.open import open_slide
@@ -41,7 +41,7 @@ def scan_settings(
     fusion: FusionRule | None = None,
     cascade: bool = False,
     min_tissue: float = MIN_TISSUE,
-) -> Settings:
+) -> ScanSettings:
     """Check a user's options, and fill in the model's defaults."""
     if card.mpp and tile_mpp not in (None, card.mpp):
         raise UsageError("bad_mpp", f"{card.name} takes tiles at {card.mpp:g} mpp. --mpp gives the slide's scale.")
@@ -52,7 +52,7 @@ def scan_settings(
             f"{card.name} was trained on tiles of unknown scale, so it can't tell how much of a slide a tile is. "
             f"Give the micrometres per pixel of its {card.tile_size} px tiles with --tile-mpp.",
         )
-    return Settings(
+    return ScanSettings(
         mpp=None if mpp is None else check_mpp(mpp),
         tile_mpp=check_mpp(scale),
         fusion=check_rule(fusion or card.fusion),
@@ -62,7 +62,7 @@ def scan_settings(
 
 
 @dataclass(frozen=True)
-class Job:
+class ScanTask:
     """One scene to scan. Its files go into `out`, and start with `name`."""
 
     scene: Scene
@@ -70,36 +70,36 @@ class Job:
     name: str
     file: SlideFile
     model: Identity
-    settings: Settings
+    settings: ScanSettings
     region: Path | None
 
     @classmethod
     def of(
-        cls, scene: Scene, out: Path, name: str, model: Identity, settings: Settings, region: Path | None = None
+        cls, scene: Scene, out: Path, name: str, model: Identity, settings: ScanSettings, region: Path | None = None
     ) -> Self:
         with reading():
             settings = settings.model_copy(update={"region_sha256": hash_file(region) if region else None})
             return cls(scene, out, name, SlideFile.of(scene), model, settings, region)
 
 
-def scan(model: Model, job: Job, progress: Progress) -> Summary:
+def scan(model: Model, task: ScanTask, progress: Progress) -> Summary:
     """Classify a slide's tissue and write its files. A fault of the slide or its region is an InputError."""
-    with open_tiling(job, model.card.tile_size) as (tiling, regions):
-        tiling = restore_contrast(tiling, lambda tiles: model.score(tiles, job.settings.cascade).rejections > 0)
-        answers = _classify(model, tiling, job.settings, progress.step(job.name, len(tiling)))
-        return write_results(job, tiling, regions, model.classes, answers, model.device)
+    with open_tiling(task, model.card.tile_size) as (tiling, regions):
+        tiling = restore_contrast(tiling, lambda tiles: model.score(tiles, task.settings.cascade).rejections > 0)
+        answers = _classify(model, tiling, task.settings, progress.step(task.name, len(tiling)))
+        return write_results(task, tiling, regions, model.classes, answers, model.device)
 
 
 @contextmanager
-def open_tiling(job: Job, tile_size: int) -> Iterator[tuple[Tiling, Regions | None]]:
-    """Open a job's slide and find its tiles, without reading them. The same job always gives the same tiles."""
-    settings, regions = job.settings, read_regions(job.region) if job.region else None
-    with open_slide(job.scene.path, settings.mpp, settings.tile_mpp, job.scene.number) as slide:
+def open_tiling(task: ScanTask, tile_size: int) -> Iterator[tuple[Tiling, Regions | None]]:
+    """Open a task's slide and find its tiles, without reading them. The same task always gives the same tiles."""
+    settings, regions = task.settings, read_regions(task.region) if task.region else None
+    with open_slide(task.scene.path, settings.mpp, settings.tile_mpp, task.scene.number) as slide:
         area = regions.area if regions else None
         yield tile_slide(slide, tile_size, settings.tile_mpp, settings.min_tissue, area), regions
 
 
-def _classify(model: Model, tiling: Tiling, settings: Settings, advance: Advance) -> TileAnswers:
+def _classify(model: Model, tiling: Tiling, settings: ScanSettings, advance: Advance) -> TileAnswers:
     answers, rows = TileAnswers.empty(len(tiling), len(model.classes)), slice(0, 0)
     with closing(tiling.stream(model.stage(settings.cascade))) as batches:
         for scores in batches:
@@ -110,13 +110,18 @@ def _classify(model: Model, tiling: Tiling, settings: Settings, advance: Advance
 
 
 def write_results(
-    job: Job, tiling: Tiling, regions: Regions | None, classes: Sequence[str], answers: TileAnswers, device: Device
+    task: ScanTask,
+    tiling: Tiling,
+    regions: Regions | None,
+    classes: Sequence[str],
+    answers: TileAnswers,
+    device: Device,
 ) -> Summary:
     """Write a slide's files from its answers, which need not come from a scan: no tile is read."""
-    slide, name = tiling.slide, job.name
+    slide, name = tiling.slide, task.name
     whole, *named = _areas(tiling, classes, answers, [regions.area, *regions.named.values()] if regions else [None])
-    caption = f"{job.model.name}@{job.model.version}, {job.settings.fusion} rule"
-    with folder.drafting(job.out, name) as draft:
+    caption = f"{task.model.name}@{task.model.version}, {task.settings.fusion} rule"
+    with folder.drafting(task.out, name) as draft:
         files = table, shapes, picture = [draft / (name + kind) for kind in (folder.CSV, folder.GEOJSON, folder.MAP)]
         writers: list[Callable[[], None]] = [
             lambda: draw_map(tiling, answers, whole, name, caption).save(picture, compress_level=1),
@@ -129,9 +134,9 @@ def write_results(
             annotations=dict(zip(regions.named if regions else (), named, strict=True)),
             contrast_gain=tiling.contrast_gain,
             wrong_scale=bool(2 * answers.wrong_scale.sum() > len(tiling)),
-            slide=job.file,
-            model=job.model,
-            settings=job.settings,
+            slide=task.file,
+            model=task.model,
+            settings=task.settings,
             device=device,
             geometry=Geometry(
                 size=slide.size,
@@ -143,7 +148,7 @@ def write_results(
             ),
             files={file.name: hash_file(file) for file in files},
         )
-        folder.publish(job.out, name, summary, draft)
+        folder.publish(task.out, name, summary, draft)
     return summary
 
 

@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt
 
 from histovote.arrays import Floats, Indices, Pixels
 from histovote.calibration.fit import shortfalls
-from histovote.data.class_names import class_name, tidy
+from histovote.data.class_names import class_name, normalise_name
 from histovote.data.duplicates.hashes import SEEN_FILE, were_seen, write_seen_keys
 from histovote.data.grouping import group_numbers
 from histovote.data.labelled import LabelledTiles
@@ -91,7 +91,7 @@ def adapt_tiles(
     side = model.card.tile_size
     if not len(labels) or tiles.dtype != np.uint8 or tiles.shape != (len(labels), side, side, 3):
         raise InputError("bad_pixels", f"Adapting needs a uint8 tile of {side} px for each of one or more labels.")
-    if not all(map(tidy, labels)):
+    if not all(map(normalise_name, labels)):
         raise InputError("bad_label", "A class needs a name.")
     names, places = np.unique(labels, return_inverse=True)
     paths = tuple(Path(f"tile-{number}") for number in range(len(labels)))
@@ -111,9 +111,12 @@ def _plan(tiles: int) -> dict[str, float]:
 
 def _in_classes_of(model: Model, data: LabelledTiles, mapping: Mapping[str, str]) -> LabelledTiles:
     """With the model's classes, then those of the data that it lacks."""
-    known = {spelling(name) for name in model.classes for spelling in (tidy, class_name)}
-    renamed = {spelling(ours): theirs for ours, theirs in mapping.items() for spelling in (tidy, class_name)}
-    names = (tidy(renamed.get(tidy(data.classes[label]), data.classes[label])) for label in np.unique(data.labels))
+    known = {spelling(name) for name in model.classes for spelling in (normalise_name, class_name)}
+    renamed = {spelling(ours): theirs for ours, theirs in mapping.items() for spelling in (normalise_name, class_name)}
+    names = (
+        normalise_name(renamed.get(normalise_name(data.classes[label]), data.classes[label]))
+        for label in np.unique(data.labels)
+    )
     return data.match([*model.classes, *dict.fromkeys(name for name in names if name not in known)], mapping)
 
 

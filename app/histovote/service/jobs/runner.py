@@ -14,7 +14,7 @@ from histovote.errors import HistovoteError, UsageError
 from histovote.files import writing
 from histovote.model.model import Model
 from histovote.model.results import Identity
-from histovote.safe_paths import printable
+from histovote.safe_paths import valid_utf8
 from histovote.service.errors import Cause
 from histovote.service.jobs.corrections.labels import Labels
 from histovote.service.jobs.corrections.rounds import INTERRUPTED, Round, Rounds
@@ -166,7 +166,7 @@ class Runner:
             return Cause(code="internal_error", message="The service failed. Its log has the details.")
         if error.code != "stopped":
             log(event, logging.WARNING, **fields, error=error.code)
-        return Cause(code=error.code, message=printable(self._workspace.for_client(error.message)))
+        return Cause(code=error.code, message=valid_utf8(self._workspace.for_client(error.message)))
 
 
 def _import_training() -> Callable[[SlideJobs, Round, UseModel, threading.Event], None]:

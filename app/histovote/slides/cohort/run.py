@@ -14,7 +14,7 @@ from histovote.model.results import Identity
 from histovote.names import DEFAULT_MODEL, DeviceChoice, FusionRule
 from histovote.progress import Progress
 from histovote.registry import Registry, Version
-from histovote.safe_paths import printable
+from histovote.safe_paths import valid_utf8
 from histovote.slides.annotations import annotation_files, read_regions
 from histovote.slides.cluster import load_once, run_with_model
 from histovote.slides.cohort.state import named_slides, refresh_tables, scenes_to_scan, update_study
@@ -22,7 +22,7 @@ from histovote.slides.identity import SlideFile, name_slides
 from histovote.slides.outputs import folder
 from histovote.slides.outputs.summary import SlideFailure, Summary
 from histovote.slides.readers.find import Scene, StrPath, find_slides
-from histovote.slides.scan import Job, scan, scan_settings
+from histovote.slides.scan import ScanTask, scan, scan_settings
 from histovote.slides.tissue import MIN_TISSUE
 
 if TYPE_CHECKING:
@@ -74,15 +74,17 @@ def scan_slides(
     scenes, earlier = scenes_to_scan(paths, out)
     region_of = annotation_files(Path(region).absolute(), list(scenes)) if region is not None else lambda _: None
     names = dict(zip(scenes, name_slides(list(scenes), earlier), strict=True))
-    known = {name: file.path for name, file in earlier.items()} | {names[each]: printable(each.path) for each in scenes}
+    known = {name: file.path for name, file in earlier.items()} | {
+        names[each]: valid_utf8(each.path) for each in scenes
+    }
     update_study(out, patients, [ratios] if isinstance(ratios, str) else ratios, card.classes, known)
     results: dict[Scene, SlideResult] = {}
     from_workers: dict[str, Summary] = {}
 
     def record(scene: Scene, outcome: Summary | InputError, status: Literal["scanned", "skipped"] = "scanned") -> None:
         if isinstance(outcome, InputError):
-            file = SlideFile(path=printable(scene.path), scene=scene.number)
-            failure = SlideFailure(slide=file, code=outcome.code, message=printable(outcome.message))
+            file = SlideFile(path=valid_utf8(scene.path), scene=scene.number)
+            failure = SlideFailure(slide=file, code=outcome.code, message=valid_utf8(outcome.message))
             folder.record_failure(out, names[scene], failure)
             results[scene] = SlideResult(scene.path, names[scene], "failed", None, outcome, scene.number)
         else:
@@ -92,13 +94,13 @@ def scan_slides(
         if report:
             report(results[scene])
 
-    def plan(scene: Scene) -> list[Job]:
+    def plan(scene: Scene) -> list[ScanTask]:
         try:
             if error := scenes[scene]:
                 raise error
-            job = Job.of(scene, out, names[scene], identity, settings, region_of(scene))
-            if force or not (summary := _reuse(job)):
-                return [job]
+            task = ScanTask.of(scene, out, names[scene], identity, settings, region_of(scene))
+            if force or not (summary := _reuse(task)):
+                return [task]
             record(scene, summary, "skipped")
         except InputError as error:
             record(scene, error)
@@ -110,21 +112,23 @@ def scan_slides(
     with ExitStack() as stack:
         stack.callback(refresh_tables, out, from_workers)
         shown = progress if isinstance(progress, Progress) else stack.enter_context(Progress(quiet=not progress))
-        jobs = [job for scene in scenes for job in plan(scene)]
+        tasks = [task for scene in scenes for task in plan(scene)]
         root = Registry(registry).root if isinstance(model, str) else version.folder.absolute().parents[1]
         on_worker = partial(load_on_worker, root, identity, device)
-        while jobs:
+        while tasks:
             renamed = []
-            for job, outcome in stack.enter_context(
-                closing(run_with_model(scan, jobs, open_here, on_worker, scheduler, shown))
+            for task, outcome in stack.enter_context(
+                closing(run_with_model(scan, tasks, open_here, on_worker, scheduler, shown))
             ):
                 if isinstance(outcome, InputError) and outcome.code == "name_taken":
                     # A run beside this one had another slide of this name.
-                    (names[job.scene],) = name_slides([job.scene], named_slides(out) | {job.name: SlideFile(path="")})
-                    renamed += plan(job.scene)
+                    (names[task.scene],) = name_slides(
+                        [task.scene], named_slides(out) | {task.name: SlideFile(path="")}
+                    )
+                    renamed += plan(task.scene)
                 else:
-                    record(job.scene, outcome)
-            jobs = renamed
+                    record(task.scene, outcome)
+            tasks = renamed
     return [results[scene] for scene in scenes]
 
 
@@ -139,16 +143,16 @@ def _identify(model: str | Model, registry: StrPath | None) -> tuple[Version, Ca
     return version, card, Identity(name=card.name, version=card.version, digest=digest)
 
 
-def _reuse(job: Job) -> Summary | None:
-    """An earlier result, if it is whole and is what this job would give."""
-    summary = folder.read_record(job.out / (job.name + folder.SUMMARY), Summary)
-    wanted = job.model, job.settings, job.file.fingerprint
+def _reuse(task: ScanTask) -> Summary | None:
+    """An earlier result, if it is whole and is what this task would give."""
+    summary = folder.read_record(task.out / (task.name + folder.SUMMARY), Summary)
+    wanted = task.model, task.settings, task.file.fingerprint
     if not summary or (summary.model, summary.settings, summary.slide.fingerprint) != wanted:
         return None
-    if not folder.is_whole(job.out, job.name, summary):
+    if not folder.is_whole(task.out, task.name, summary):
         return None
-    summary = summary.model_copy(update={"slide": job.file})
-    folder.publish(job.out, job.name, summary)
+    summary = summary.model_copy(update={"slide": task.file})
+    folder.publish(task.out, task.name, summary)
     return summary
 
 

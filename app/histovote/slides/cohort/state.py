@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from histovote.errors import InputError, UsageError
-from histovote.safe_paths import printable
+from histovote.safe_paths import valid_utf8
 from histovote.slides.cohort.patients import assign_patients, read_patients
 from histovote.slides.cohort.ratios import parse_ratio
 from histovote.slides.cohort.tables import Study, write_tables
@@ -40,7 +40,7 @@ def scenes_to_scan(paths: Sequence[Path], out: Path) -> tuple[dict[Scene, InputE
         names_of[file.path].append(name)
     scenes: dict[Scene, InputError | None] = {}
     for path in paths:
-        before = {name: Scene(path, earlier[name].scene) for name in names_of[printable(path)]}
+        before = {name: Scene(path, earlier[name].scene) for name in names_of[valid_utf8(path)]}
         try:
             scenes |= dict.fromkeys(find_scenes(path))
         except InputError as error:

@@ -7,7 +7,7 @@ from histovote.slides.identity import SlideFile
 from histovote.slides.outputs.areas import Areas
 
 
-class Settings(Record):
+class ScanSettings(Record):
     """All that decides a slide's result, apart from the slide and the model."""
 
     mpp: float | None
@@ -42,7 +42,7 @@ class Summary(Areas):
     """Whether most tiles look more or less magnified than the model's, which suggests a wrong mpp."""
     slide: SlideFile
     model: Identity
-    settings: Settings
+    settings: ScanSettings
     device: Device
     geometry: Geometry
     files: dict[str, str]

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 import numpy as np
 import shapely
 
-from histovote.data.class_names import tidy
+from histovote.data.class_names import normalise_name
 from histovote.safe_paths import file_name
 
 SAME_PLACE = 0.5
@@ -53,15 +53,20 @@ def find_edit(tile: Tile, copies: Sequence[str], label: str | None) -> tuple[Til
 
     `label` is its label in `labels.csv`, which is empty if its line was deleted, and None if the list says nothing.
     """
-    before = tidy(folder_of(tile.path or ""))
-    moved = [path for path in copies if tidy(folder_of(path)) != before]
+    before = normalise_name(folder_of(tile.path or ""))
+    moved = [path for path in copies if normalise_name(folder_of(path)) != before]
     found = next(iter(moved or [path for path in copies if path == tile.path] or copies), None)
     wanted, label = found, label and label.removeprefix("'")
-    if found and label and tidy(label) != before and tidy(class_folder(label)) not in (before, tidy(folder_of(found))):
+    if (
+        found
+        and label
+        and normalise_name(label) != before
+        and normalise_name(class_folder(label)) not in (before, normalise_name(folder_of(found)))
+    ):
         wanted = f"{class_folder(label)}/{PurePosixPath(found).name}"
     elif label == "" and not moved:
         wanted = None
-    return replace(tile, path=wanted, edited=tile.edited or tidy(folder_of(wanted or "")) != before), found
+    return replace(tile, path=wanted, edited=tile.edited or normalise_name(folder_of(wanted or "")) != before), found
 
 
 def merge(earlier: Sequence[Tile], new: Sequence[Tile]) -> tuple[list[Tile], list[Tile]]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from histovote.data.class_names import tidy
+from histovote.data.class_names import normalise_name
 from histovote.errors import InputError, NotFoundError
 from histovote.files import replacing
 from histovote.records import Record
@@ -94,8 +94,8 @@ class Labels:
 
 def class_for(text: str, classes: Sequence[str]) -> str:
     """The model's class of this name, whatever its capitals, or else a new class as training will spell it."""
-    name = tidy(text)
-    if known := next((each for each in classes if tidy(each) == name), None):
+    name = normalise_name(text)
+    if known := next((each for each in classes if normalise_name(each) == name), None):
         return known
     if not 0 < len(name) <= MAX_NAME or not name.isprintable():
         raise InputError("bad_label", f"A class needs a name of 1 to {MAX_NAME} printable characters.")

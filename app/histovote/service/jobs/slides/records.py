@@ -14,7 +14,7 @@ from histovote.service.errors import Cause
 from histovote.service.jobs.workspace import query_names
 from histovote.service.models.registry import ServedRegistry, identity_of
 from histovote.slides.identity import SlideFile
-from histovote.slides.outputs.summary import Settings
+from histovote.slides.outputs.summary import ScanSettings
 from histovote.slides.readers.find import Scene
 from histovote.slides.scan import scan_settings
 
@@ -29,7 +29,7 @@ class Plan(Record):
     """The model whose embeddings are stored. It gives the answers of every version that is corrected from it."""
     classes: list[str]
     tile_size: int
-    settings: Settings
+    settings: ScanSettings
 
     @classmethod
     def of(

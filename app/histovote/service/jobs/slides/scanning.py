@@ -23,7 +23,7 @@ from histovote.service.jobs.slides.records import Layout, SlideJob
 from histovote.service.jobs.slides.row_file import Rows, as_rows
 from histovote.service.jobs.slides.store import SlideJobs
 from histovote.service.jobs.slides.tables import answer_rows, embedding_rows, from_embedding_rows, read_answers
-from histovote.slides.cluster import run_jobs
+from histovote.slides.cluster import run_tasks
 from histovote.slides.cohort.run import load_on_worker
 from histovote.slides.errors import reading
 from histovote.slides.fading import restore_contrast
@@ -31,7 +31,7 @@ from histovote.slides.identity import SlideFile
 from histovote.slides.readers.find import Scene
 from histovote.slides.readers.open import open_slide
 from histovote.slides.readers.slide import Slide
-from histovote.slides.scan import Job, write_results
+from histovote.slides.scan import ScanTask, write_results
 from histovote.slides.tiling import Tiling, tile_slide
 from histovote.slides.tissue import Tissue
 
@@ -67,7 +67,7 @@ class Scan:
             with self._jobs.writing(job):
                 answers = read_answers(self._files.answers, len(plan.classes))
             assert layout
-            results = Job(scene, self._files.results, job.stem, layout.file, plan.model, settings, None)
+            results = ScanTask(scene, self._files.results, job.stem, layout.file, plan.model, settings, None)
             write_results(results, tiling, None, plan.classes, answers, layout.device)
         return True
 
@@ -155,7 +155,7 @@ def _layout(tiling: Tiling, file: SlideFile, device: Device) -> Layout:
 
 
 @dataclass(frozen=True)
-class _ClusterJob:
+class _ClusterTask:
     jobs: SlideJobs
     job: SlideJob
     device: DeviceChoice
@@ -165,13 +165,13 @@ class _ClusterJob:
 
 def scan_on_cluster(jobs: SlideJobs, job: SlideJob, device: DeviceChoice, scheduler: str) -> None:
     """A worker does the whole run, in the workspace. So progress and cancelling work as they do here."""
-    task = _ClusterJob(jobs, job, device, jobs.files(job).folder, SlideFile(path=job.id))
-    for _, outcome in run_jobs(_scan_on_worker, [task], scheduler):
+    task = _ClusterTask(jobs, job, device, jobs.files(job).folder, SlideFile(path=job.id))
+    for _, outcome in run_tasks(_scan_on_worker, [task], scheduler):
         if isinstance(outcome, InputError):
             raise outcome
 
 
-def _scan_on_worker(task: _ClusterJob) -> None:
+def _scan_on_worker(task: _ClusterTask) -> None:
     def use_model(wanted: Identity) -> AbstractContextManager[Model]:
         root = task.jobs.workspace.registry.find(wanted).folder.parents[1]
         return nullcontext(load_on_worker(root, wanted, task.device))

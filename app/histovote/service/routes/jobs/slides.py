@@ -12,7 +12,7 @@ from histovote.colours import class_colours
 from histovote.errors import HistovoteError
 from histovote.model.results import Identity
 from histovote.records import Record
-from histovote.safe_paths import printable
+from histovote.safe_paths import valid_utf8
 from histovote.service.errors import Cause, HttpError, openapi_errors
 from histovote.service.jobs.slides.records import Plan, SlideJob, State, scene_ids
 from histovote.service.jobs.slides.store import SlideJobs
@@ -139,7 +139,7 @@ def list_slide_folder(jobs: Jobs, path: str = "") -> FolderList:
     root, folder = jobs.below_slide_folder(""), jobs.below_slide_folder(path)
     found: dict[str, Any] = {"folders": [], "files": []}
     with reading():
-        names = sorted(name for name in os.listdir(folder) if name[0] != "." and printable(name) == name)  # noqa: PTH208
+        names = sorted(name for name in os.listdir(folder) if name[0] != "." and valid_utf8(name) == name)  # noqa: PTH208
     for relative in ((folder / name).relative_to(root).as_posix() for name in names):
         try:
             entry = jobs.below_slide_folder(relative)
