@@ -54,7 +54,8 @@ def _decode(data: bytes, tags: Tags) -> Pixels:
         pixels = np.empty((*tags[_HEIGHT], *tags[_WIDTH], 3), np.uint8)
         with suppress(imagecodecs.PackbitsError):  # Any fault is left to libtiff.
             stream = memoryview(data)[bounds[0] : bounds[-1]]
-            if len(imagecodecs.packbits_decode(stream, out=pixels.reshape(-1))) == pixels.size:
+            unpacked = imagecodecs.packbits_decode(stream, out=pixels.reshape(-1))  # type: ignore[arg-type]
+            if len(unpacked) == pixels.size:
                 return pixels
     return imagecodecs.tiff_decode(data)
 
