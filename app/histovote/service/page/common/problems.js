@@ -16,5 +16,6 @@ export function showProblem(message, retry) {
     showProblem(null);
     retry();
   };
-  fill($("problem"), message && withRetry(message, retry && again)).hidden = !message;
+  const dismiss = el("button", { class: "link dismiss", onclick: () => showProblem(null) }, "Dismiss");
+  fill($("problem"), message && [withRetry(message, retry && again), dismiss]).hidden = !message;
 }

@@ -12,6 +12,7 @@ const NONE = "none";
 let card = null;
 let job = null;
 let classes = [];
+let modelClassCount = 0;
 /** For the gallery and for the slide: `{name, apply(label)}` of what is selected there. */
 const selections = {};
 
@@ -58,7 +59,7 @@ function typedClass(known) {
 }
 
 function draw() {
-  offerClasses(withNewClasses((job ?? card)?.classes ?? []));
+  offerClasses((job ?? card)?.classes ?? []);
   offerSelection("gallery", selections.gallery);
   $("painting").hidden = !job;
   $("undo").ariaDisabled = !canUndo();
@@ -73,14 +74,17 @@ function draw() {
   $("export-labels").hidden = !total;
 }
 
-/** The chosen class stays, whether it is now in the list or not. */
-function offerClasses(names) {
+/** A model's classes and the labels' own. The chosen one stays, unless it was another model's. */
+function offerClasses(ofModel) {
+  const names = withNewClasses(ofModel);
+  const wasNew = Number($("label").value) >= modelClassCount;
+  modelClassCount = ofModel.length;
   if (JSON.stringify(names) === JSON.stringify(classes)) return;
   let { value } = $("label");
   const chosen = value === NEW ? typedClass(names) : classes[value];
   const place = names.indexOf(chosen);
   // A class whose last label was undone is a new class again.
-  if (chosen && place < 0) [value, $("new-class").value] = [NEW, chosen];
+  if (wasNew && chosen && place < 0) [value, $("new-class").value] = [NEW, chosen];
   classes = names;
   const options = [
     names.map((name, number) => option(number, name)),

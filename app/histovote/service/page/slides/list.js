@@ -21,20 +21,23 @@ const tabs = new Map();
 export async function refreshList() {
   const turn = ++asked;
   clearTimeout(timer);
-  const found = await requestJson("slides").catch(() => null);
+  const found = await requestJson("slides").catch((error) => {
+    if (!error.mayPass) showProblem(`The slides can't be listed. ${error.message}`, refreshList);
+    return { error };
+  });
   if (turn !== asked) return;
-  if (found) {
+  if (!found.error) {
     jobs = found.slides;
     $("pick-stored").hidden = !found.folder;
     draw();
   }
-  if (!found || jobs.some(isActive)) timer = setTimeout(refreshList, ACTIVE_MS);
+  if (found.error ? found.error.mayPass : jobs.some(isActive)) timer = setTimeout(refreshList, ACTIVE_MS);
 }
 
 /** The open slide knows its job sooner than the list does. */
 export function updateJob(job) {
   const known = jobs.find(({ id }) => id === job.id);
-  if (known?.state !== job.state) refreshList();
+  if (known && known.state !== job.state) refreshList();
   if (known) Object.assign(known, job);
   draw();
 }
