@@ -9,6 +9,7 @@ import numpy as np
 from scipy import ndimage
 
 from histovote.arrays import Flags, Pixels, evenly
+from histovote.runtime.rows import join
 from histovote.slides.morphology import dilate, erode
 
 FLAT = 12
@@ -32,7 +33,9 @@ def ink_mask(overview: Pixels, mpp: float, close_up: CloseUp) -> Flags:
     step = max(1, int(MIN_MARK_UM2**0.5 / mpp / 4))
     if not any(erode(colour, 3).any() for colour in _ink_colours(overview[::step, ::step])):
         return ink
-    (pen_colour, stain_colour), flat = _ink_colours(overview), _is_flat(overview)
+    # In strips, since the working arrays of a whole overview would take hundreds of megabytes.
+    pen_colour, stain_colour = join([_ink_colours(strip) for strip in np.array_split(overview, 16)])
+    flat = _is_flat(overview)
     # Ink in a colour that tissue can have must be flat throughout, or else smooth in every view.
     for place, mark in _marks(pen_colour | (stain_colour & dilate(erode(stain_colour & flat, 5), 9)), mpp):
         if flat[place][mark].mean() >= MIN_FLAT_SHARE or sum(_smooth_views(mark, place, close_up)) > VIEWS / 2:

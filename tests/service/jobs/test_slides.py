@@ -103,6 +103,14 @@ def test_a_slide_with_no_scale_is_retried_without_an_upload(api, tmp_path):
     assert api.ended(id)["summary"]["settings"]["fusion"] == "mean" and api.classes(id) == TRUTH
 
 
+def test_a_damaged_table_hides_no_job_and_is_written_again(api, slide, workspace):
+    id = api.scan(slide)["id"]
+    (workspace / "jobs" / id / "answers-1.rows").write_bytes(b"\x93junk")
+    assert api.get("slides")["slides"][0]["progress"]["done"] == 0
+    api.call("POST", f"slides/{id}/scan", 202)
+    assert api.ended(id)["state"] == "done" and api.classes(id) == TRUTH
+
+
 def test_glass_and_junk(api, tmp_path, workspace):
     job = api.scan(write_svs(tmp_path / "glass.svs", np.full((300, 300, 3), 243, np.uint8)))
     assert job["progress"] == {"done": 0, "total": 0}

@@ -102,7 +102,7 @@ def _read(labels: Labels, examples: Sequence[Example], card: Card) -> tuple[list
                     tiles += list(read_tiles(labels, job, [each.tile for each in part], card.tile_size, card.mpp))
                 else:
                     picture = read_image(labels.image_path(part[0].image))
-                    tiles.append(to_tile(picture, card.tile_size, card.mpp, part[0].mpp))
+                    tiles.append(to_tile(picture, card.tile_size, card.mpp, part[0].mpp, card.image_mpp))
                 kept += part
             except (InputError, NotFoundError) as error:
                 cause = labels.jobs.workspace.for_client(error.message)

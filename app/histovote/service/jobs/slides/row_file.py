@@ -29,7 +29,7 @@ class RowFile:
                 width = _read_columns(file).itemsize
                 header = file.tell()
                 return (file.seek(0, 2) - header) // width
-        except FileNotFoundError:
+        except (FileNotFoundError, ValueError):  # A damaged file is written again.
             return 0
 
     def read(self, start: int = 0, count: int | None = None) -> Rows:
@@ -46,7 +46,7 @@ class RowFile:
             file.write(rows.view(np.uint8).data)
 
     def write(self, start: int, rows: Rows) -> None:
-        if not self.path.exists():
+        if not len(self):
             self.replace(rows[:0])
         with self.path.open("r+b") as file:
             file.readline()

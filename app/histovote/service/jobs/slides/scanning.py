@@ -91,8 +91,7 @@ class Scan:
         fusion = self._plan.settings.fusion
         if self._cascade:
             return answer_rows(model.score(tiles, cascade=True), self._card, fusion), None
-        stain = self._card.stain
-        outputs, stats = model.engine.run(normalise(tiles, stain) if stain else tiles), image_stats(tiles)
+        outputs, stats = model.engine.run(normalise(tiles, self._card.stain)), image_stats(tiles)
         return answer_rows(self._rescorer.score(outputs, stats), self._card, fusion), embedding_rows(outputs, stats)
 
     def _find_tiles(self, scene: Scene, slide: Slide, model: Model) -> SlideJob:
