@@ -10,7 +10,7 @@ import histovote
 from histovote.cli.main import main
 from histovote.errors import InputError, ModelError, UsageError
 from histovote.imaging.resample import resize
-from histovote.registry.encoder import write_record
+from histovote.registry.encoder import write_encoder_record
 from tests.registry.networks import SIZE, add_transformer, tokens
 from tests.serving import encode
 from tests.synthetic import make_tile, write_dataset
@@ -96,7 +96,7 @@ def test_a_cheaper_precision_that_fails_here_gives_way_to_float32(models, tmp_pa
     rewrite_record(encoder, lambda record: record["graphs"]["int8"].update(cosine=1))
     with pytest.raises(ModelError, match="does not match its hash"):
         histovote.load_encoder("cheap", models.root, "cpu")
-    write_record(encoder.folder, models.encoders.get("cheap").record)
+    write_encoder_record(encoder.folder, models.encoders.get("cheap").record)
     assert histovote.load_encoder("cheap", models.root, "cpu").precision == "float32"
     rewrite_record(encoder, lambda record: record["expected"].reverse())
     with pytest.raises(ModelError, match="when it was added"):

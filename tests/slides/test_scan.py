@@ -13,7 +13,7 @@ from histovote.slides import scan, scan_slides
 from histovote.slides.outputs.areas import TileAnswers
 from histovote.slides.readers.find import Scene
 from histovote.slides.readers.open import open_slide
-from histovote.slides.tiling import Tiling
+from histovote.slides.tiling import Tiling, tile_slide
 from tests.slides.makers import (
     GLASS,
     TISSUES,
@@ -208,10 +208,11 @@ def test_progress_counts_every_tile_and_can_cancel(tmp_path, model):
 def test_files_are_written_from_new_answers_without_reading_a_tile(tmp_path, model, monkeypatch):
     job = job_for(write_svs(tmp_path / "a.svs", PIXELS), model)
     monkeypatch.delattr(Tiling, "read")
-    with scan.open_tiling(job, 64) as (tiling, regions):
+    with open_slide(job.scene.path, None, 0.5) as slide:
+        tiling = tile_slide(slide, 64, 0.5)
         answers = TileAnswers.empty(len(tiling), 2)
         answers.labels[:] = 1
-        summary = scan.write_results(job, tiling, regions, ["x", '=50%, "y"'], answers, "cpu")
+        summary = scan.write_results(job, tiling, None, ["x", '=50%, "y"'], answers, "cpu")
     assert labels_of(job.out, "a") == dict.fromkeys(TRUTH, '\'=50%, "y"')
     assert shapes_of(job.out)[0]["properties"]["classification"]["name"] == '=50%, "y"'
     assert summary.classes['=50%, "y"'].share == 1

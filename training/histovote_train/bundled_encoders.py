@@ -22,7 +22,7 @@ from histovote.data.labelled import read_labelled
 from histovote.heads.views import make_view
 from histovote.imaging.decode import read_image
 from histovote.imaging.resample import resize
-from histovote.registry.encoder import EncoderGraph, EncoderRecord, lowest_cosine, write_record
+from histovote.registry.encoder import EncoderGraph, EncoderRecord, lowest_cosine, write_encoder_record
 from histovote.registry.registry import BUNDLED
 from histovote_train.export.draft import Array, Draft, attributes
 from histovote_train.export.storage import round_weights, write_graphs
@@ -63,7 +63,7 @@ def make_kather(member: str, tiles: Pixels) -> None:
         graphs={"float32": EncoderGraph(file="float32.onnx"), "int8": EncoderGraph(file="int8.onnx", cosine=cosine)},
         borrowed={weights: f"{_KATHER}/{weights}"},
     )
-    write_record(folder, record)
+    write_encoder_record(folder, record)
 
 
 def make_efficientnet(tiles: Pixels) -> None:
@@ -78,7 +78,7 @@ def make_efficientnet(tiles: Pixels) -> None:
         embedding_size=_embed(draft, tiles[:1]).shape[1],
         graphs={"float32": EncoderGraph(file="float32.onnx")},
     )
-    write_record(folder, record)
+    write_encoder_record(folder, record)
 
 
 def _empty_folder(name: str) -> Path:

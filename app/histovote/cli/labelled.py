@@ -1,12 +1,13 @@
 """What the commands that take labelled tiles share."""
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from histovote.cli.options import group_by_option
 from histovote.errors import UsageError
 from histovote.names import DeviceChoice, FusionRule
 from histovote.progress import Progress
@@ -49,7 +50,7 @@ def _parse_columns(_: click.Context, __: click.Parameter, pairs: Sequence[str]) 
     return columns
 
 
-column_option: Callable[[Any], Any] = click.option(
+_column_option: Callable[[Any], Any] = click.option(
     "--column",
     "columns",
     metavar="ROLE=HEADER",
@@ -57,7 +58,7 @@ column_option: Callable[[Any], Any] = click.option(
     callback=_parse_columns,
     help="Which column of a CSV holds the path, label, group, mpp or split. Repeat it for more.",
 )
-exclude_option: Callable[[Any], Any] = click.option(
+_exclude_option: Callable[[Any], Any] = click.option(
     "--exclude",
     metavar="GLOB",
     multiple=True,
@@ -71,21 +72,17 @@ grades_option: Callable[[Any], Any] = click.option(
 )
 
 
-def read_tiles(
-    path: Path,
-    group_by: str | None,
-    part: str | None = None,
-    mpp: float | None = None,
-    *,
-    exclude: Sequence[str] = (),
-    columns: Mapping[str, str] | None = None,
-    grades: Sequence[str] = (),
-) -> "LabelledTiles":
-    """Read the tiles, by default a ready-made test part, and tell the user how they were read."""
+def reading_options(command: Any) -> Any:
+    """--group-by, --exclude and --column, which a command passes on to `read_tiles`."""
+    return group_by_option(_exclude_option(_column_option(command)))
+
+
+def read_tiles(path: Path, part: str | None, mpp: float | None, **reading: Any) -> "LabelledTiles":
+    """Read the tiles, by default their test part, and say how they were read. `reading` is for `read_labelled`."""
     with Progress({"Listing the tiles": 1}):
         from histovote.data.labelled import read_labelled
 
-        data = read_labelled(path, group_by, exclude=exclude, columns=columns, grades=grades)
+        data = read_labelled(path, **reading)
     if part is None and data.parts:
         part = next((name for name in ("test", "validation") if name in data.parts), None)
     if part and part != "all":

@@ -129,7 +129,7 @@ def read_encoder(folder: Path, *, bundled: bool = False) -> StoredEncoder:
     return StoredEncoder(folder, record, digest_of(data), bundled)
 
 
-def write_record(folder: Path, record: EncoderRecord) -> EncoderRecord:
+def write_encoder_record(folder: Path, record: EncoderRecord) -> EncoderRecord:
     """Give the record the hash of each file in `folder` and of each borrowed one, and write it there."""
     paths = {name: folder / name for name in plain_files(folder) if name != RECORD_FILE}
     paths |= {name: folder.parents[1] / path for name, path in record.borrowed.items()}

@@ -6,7 +6,7 @@ from pathlib import Path
 from histovote.errors import ModelError, NotFoundError, UsageError
 from histovote.files import move_durably
 from histovote.registry import disk
-from histovote.registry.encoder import EncoderRecord, StoredEncoder, read_encoder, write_record
+from histovote.registry.encoder import EncoderRecord, StoredEncoder, read_encoder, write_encoder_record
 from histovote.registry.refs import check_name, is_name
 
 FOLDER = "_encoders"
@@ -57,7 +57,7 @@ class EncoderStore:
         with disk.staging(self._root, ".staging-encoder") as draft:
             self.check_addable(name)  # Another process may have added it while this one waited.
             draft.mkdir()
-            write_record(draft, fill(draft).model_copy(update={"name": name}))
+            write_encoder_record(draft, fill(draft).model_copy(update={"name": name}))
             self._own.mkdir(exist_ok=True)
             move_durably(draft, self._own / name)
         return self.get(name)

@@ -10,7 +10,7 @@ import shapely
 
 from histovote.errors import InputError
 from histovote.slides.geojson import outlines
-from histovote.slides.geojson.objects import REJECTED, class_name, kind_of, read_objects, too_large, was_reclassified
+from histovote.slides.geojson.objects import REJECTED, kind_of, qupath_class, read_objects, too_large, was_reclassified
 from histovote.slides.readers.find import Scene
 
 IGNORE = "ignore*"
@@ -144,7 +144,7 @@ def _select(feature: Any, tiles: TileChoice) -> tuple[Annotation, list[Any]] | s
     kind, properties = kind_of(feature), feature.get("properties") or {}
     if kind not in ("annotation", "tile"):
         return f"{kind}s"
-    label = class_name(properties.get("classification"))
+    label = qupath_class(properties.get("classification"))
     reclassified = was_reclassified(properties, label)
     # A model's answer stays one when a script turns its tile into an annotation.
     is_tile = kind == "tile" or (tiles != "none" and reclassified is not None)
@@ -153,7 +153,7 @@ def _select(feature: Any, tiles: TileChoice) -> tuple[Annotation, list[Any]] | s
         return "tiles"
     geometry = feature if "coordinates" in feature or "geometries" in feature else feature["geometry"]
     polygons = list(outlines.polygons_of(geometry)) if geometry else []
-    name = class_name(properties.get("name"))
+    name = qupath_class(properties.get("name"))
     return (Annotation(_EMPTY, label, name, bool(reclassified)), polygons) if polygons else "points or lines"
 
 

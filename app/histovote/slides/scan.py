@@ -1,7 +1,7 @@
 """One slide, from its file to its results: find the tiles, classify them, and write the files."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -84,19 +84,13 @@ class ScanTask:
 
 def scan(model: Model, task: ScanTask, progress: Progress) -> Summary:
     """Classify a slide's tissue and write its files. A fault of the slide or its region is an InputError."""
-    with open_tiling(task, model.card.tile_size) as (tiling, regions):
-        tiling = restore_contrast(tiling, lambda tiles: model.score(tiles, task.settings.cascade).rejections > 0)
-        answers = _classify(model, tiling, task.settings, progress.step(task.name, len(tiling)))
-        return write_results(task, tiling, regions, model.classes, answers, model.device)
-
-
-@contextmanager
-def open_tiling(task: ScanTask, tile_size: int) -> Iterator[tuple[Tiling, Regions | None]]:
-    """Open a task's slide and find its tiles, without reading them. The same task always gives the same tiles."""
     settings, regions = task.settings, read_regions(task.region) if task.region else None
     with open_slide(task.scene.path, settings.mpp, settings.tile_mpp, task.scene.number) as slide:
         area = regions.area if regions else None
-        yield tile_slide(slide, tile_size, settings.tile_mpp, settings.min_tissue, area), regions
+        tiling = tile_slide(slide, model.card.tile_size, settings.tile_mpp, settings.min_tissue, area)
+        tiling = restore_contrast(tiling, lambda tiles: model.score(tiles, settings.cascade).rejections > 0)
+        answers = _classify(model, tiling, settings, progress.step(task.name, len(tiling)))
+        return write_results(task, tiling, regions, model.classes, answers, model.device)
 
 
 def _classify(model: Model, tiling: Tiling, settings: ScanSettings, advance: Advance) -> TileAnswers:

@@ -15,7 +15,7 @@ from histovote.registry import Registry
 from histovote.registry.encoder import lowest_cosine
 from histovote.registry.graphs import read_graph
 from histovote.runtime.cpu import CpuGraph
-from histovote_train.encoders.int8 import round_weights
+from histovote_train.encoders.int8 import quantise_weights
 from tests.registry.networks import SIZE, add_transformer, features, tokens, write_network, write_transformer
 from tests.synthetic import make_tiles, write_dataset
 
@@ -107,6 +107,6 @@ def test_cheaper_precisions_need_real_tiles_and_stay_close(tmp_path):
 def test_rounded_weights_are_near_and_never_saturate_16_bits(rows, seed, scale):
     rng = np.random.default_rng(seed)
     weights = (scale * rng.standard_t(3, (rows, 9))).astype(np.float32)
-    rounded, step = round_weights(weights, rng.normal(size=rows).astype(np.float32))
+    rounded, step = quantise_weights(weights, rng.normal(size=rows).astype(np.float32))
     assert np.all(np.abs(rounded * step - weights) <= 3 * step)
     assert 255 * np.abs(rounded[:-1:2].astype(int) + rounded[1::2]).max(initial=0) < 2**15

@@ -107,7 +107,7 @@ def _add_layers(
     mean = ((channels.mean * smoothing).reshape(-1, block) @ rotation).ravel()
     for layer, matrix in zip(layers, weights, strict=True):
         turned = (rotation.T @ (matrix / smoothing[:, None]).reshape(width // block, block, -1)).reshape(width, -1)
-        rounded, weight_step = round_weights(turned, mean)
+        rounded, weight_step = quantise_weights(turned, mean)
         stored = append_weights(path, f"{layer.output[0]}.int8", rounded)
         add.graph.initializer.append(stored)
         product = add("MatMulIntegerToFloat", rest, stored.name, rest_step, weight_step, zero, domain=_RUNTIME_DOMAIN)
@@ -120,7 +120,7 @@ def _floored(sizes: Floats) -> Floats:
     return floored
 
 
-def round_weights(weights: Floats, mean_input: Floats) -> tuple[NDArray[np.int8], Floats]:
+def quantise_weights(weights: Floats, mean_input: Floats) -> tuple[NDArray[np.int8], Floats]:
     """`[inputs,outputs]` as integers, and each output's step.
 
     Each row makes up for the error that the earlier rows left on the mean input, which every token would share.

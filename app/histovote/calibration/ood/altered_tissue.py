@@ -49,13 +49,15 @@ def restained(tile: Pixels, rng: Generator) -> Pixels:
     """The tissue in other shades and strengths of its dyes, under another lamp."""
     mixing = (np.eye(3) + rng.normal(0, 0.05, (3, 3))) * rng.uniform([0.7, 0.9, 0.7], 1.1) * rng.uniform(0.35, 1.3)
     lamp = 256 * rng.uniform(0.9, 1.04) * rng.uniform(0.97, 1.03, 3)
-    return to_pixels(lamp.astype(np.float32) * np.exp(np.log((tile + np.float32(1)) / 256) @ mixing.astype(np.float32)))
+    return clip_to_uint8(
+        lamp.astype(np.float32) * np.exp(np.log((tile + np.float32(1)) / 256) @ mixing.astype(np.float32))
+    )
 
 
 def faded(tile: Pixels, rng: Generator) -> Pixels:
     """The tissue with most of its dye gone, or washed out by glare."""
     light, kept = tile / np.float32(255), rng.uniform(0.2, 0.6)
-    return to_pixels(rng.uniform(235, 255) * (light**kept if rng.random() < 0.5 else 1 - kept * (1 - light)))
+    return clip_to_uint8(rng.uniform(235, 255) * (light**kept if rng.random() < 0.5 else 1 - kept * (1 - light)))
 
 
 def rescanned(tile: Pixels, rng: Generator) -> Pixels:
@@ -63,7 +65,7 @@ def rescanned(tile: Pixels, rng: Generator) -> Pixels:
     if rng.random() < 0.4:
         tile = np.asarray(Image.fromarray(tile).filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 1))))
     if rng.random() < 0.4:
-        tile = to_pixels(tile + rng.uniform(0, 4) * rng.standard_normal((*tile.shape[:2], 1), np.float32))
+        tile = clip_to_uint8(tile + rng.uniform(0, 4) * rng.standard_normal((*tile.shape[:2], 1), np.float32))
     if rng.random() < 0.5:
         buffer = io.BytesIO()
         Image.fromarray(tile).save(buffer, "JPEG", quality=int(rng.integers(50, 95)))
@@ -71,14 +73,14 @@ def rescanned(tile: Pixels, rng: Generator) -> Pixels:
     return tile
 
 
-def to_pixels(levels: ArrayLike) -> Pixels:
+def clip_to_uint8(levels: ArrayLike) -> Pixels:
     return np.clip(levels, 0, 255).astype(np.uint8)
 
 
 def _mosaic(patches: list[Pixels], across: int, rng: Generator) -> Pixels:
     """A square of the patches, turned at random and all given the first one's mean colour."""
     means = np.array([ImageStat.Stat(Image.fromarray(patch)).mean for patch in patches], np.float32) + 1
-    matched = to_pixels(np.stack(patches) * (means[0] / means)[:, None, None])
+    matched = clip_to_uint8(np.stack(patches) * (means[0] / means)[:, None, None])
     cells = [
         [np.rot90(matched[n], int(rng.integers(4))) for n in row]
         for row in rng.integers(len(patches), size=(across, across))

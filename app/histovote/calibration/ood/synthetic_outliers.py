@@ -11,7 +11,7 @@ from numpy.random import Generator
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from histovote.arrays import Floats, Pixels
-from histovote.calibration.ood.altered_tissue import to_pixels
+from histovote.calibration.ood.altered_tissue import clip_to_uint8
 
 
 def _shapes(tile: Pixels, rng: Generator) -> Pixels:
@@ -32,7 +32,7 @@ def _shapes(tile: Pixels, rng: Generator) -> Pixels:
             case _:
                 draw.line(rng.uniform(-side / 2, side * 1.5, 4).tolist(), colour(), int(rng.integers(1, 8)))
     shading = 1 + rng.uniform(0, 0.2) * _smooth_noise(side, rng.uniform(1.2, 2.2), rng)
-    return to_pixels(np.asarray(image) * shading[..., None])
+    return clip_to_uint8(np.asarray(image) * shading[..., None])
 
 
 def _text(tile: Pixels, rng: Generator) -> Pixels:
@@ -75,7 +75,7 @@ def _pattern(tile: Pixels, rng: Generator) -> Pixels:
         field = np.tanh(rng.uniform(1, 5) * np.prod(waves, axis=0))
     colour = _palette(tile, rng)
     dark, light = np.array(sorted([colour() for _ in range(6)], key=sum)[::5])
-    return to_pixels((dark + light) / 2 + field[..., None] * (light - dark) / 2)
+    return clip_to_uint8((dark + light) / 2 + field[..., None] * (light - dark) / 2)
 
 
 OUTLIERS: tuple[Callable[[Pixels, Generator], Pixels], ...] = (_shapes, _text, _smooth, _pattern)

@@ -1,11 +1,12 @@
 """`histovote calibrate`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
-from histovote.cli.labelled import column_option, exclude_option, map_option, read_tiles
-from histovote.cli.options import device_option, group_by_option, model_option, mpp_option, registry_option
+from histovote.cli.labelled import map_option, read_tiles, reading_options
+from histovote.cli.options import device_option, model_option, mpp_option, registry_option
 from histovote.cli.published import announce
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
@@ -21,9 +22,7 @@ from histovote.progress import Progress
     metavar="SHARE",
     help="How often `plausible` must hold the true class.  [default: 0.99, or less with under 99 tiles]",
 )
-@group_by_option
-@exclude_option
-@column_option
+@reading_options
 @map_option
 @mpp_option
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Decides which tiles are held back to measure on.")
@@ -34,14 +33,12 @@ def calibrate(
     ref: str,
     name: str | None,
     coverage: float | None,
-    group_by: str | None,
-    exclude: tuple[str, ...],
-    columns: dict[str, str],
     mapping: dict[str, str],
     mpp: float | None,
     seed: int,
     registry: Path | None,
     device: DeviceChoice,
+    **reading: Any,
 ) -> None:
     """Fit a model's probabilities and verdicts to your own labelled tiles.
 
@@ -55,7 +52,7 @@ def calibrate(
     models = Registry(registry)
     source = models.resolve(ref)
     name = name or (f"{source.name}-calibrated" if models.is_bundled(source.name) else source.name)
-    labelled = read_tiles(data, group_by, "all", mpp, exclude=exclude, columns=columns)
+    labelled = read_tiles(data, "all", mpp, **reading)
     labelled = labelled.match(source.card().classes, mapping)
     click.echo(f"Calibrating {source} on {len(labelled):,} tiles", err=True)
     with source.open(device) as model, Progress() as progress:

@@ -2,12 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from histovote.cli.labelled import classifying, column_option, exclude_option, map_option, read_tiles, score_version
-from histovote.cli.options import device_option, group_by_option, mpp_option, registry_option
+from histovote.cli.labelled import classifying, map_option, read_tiles, reading_options, score_version
+from histovote.cli.options import device_option, mpp_option, registry_option
 from histovote.errors import InputError
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
@@ -21,9 +21,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("names", metavar="FIRST OTHER...", nargs=-1, required=True)
 @click.option("--data", type=click.Path(exists=True, path_type=Path), help="Test the models on these labelled tiles.")
-@group_by_option
-@exclude_option
-@column_option
+@reading_options
 @map_option
 @mpp_option
 @click.option(
@@ -38,15 +36,13 @@ if TYPE_CHECKING:
 def compare(
     names: tuple[str, ...],
     data: Path | None,
-    group_by: str | None,
-    exclude: tuple[str, ...],
-    columns: dict[str, str],
     mapping: dict[str, str],
     mpp: float | None,
     pairing: "Pairing | None",
     form: str,
     registry: Path | None,
     device: DeviceChoice,
+    **reading: Any,
 ) -> None:
     """Test whether others are more accurate than the first.
 
@@ -55,7 +51,7 @@ def compare(
     """
     if len(names) < 2:
         raise click.UsageError("Name two or more to compare.")
-    if not data and (group_by or exclude or columns or mapping or mpp):
+    if not data and (any(reading.values()) or mapping or mpp):
         raise click.UsageError("--group-by, --exclude, --column, --map and --mpp apply only with --data.")
     from histovote.evaluation.comparison import Candidate, compare_all
     from histovote.evaluation.correctness import Correctness
@@ -66,7 +62,7 @@ def compare(
     sources = dict.fromkeys(source for source, _ in wanted)
     if data:
         versions = {source: models.resolve(source) for source in sources}
-        tiles = read_tiles(data, group_by, mpp=mpp, exclude=exclude, columns=columns)
+        tiles = read_tiles(data, None, mpp, **reading)
         matched = {source: tiles.match(version.card().classes, mapping) for source, version in versions.items()}
         with Progress(dict.fromkeys(map(classifying, versions.values()), 1)) as progress:
             correctness = {

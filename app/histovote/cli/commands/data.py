@@ -1,11 +1,11 @@
 """`histovote data`: fetch public tiles, and check your own."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
-from histovote.cli.labelled import column_option, exclude_option, grades_option
-from histovote.cli.options import group_by_option
+from histovote.cli.labelled import grades_option, reading_options
 from histovote.progress import Progress
 
 
@@ -44,26 +44,17 @@ def get(name: str, out: Path | None, source: str | None) -> None:
 
 @data.command()
 @click.argument("path", metavar="DATA", type=click.Path(exists=True, path_type=Path))
-@group_by_option
-@exclude_option
-@column_option
+@reading_options
 @grades_option
 @click.option("--all", "everything", is_flag=True, help="Name every copy and every unreadable tile.")
-def check(
-    path: Path,
-    group_by: str | None,
-    exclude: tuple[str, ...],
-    columns: dict[str, str],
-    grades: tuple[str, ...],
-    everything: bool,
-) -> None:
+def check(path: Path, everything: bool, **reading: Any) -> None:
     """Show how DATA is read: its classes, slides or patients, copies and unreadable tiles."""
     with Progress({"Listing the tiles": 1}) as progress:
         from histovote.data.check import copy_lines, count_lines
         from histovote.data.labelled import read_labelled
         from histovote.data.tile_store import LISTED
 
-        labelled = read_labelled(path, group_by, exclude=exclude, columns=columns, grades=grades)
+        labelled = read_labelled(path, **reading)
         progress.say("\n".join([*count_lines(labelled), *labelled.notes]), err=False)
         lines = copy_lines(labelled, progress, len(labelled) if everything else LISTED)
     click.echo("\n".join(lines))

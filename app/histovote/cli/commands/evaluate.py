@@ -1,23 +1,22 @@
 """`histovote evaluate`: measure a model on labelled tiles."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 from histovote.cli.labelled import (
     check_writable,
     classifying,
-    column_option,
-    exclude_option,
     grades_option,
     map_option,
     read_tiles,
+    reading_options,
     score_version,
 )
 from histovote.cli.options import (
     device_option,
     fusion_option,
-    group_by_option,
     model_option,
     mpp_option,
     registry_option,
@@ -31,9 +30,7 @@ _REPORTING = "Computing the figures"
 @click.command()
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @model_option
-@group_by_option
-@exclude_option
-@column_option
+@reading_options
 @grades_option
 @map_option
 @click.option(
@@ -54,10 +51,6 @@ _REPORTING = "Computing the figures"
 def evaluate(
     data: Path,
     ref: str,
-    group_by: str | None,
-    exclude: tuple[str, ...],
-    columns: dict[str, str],
-    grades: tuple[str, ...],
     mapping: dict[str, str],
     out: Path | None,
     private: bool,
@@ -66,6 +59,7 @@ def evaluate(
     mpp: float | None,
     registry: Path | None,
     device: DeviceChoice,
+    **reading: Any,
 ) -> None:
     """Measure a model on labelled tiles.
 
@@ -78,7 +72,7 @@ def evaluate(
 
     models = Registry(registry)
     version = models.resolve(ref)
-    labelled = read_tiles(data, group_by, part, mpp, exclude=exclude, columns=columns, grades=grades)
+    labelled = read_tiles(data, part, mpp, **reading)
     labelled = labelled.match(version.card().classes, mapping)
     if out:
         check_writable(out)

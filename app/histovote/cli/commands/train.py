@@ -2,11 +2,12 @@
 
 import importlib.util
 from pathlib import Path
+from typing import Any
 
 import click
 
-from histovote.cli.labelled import check_writable, column_option, exclude_option, grades_option, map_option, read_tiles
-from histovote.cli.options import device_option, group_by_option, mpp_option, registry_option
+from histovote.cli.labelled import check_writable, grades_option, map_option, read_tiles, reading_options
+from histovote.cli.options import device_option, mpp_option, registry_option
 from histovote.cli.published import announce
 from histovote.errors import UsageError
 from histovote.names import DeviceChoice
@@ -31,10 +32,8 @@ _NEEDS_EXTRA = (
 )
 @click.option("--from", "parent", metavar="REF", help="Adapt this model with the tiles, which may add classes.")
 @map_option
-@group_by_option
+@reading_options
 @mpp_option
-@exclude_option
-@column_option
 @grades_option
 @click.option("--epochs", type=click.IntRange(min=1), metavar="N", help="For recipes that fine-tune, such as deep.")
 @click.option("--set", "changes", metavar="KEY=VALUE", multiple=True, help="Change a recipe setting. Repeat for more.")
@@ -54,11 +53,7 @@ def train(
     encoders: tuple[str, ...],
     parent: str | None,
     mapping: dict[str, str],
-    group_by: str | None,
     mpp: float | None,
-    exclude: tuple[str, ...],
-    columns: dict[str, str],
-    grades: tuple[str, ...],
     epochs: int | None,
     changes: tuple[str, ...],
     folds: int | None,
@@ -66,6 +61,7 @@ def train(
     out: Path | None,
     device: DeviceChoice,
     registry: Path | None,
+    **reading: Any,
 ) -> None:
     """Train a model on labelled tiles, and publish it.
 
@@ -93,9 +89,7 @@ def train(
         raise UsageError("no_train_extra", _NEEDS_EXTRA)
     request = TrainRequest(name, Registry(registry), out, folds, repeats)
     request.registry.check_publishable(name)
-    labelled = read_tiles(
-        data, group_by, "all", mpp if parent else None, exclude=exclude, columns=columns, grades=grades
-    )
+    labelled = read_tiles(data, "all", mpp if parent else None, **reading)
     if request.report_folder:
         check_writable(request.report_folder)
 

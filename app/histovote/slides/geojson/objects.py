@@ -55,11 +55,11 @@ def kind_of(feature: dict[str, Any]) -> str:
     return _KINDS.get(str(stated or feature.get("id")).casefold(), "annotation")
 
 
-def class_name(classification: Any) -> str | None:
+def qupath_class(classification: Any) -> str | None:
     """A class as QuPath shows it. A derived class is a list of names from 0.4 on, and a chain of parents before."""
     if isinstance(classification, dict):
         names = classification.get("names") or [
-            class_name(classification.get("parentClass")),
+            qupath_class(classification.get("parentClass")),
             classification.get("name"),
         ]
     else:

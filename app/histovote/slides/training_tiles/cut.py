@@ -70,7 +70,7 @@ def cut_tiles(
         raise UsageError(
             "one_file", "For several slides, --annotations is a folder of files that are named after them."
         )
-    training_set.check(out)
+    training_set.check_folder(out)
 
     def cut(scene: Scene, file: Path) -> CutResult:
         drawn = read_annotations(file, "all" if all_tiles else "reclassified")

@@ -31,7 +31,7 @@ _SLIDE_FILES = TypeAdapter(dict[str, SlideFile])
 _TILES = TypeAdapter(list[Tile])
 
 
-def check(out: Path) -> None:
+def check_folder(out: Path) -> None:
     """Refuse a folder that can't be added to, before any work."""
     LabelList(out)
     ours = (out / LABELS).exists() or (out / _SLIDES).exists()
