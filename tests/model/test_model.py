@@ -16,7 +16,7 @@ from histovote.imaging.stain import fit_target, normalise
 from histovote.model.model import Model
 from histovote.names import FUSION_RULES
 from histovote.runtime import pipeline, streams
-from histovote.runtime.rows import join
+from histovote.runtime.tables import join
 from histovote.runtime.threads import pool
 from tests.synthetic import CLASSES, MEMBERS, make_tile, make_tiles, write_version
 

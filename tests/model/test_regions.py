@@ -9,8 +9,8 @@ from histovote.model.regions import SMALL_TISSUE
 from histovote.model.result_dicts import ResultBuilder
 from histovote.model.results import Result
 from histovote.model.scores import Scores, find_abstentions
-from histovote.runtime.jobs import PreparedImage
-from histovote.runtime.rows import join
+from histovote.runtime.tables import join
+from histovote.runtime.work import PreparedImage
 from tests.synthetic import CLASSES, make_mosaic, make_tile
 
 SURE = {name: np.eye(4)[number] * 0.96 + 0.01 for number, name in enumerate(CLASSES)}

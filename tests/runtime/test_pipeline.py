@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from histovote.errors import InputError
 from histovote.imaging.windows import cut_windows
 from histovote.runtime import pipeline as pipelines
-from histovote.runtime.jobs import MAX_BATCH, BatchSizer, Job, Queue, Stage
 from histovote.runtime.pipeline import pipeline
 from histovote.runtime.streams import stream_images, stream_tiles
 from histovote.runtime.threads import cpu_budget
+from histovote.runtime.work import MAX_BATCH, BatchSizer, Job, Queue, Stage
 from tests.serving import wait_for
 
 SIDE = 16
@@ -218,7 +218,7 @@ import threading, time
 import numpy as np
 from histovote.imaging.windows import cut_windows
 from histovote.runtime import pipeline
-from histovote.runtime.jobs import Stage
+from histovote.runtime.work import Stage
 from histovote.runtime.streams import stream_images
 
 pipeline.SMALL_PIXELS, begun = 256, threading.Event()

@@ -23,7 +23,7 @@ from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile
 from histovote.model.ood.image_stats import ImageStats, image_stats
 from histovote.progress import Advance, ignore
-from histovote.runtime.rows import join
+from histovote.runtime.tables import join
 from histovote.runtime.threads import spread
 
 _T = TypeVar("_T")

@@ -20,8 +20,8 @@ from histovote.names import Device, DeviceChoice, Precision
 from histovote.registry.encoder import StoredEncoder, lowest_cosine
 from histovote.registry.version import runtime_errors
 from histovote.runtime.engine import Engine, on_device, shared_engine
-from histovote.runtime.jobs import BatchSizer, Finished, PreparedImage, Stage
 from histovote.runtime.streams import stream_images
+from histovote.runtime.work import BatchSizer, Finished, PreparedImage, Stage
 
 log = logging.getLogger(__name__)
 

@@ -32,8 +32,8 @@ from histovote.model.scores import Scores
 from histovote.model.verdicts import Judgement, judge
 from histovote.names import FUSION_RULES, FusionRule
 from histovote.progress import Advance, ignore
-from histovote.runtime.jobs import PreparedImage
 from histovote.runtime.streams import stream_images
+from histovote.runtime.work import PreparedImage
 
 
 def score_labelled(

@@ -15,7 +15,7 @@ from histovote.model.ood.rejection import probe_scores, read_probes, reject
 from histovote.model.scores import Scores
 from histovote.model.trust import Probes, Rejection
 from histovote.progress import Advance
-from histovote.runtime.rows import take
+from histovote.runtime.tables import take
 from histovote.training.dataset import Dataset
 
 

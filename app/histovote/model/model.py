@@ -23,8 +23,8 @@ from histovote.model.scoring import Scorer
 from histovote.model.verdicts import Judgement, judge
 from histovote.names import Device, DeviceChoice, FusionRule
 from histovote.runtime.engine import Engine, on_device
-from histovote.runtime.jobs import BatchSizer, Stage
 from histovote.runtime.streams import stream_images
+from histovote.runtime.work import BatchSizer, Stage
 
 
 class Model:

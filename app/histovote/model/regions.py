@@ -14,7 +14,7 @@ from histovote.model.ood.reasons import REASONS, WRONG_SCALE
 from histovote.model.scores import Scores
 from histovote.model.verdicts import Judgement, judge, plausible_sets
 from histovote.names import FUSION_RULES, FusionRule
-from histovote.runtime.rows import take
+from histovote.runtime.tables import take
 
 APART = 0.75
 """Windows this share of a side apart show different tissue. Closer ones are views of one tile."""

@@ -16,7 +16,7 @@ from histovote.model.results import failed
 from histovote.model.scores import Scores
 from histovote.model.verdicts import Judgement
 from histovote.names import FUSION_RULES, FusionRule
-from histovote.runtime.jobs import Finished, PreparedImage
+from histovote.runtime.work import Finished, PreparedImage
 
 DIGITS = 6
 """Significant digits in a result's probabilities: all that float32 holds, in half the text of a double."""

@@ -10,7 +10,7 @@ from histovote.arrays import Flags, Floats, Indices
 from histovote.model.card import Card
 from histovote.model.fusion import Fused, fuse
 from histovote.names import FusionRule
-from histovote.runtime.rows import take
+from histovote.runtime.tables import take
 
 _LEAST_OPINION = 1.04
 """A member that can abstain has done so unless its highest probability is over this many times its lowest."""

@@ -20,7 +20,7 @@ from histovote.model.scores import Scores, find_abstentions
 from histovote.model.trust import Cascade, Rejection
 from histovote.runtime.cpu import Outputs
 from histovote.runtime.engine import Engine
-from histovote.runtime.rows import join, take
+from histovote.runtime.tables import join, take
 from histovote.runtime.threads import spread
 
 ClassMaps = dict[int, Floats]
@@ -84,7 +84,7 @@ class Scorer:
         side = self._card.tile_size
         if tiles.dtype != np.uint8 or tiles.shape[1:] != (side, side, 3):
             raise InputError("bad_pixels", f"Tiles must be uint8 [N,{side},{side},3], not {tiles.dtype} {tiles.shape}.")
-        return normalise(tiles, self._card.stain) if self._card.stain else tiles
+        return normalise(tiles, self._card.stain)
 
     def _run(
         self, engine: Engine, normalised: Pixels, tiles: Pixels, members: Sequence[int] | None, outputs: Sequence[str]

@@ -15,7 +15,7 @@ import onnxruntime
 from histovote.arrays import Floats, Pixels
 from histovote.names import Device
 from histovote.runtime.graph_file import GraphFile, session_options
-from histovote.runtime.rows import join, take
+from histovote.runtime.tables import join, take
 from histovote.runtime.threads import cpu_budget, spread
 
 Outputs = dict[str, Floats]

@@ -23,10 +23,10 @@ from histovote.errors import InputError
 from histovote.imaging.decode import read_header
 from histovote.imaging.picture import Header
 from histovote.imaging.windows import Windows
-from histovote.runtime.jobs import Finished, Job, PreparedImage, Queue, Stage, TileRange, TileSource
 from histovote.runtime.large_images import SMALL_PIXELS, LargeImages
-from histovote.runtime.rows import Table, join, take
+from histovote.runtime.tables import Table, join, take
 from histovote.runtime.threads import cpu_budget, in_pool, pool, spread
+from histovote.runtime.work import Finished, Job, PreparedImage, Queue, Stage, TileRange, TileSource
 
 _GPU_THREADS = 3
 """One batch on the GPU, one being decoded and one being finished. More would only make batches smaller."""

@@ -16,10 +16,10 @@ from histovote.arrays import Pixels
 from histovote.errors import InputError
 from histovote.imaging.decode import Source, read_header
 from histovote.imaging.picture import Header, Picture
-from histovote.runtime.jobs import Finish, Finished, Input, Job, Prepare, Queue, Stage, TileRange
 from histovote.runtime.pipeline import pipeline
-from histovote.runtime.rows import Table
+from histovote.runtime.tables import Table
 from histovote.runtime.threads import cpu_budget
+from histovote.runtime.work import Finish, Finished, Input, Job, Prepare, Queue, Stage, TileRange
 
 JOB_TILES = 256
 JOB_BYTES = 16 * 2**20

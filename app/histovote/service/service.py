@@ -13,9 +13,9 @@ from histovote.imaging.picture import Header
 from histovote.imaging.windows import Windows
 from histovote.model.model import Model
 from histovote.model.result_dicts import ResultDict, with_failures
-from histovote.runtime.jobs import Finish, Finished, Input, Job, Prepare, Queue
 from histovote.runtime.pipeline import pipeline
-from histovote.runtime.rows import Table
+from histovote.runtime.tables import Table
+from histovote.runtime.work import Finish, Finished, Input, Job, Prepare, Queue
 from histovote.service.admission import Admission, Reservation
 from histovote.service.errors import HttpError
 from histovote.service.middleware import add_log_fields

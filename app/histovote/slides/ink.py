@@ -9,7 +9,7 @@ import numpy as np
 from scipy import ndimage
 
 from histovote.arrays import Flags, Pixels, evenly
-from histovote.runtime.rows import join
+from histovote.runtime.tables import join
 from histovote.slides.morphology import dilate, erode
 
 FLAT = 12

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from histovote.arrays import Flags, Indices, Pixels
-from histovote.runtime.jobs import Stage
 from histovote.runtime.streams import stream_tiles
+from histovote.runtime.work import Stage
 from histovote.slides.annotations import check_on_slide
 from histovote.slides.readers.slide import Slide
 from histovote.slides.tissue import MIN_TISSUE, Tissue, find_tissue

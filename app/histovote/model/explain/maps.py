@@ -22,7 +22,7 @@ from histovote.model.scores import Scores
 from histovote.model.scoring import ClassMaps
 from histovote.names import FusionRule
 from histovote.records import Record
-from histovote.runtime.jobs import PreparedImage
+from histovote.runtime.work import PreparedImage
 
 MAX_WINDOWS = 2500
 NO_MAP = "Its graph has no class maps: it was imported, or its method does not end in pooling and dense layers."

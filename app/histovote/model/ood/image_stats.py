@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 
 from histovote.arrays import Flags, Floats, Indices, Pixels
-from histovote.runtime.rows import join
+from histovote.runtime.tables import join
 
 LINES = 10
 """How many rows are read, and as many columns."""

@@ -8,7 +8,7 @@ from pydantic import Field
 from histovote.model.results import Failure
 from histovote.names import DEFAULT_ENCODER, Precision
 from histovote.records import Record
-from histovote.runtime.jobs import Queue
+from histovote.runtime.work import Queue
 from histovote.service.errors import ErrorBody, openapi_errors
 from histovote.service.middleware import add_log_fields
 from histovote.service.service import service_of

@@ -11,7 +11,7 @@ from histovote.imaging.preview import png_bytes
 from histovote.model.explain.maps import Evidence, Explanation, check_choice, check_size
 from histovote.names import FusionRule
 from histovote.records import Record
-from histovote.runtime.jobs import Queue
+from histovote.runtime.work import Queue
 from histovote.service.errors import ErrorBody, json_response, openapi_errors
 from histovote.service.options import Mpp
 from histovote.service.routes.predict import Ref

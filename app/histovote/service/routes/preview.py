@@ -10,7 +10,7 @@ from fastapi import APIRouter, Query, Request, Response
 from histovote.imaging.picture import Header
 from histovote.imaging.preview import MAX_SIDE, png_bytes, shrink
 from histovote.imaging.windows import Windows, cut_windows
-from histovote.runtime.jobs import PreparedImage, Queue, Stage
+from histovote.runtime.work import PreparedImage, Queue, Stage
 from histovote.service.admission import Reservation
 from histovote.service.errors import ErrorBody, HttpError, openapi_errors
 from histovote.service.service import service_of

@@ -19,8 +19,8 @@ from histovote.arrays import Pixels
 from histovote.names import Device
 from histovote.runtime.cpu import Outputs
 from histovote.runtime.engine import Engine
-from histovote.runtime.jobs import MAX_BATCH
 from histovote.runtime.threads import pool
+from histovote.runtime.work import MAX_BATCH
 from histovote.service.monitoring.logs import log, traceback_fields
 from histovote.service.settings import MB
 from histovote.service.workers.channel import portable

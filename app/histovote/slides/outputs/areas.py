@@ -12,7 +12,7 @@ from histovote.arrays import Flags, Floats, Indices
 from histovote.model.scores import Scores
 from histovote.model.verdicts import Judgement
 from histovote.records import Record
-from histovote.runtime.rows import take
+from histovote.runtime.tables import take
 
 
 @dataclass(frozen=True, eq=False)

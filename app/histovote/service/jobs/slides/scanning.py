@@ -16,9 +16,9 @@ from histovote.model.model import Model
 from histovote.model.ood.image_stats import image_stats
 from histovote.model.results import Identity
 from histovote.names import Device, DeviceChoice
-from histovote.runtime.jobs import BatchSizer, Stage
 from histovote.runtime.streams import stream_tiles
 from histovote.runtime.threads import spread
+from histovote.runtime.work import BatchSizer, Stage
 from histovote.service.jobs.slides.records import Layout, SlideJob
 from histovote.service.jobs.slides.row_file import Rows, as_rows
 from histovote.service.jobs.slides.store import SlideJobs

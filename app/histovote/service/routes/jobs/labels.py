@@ -15,7 +15,7 @@ from histovote.imaging.picture import Header
 from histovote.imaging.preview import png_bytes
 from histovote.imaging.windows import Windows
 from histovote.records import Record
-from histovote.runtime.jobs import PreparedImage, Queue
+from histovote.runtime.work import PreparedImage, Queue
 from histovote.service.errors import HttpError, openapi_errors, summarise
 from histovote.service.jobs.corrections.labels import ImageLabel, Labels, class_for
 from histovote.service.jobs.corrections.tiles import by_slide, export_csv, export_zip, list_examples

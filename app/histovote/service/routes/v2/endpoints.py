@@ -11,7 +11,7 @@ from fastapi import APIRouter, Path, Request, Response
 from histovote.arrays import Pixels
 from histovote.model.card import Card
 from histovote.records import Record
-from histovote.runtime.jobs import Queue
+from histovote.runtime.work import Queue
 from histovote.service.errors import HttpError, ProtocolErrorBody, openapi_errors
 from histovote.service.options import Options
 from histovote.service.routes.examples import INFER_REQUEST

@@ -13,7 +13,7 @@ from histovote.model.card import Card
 from histovote.model.regions import answer_images
 from histovote.model.scores import Scores
 from histovote.names import FusionRule
-from histovote.runtime.jobs import PreparedImage
+from histovote.runtime.work import PreparedImage
 from histovote.service.routes.v2.tensors import LENGTH_HEADER, InferRequest, RequestParameters, bad_request
 
 TEXT_OUTPUTS = ("label", "verdict", "reason")

@@ -1,4 +1,4 @@
-"""What callers give to the pipeline, and what they get back."""
+"""The work that callers give to the pipeline, and what they get back."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from histovote.imaging.decode import Source
 from histovote.imaging.picture import Header
 from histovote.imaging.windows import Windows
 from histovote.names import Device
-from histovote.runtime.rows import Table
+from histovote.runtime.tables import Table
 
 Row = TypeVar("Row")
 
@@ -48,7 +48,7 @@ class Stage:
     """What is computed for each tile. Callers share a batch when their stages have the same sizer."""
 
     run: Callable[[Pixels], Any] = field(compare=False)
-    """From a batch of tiles to a table (see `rows`) with one row a tile."""
+    """From a batch of tiles to a table (see `tables`) with one row a tile."""
     sizer: BatchSizer = field(default_factory=BatchSizer)
 
 
