@@ -55,6 +55,8 @@ class Runner:
                 self._lock.acquire(timeout=_LOCK_SECONDS)
             except Timeout:
                 raise UsageError("workspace_busy", f"Another service is using {workspace.root}.") from None
+        for id in self._jobs.unreadable():
+            log("slide_failed", logging.WARNING, slide=id, error="damaged_job")
         self._jobs.requeue_running(killed=True)
         if (round := self._rounds.latest()) and round.state == "running":
             self._rounds.update(state="failed", error=INTERRUPTED)
@@ -103,7 +105,7 @@ class Runner:
             if self._count(kind) < most and (claimed := self._jobs.claim(job)):
                 self._start(kind, partial(self._scan, claimed, redraw))
         self._jobs.remove_unused()
-        if not self._prepared and (Labels(self._jobs).of_images() or Labels(self._jobs).of_slides()):
+        if not self._prepared and (Labels(self._jobs).of_images() or Labels(self._jobs).of_slides(skip_damaged=True)):
             # Training's libraries take seconds to import, which can pass while someone is labelling.
             self._prepared = True
             self._start("prepare", _import_training)

@@ -18,6 +18,13 @@ _KEPT_FREE = 64 * MB
 """Of the disk, so that labels and the states of jobs can still be saved."""
 
 
+class DamagedJobError(HttpError):
+    """A job's file is missing or can't be read, as after a partial copy of the workspace."""
+
+    def __init__(self, file: Path, advice: str = "Delete the job, and send the slide again.") -> None:
+        super().__init__(409, "damaged_job", f"Job {file.parent.name} has lost all or part of {file.name}. {advice}")
+
+
 @dataclass(frozen=True)
 class Workspace:
     """It is sent to Dask's workers, so it holds none of the other settings, such as the key."""

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from histovote.files import replacing
 from histovote.records import Record
 from histovote.service.jobs.slides.records import SlideJob
 from histovote.service.jobs.slides.store import SlideJobs
+from histovote.service.jobs.workspace import DamagedJobError
 from histovote.slides.outputs.folder import read_record, write_record
 
 MAX_NAME = 64
@@ -34,14 +36,21 @@ class Labels:
 
     def of_slide(self, job: SlideJob) -> dict[int, str]:
         """By tile number. A damaged file raises, so that it is never saved over."""
+        file = self.jobs.files(job).labels
         try:
-            return _TileLabels.model_validate_json(self.jobs.files(job).labels.read_bytes()).tiles
+            return _TileLabels.model_validate_json(file.read_bytes()).tiles
         except FileNotFoundError:
             return {}
+        except ValueError:
+            raise DamagedJobError(file, "Restore or remove that file, or delete the job.") from None
 
-    def of_slides(self) -> list[tuple[SlideJob, dict[int, str]]]:
+    def of_slides(self, *, skip_damaged: bool = False) -> list[tuple[SlideJob, dict[int, str]]]:
         """Those that have any."""
-        return [(job, labels) for job in self.jobs.all() if (labels := self.of_slide(job))]
+        found = []
+        for job in self.jobs.all():
+            with suppress(DamagedJobError) if skip_damaged else nullcontext():
+                found.append((job, self.of_slide(job)))
+        return [(job, labels) for job, labels in found if labels]
 
     def of_images(self) -> dict[str, ImageLabel]:
         """By the SHA-256 of the file that was sent."""

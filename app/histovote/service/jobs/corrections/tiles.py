@@ -58,7 +58,7 @@ def read_tiles(
     scene, settings, layout = labels.jobs.scene(job), job.plan.settings, job.layout
     assert layout
     mpp = mpp or settings.tile_mpp * job.plan.tile_size / tile_size
-    corners = labels.jobs.files(job).corners.read()[list(tiles)]
+    corners = labels.jobs.files(job).corners.read_whole(layout.tiles)[list(tiles)]
     with open_slide(scene.path, settings.mpp, mpp, scene.number) as slide:
         field = np.array(slide.field(tile_size, mpp))
         moved = np.column_stack([corners["x"], corners["y"]]) + (layout.tile - field) // 2

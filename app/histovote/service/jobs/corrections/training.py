@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 
 from histovote.arrays import Pixels
-from histovote.errors import InputError, NotFoundError
+from histovote.errors import HistovoteError, InputError, NotFoundError
 from histovote.heads.adaptation.adapt import Adapted, adapt_tiles
 from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile
@@ -24,6 +24,7 @@ from histovote.service.jobs.slides.records import Plan, SlideJob
 from histovote.service.jobs.slides.scanning import UseModel
 from histovote.service.jobs.slides.store import SlideJobs
 from histovote.service.jobs.slides.tables import read_answers
+from histovote.service.jobs.workspace import DamagedJobError
 from histovote.service.models.registry import identity_of
 
 MOST_TILES = 600
@@ -71,7 +72,7 @@ def train(jobs: SlideJobs, round: Round, use_model: UseModel, stopping: threadin
     )
     changed = {}
     for job in _slides_to_redraw(labels, identity_of(base), round.slide):
-        with suppress(NotFoundError):
+        with suppress(NotFoundError, DamagedJobError):
             if (count := _redraw(jobs, job, adapted.version, stopping)) is not None:
                 changed[job.id] = count
     rounds.update(state="done", changed=changed, progress=Step(step="Done", fraction=1))
@@ -104,7 +105,7 @@ def _read(labels: Labels, examples: Sequence[Example], card: Card) -> tuple[list
                     picture = read_image(labels.image_path(part[0].image))
                     tiles.append(to_tile(picture, card.tile_size, card.mpp, part[0].mpp, card.image_mpp))
                 kept += part
-            except (InputError, NotFoundError) as error:
+            except HistovoteError as error:
                 cause = labels.jobs.workspace.for_client(error.message)
                 notes.append(f"{f'The labels of {job.stem} were' if job else 'An image was'} left out. {cause}")
     if not kept:

@@ -44,8 +44,10 @@ class OpenSlides:
 
     def _open_slide(self, job: SlideJob) -> DeepZoom:
         scene, settings = self._jobs.scene(job), job.plan.settings
+        assert job.layout
+        overview = self._jobs.files(job).overview.read_whole(job.layout.overview_height)
         with ExitStack() as opened, reading():
             slide = opened.enter_context(open_slide(scene.path, settings.mpp, settings.tile_mpp, scene.number))
-            zoom = DeepZoom(slide, self._jobs.files(job).overview.read()["pixels"])
+            zoom = DeepZoom(slide, overview["pixels"])
             weakref.finalize(zoom, opened.pop_all().close)
         return zoom

@@ -67,6 +67,7 @@ class Layout(Record):
     mpp: tuple[float, float]
     tile: tuple[int, int]
     tiles: int
+    overview_height: int
     contrast_gain: float
     glass_colour: tuple[float, float, float]
     device: Device

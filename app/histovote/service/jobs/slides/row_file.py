@@ -9,9 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histovote.files import replacing
+from histovote.service.jobs.workspace import DamagedJobError
 
 Rows = NDArray[Any]
 """A structured array."""
+
+_DAMAGE = (FileNotFoundError, ValueError, TypeError, ZeroDivisionError)
 
 
 @dataclass(frozen=True)
@@ -29,16 +32,25 @@ class RowFile:
                 width = _read_columns(file).itemsize
                 header = file.tell()
                 return (file.seek(0, 2) - header) // width
-        except (FileNotFoundError, ValueError):  # A damaged file is written again.
+        except _DAMAGE:  # A damaged file is written again.
             return 0
 
     def read(self, start: int = 0, count: int | None = None) -> Rows:
-        """Up to `count` rows, from a file that has some."""
-        with self.path.open("rb") as file:
-            kind = _read_columns(file)
-            file.seek(start * kind.itemsize, 1)
-            data = file.read(kind.itemsize * (max(len(self) - start, 0) if count is None else count))
-        return np.frombuffer(data, kind, len(data) // kind.itemsize)
+        """Up to `count` rows, from a file that has been written."""
+        try:
+            with self.path.open("rb") as file:
+                kind = _read_columns(file)
+                file.seek(start * kind.itemsize, 1)
+                data = file.read(kind.itemsize * (max(len(self) - start, 0) if count is None else count))
+            return np.frombuffer(data, kind, len(data) // kind.itemsize)
+        except _DAMAGE:
+            raise DamagedJobError(self.path) from None
+
+    def read_whole(self, length: int) -> Rows:
+        """Every row of a table whose length is known."""
+        if len(rows := self.read()) != length:
+            raise DamagedJobError(self.path)
+        return rows
 
     def replace(self, rows: Rows) -> None:
         with replacing(self.path) as draft, draft.open("wb") as file:

@@ -117,8 +117,10 @@ class Scan:
         layout, plan = self._job.layout, self._plan
         assert layout
         with self._jobs.writing(self._job):
-            corners, masks = self._files.corners.read(), self._files.masks.read()
-            tissue = Tissue(self._files.overview.read()["pixels"], masks["tissue"], masks["ink"], layout.size)
+            corners = self._files.corners.read_whole(layout.tiles)
+            overview = self._files.overview.read_whole(layout.overview_height)
+            masks = self._files.masks.read_whole(layout.overview_height)
+        tissue = Tissue(overview["pixels"], masks["tissue"], masks["ink"], layout.size)
         boxes = np.column_stack([corners["x"], corners["y"], np.broadcast_to(layout.tile, (len(corners), 2))])
         return Tiling(slide, tissue, boxes, plan.tile_size, plan.settings.tile_mpp, layout.contrast_gain)
 
@@ -147,6 +149,7 @@ def _layout(tiling: Tiling, file: SlideFile, device: Device) -> Layout:
         mpp=tiling.slide.mpp,
         tile=tiling.field,
         tiles=len(tiling),
+        overview_height=len(tiling.tissue.overview),
         contrast_gain=tiling.contrast_gain,
         glass_colour=tuple(tiling.tissue.glass_colour.tolist()),
         device=device,

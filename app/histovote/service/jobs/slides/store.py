@@ -85,12 +85,17 @@ class SlideJobs:
     def get(self, id: str) -> SlideJob:
         if job := self._read(id):
             return job
-        raise NotFoundError("slide_not_found", "There is no such slide. It may have been deleted.")
+        raise _no_job()
 
     def all(self) -> list[SlideJob]:
         """Oldest first."""
         jobs = filter(None, (self._read(folder.name) for folder in self._own_folders("jobs")))
         return sorted(jobs, key=lambda job: (job.created, job.scene or 0))
+
+    def unreadable(self) -> list[str]:
+        """The ids of the jobs that `all` leaves out, since their records are damaged."""
+        folders = self._own_folders("jobs")
+        return sorted(each.name for each in folders if (each / _RECORD).exists() and not self._read(each.name))
 
     def upload_path(self, file_id: str, name: str) -> Path:
         """Readers may go by the suffix. The rest of a client's name never reaches the disk."""
@@ -195,8 +200,11 @@ class SlideJobs:
                     self._save(job, state="failed", error=Cause(code="killed", message=message))
 
     def delete(self, id: str) -> None:
+        """Also a job whose record can't be read, or its upload would stay for ever."""
         with self.workspace.locked():
-            (self._folder(self.get(id).id) / _RECORD).unlink()
+            if not _ID.fullmatch(id) or not (record := self._folder(id) / _RECORD).exists():
+                raise _no_job()
+            record.unlink()
         self.remove_unused()
 
     def remove_unused(self) -> None:
@@ -227,3 +235,7 @@ class SlideJobs:
         write_record(self._folder(job.id) / _RECORD, job)
         self.workspace.notify()
         return job
+
+
+def _no_job() -> NotFoundError:
+    return NotFoundError("slide_not_found", "There is no such slide. It may have been deleted.")

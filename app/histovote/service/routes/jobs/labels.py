@@ -11,6 +11,7 @@ from fastapi.responses import StreamingResponse
 from PIL import Image
 from pydantic import TypeAdapter, ValidationError
 
+from histovote.errors import HistovoteError
 from histovote.imaging.picture import Header
 from histovote.imaging.preview import png_bytes
 from histovote.imaging.windows import Windows
@@ -62,7 +63,7 @@ class LabelledImage(Record):
 
 @router.get("/labels")
 def list_labels(jobs: Jobs) -> AllLabels:
-    slides = {job.id: names for job, names in Labels(jobs).of_slides()}
+    slides = {job.id: names for job, names in Labels(jobs).of_slides(skip_damaged=True)}
     images = {image: each.label for image, each in Labels(jobs).of_images().items()}
     counts = Counter(images.values()) + Counter(name for names in slides.values() for name in names.values())
     return AllLabels(slides=slides, images=images, counts=counts)
@@ -122,9 +123,15 @@ def export_labels(jobs: Jobs) -> Response:
 def export_labelled_tiles(jobs: Jobs) -> Response:
     """`labels.csv` and its tiles. Unpacked, it is data for `histovote train`."""
     examples = list_examples(Labels(jobs))
+    # Once the archive has begun, a fault could only cut it short.
     for job, _ in by_slide(examples):
-        if job:
-            jobs.scene(job)  # Once the archive has begun, a missing slide could only cut it short.
+        if job and job.layout:
+            jobs.files(job).corners.read_whole(job.layout.tiles)
+            try:
+                jobs.scene(job)
+            except HistovoteError as error:
+                message = f"The tiles of {job.name} (job {job.id}) can't be read. {error.message}"
+                raise HttpError(409, error.code, jobs.workspace.for_client(message)) from None
     pieces = export_zip(Labels(jobs), examples)
     return StreamingResponse(pieces, media_type="application/zip", headers=_download("labels.zip"))
 

@@ -17,6 +17,7 @@ from histovote.service.errors import Cause, HttpError, openapi_errors
 from histovote.service.jobs.slides.records import Plan, SlideJob, State, scene_ids
 from histovote.service.jobs.slides.store import SlideJobs
 from histovote.service.jobs.slides.upload import add_by_path, receive_slide
+from histovote.service.jobs.workspace import DamagedJobError
 from histovote.service.middleware import add_log_fields
 from histovote.service.models.registry import ref_of
 from histovote.service.options import Mpp, Options
@@ -202,8 +203,9 @@ def read_slide_file(
         raise HttpError(404, "not_found", f"A slide's files are {', '.join(_TYPES)}.")
     if (job := jobs.get(id)).state != "done":
         raise HttpError(409, "not_done", f"The job is {job.state}. Its files are there once it is done.")
-    name = f"{job.stem}.{file}"
-    return FileResponse(jobs.files(job).results / name, media_type=_TYPES[file], filename=name, headers=_NO_CACHE)
+    if not (path := jobs.files(job).results / f"{job.stem}.{file}").is_file():
+        raise DamagedJobError(jobs.files(job).results, f"To write its files again, POST slides/{id}/scan.")
+    return FileResponse(path, media_type=_TYPES[file], filename=path.name, headers=_NO_CACHE)
 
 
 def _status(jobs: SlideJobs, job: SlideJob) -> SlideStatus:

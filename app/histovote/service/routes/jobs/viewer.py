@@ -15,6 +15,7 @@ from histovote.service.errors import HttpError, json_response
 from histovote.service.jobs.slides.records import Layout, SlideJob
 from histovote.service.jobs.slides.row_file import Rows
 from histovote.service.jobs.slides.tables import read_answers
+from histovote.service.jobs.workspace import DamagedJobError
 from histovote.service.routes.jobs.dependencies import Jobs, SlideId, Viewed, new_router
 from histovote.slides.deep_zoom import descriptor
 
@@ -54,10 +55,11 @@ class TileNumbers(Record):
 def read_tile_answers(jobs: Jobs, id: SlideId, start: Annotated[int, Query(ge=0, le=2**31)] = 0) -> Response:
     """Up to 50,000 of the tiles that have an answer. Ask again from `stop`, or from 0 if `revision` has grown."""
     job = jobs.get(id)
-    files, columns = jobs.files(job), {}
-    with suppress(FileNotFoundError):
+    files, rows, columns = jobs.files(job), np.empty(0), {}
+    with suppress(DamagedJobError):  # There are no answers yet, or they have just started over.
         rows = files.answers.read(start, MAX_ROWS)
-        columns = _columns(rows, files.corners.read(start, len(rows)), start)
+    if job.layout and len(rows):
+        columns = _columns(rows, files.corners.read_whole(job.layout.tiles)[start : start + len(rows)], start)
     answers = Answers(
         revision=job.revision,
         model=job.plan.model,
