@@ -25,7 +25,7 @@ from histovote.imaging.resample import resize
 from histovote.model.ood.image_stats import image_stats
 from histovote.names import DEFAULT_MODEL
 from histovote.registry import Registry
-from histovote.runtime.threads import spread
+from histovote.runtime.threads import parallel_map
 
 TILES = 2000
 NCT_CLASSES = {"mus": "muscle", "norm": "mucosa", "str": "stroma"}
@@ -40,7 +40,7 @@ def write_tiles(source: Path, folder: Path, count: int) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(resize(read_image(data.paths[index]).pixels, 224, 224)).save(path, compress_level=1)
 
-    spread(write, evenly(len(data), count))
+    parallel_map(write, evenly(len(data), count))
 
 
 def time_training(folder: Path) -> float:

@@ -16,7 +16,7 @@ from histovote.data.labelled import read_labelled
 from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile
 from histovote.model.card import Card
-from histovote.runtime.threads import cpu_budget, spread
+from histovote.runtime.threads import cpu_budget, parallel_map
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 
@@ -33,7 +33,7 @@ def labelled_tiles(folder: Path, card: Card, most: int) -> tuple[Pixels, Indices
     """Up to `most` tiles of the card's size, in a seeded order that mixes the classes, with labels and paths."""
     data = read_labelled(folder).match(card.classes)
     data = data.subset(np.random.default_rng(0).permutation(len(data))[:most])
-    tiles = spread(lambda path: to_tile(read_image(path), card.tile_size, card.mpp), data.paths)
+    tiles = parallel_map(lambda path: to_tile(read_image(path), card.tile_size, card.mpp), data.paths)
     return np.stack(tiles), data.labels, list(data.paths)
 
 

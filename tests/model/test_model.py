@@ -94,7 +94,7 @@ def test_tiles_of_another_size_are_refused(model):
 def test_a_stream_reads_only_a_little_ahead(model):
     counter, tile = itertools.count(), make_tile()
     assert len(list(itertools.islice(model.stream(tile for _ in counter), 3))) == 3
-    assert next(counter) <= streams.JOB_TILES * streams.JOBS_AHEAD
+    assert next(counter) <= streams.SUBMISSION_TILES * streams.SUBMISSIONS_AHEAD
 
 
 def test_a_generator_may_reuse_its_array_and_close_its_images(model, tmp_path):
@@ -117,7 +117,7 @@ def test_images_that_are_decoded_apart_are_answered_the_same(model, monkeypatch,
         images[number] = tmp_path / f"{number}.bmp"
     whole = model.predict(images)
     monkeypatch.setattr(pipeline, "SMALL_PIXELS", 64 * 64)
-    monkeypatch.setattr(streams, "JOB_BYTES", 400_000)
+    monkeypatch.setattr(streams, "SUBMISSION_BYTES", 400_000)
     for found, expected in zip(model.predict(images), whole, strict=True):
         assert (found.index, found.composition) == (expected.index, expected.composition)
         assert found.probabilities == pytest.approx(expected.probabilities, abs=1e-5)

@@ -14,7 +14,7 @@ from histovote.runtime import pipeline as pipelines
 from histovote.runtime.pipeline import pipeline
 from histovote.runtime.streams import stream_images, stream_tiles
 from histovote.runtime.threads import cpu_budget
-from histovote.runtime.work import MAX_BATCH, BatchSizer, Job, Queue, Stage
+from histovote.runtime.work import MAX_BATCH, BatchSizer, Queue, Stage, Submission
 from tests.serving import wait_for
 
 SIDE = 16
@@ -48,7 +48,9 @@ class Rig:
         return tiles[:, 0, 0, 0]
 
     def submit(self, images, prepare=prepare, **fields):
-        return pipeline().submit(Job(Queue(self.stage), [(None, each) for each in images], prepare, finish, **fields))
+        return pipeline().submit(
+            Submission(Queue(self.stage), [(None, each) for each in images], prepare, finish, **fields)
+        )
 
     def occupy(self):
         """Give every thread a batch."""
@@ -190,7 +192,7 @@ def test_a_stream_may_be_finalised_by_a_thread_that_is_working_on_it():
         yield from [image(1)] * 10
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("histovote.runtime.streams.JOB_TILES", 1)
+        patch.setattr("histovote.runtime.streams.SUBMISSION_TILES", 1)
         streams.append(stream_images(Stage(run, BatchSizer(seconds_per_tile=1)), sources(), prepare, finish))
         next(streams[0])
     dropped.set()
@@ -202,7 +204,7 @@ def test_a_failed_finish_spares_the_rest_of_its_batch(rig):
     rig.occupy()
     pairs = [
         (
-            pipeline().submit(Job(Queue(rig.stage), [(None, image(0))], prepare, lambda *_: 1 / 0)),
+            pipeline().submit(Submission(Queue(rig.stage), [(None, image(0))], prepare, lambda *_: 1 / 0)),
             rig.submit([image(3)]),
         )
         for _ in range(4 * cpu_budget())

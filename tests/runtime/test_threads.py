@@ -9,7 +9,7 @@ import pytest
 
 from histovote.errors import UsageError
 from histovote.runtime import threads
-from histovote.runtime.threads import cgroup_quotas, cpu_budget, pool, spread
+from histovote.runtime.threads import cgroup_quotas, cpu_budget, parallel_map, pool
 
 V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
 
@@ -51,12 +51,12 @@ def test_a_bad_override_is_named(monkeypatch, text):
 
 
 @pytest.mark.parametrize("count", [0, 1, 200])
-def test_spread_keeps_the_order(count):
-    assert spread(str, range(count)) == [str(number) for number in range(count)]
+def test_parallel_map_keeps_the_order(count):
+    assert parallel_map(str, range(count)) == [str(number) for number in range(count)]
 
 
 @pytest.mark.skipif(cpu_budget() < 2, reason="needs two threads")
-def test_spread_works_in_parallel_and_raises_a_helpers_error():
+def test_parallel_map_works_in_parallel_and_raises_a_helpers_error():
     both, caller = threading.Barrier(2, timeout=20), threading.current_thread()
 
     def work(_):
@@ -65,15 +65,15 @@ def test_spread_works_in_parallel_and_raises_a_helpers_error():
             raise KeyError("from the helper")
 
     with pytest.raises(KeyError, match="from the helper"):
-        spread(work, range(2))
+        parallel_map(work, range(2))
 
 
-def test_spread_nests_on_a_pool_whose_threads_are_all_taken():
+def test_parallel_map_nests_on_a_pool_whose_threads_are_all_taken():
     everyone = threading.Barrier(cpu_budget(), timeout=20)
 
     def task():
         everyone.wait()
-        return sum(spread(lambda count: sum(spread(int, range(count))), range(5)))
+        return sum(parallel_map(lambda count: sum(parallel_map(int, range(count))), range(5)))
 
     assert {future.result(20) for future in [pool().submit(task) for _ in range(cpu_budget())]} == {10}
 
@@ -95,7 +95,7 @@ def test_a_helper_makes_way_for_a_waiting_task_and_then_returns(monkeypatch):
             helped.set()
 
     with single:
-        spread(work, range(4))
+        parallel_map(work, range(4))
     assert order[:3] == ["help", "task", "help"]
 
 
@@ -110,10 +110,10 @@ def test_a_forked_child_gets_a_pool_of_its_own():
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "7\n"
 
 
-def test_spread_keeps_no_answer():
+def test_parallel_map_keeps_no_answer():
     gc.disable()
     try:
-        answer = weakref.ref(spread(lambda _: set(), [0])[0])
+        answer = weakref.ref(parallel_map(lambda _: set(), [0])[0])
         assert answer() is None
     finally:
         gc.enable()

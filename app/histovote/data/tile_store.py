@@ -24,7 +24,7 @@ from histovote.imaging.windows import to_tile
 from histovote.model.ood.image_stats import ImageStats, image_stats
 from histovote.progress import Advance, ignore
 from histovote.runtime.tables import join
-from histovote.runtime.threads import spread
+from histovote.runtime.threads import parallel_map
 
 _T = TypeVar("_T")
 _BATCH_BYTES = 16 << 20
@@ -138,7 +138,7 @@ def read_each(
 
     problems: list[Unreadable] = []
     for start in range(0, len(data), _READ_BATCH):
-        batch = spread(attempt, range(start, min(start + _READ_BATCH, len(data))))
+        batch = parallel_map(attempt, range(start, min(start + _READ_BATCH, len(data))))
         problems += [item for item in batch if isinstance(item, Unreadable)]
         if not problems:
             yield [item for item in batch if not isinstance(item, Unreadable)]

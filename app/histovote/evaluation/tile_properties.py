@@ -10,7 +10,7 @@ from histovote.arrays import Floats, Indices, Pixels
 from histovote.data.duplicates.search import Keys, link_copies
 from histovote.evaluation.colour_baseline import colour_features
 from histovote.progress import Advance, ignore
-from histovote.runtime.threads import spread
+from histovote.runtime.threads import parallel_map
 
 _STEP = 16
 
@@ -34,8 +34,8 @@ def tile_properties(batches: Iterable[Pixels], ids: Keys | None = None, progress
 
     def each() -> Iterator[Pixels]:
         for batch in batches:
-            colours.extend(spread(colour_features, np.split(batch, range(_STEP, len(batch), _STEP))))
-            own_ids.extend(spread(image_id, batch) if ids is None else ())
+            colours.extend(parallel_map(colour_features, np.split(batch, range(_STEP, len(batch), _STEP))))
+            own_ids.extend(parallel_map(image_id, batch) if ids is None else ())
             yield batch
             progress(len(batch))
 

@@ -19,7 +19,7 @@ from histovote.progress import Advance
 from histovote.registry.encoder import StoredEncoder
 from histovote.runtime.engine import Engine, load_engine, on_device
 from histovote.runtime.graph_file import GraphFile
-from histovote.runtime.threads import spread
+from histovote.runtime.threads import parallel_map
 
 MIN_INPUT_SIZE, MAX_INPUT_SIZE = 128, 256
 
@@ -83,7 +83,7 @@ class CachedEmbedder:
 
     def _compute(self, tiles: Pixels) -> Floats:
         size, stained = self.input_size, normalise(tiles, self._stain)
-        resized = np.stack(spread(lambda tile: resize(tile, size, size), stained))
+        resized = np.stack(parallel_map(lambda tile: resize(tile, size, size), stained))
         vectors = self._engine.run(resized, None, [self.output])[0][self.output]
         if not np.isfinite(vectors).all():
             raise ModelError("bad_encoder", f"The encoder {self.encoder.name} gives values that are not finite.")

@@ -11,7 +11,7 @@ import numpy as np
 from histovote.arrays import Floats, Pixels
 from histovote.errors import ModelError
 from histovote.files import writing
-from histovote.runtime.threads import spread
+from histovote.runtime.threads import parallel_map
 
 CACHE_FOLDER = ".embeddings"
 
@@ -32,7 +32,7 @@ class EmbeddingCache:
 
     def get(self, tiles: Pixels, compute: Callable[[Pixels], Floats]) -> Floats:
         """These tiles' embeddings. Those that are not stored yet are computed and stored."""
-        keys = spread(lambda tile: hashlib.sha256(np.ascontiguousarray(tile).data).digest(), tiles)
+        keys = parallel_map(lambda tile: hashlib.sha256(np.ascontiguousarray(tile).data).digest(), tiles)
         with self._database() as database:
             query = f"SELECT tile, vector FROM embeddings WHERE tile IN ({','.join('?' * len(keys))})"
             found: dict[bytes, bytes] = dict(database.execute(query, keys))

@@ -34,7 +34,7 @@ from histovote.model.scores import Scores
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
 from histovote.registry.encoder import StoredEncoder
-from histovote.runtime.threads import spread
+from histovote.runtime.threads import parallel_map
 from histovote.training.dataset import READING_COSTS, Dataset, fit_stain, store_dataset
 from histovote.training.work_folder import work_folder
 from histovote.training.workflow import Assembled, Trained, TrainRequest, draft_card, run_request
@@ -125,7 +125,7 @@ class _Trainer:
             stain=self.stain,
             device=device,
         )
-        self.embedders = spread(self.open, encoders)
+        self.embedders = parallel_map(self.open, encoders)
         self.embeddings = [
             embedder.store(dataset.tiles, views, work / f"embeddings-{number}.npy", advance)
             for number, embedder in enumerate(self.embedders)
@@ -149,7 +149,7 @@ class _Trainer:
             steps.insert(0, partial(self._fit_rejection, rows, own, recipe.seed))
         elif run == 1:
             self.progress.step(_FITTING, self.request.runs - 1, "runs")
-        heads: list[LinearHead] = spread(operator.call, steps)[-len(own) :]
+        heads: list[LinearHead] = parallel_map(operator.call, steps)[-len(own) :]
         self.progress.advance(bool(run))
         weights = fit_weights(self._scores(heads, rows, folds.of_tile).members, labels, folds)
         heads = [head.times(factors) for head, factors in zip(heads, weights.T, strict=True)]

@@ -8,7 +8,7 @@ import numpy as np
 
 from histovote.arrays import Pixels
 from histovote.data.tile_store import AnyArray
-from histovote.runtime.threads import spread
+from histovote.runtime.threads import parallel_map
 
 MAX_VIEWS = 8
 
@@ -41,5 +41,7 @@ def in_views(tiles: AnyArray, views: int, batch_size: int = 64, *, recolour: boo
         yield (
             batch
             if views == 1
-            else np.stack(spread(lambda pair: make_view(pair[0], pair[1], recolour), product(batch, range(views))))
+            else np.stack(
+                parallel_map(lambda pair: make_view(pair[0], pair[1], recolour), product(batch, range(views)))
+            )
         )

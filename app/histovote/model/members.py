@@ -12,7 +12,7 @@ from histovote.names import Device, Precision
 from histovote.runtime.cpu import CpuGraph, Outputs
 from histovote.runtime.engine import Engine, load_engine, shared_engine
 from histovote.runtime.graph_file import GraphFile
-from histovote.runtime.threads import spread
+from histovote.runtime.threads import parallel_map
 
 FAST_PRECISION: dict[Device, Precision] = {"cpu": "int8", "cuda": "float16"}
 
@@ -96,7 +96,7 @@ class Members:
 
         return {
             number: {name: values[: len(tiles)] for name, values in answer.items()}
-            for part in spread(run_encoder, reversed(heads))
+            for part in parallel_map(run_encoder, reversed(heads))
             for number, answer in part.items()
         }
 

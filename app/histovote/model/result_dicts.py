@@ -82,7 +82,7 @@ class ResultBuilder:
 
 
 def with_failures(outcome: Finished[list[ResultDict]]) -> list[ResultDict]:
-    """A result for every image of a job, in order."""
+    """A result for every image of a submission, in order."""
     if not outcome.errors:
         return outcome.rows or []
     failures = [failed(number, *failure).model_dump() for number, failure in outcome.errors.items()]

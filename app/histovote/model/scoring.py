@@ -21,7 +21,7 @@ from histovote.model.trust import Cascade, Rejection
 from histovote.runtime.cpu import Outputs
 from histovote.runtime.engine import Engine
 from histovote.runtime.tables import join, take
-from histovote.runtime.threads import spread
+from histovote.runtime.threads import parallel_map
 
 ClassMaps = dict[int, Floats]
 """`[N,h,w,C]` for each member that has them, by its place in the card."""
@@ -94,7 +94,7 @@ class Scorer:
             partial(engine.run, normalised, members, outputs),
             partial(image_stats, tiles, self._blank_only),
         ]
-        found, stats = spread(operator.call, steps)
+        found, stats = parallel_map(operator.call, steps)
         return found, stats
 
     def _score_in_turn(self, engine: Engine, tiles: Pixels, cascade: Cascade) -> Scores:

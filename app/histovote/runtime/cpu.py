@@ -16,7 +16,7 @@ from histovote.arrays import Floats, Pixels
 from histovote.names import Device
 from histovote.runtime.graph_file import GraphFile, session_options
 from histovote.runtime.tables import join, take
-from histovote.runtime.threads import cpu_budget, spread
+from histovote.runtime.threads import cpu_budget, parallel_map
 
 Outputs = dict[str, Floats]
 
@@ -77,7 +77,7 @@ def run_graphs(graphs: Sequence[CpuGraph], tiles: Pixels, outputs: Sequence[str]
     size = max(1, min(CHUNK_PIXELS // (batch.shape[1] * batch.shape[2]), len(batch) // cpu_budget()))
     starts = range(0, len(batch), size)
     tasks = [(graph, batch[start : start + size]) for graph in reversed(graphs) for start in starts]
-    chunks = spread(lambda task: task[0].run_chunk(task[1], outputs), tasks)
+    chunks = parallel_map(lambda task: task[0].run_chunk(task[1], outputs), tasks)
     return [join(chunks[first : first + len(starts)]) for first in reversed(range(0, len(chunks), len(starts)))]
 
 

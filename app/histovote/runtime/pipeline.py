@@ -25,8 +25,8 @@ from histovote.imaging.picture import Header
 from histovote.imaging.windows import Windows
 from histovote.runtime.large_images import SMALL_PIXELS, LargeImages
 from histovote.runtime.tables import Table, join, take
-from histovote.runtime.threads import cpu_budget, in_pool, pool, spread
-from histovote.runtime.work import Finished, Job, PreparedImage, Queue, Stage, TileRange, TileSource
+from histovote.runtime.threads import cpu_budget, in_pool, parallel_map, pool
+from histovote.runtime.work import Finished, PreparedImage, Queue, Stage, Submission, TileRange, TileSource
 
 _GPU_THREADS = 3
 """One batch on the GPU, one being decoded and one being finished. More would only make batches smaller."""
@@ -40,9 +40,9 @@ _READ_TILES = 8
 
 @dataclass(eq=False, slots=True)
 class _Run:
-    """A job's progress. It changes only under the pipeline's lock."""
+    """A submission's progress. It changes only under the pipeline's lock."""
 
-    job: Job[Any]
+    submission: Submission[Any]
     future: Future[Finished[Any]] | None
     unfinished: int
     running: int = 0
@@ -81,31 +81,31 @@ class Pipeline:
         self._threads = self._waiting = self._running = 0
         self._large: LargeImages[_Image] = LargeImages()
 
-    def submit(self, job: Job[Table]) -> Future[Finished[Table]]:
-        """Start a job. Its future ends only once no thread is working on it, even after an error or `cancel`."""
+    def submit(self, submission: Submission[Table]) -> Future[Finished[Table]]:
+        """Start a submission. Its future ends only once no thread is working on it, even after an error or `cancel`."""
         future: Future[Finished[Table]] = Future()
         future.set_running_or_notify_cancel()
-        run = _Run(job, future, len(job.inputs))
+        run = _Run(submission, future, len(submission.inputs))
         tasks = []
-        for number, (name, source) in enumerate(job.inputs, job.first):
+        for number, (name, source) in enumerate(submission.inputs, submission.first):
             tiles = source if isinstance(source, TileRange) else None
             tasks.append(_Task(_Image(run, number, name, source, tiles), 0, len(tiles) if tiles else 1))
         with self._lock:
             self._runs[future] = run
-            self._enqueue(job.queue, tasks)
+            self._enqueue(submission.queue, tasks)
         if not tasks:
             self._settle([run])
         return future
 
     def cancel(self, future: Future[Any]) -> None:
-        """Drop the work of a job that has not begun."""
+        """Drop the work of a submission that has not begun."""
         with self._lock:
             if run := self._runs.get(future):
-                self._stop(run, InterruptedError("The job was cancelled."))
+                self._stop(run, InterruptedError("The submission was cancelled."))
         self._settle([run] if run else [])
 
     def wait(self, future: Future[Finished[Table]]) -> Finished[Table]:
-        """A job's outcome. A thread of the pool runs batches meanwhile, since it may be the only one."""
+        """A submission's outcome. A thread of the pool runs batches meanwhile, since it may be the only one."""
         while in_pool() and not future.done():
             if not self._run_batch():
                 time.sleep(0.001)
@@ -168,7 +168,7 @@ class Pipeline:
                     task = _Task(image, start, start + count)
                 tasks.append(task)
                 image.run.running += 1
-                image.run.job.started = image.run.job.started or now
+                image.run.submission.started = image.run.submission.started or now
                 share, room = share - count, room - count
             if queue.tasks:
                 queues.append(queue)
@@ -187,8 +187,8 @@ class Pipeline:
         return math.ceil(total / (threads * math.ceil(total / (threads * limit))))
 
     def _compute(self, tasks: list[_Task], size: int) -> None:
-        queue, began = tasks[0].image.run.job.queue, time.perf_counter()
-        read = [each for each in zip(tasks, spread(self._read, tasks), strict=True) if each[1] is not None]
+        queue, began = tasks[0].image.run.submission.queue, time.perf_counter()
+        read = [each for each in zip(tasks, parallel_map(self._read, tasks), strict=True) if each[1] is not None]
         if not read:
             return
         batch = np.concatenate([tiles for _, tiles in read if tiles is not None])
@@ -203,8 +203,8 @@ class Pipeline:
         """A task's tiles. None for an image that failed, or that is too large to decode here."""
         image, start, stop = task
         try:
-            if image.run.job.abandoned:
-                raise InterruptedError("The job was abandoned.")
+            if image.run.submission.abandoned:
+                raise InterruptedError("The submission was abandoned.")
             if image.tiles is None:
                 if isinstance(image.source, InputError):
                     raise image.source
@@ -216,7 +216,7 @@ class Pipeline:
                 if count <= _FEW_WINDOWS:
                     stop = count
                 else:
-                    # Before its job's other images, so that few are held decoded at any one time.
+                    # Before its submission's other images, so that few are held decoded at any one time.
                     self._add_windows(image, _Task(image, 1, count), first=True)
             return None if image.run.stopped else cast(TileSource, image.tiles).tiles(start, stop)
         except Exception as error:
@@ -225,7 +225,7 @@ class Pipeline:
 
     def _decode(self, image: _Image) -> Windows:
         header: Header = image.source
-        image.source, prepare = None, image.run.job.prepare
+        image.source, prepare = None, image.run.submission.prepare
         assert prepare
         image.tiles = windows = prepare(image.number, header)
         return windows
@@ -233,15 +233,15 @@ class Pipeline:
     def _add_windows(self, image: _Image, task: _Task, *, first: bool) -> None:
         with self._lock:
             if not image.run.stopped:
-                self._enqueue(image.run.job.queue, [task], first=first)
+                self._enqueue(image.run.submission.queue, [task], first=first)
 
     def _defer(self, image: _Image) -> None:
-        job, pixels = image.run.job, image.source.pixel_count
-        if job.on_large:
-            job.on_large(pixels)
+        submission, pixels = image.run.submission, image.source.pixel_count
+        if submission.on_large:
+            submission.on_large(pixels)
         with self._lock:
             if not image.run.stopped:
-                self._large.add(job.queue, image, pixels)
+                self._large.add(submission.queue, image, pixels)
                 self._start_decoding()
 
     def _start_decoding(self) -> None:
@@ -259,13 +259,13 @@ class Pipeline:
         self._settle([image.run])
 
     def _finish(self, counts: list[tuple[_Task, int]], rows: Any) -> None:
-        """Hand the images whose last window was in this batch to their jobs' `finish`."""
+        """Hand the images whose last window was in this batch to their submissions' `finish`."""
         whole: dict[object, tuple[list[_Image], list[int]]] = {}
         place = 0
         for (image, start, _), count in counts:
             places = range(place, place := place + count)
             if count == len(image.tiles or ()):
-                images, chosen = whole.setdefault(image.run.job.finish, ([], []))
+                images, chosen = whole.setdefault(image.run.submission.finish, ([], []))
                 images.append(image)
                 chosen.extend(places)
                 continue
@@ -282,8 +282,8 @@ class Pipeline:
     def _answer(self, images: list[_Image], rows: Any) -> None:
         prepared = [PreparedImage(image.number, image.name, cast(Windows, image.tiles)) for image in images]
         try:
-            answers, place = images[0].run.job.finish(prepared, rows), 0
-        except Exception as error:  # The batch's other jobs go on.
+            answers, place = images[0].run.submission.finish(prepared, rows), 0
+        except Exception as error:  # The batch's other submissions go on.
             for image in images:
                 self._fail(image, error)
             return
@@ -312,7 +312,7 @@ class Pipeline:
     def _stop(self, run: _Run, error: BaseException) -> None:
         if run.stopped or run.future is None:
             return
-        run.stopped, run.error, queue = True, error, run.job.queue
+        run.stopped, run.error, queue = True, error, run.submission.queue
         if dropped := sum(stop - start for image, start, stop in queue.tasks if image.run is run):
             self._waiting -= dropped
             queue.tasks = deque(task for task in queue.tasks if task.image.run is not run)

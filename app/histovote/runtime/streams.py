@@ -19,13 +19,13 @@ from histovote.imaging.picture import Header, Picture
 from histovote.runtime.pipeline import pipeline
 from histovote.runtime.tables import Table
 from histovote.runtime.threads import cpu_budget
-from histovote.runtime.work import Finish, Finished, Input, Job, Prepare, Queue, Stage, TileRange
+from histovote.runtime.work import Finish, Finished, Input, Prepare, Queue, Stage, Submission, TileRange
 
-JOB_TILES = 256
-JOB_BYTES = 16 * 2**20
-"""A job ends once its files or arrays pass this, so large images are held, and answered, a few at a time."""
+SUBMISSION_TILES = 256
+SUBMISSION_BYTES = 16 * 2**20
+"""A submission ends once its files or arrays pass this, so large images are held, and answered, a few at a time."""
 
-JOBS_AHEAD = 3
+SUBMISSIONS_AHEAD = 3
 
 
 def stream_images(
@@ -33,20 +33,20 @@ def stream_images(
 ) -> Generator[Finished[Table], None, None]:
     """The outcome of every image, some at a time. Images are numbered from 0."""
 
-    def jobs() -> Iterator[Job[Table]]:
+    def submissions() -> Iterator[Submission[Table]]:
         queue, first, held = Queue(stage), 0, 0
         inputs: list[Input] = []
         for source in _each(sources):
             kept = _own_copy(source, reused=isinstance(sources, Iterator))
             inputs.append((source_name(source), kept))
-            if (held := held + _size(kept)) >= JOB_BYTES or len(inputs) >= _job_size(stage):
-                yield Job(queue, inputs, prepare, finish, first)
+            if (held := held + _size(kept)) >= SUBMISSION_BYTES or len(inputs) >= _submission_size(stage):
+                yield Submission(queue, inputs, prepare, finish, first)
                 first, inputs, held = first + len(inputs), [], 0
         if inputs:
-            yield Job(queue, inputs, prepare, finish, first)
+            yield Submission(queue, inputs, prepare, finish, first)
 
     # Closing doesn't wait, since the garbage collector may close a dropped stream on a thread that is working on it.
-    return _run_in_order(jobs(), wait_on_close=False)
+    return _run_in_order(submissions(), wait_on_close=False)
 
 
 def stream_tiles(
@@ -57,14 +57,14 @@ def stream_tiles(
     Close the generator before what `read` reads: that waits for the threads that are using it.
     """
 
-    def jobs() -> Iterator[Job[list[Any]]]:
+    def submissions() -> Iterator[Submission[list[Any]]]:
         queue, first = Queue(stage, background), 0
         while first < count:
-            tiles = TileRange(read, first, min(count - first, _job_size(stage)))
-            yield Job(queue, [(None, tiles)], None, lambda _, rows: [rows])
+            tiles = TileRange(read, first, min(count - first, _submission_size(stage)))
+            yield Submission(queue, [(None, tiles)], None, lambda _, rows: [rows])
             first += len(tiles)
 
-    with closing(_run_in_order(jobs(), wait_on_close=True)) as outcomes:
+    with closing(_run_in_order(submissions(), wait_on_close=True)) as outcomes:
         for outcome in outcomes:
             yield outcome.rows[0]
 
@@ -76,26 +76,31 @@ def source_name(source: Source) -> str | None:
     return os.fsencode(source).decode(errors="backslashreplace")
 
 
-def _run_in_order(jobs: Iterator[Job[Table]], *, wait_on_close: bool) -> Generator[Finished[Table], None, None]:
-    ahead: deque[tuple[Job[Table], Future[Finished[Table]]]] = deque()
+def _run_in_order(
+    submissions: Iterator[Submission[Table]], *, wait_on_close: bool
+) -> Generator[Finished[Table], None, None]:
+    ahead: deque[tuple[Submission[Table], Future[Finished[Table]]]] = deque()
     try:
         while True:
-            ahead.extend((job, pipeline().submit(job)) for job in islice(jobs, JOBS_AHEAD - len(ahead)))
+            ahead.extend(
+                (submission, pipeline().submit(submission))
+                for submission in islice(submissions, SUBMISSIONS_AHEAD - len(ahead))
+            )
             if not ahead:
                 return
             yield pipeline().wait(ahead[0][1])
             ahead.popleft()
     finally:
-        for job, _ in ahead:
-            job.abandoned = True
+        for submission, _ in ahead:
+            submission.abandoned = True
         for _, future in ahead if wait_on_close else ():
             with suppress(Exception):
                 pipeline().wait(future)
 
 
-def _job_size(stage: Stage) -> int:
+def _submission_size(stage: Stage) -> int:
     """A few batches for each core, so that answers come steadily from slow networks too."""
-    return min(JOB_TILES, 4 * cpu_budget() * stage.sizer.limit())
+    return min(SUBMISSION_TILES, 4 * cpu_budget() * stage.sizer.limit())
 
 
 def _each(sources: Source | Iterable[Source]) -> Iterable[Source]:

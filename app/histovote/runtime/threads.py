@@ -75,7 +75,7 @@ def in_pool() -> bool:
 
 
 class Pool(ThreadPoolExecutor):
-    """Runs tasks, and lends its idle threads to `spread`."""
+    """Runs tasks, and lends its idle threads to `parallel_map`."""
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads, thread_name_prefix="histovote", initializer=_join_pool)
@@ -98,13 +98,13 @@ class Pool(ThreadPoolExecutor):
 
 @cache
 def pool() -> Pool:
-    """The shared pool. A task on it may call `spread`, but must not wait for another task's future."""
+    """The shared pool. A task on it may call `parallel_map`, but must not wait for another task's future."""
     if os.environ.get("HISTOVOTE_THREADS"):  # Otherwise a program that imports histovote keeps its own settings.
         limit_library_threads()
     return Pool(cpu_budget())
 
 
-def spread(function: Callable[[Item], Answer], items: Iterable[Item]) -> list[Answer]:
+def parallel_map(function: Callable[[Item], Answer], items: Iterable[Item]) -> list[Answer]:
     """Apply `function` to every item, in parallel, and keep the order. The first error stops the rest.
 
     The caller works too, and waits only for work that has started. So calls may nest, and a busy pool delays no one.
@@ -118,7 +118,7 @@ def spread(function: Callable[[Item], Answer], items: Iterable[Item]) -> list[An
 
     def work(helping: bool) -> None:
         while waiting and not errors:
-            # Two threads on two jobs do more than two on one, where the first to finish must wait for the other.
+            # Two threads on two calls do more than two on one, where the first to finish must wait for the other.
             if helping and pool().wanted:
                 helpers.append(pool().lend(partial(work, True)))  # noqa: F821 - deleted only after every helper
                 return

@@ -87,7 +87,7 @@ Input = tuple[str | None, Source | TileRange | InputError]
 """An image after its name. An error stands for an image that is already known to be unusable."""
 
 Prepare = Callable[[int, Header], Windows]
-"""Decodes the image of this number, and lays its windows. An InputError fails the image, and others its job."""
+"""Decodes the image of this number, and lays its windows. An InputError fails the image, and others its submission."""
 
 Finish = Callable[[list[PreparedImage], Any], Table]
 """From images and their windows' rows to a table with one row an image. Jobs with equal ones share a call."""
@@ -95,7 +95,7 @@ Finish = Callable[[list[PreparedImage], Any], Table]
 
 @dataclass(eq=False)
 class Queue:
-    """One caller's waiting work. Its jobs run in order, and queues take turns."""
+    """One caller's waiting work. Its submissions run in order, and queues take turns."""
 
     stage: Stage
     background: bool = False
@@ -105,7 +105,7 @@ class Queue:
 
 
 @dataclass(eq=False)
-class Job(Generic[Table]):
+class Submission(Generic[Table]):
     """Some images on their way through the pipeline."""
 
     queue: Queue
@@ -115,16 +115,16 @@ class Job(Generic[Table]):
     first: int = 0
     """The number of the first image."""
     on_large: Callable[[int], None] | None = None
-    """Told the pixels of each large image before it is decoded. It may raise, which fails the job."""
+    """Told the pixels of each large image before it is decoded. It may raise, which fails the submission."""
     started: float | None = None
     """When its first batch began, by `time.perf_counter`."""
     abandoned: bool = False
-    """Set it to stop the job at its next batch. Unlike `cancel` it takes no lock, so a finaliser may do it."""
+    """Set it to stop the submission at its next batch. Unlike `cancel` it takes no lock, so a finaliser may do it."""
 
 
 @dataclass(frozen=True)
 class Finished(Generic[Table]):
-    """A job's outcome."""
+    """A submission's outcome."""
 
     numbers: list[int]
     """The images that were answered, in order."""
@@ -134,7 +134,7 @@ class Finished(Generic[Table]):
     """The others, by number, each after its name."""
 
     def only(self: "Finished[list[Row]]") -> Row:
-        """The answer for a job of one image. Raises its InputError."""
+        """The answer for a submission of one image. Raises its InputError."""
         for _, error in self.errors.values():
             raise InputError(error.code, error.message)
         return self.rows[0]

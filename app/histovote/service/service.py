@@ -15,7 +15,7 @@ from histovote.model.model import Model
 from histovote.model.result_dicts import ResultDict, with_failures
 from histovote.runtime.pipeline import pipeline
 from histovote.runtime.tables import Table
-from histovote.runtime.work import Finish, Finished, Input, Job, Prepare, Queue
+from histovote.runtime.work import Finish, Finished, Input, Prepare, Queue, Submission
 from histovote.service.admission import Admission, Reservation
 from histovote.service.errors import HttpError
 from histovote.service.middleware import add_log_fields
@@ -93,8 +93,9 @@ class Service:
                 reservation.add_windows(len(windows) - 1)
             return windows
 
-        job, queued = Job(queue, images, charged, finish, on_large=reservation.expect_pixels), time.perf_counter()
-        future, ended, loop = pipeline().submit(job), asyncio.Event(), asyncio.get_running_loop()
+        submission = Submission(queue, images, charged, finish, on_large=reservation.expect_pixels)
+        queued = time.perf_counter()
+        future, ended, loop = pipeline().submit(submission), asyncio.Event(), asyncio.get_running_loop()
         future.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
         try:
             await ended.wait()
@@ -103,8 +104,8 @@ class Service:
             # The request must hold the model, and its place in the queue, until no thread is using them.
             await ended.wait()
             raise
-        if job.started:
-            self.metrics.queue_seconds.observe(job.started - queued)
+        if submission.started:
+            self.metrics.queue_seconds.observe(submission.started - queued)
         if (error := future.exception()) is None:
             return future.result()
         if isinstance(error, HttpError):

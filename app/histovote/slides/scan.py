@@ -18,7 +18,7 @@ from histovote.model.model import Model
 from histovote.model.results import Identity
 from histovote.names import Device, FusionRule
 from histovote.progress import Advance, Progress
-from histovote.runtime.threads import spread
+from histovote.runtime.threads import parallel_map
 from histovote.slides.annotations import Regions, read_regions
 from histovote.slides.errors import reading
 from histovote.slides.fading import restore_contrast
@@ -122,7 +122,7 @@ def write_results(
             lambda: write_tiles_geojson(shapes, classes, tiling.boxes, answers),
             lambda: write_tiles_csv(table, classes, tiling.boxes + np.array([*slide.origin, 0, 0]), answers),
         ]
-        spread(lambda write: write(), writers)
+        parallel_map(lambda write: write(), writers)
         summary = Summary(
             **dict(whole),
             annotations=dict(zip(regions.named if regions else (), named, strict=True)),

@@ -10,7 +10,7 @@ from histovote.arrays import Flags, Indices, Pixels
 from histovote.calibration.ood.altered_tissue import faded, rescaled, rescanned, restained
 from histovote.calibration.ood.synthetic_outliers import OUTLIERS
 from histovote.data.tile_store import AnyArray
-from histovote.runtime.threads import spread
+from histovote.runtime.threads import parallel_map
 
 SCALES = ((0.85, 1.2), (0.4, 0.6), (1.75, 2.4), (3.0, 4.5))
 """Ranges of mpp, as multiples of the model's. For a 20x model they are 20x, 40x, 10x and 5x."""
@@ -60,7 +60,7 @@ class ProbeTiles:
 
     def batches(self) -> Iterator[Pixels]:
         rows = range(len(self.sources))
-        return (np.stack(spread(self._make, rows[start : start + _BATCH])) for start in rows[::_BATCH])
+        return (np.stack(parallel_map(self._make, rows[start : start + _BATCH])) for start in rows[::_BATCH])
 
     def _make(self, row: int) -> Pixels:
         tile: Pixels = self.tiles[self.sources[row : row + 1]][0]

@@ -19,7 +19,7 @@ from histovote.data.duplicates import descriptor
 from histovote.data.grouping import components
 from histovote.data.tile_store import AnyArray, DiskArray, in_batches
 from histovote.files import writing
-from histovote.runtime.threads import spread
+from histovote.runtime.threads import parallel_map
 
 Keys = NDArray[np.uint64]
 
@@ -55,7 +55,7 @@ def link_copies(batches: Iterable[Pixels]) -> tuple[Keys, Indices]:
     def thumbnails() -> Iterator[Pixels]:
         for batch in batches:
             keys.append(exact_keys(batch))
-            yield from spread(descriptor.thumbnails, _chunks(batch, _STEP // 2))
+            yield from parallel_map(descriptor.thumbnails, _chunks(batch, _STEP // 2))
 
     with writing(Path("the temporary folder")):  # On a full disk, even asking for its path fails.
         scratch = tempfile.TemporaryDirectory(prefix="histovote-")
@@ -67,7 +67,7 @@ def link_copies(batches: Iterable[Pixels]) -> tuple[Keys, Indices]:
 
 def exact_keys(tiles: Pixels) -> Keys:
     """A hash of each tile that flips and quarter turns don't change."""
-    return np.array(spread(_exact_key, np.ascontiguousarray(tiles)), np.uint64)
+    return np.array(parallel_map(_exact_key, np.ascontiguousarray(tiles)), np.uint64)
 
 
 def _exact_key(tile: Pixels) -> int:
@@ -93,7 +93,7 @@ def _merge(small: DiskArray) -> Indices:
         tried = np.unique(best[trying] // 2)
         # Batches of like stretches are sampled together.
         batches = _chunks(pairs[tried[np.lexsort(pairs[tried, 2:4].T)]], _STEP)
-        links = sets[np.concatenate(spread(lambda batch: _confirm(small, batch), batches))[:, :2]]
+        links = sets[np.concatenate(parallel_map(lambda batch: _confirm(small, batch), batches))[:, :2]]
         merged = components(links[:, 0], links[:, 1], len(misses))
         misses = np.where(np.bincount(merged) > 1, 0, np.bincount(merged, misses))
         sets, pairs = merged[sets], np.delete(pairs, tried, axis=0)
@@ -109,7 +109,7 @@ def _propose(small: DiskArray) -> Indices:
         views = [descriptor.describe(descriptor.sample(batch, stretch), zooms) for stretch, zooms in _ZOOMS.items()]
         vectors[rows] = np.rint(np.concatenate(views, axis=1) * 127)
 
-    spread(describe, _chunks(np.arange(len(small)), _STEP))
+    parallel_map(describe, _chunks(np.arange(len(small)), _STEP))
     flat = vectors.reshape(-1, descriptor.DESCRIPTION)
     points = np.flatnonzero(flat.any(axis=1))
 
@@ -117,7 +117,7 @@ def _propose(small: DiskArray) -> Indices:
         leaves = _leaves(flat, points, np.random.default_rng(tree))
         return _best_of_each(np.concatenate([_nearest(flat, leaf) for leaf in leaves]))
 
-    found = np.concatenate(spread(search, range(_TREES if len(points) > _LEAF else 1)))
+    found = np.concatenate(parallel_map(search, range(_TREES if len(points) > _LEAF else 1)))
     tiles, views = np.divmod(_best_of_each(found)[:, :2], len(_VIEWS))
     stretches, zooms = np.moveaxis(_VIEWS[views], 2, 0)
     return np.column_stack([tiles, stretches, zooms[:, 0] - zooms[:, 1]])

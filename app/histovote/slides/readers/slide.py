@@ -9,7 +9,7 @@ import numpy as np
 from histovote.arrays import Pixels
 from histovote.imaging.resample import resize
 from histovote.imaging.windows import SAME_SCALE, field_side
-from histovote.runtime.threads import spread
+from histovote.runtime.threads import parallel_map
 from histovote.slides.errors import reading
 from histovote.slides.readers.pyramid import Box, Level
 
@@ -95,7 +95,7 @@ class Slide:
             block = _read(level, lefts[col], tops[row], right - lefts[col], bottom - tops[row])
             part[:] = resample(block, len(part), part.shape[1])
 
-        spread(fill, [(row, col) for row in range(0, rows, tall) for col in range(0, cols, wide)])
+        parallel_map(fill, [(row, col) for row in range(0, rows, tall) for col in range(0, cols, wide)])
         return pixels
 
 

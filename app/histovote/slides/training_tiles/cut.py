@@ -13,7 +13,7 @@ from PIL import Image
 from histovote.errors import InputError, UsageError
 from histovote.imaging.resample import check_mpp
 from histovote.imaging.resolution import INCH
-from histovote.runtime.threads import spread
+from histovote.runtime.threads import parallel_map
 from histovote.slides.annotations import annotation_files, check_on_slide, read_annotations
 from histovote.slides.outputs.folder import drafting
 from histovote.slides.readers.find import Scene, StrPath, find_scenes, find_slides
@@ -153,4 +153,4 @@ def _save(slide: Slide, tiles: dict[Path, Tile], tile_size: int, tile_mpp: float
         pixels = slide.tile(tiles[file].x, tiles[file].y, tile_size, tile_mpp)
         Image.fromarray(pixels).save(file, compress_level=1, dpi=(INCH / tile_mpp,) * 2)
 
-    spread(save, sorted(tiles, key=lambda file: (tiles[file].y, tiles[file].x)))
+    parallel_map(save, sorted(tiles, key=lambda file: (tiles[file].y, tiles[file].x)))

@@ -17,7 +17,7 @@ from histovote.model.ood.image_stats import image_stats
 from histovote.model.results import Identity
 from histovote.names import Device, DeviceChoice
 from histovote.runtime.streams import stream_tiles
-from histovote.runtime.threads import spread
+from histovote.runtime.threads import parallel_map
 from histovote.runtime.work import BatchSizer, Stage
 from histovote.service.jobs.slides.records import Layout, SlideJob
 from histovote.service.jobs.slides.row_file import Rows, as_rows
@@ -82,7 +82,7 @@ class Scan:
 
         starts = range(self._done(), 0 if self._cascade else len(self._files.embeddings), _REDRAW_ROWS)
         for first in range(0, len(starts), _REDRAW_PARTS):
-            answers = np.concatenate(spread(rescore, starts[first : first + _REDRAW_PARTS]))
+            answers = np.concatenate(parallel_map(rescore, starts[first : first + _REDRAW_PARTS]))
             with self._jobs.writing(self._job):
                 self._files.answers.write(starts[first], answers)
 
