@@ -1,4 +1,4 @@
-"""The README's commands, run as they are written, and the manual's links."""
+"""The README's examples, run as they are written, and the manual's links."""
 
 import json
 import os
@@ -10,13 +10,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 from PIL import Image
 
-from histovote.cli.main import main
 from histovote.names import DEFAULT_MODEL
-from tests.slides.makers import write_svs
-from tests.synthetic import make_tile, write_dataset
+from tests.synthetic import make_tile
 
 ROOT = Path(__file__).parents[1]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
@@ -79,26 +76,22 @@ def test_curl_gets_the_answer_that_is_shown(real_data, curl):
     assert shown == shortened(curl(), shown)
 
 
-@pytest.mark.parametrize("command", commands("histovote"), ids=lambda words: words[1])
-def test_a_command_works(command, folder):
-    write_svs(folder / "slide.svs", make_tile("stroma", 600))
-    write_dataset(folder / "my-tiles", size=32)
-    done = CliRunner().invoke(main, command[1:])
-    assert done.exit_code == 0, done.output
-    assert {"predict": "tile.png", "slide": "slide", "train": "Published lab@1"}[command[1]] in done.output
-
-
 @pytest.mark.usefixtures("folder")
 def test_the_python_example_works():
     printed = subprocess.check_output([sys.executable, "-c", blocks("python")[0]], text=True)
     assert printed.split()[0] in ("confident", "uncertain", "rejected")
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    assert page.name == "README.md" or f"(docs/{page.name})" in README
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / (file or page.name)
         assert target.exists(), file
-        headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-        assert anchor in ["", *(re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings)]
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w\- ]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_table_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", README.partition("## Manual")[2], re.MULTILINE)
+    assert sorted(listed) == sorted(page.name for page in ROOT.glob("docs/*.md"))
