@@ -1,5 +1,6 @@
 import os
 import socket
+import sys
 import time
 
 import psutil
@@ -122,3 +123,9 @@ def test_an_absent_scheduler_is_named(tmp_path, slides, model):
         address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"
         with pytest.raises(HistovoteError, match=f"Can't reach a Dask scheduler at {address}"):
             scan_slides(slides, tmp_path / "out", model=model, scheduler=address)
+
+
+def test_without_dask_the_message_says_how_to_install_the_extra(tmp_path, slides, model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(UsageError, match=r'pip install "\.\[cluster\]" in a clone'):
+        scan_slides(slides, tmp_path / "out", model=model, scheduler="not used")

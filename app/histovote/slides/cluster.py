@@ -122,7 +122,11 @@ def _connect(scheduler: "str | Cluster") -> Any:
     try:
         import distributed
     except ImportError as error:
-        raise UsageError("no_dask", "--scheduler needs Dask: pip install 'histovote[cluster]'") from error
+        raise UsageError(
+            "no_dask",
+            '--scheduler needs the `cluster` extra: pip install ".[cluster]" in a clone, or "FILE.whl[cluster]" for a '
+            "wheel.",
+        ) from error
     address = scheduler if isinstance(scheduler, str) else scheduler.scheduler_address
     try:
         distributed.comm.addressing.get_address_host_port(address)

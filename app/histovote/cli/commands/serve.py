@@ -64,7 +64,7 @@ def _host_names(context: click.Context, parameter: click.Parameter, values: tupl
 @_setting(
     "api_key",
     str,
-    "Require this key, except for probes and pages. Prefer the variable: other users can see a command line.",
+    "Require this key, except for health checks and pages. Prefer the variable: others can see a command line.",
     callback=_matching(r"[!-~]+", "use one or more ASCII letters, digits and signs, with no spaces"),
 )
 @_setting(
@@ -102,7 +102,9 @@ def _host_names(context: click.Context, parameter: click.Parameter, values: tupl
 @_setting("model_memory_mb", _COUNT, "Memory for loaded models. The least recently used makes room.")
 @_setting("poll_interval", _SECONDS, "Seconds between looks at the registry.", metavar="SECONDS")
 @_setting("shutdown_delay", click.IntRange(min=0), "Seconds to keep serving after SIGTERM, while not ready.")
-@_setting("log_level", click.Choice(["debug", "info", "warning", "error"], case_sensitive=False), "debug adds probes.")
+@_setting(
+    "log_level", click.Choice(["debug", "info", "warning", "error"], case_sensitive=False), "debug adds health checks."
+)
 def serve(**options: Any) -> None:
     """Classify tiles and slides over HTTP, and on a web page.
 
