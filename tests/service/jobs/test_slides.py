@@ -1,3 +1,4 @@
+import errno
 import io
 import re
 import signal
@@ -256,6 +257,22 @@ def test_a_slide_that_keeps_killing_the_service_is_given_up(registry, workspace,
         jobs.claim(jobs.get(id))
         jobs.requeue_running(killed=True)
     assert jobs.get(id).error.code == "killed"
+
+
+def test_a_service_starts_on_a_full_disk_and_goes_on_once_there_is_room(registry, workspace, slide, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    settings = Settings(ref="toy", registry=registry.root, device="cpu", workspace=workspace)
+    with TestClient(create_app(settings), "http://localhost") as client:
+        first, second = (Api(client).scan(slide)["id"] for _ in range(2))
+    jobs = SlideJobs(Workspace.of(settings))
+    jobs.claim(jobs.scan_again(first, jobs.get(first).plan))
+    monkeypatch.setattr("histovote.service.jobs.slides.store.write_record", full)
+    with TestClient(create_app(settings), "http://localhost") as client:
+        Api(client).call("DELETE", f"slides/{second}", 204)
+        monkeypatch.undo()
+        assert Api(client).ended(first)["state"] == "done"
 
 
 def test_jobs_survive_a_kill_and_half_an_upload_does_not(serve, registry, workspace, tmp_path):

@@ -55,11 +55,6 @@ class Runner:
                 self._lock.acquire(timeout=_LOCK_SECONDS)
             except Timeout:
                 raise UsageError("workspace_busy", f"Another service is using {workspace.root}.") from None
-        for id in self._jobs.unreadable():
-            log("slide_failed", logging.WARNING, slide=id, error="damaged_job")
-        self._jobs.requeue_running(killed=True)
-        if (round := self._rounds.latest()) and round.state == "running":
-            self._rounds.update(state="failed", error=INTERRUPTED)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -82,7 +77,17 @@ class Runner:
             thread.join(deadline - time.monotonic())
         self._lock.release()
 
+    def _recover(self) -> None:
+        """Settle the work that was running when the last service ended."""
+        self._jobs.requeue_running(killed=True)
+        if (round := self._rounds.latest()) and round.state == "running":
+            self._rounds.update(state="failed", error=INTERRUPTED)
+
     def _watch(self) -> None:
+        for id in self._jobs.unreadable():
+            log("slide_failed", logging.WARNING, slide=id, error="damaged_job")
+        # On a full disk this waits, while the service answers, so that slides can be deleted to make room.
+        self._record(self._recover)
         seen, checked = None, 0.0
         while not self._stopping.wait(_POLL_SECONDS):
             self._threads = [thread for thread in self._threads if thread.is_alive()]
