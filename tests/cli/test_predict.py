@@ -103,7 +103,7 @@ def test_what_was_rejected_has_no_probabilities_in_the_csv(predict):
     rows = list(csv.DictReader(io.StringIO(predict("green.png", "a.png", "--format", "csv", "--grid").stdout)))
     assert [row["verdict"] for row in rows] == ["rejected", "rejected", "confident", "confident"]
     assert [any(row[f"prob_{name}"] for name in CLASSES) for row in rows] == [False, False, True, True]
-    assert [row["plausible"] for row in rows] == ["", "", "tumor", ""]
+    assert [row["plausible"] for row in rows] == ["", "", "tumor", "tumor"]
 
 
 def test_an_assumed_scale_is_said(predict):

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
 from histovote.arrays import Pixels
@@ -32,6 +32,8 @@ Size = Annotated[int, Field(ge=0, strict=True)]
 class _Parameters(Record):
     """Keys that standard clients add are taken, and not used. Any other is refused: it may be a misspelt mpp."""
 
+    model_config = ConfigDict(strict=True)
+
     content_type: Any = None
     headers: Any = None
 
@@ -51,7 +53,7 @@ class TensorParameters(_Parameters):
 
 class OutputParameters(_Parameters):
     binary_data: bool | None = None
-    classification: Literal[0] = 0
+    classification: Annotated[int, Field(ge=0, le=0)] = 0
     """Triton's classification extension is not offered. Ask for `label`."""
 
 
