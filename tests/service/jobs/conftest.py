@@ -44,6 +44,6 @@ def pause(monkeypatch):
         return score(self, model, tiles)
 
     monkeypatch.setattr(Scan, "_score", held)
-    monkeypatch.setattr("histovote.runtime.streams.JOB_TILES", 4)
+    monkeypatch.setattr("histovote.runtime.streams.SUBMISSION_TILES", 4)
     yield pause
     pause.over.set()
