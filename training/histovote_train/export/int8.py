@@ -9,9 +9,10 @@ from pathlib import Path
 
 import onnx
 from onnxruntime import quantization
+from onnxruntime.quantization.quant_utils import add_pre_process_metadata
 
 from histovote.arrays import Pixels
-from histovote_train.export.draft import Draft
+from histovote_train.export.draft import Draft, attributes
 
 _OPERATORS = ["Conv", "Add", "Relu", "Clip", "MaxPool", "AveragePool", "Concat"]
 _HEAD_STARTS = ("GlobalAveragePool", "ReduceMean", "Transpose", "Reshape", "Flatten")
@@ -37,6 +38,11 @@ def quantise(source: Draft, sample: Pixels) -> Draft:
         if node.op_type == "Conv" or (feature_maps.intersection(node.input) and node.op_type not in _HEAD_STARTS):
             feature_maps.update(node.output)
             inside.append(node.name)
+    # Depthwise convolutions sum in 32 bits on any CPU, and lose the most by rounding, so they keep all 8 bits.
+    grouped = [node.input[1] for node in nodes if node.op_type == "Conv" and attributes(node).get("group", 1) > 1]
+    depthwise = [name for name in grouped if name in source.constants and source.constants[name].shape[1] == 1]
+    full_range = {name: [{"axis": 0, "reduce_range": False}] for name in depthwise}
+    add_pre_process_metadata(model)  # `convert` has optimised it. Without this mark, every export logs two warnings.
     with tempfile.TemporaryDirectory() as folder:
         exact, result = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
         onnx.save(model, exact)
@@ -48,5 +54,6 @@ def quantise(source: Draft, sample: Pixels) -> Draft:
             # Without VNNI, x86 adds pairs of products in 16 bits, which weights of 8 full bits can overflow.
             reduce_range=True,
             activation_type=quantization.QuantType.QUInt8,
+            extra_options={"TensorQuantOverrides": full_range},
         )
         return Draft.read(onnx.load(result))
