@@ -1,10 +1,11 @@
 """The model that ships. Its floors are those that the project promises, and hold on any CPU."""
 
+import csv
+
 import numpy as np
 import pytest
 
 import histovote
-from benchmarks.trust import unexpected
 from histovote.data.duplicates.hashes import were_seen
 from histovote.data.duplicates.search import exact_keys
 from histovote.data.labelled import read_labelled
@@ -57,14 +58,29 @@ def test_awkward_files_give_their_results(bundled, real_data):
     folder = real_data.parent / "awkward"
     if not folder.exists():
         pytest.skip("There are no awkward files beside the data")
-    count, wrong = unexpected(bundled, folder)
-    assert count
-    assert wrong == []
+    with (folder / "expected.csv").open(newline="") as file:
+        expected = {row["file"]: row["expected"] for row in csv.DictReader(file)}
+    results = dict(zip(expected, bundled.predict([folder / name for name in expected]), strict=True))
+
+    def holds(result, kind):
+        label = result.label is not None and result.label == results["reference.png"].label
+        return {
+            "same": result.probabilities == pytest.approx(results["reference.png"].probabilities, abs=1e-3),
+            "white": result.probabilities == pytest.approx(results["on-white.png"].probabilities, abs=1e-3),
+            "label": label and result.scale.windows == 1,
+            "label-or-error": label or result.error is not None,
+            "no-label": result.error is not None or result.verdict == "rejected",
+            "error": result.error is not None,
+        }[kind]
+
+    assert expected
+    assert [name for name, kind in expected.items() if not holds(results[name], kind)] == []
 
 
-def test_on_other_colours_the_colour_member_has_no_say(bundled):
+def test_version_1_stays_and_its_colour_member_still_abstains_on_other_colours():
     paler = (255 * (make_tile("tumor", 150) / 255) ** [0.5, 0.35, 0.15]).astype(np.uint8)
-    evidence = bundled.explain(paler)
+    with histovote.load(f"{DEFAULT_MODEL}@1", device="cpu") as model:
+        evidence = model.explain(paler)
     first, second, abstaining = evidence.members.values()
     assert [vote.abstained for vote in evidence.result.members.values()] == [False, False, True]
     assert not abstaining.any()
