@@ -3,7 +3,6 @@ import logging
 import keras
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import tensorflow as tf
 
@@ -47,7 +46,7 @@ def test_every_graph_answers_as_keras_does(exported, kind):
     assert set(exported[kind]) == ({"float32"} if kind == "no_convolution" else {"float32", "float16", "int8"})
     for precision, path in exported[kind].items():
         found = run_graph(path, HELD_OUT)["probabilities"]
-        np.testing.assert_allclose(found, expected, atol=0.1 if precision == "int8" else 0.01)
+        np.testing.assert_allclose(found, expected, atol=0.08 if precision == "int8" else 0.01)
 
 
 @pytest.mark.parametrize("kind", TRUNKS)
@@ -99,15 +98,11 @@ def test_batch_norms_and_pads_are_folded(exported):
 
 
 @pytest.mark.parametrize("kind", ["residual", "dense_block"])
-def test_every_convolution_runs_on_integers(exported, kind, tmp_path):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(tmp_path / "run.onnx")
-    onnxruntime.InferenceSession(
-        onnx.load(exported[kind]["int8"]).SerializeToString(), options, ["CPUExecutionProvider"]
-    )
-    found = [node.op_type for node in onnx.load(tmp_path / "run.onnx", load_external_data=False).graph.node]
-    assert found.count("QLinearConv") == operators(exported[kind]["float32"]).count("Conv") > 0
+def test_int8_stays_in_integers_from_the_stem_to_the_feature_map(exported, kind):
+    found = operators(exported[kind]["int8"])
+    inside = found[found.index("QuantizeLinear") + 1 : found.index("DequantizeLinear")]
+    assert all(name.startswith("QLinear") or name == "MaxPool" for name in inside)
+    assert found.count("QuantizeLinear") == found.count("DequantizeLinear") == 1
 
 
 def test_a_member_takes_three_bytes_a_parameter(tmp_path, monkeypatch):

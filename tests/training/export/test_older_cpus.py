@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from histovote_train.export.convert import convert, trace
-from histovote_train.export.int8 import quantise
+from histovote_train.export.int8.quantise import Quantiser
+from histovote_train.export.int8.steps import integer_steps
 from tests.training.export.networks import HELD_OUT, TILES, network
 
 pytestmark = pytest.mark.skipif(
@@ -26,9 +27,9 @@ for name in ("ours", "unguarded"):
 
 def test_int8_gives_the_same_features_without_vnni(tmp_path):
     source = convert(trace(network("residual")), "m")
-    ours = quantise(source, TILES)
+    ours = Quantiser(source, integer_steps(source), TILES).graph(1.0)
     # The control: the same graph with weights at int8's limits, which shows that saturation would be seen.
-    unguarded = quantise(source, TILES)
+    unguarded = Quantiser(source, integer_steps(source), TILES).graph(1.0)
     for name, value in unguarded.constants.items():
         if value.dtype == np.int8 and value.ndim == 4:
             unguarded.constants[name] = 127 * np.sign(value)

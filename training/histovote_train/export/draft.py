@@ -15,6 +15,8 @@ from histovote.runtime.cpu import CpuGraph, Outputs, run_graphs
 
 OPSET = 17
 IR_VERSION = 8
+RUNTIME_DOMAIN = "com.microsoft"
+"""ONNX Runtime's own operators: ONNX has an integer convolution, but no integer sum, mean or concatenation."""
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -86,6 +88,8 @@ class Draft:
         initialisers = [*(numpy_helper.from_array(value, name) for name, value in draft.constants.items()), *tensors]
         graph = helper.make_graph(draft.nodes, "member", draft.inputs, draft.outputs, initialisers)
         opsets = [helper.make_opsetid("", OPSET)]
+        if any(node.domain == RUNTIME_DOMAIN for node in draft.nodes):
+            opsets.append(helper.make_opsetid(RUNTIME_DOMAIN, 1))
         return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="histovote")
 
     def run(self, tiles: Pixels, outputs: Sequence[str] | None = None) -> Outputs:

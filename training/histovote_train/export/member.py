@@ -18,7 +18,8 @@ from histovote.training.precision_gate import passes
 from histovote_train.export.convert import convert, trace
 from histovote_train.export.draft import Draft
 from histovote_train.export.float16 import to_float16
-from histovote_train.export.int8 import quantise
+from histovote_train.export.int8.quantise import Quantiser
+from histovote_train.export.int8.steps import integer_steps
 from histovote_train.export.precision_check import Classifier, precision_check
 from histovote_train.export.storage import round_weights, write_graphs
 
@@ -30,6 +31,9 @@ PARITY_TOLERANCE = 1e-3
 
 ROUNDING_TOLERANCE = 0.02
 """How far a probability may then move when weights are stored as float16. Past it, they are stored as float32."""
+
+RANGE_SHARES = (1.0, 0.95, 0.8)
+"""The int8 ranges to try. A narrower one clips more, but has finer steps."""
 
 
 def export_member(
@@ -109,10 +113,13 @@ def _cheaper_graphs(
     source: Draft, precisions: Sequence[Precision], sample: Pixels
 ) -> Iterator[tuple[Precision, Draft, Draft]]:
     """Each precision, its graph, and the graph that shows on a CPU what it answers."""
-    if not any(node.op_type == "Conv" for node in source.nodes):
+    if not (steps := integer_steps(source)):
         return
     if "int8" in precisions:
-        integers = quantise(source, sample)
-        yield "int8", integers, integers
+        # Square roots weigh a change in a small probability as well as in a large one (Hellinger's distance).
+        roots = np.sqrt(_classifier(source)(sample))
+        candidates = map(Quantiser(source, steps, sample).graph, RANGE_SHARES)
+        best = min(candidates, key=lambda draft: float(np.square(np.sqrt(_classifier(draft)(sample)) - roots).sum()))
+        yield "int8", best, best
     if "float16" in precisions:
         yield "float16", to_float16(source), to_float16(source, emulate=True)

@@ -1,0 +1,1 @@
+"""Quantising a graph to 8-bit integers."""
