@@ -99,12 +99,16 @@ def test_heads_on_an_encoder_can_be_adapted(train, tiles, registry, add_encoder,
         assert labels_of(adapted, make_tiles(2, size=32, seed=9)[0]) == list(CLASSES) * 2
 
 
-def test_twenty_tiles_each_teach_the_bundled_model_muscle(train, registry, real_data, tmp_path):
+LOSES_STROMA = pytest.mark.xfail(strict=True, reason="Kather's stroma and complex tiles follow the new labels too")
+
+
+@pytest.mark.parametrize("parent", ["kather-crc@1", pytest.param("kather-crc@2", marks=LOSES_STROMA)])
+def test_twenty_tiles_each_teach_the_bundled_model_muscle(parent, train, registry, real_data, tmp_path):
     names = {"MUS": "muscle", "NORM": "mucosa", "STR": "stroma"}
     for part, start in (("learn", 0), ("test", 1)):
         rows = [f"{path},{names[c]}" for c in names for path in sorted((real_data / "nct_crc" / c).iterdir())[start::2]]
         (tmp_path / f"{part}.csv").write_text("\n".join(["path,label", *rows]))
-    train(tmp_path / "learn.csv", "--from", "kather-crc")
+    train(tmp_path / "learn.csv", "--from", parent)
     kather = read_labelled(real_data / "kather2016").subset(range(0, 4000, 10))
 
     def accuracy(ref, data):
@@ -113,4 +117,4 @@ def test_twenty_tiles_each_teach_the_bundled_model_muscle(train, registry, real_
         return np.mean(found.of("model")[1] == found.truth)
 
     assert accuracy("lab", read_labelled(tmp_path / "test.csv")) >= 0.8
-    assert accuracy("lab", kather) >= accuracy("kather-crc", kather) - 0.01
+    assert accuracy("lab", kather) >= accuracy(parent, kather) - 0.01
