@@ -1,5 +1,5 @@
 from histovote_train.methods import ecnn
-from histovote_train.networks import classifier
+from histovote_train.networks import timm_weights
 from tests.training.methods.made import make_run
 
 
@@ -8,7 +8,7 @@ def test_a_member_and_its_standard_baseline_share_their_features(tmp_path, monke
         for variable in (variable for layer in layers for variable in layer.weights):
             variable.assign(variable * 0 + 0.01)
 
-    monkeypatch.setattr(classifier, "load_weights", load_weights)
+    monkeypatch.setattr(timm_weights, "_copy_weights", load_weights)
     run = make_run(tmp_path, "ecnn", "only=vgg16", "weights=file", "epochs=1")
 
     members = ecnn.train(run)

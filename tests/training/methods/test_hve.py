@@ -14,7 +14,9 @@ CHANGES = ("epochs=4", "options.last=[2,3]")
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     run = make_run(tmp_path_factory.mktemp("hve"), "hve", *CHANGES)
-    return run, hve.train(run)
+    with pytest.MonkeyPatch.context() as patch:  # In float32, an epoch's loss identifies its weights.
+        patch.setattr("histovote_train.fitting.precision._gains_on_cpu", lambda _: False)
+        return run, hve.train(run)
 
 
 def test_the_network_has_twelve_layers_and_no_padding():

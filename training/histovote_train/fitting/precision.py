@@ -6,14 +6,17 @@ from pathlib import Path
 
 import keras
 
+from histovote_train.networks.nuclei import Edges, Haematoxylin
 from histovote_train.networks.scaling import ScalePixels
+
+_ON_PIXELS = ScalePixels, Edges, Haematoxylin, keras.layers.Rescaling
 
 
 @contextmanager
 def mixed_precision(network: keras.Model) -> Iterator[None]:
-    """Layers compute in bfloat16. Weights, the scaling of pixels and the logits stay float32."""
+    """Layers compute in bfloat16. Weights, the layers that take pixels and the logits stay float32."""
     inner = network.layers[1:-1] if _has_bfloat16_gpu() or _gains_on_cpu(network) else []
-    chosen = [layer for layer in inner if not isinstance(layer, ScalePixels | keras.layers.Rescaling)]
+    chosen = [layer for layer in inner if not isinstance(layer, _ON_PIXELS)]
     for layer in chosen:
         layer.dtype_policy = "mixed_bfloat16"
     try:
