@@ -61,12 +61,12 @@ def speed(data: Path, scratch: Path) -> None:
     print(f"Again, with cached embeddings: {second:.1f} s")
 
 
-def adapt(data: Path, scratch: Path) -> None:
+def adapt(data: Path, scratch: Path, ref: str) -> None:
     """Every other tile of NCT-CRC teaches the model, and the rest test it."""
     registry, other, kather = Registry(scratch), read_labelled(data / "nct_crc"), read_labelled(data / "kather2016")
     names = np.array([NCT_CLASSES[other.classes[label]] for label in other.labels])
     kather = kather.subset(evenly(len(kather), TILES))
-    with registry.load(DEFAULT_MODEL, "cpu") as model:
+    with registry.load(ref, "cpu") as model:
         new, old = (
             store_tiles(each, scratch / f"{len(each)}.npy", model.card.tile_size, model.card.mpp)[:]
             for each in (other, kather)
@@ -77,7 +77,7 @@ def adapt(data: Path, scratch: Path) -> None:
         sets = {"NCT-CRC": (new[1::2], names[1::2]), "Kather 2016": (old, np.array(kather.classes)[kather.labels])}
         for title, (tiles, truth) in sets.items():
             outputs, stats, shares = model.engine.run(tiles), image_stats(tiles), []
-            for version in (registry.resolve(DEFAULT_MODEL), done.version):
+            for version in (registry.resolve(ref), done.version):
                 found = Rescorer(version, model.digest).score(outputs, stats).fused(model.card.fusion).logits.argmax(1)
                 shares.append(np.mean(np.array(done.classes)[found] == truth))
             print(f"{title}, {len(tiles):,} tiles: {shares[0]:.1%} before, {shares[1]:.1%} after")
@@ -87,9 +87,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["speed", "adapt"])
     parser.add_argument("data", type=Path)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="the model to adapt")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        (speed if arguments.what == "speed" else adapt)(arguments.data, Path(scratch))
+        if arguments.what == "speed":
+            speed(arguments.data, Path(scratch))
+        else:
+            adapt(arguments.data, Path(scratch), arguments.model)
 
 
 if __name__ == "__main__":
