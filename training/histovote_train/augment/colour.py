@@ -16,18 +16,15 @@ _TYPICAL_PEAKS = (1.9, 1.0)
 
 def vary_stain(pixels: Tensor, random: RandomValues) -> Tensor:
     """Varies each stain's amount and hue, the section's density, and the scanner's tone curve and white point."""
-    amounts = ops.matmul(_density(pixels), _UNMIX) * random.factor(0.65, 1.5, 3)
-    density = sum(
-        amounts[..., row : row + 1] * ops.add(_BASIS[row], random.uniform(-0.13, 0.13, 3)) for row in range(3)
-    )
-    density = _power(ops.maximum(density, 1e-4), random.factor(0.8, 1.25)) * random.factor(0.4, 1.25)
-    pixels = ops.exp(-density)
+    amounts = ops.reshape(random.factor(0.65, 1.5, 3), (-1, 3, 1))
+    hues = ops.add(_BASIS, ops.reshape(random.uniform(-0.13, 0.13, 9), (-1, 3, 3)))
+    density = _mix_channels(_density(pixels), ops.matmul(_UNMIX, amounts * hues))
+    pixels = ops.exp(_power(ops.maximum(density, 1e-4), random.factor(0.8, 1.25)) * -random.factor(0.4, 1.25))
 
-    grey = ops.mean(pixels, axis=-1, keepdims=True)
-    pixels = grey + (pixels - grey) * random.factor(0.6, 1.5)
-    mean = ops.mean(pixels, axis=(1, 2), keepdims=True)
-    pixels = mean + (pixels - mean) * random.factor(0.75, 1.4)
-    return pixels * random.uniform(0.88, 1.06) * random.uniform(0.965, 1.035, 3)
+    saturation, contrast = random.factor(0.6, 1.5)[:, 0], random.factor(0.75, 1.4)
+    white = (random.uniform(0.88, 1.06) * random.uniform(0.965, 1.035, 3))[:, 0]
+    pixels = _mix_channels(pixels, (saturation * ops.eye(3) + (1 - saturation) / 3) * white)
+    return pixels * contrast + _average(pixels) * (1 - contrast)
 
 
 def thin(pixels: Tensor, random: RandomValues) -> Tensor:
@@ -68,6 +65,11 @@ def _own_stains(density: Tensor) -> tuple[Tensor, Tensor]:
     score = ops.clip(blueness / ops.sqrt(_average(stained * blueness * blueness) + 1e-8), -3, 3)
     blue, red = (_average(stained * ops.exp(lean * score) * (density + 1e-3)) for lean in (3, -3))
     return blue / ops.sqrt(_dot(blue, blue)), red / ops.sqrt(_dot(red, red))
+
+
+def _mix_channels(values: Tensor, matrices: Tensor) -> Tensor:
+    """Multiplies each tile's pixels by its own 3x3 matrix. On a CPU, that is faster than a step for each channel."""
+    return ops.reshape(ops.matmul(ops.reshape(values, (values.shape[0], -1, 3)), matrices), values.shape)
 
 
 def _density(pixels: Tensor) -> Tensor:
