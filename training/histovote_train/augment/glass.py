@@ -18,8 +18,8 @@ def add_glass(pixels: Tensor, random: RandomValues) -> Tensor:
     angle, edge = random.uniform(0, 6.283)[..., 0], random.uniform(0, 1)[..., 0]
     slope = ops.cos(angle) * positions[:, None] + ops.sin(angle) * positions
     height = _standardised(_standardised(ragged) + 8 * edge * edge * slope)
-    # Up to 85% is glass beyond an edge, but only half between gaps: any more, and the tissue would look like fat.
-    level = 1 - random.uniform(0, 1)[..., 0] * (1 + 1.2 * edge)
+    # Up to 92% is glass beyond an edge, but only half between gaps: any more, and the tissue would look like fat.
+    level = 1 - random.uniform(0, 1)[..., 0] * (1 + 1.5 * edge)
     glass = ops.clip((height - level) * random.factor(4, 25)[..., 0], 0, 1)[..., None]
     return pixels + glass * (random.uniform(0.88, 0.98) * random.uniform(0.99, 1.01, 3) - pixels)
 
