@@ -9,6 +9,7 @@ from histovote.model.regions import SMALL_TISSUE
 from histovote.model.result_dicts import ResultBuilder
 from histovote.model.results import Result
 from histovote.model.scores import Scores, find_abstentions
+from histovote.model.trust import Calibration
 from histovote.runtime.tables import join
 from histovote.runtime.work import PreparedImage
 from tests.synthetic import CLASSES, make_mosaic, make_tile
@@ -144,6 +145,32 @@ def test_overlapping_windows_are_pooled_into_one_answer(model):
     assert (result.verdict, result.label, result.plausible) == ("uncertain", "tumor", ["tumor", "stroma"])
     assert (result.composition, result.scale.windows) == (None, 4)
     assert result.members["small"].probabilities["stroma"] == pytest.approx(0.25)
+
+
+def pooling_card(model, geometric_mean):
+    """With sets of the classes over 10%, and a temperature that leaves three equal members' probabilities as they are."""
+    rules = dict.fromkeys(model.card.trust.rules, Calibration(temperature=3, threshold=0.1))
+    trust = model.card.trust.model_copy(update={"rules": rules, "geometric_mean": geometric_mean})
+    return model.card.model_copy(update={"trust": trust})
+
+
+@pytest.mark.parametrize(
+    ("geometric_mean", "size", "verdict", "stroma"),
+    [(True, 96, "confident", 0.0288), (False, 96, "uncertain", 0.1075), (True, 128, "uncertain", 0.1075)],
+)
+def test_only_overlapping_windows_of_a_newer_model_are_pooled_by_their_geometric_mean(
+    model, geometric_mean, size, verdict, stroma
+):
+    windows = [[0.99, 0.01, 0, 0]] * 3 + [[0.6, 0.4, 0, 0]]
+    result = answer(model, windows, size=(size, size), card=pooling_card(model, geometric_mean))
+    assert (result.verdict, result.label) == (verdict, "tumor")
+    assert result.probabilities["stroma"] == pytest.approx(stroma, abs=1e-3)
+
+
+def test_a_geometric_mean_does_not_hide_a_window_that_disagrees(model):
+    windows = [[0.9999, 0.0001, 0, 0]] * 3 + [[0.4, 0.6, 0, 0]]
+    result = answer(model, windows, size=(96, 96), card=pooling_card(model, True))
+    assert (result.verdict, result.plausible) == ("uncertain", ["tumor", "stroma"])
 
 
 @pytest.mark.parametrize(

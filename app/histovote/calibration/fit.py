@@ -94,7 +94,9 @@ def fit_calibration(
     coverage = supported_coverage(len(labels)) if coverage is None else coverage
     tiles_needed(coverage)
     rules = dict.fromkeys(FUSION_RULES, Calibration())
-    trust = Trust(tiles=len(labels), coverage=coverage, rules=rules, rejection=rejection, scale=scale)
+    trust = Trust(
+        tiles=len(labels), coverage=coverage, rules=rules, rejection=rejection, scale=scale, geometric_mean=True
+    )
     none = np.zeros(len(labels), np.bool_)
     rejections = (none if rejected is None else rejected).astype(np.uint8)
     scores = Scores(members.astype(np.float32), rejections, blank=none, cascaded=none, abstained=abstained)

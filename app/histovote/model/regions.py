@@ -10,6 +10,7 @@ from PIL import Image, ImageFilter
 from histovote.arrays import Flags, Floats, Indices
 from histovote.imaging.windows import Windows
 from histovote.model.card import Card
+from histovote.model.fusion import floored_log, softmax
 from histovote.model.ood.reasons import REASONS, WRONG_SCALE
 from histovote.model.scores import Scores
 from histovote.model.verdicts import Judgement, judge, plausible_sets
@@ -108,12 +109,14 @@ def answer_images(
     for row in np.flatnonzero(counts > 1).tolist():
         own = slice(starts[row], starts[row] + counts[row])
         image = _Image(take(each_window, own), windows.reasons[own], scores.blank[own], glass_classes)
-        _pool(answers, row, image, images[row])
+        is_region = _is_region(images[row])
+        geometric = not is_region and card.trust is not None and card.trust.geometric_mean
+        _pool(answers, row, image, images[row], geometric)
         if answers.verdicts[row] != "rejected":
             sets = plausible_sets(
                 answers.probabilities[[row]], answers.labels[[row]], scores.cascaded[own][:1], rule, card.trust
             )
-            _decide(answers, row, image, None if sets is None else sets[0], _is_region(images[row]))
+            _decide(answers, row, image, None if sets is None else sets[0], is_region, geometric)
     return answers
 
 
@@ -150,13 +153,14 @@ class _Image:
         return REASONS[max(REASONS, key=codes.count)]
 
 
-def _pool(answers: ImageAnswers, row: int, image: _Image, layout: Windows) -> None:
+def _pool(answers: ImageAnswers, row: int, image: _Image, layout: Windows, geometric: bool) -> None:
     """Average the windows of tissue: or those of glass where there is none, or all where the image is rejected."""
     windows, rejection, read, is_region = image.windows, image.rejection, ~image.rejected, _is_region(layout)
     if is_region and not rejection and not image.tissue.any() and _has_stained_patch(layout):
         rejection = SMALL_TISSUE
     pooled = np.ones_like(read) if rejection else next(filter(np.any, (image.clear_tissue, image.tissue, read)))
-    probabilities = answers.probabilities[row] = windows.probabilities[pooled].mean(0)
+    each = windows.probabilities[pooled]
+    probabilities = answers.probabilities[row] = softmax(floored_log(each).mean(0)) if geometric else each.mean(0)
     votes = np.bincount(windows.labels[pooled], minlength=len(probabilities))
     answers.labels[row] = _likeliest(votes if is_region else votes > 0, probabilities)
     # Dividing by the sum averages a member over just the windows that it ran on.
@@ -171,13 +175,16 @@ def _pool(answers: ImageAnswers, row: int, image: _Image, layout: Windows) -> No
             answers.composition[row] = np.bincount(windows.labels[read], minlength=len(votes)) / read.sum()
 
 
-def _decide(answers: ImageAnswers, row: int, image: _Image, plausible: Flags | None, is_region: bool) -> None:
+def _decide(
+    answers: ImageAnswers, row: int, image: _Image, plausible: Flags | None, is_region: bool, geometric: bool
+) -> None:
     """The verdict of an image that is not rejected. A mean hides a small focus, so each window has a say too."""
     windows, label = image.windows, answers.labels[row]
     other = image.tissue & (windows.labels != label)
     if plausible is not None and windows.plausible is not None and answers.plausible is not None:
-        many = is_region and _is_varied(image.tissue, other)
-        plausible[windows.labels[other & (many | ~windows.plausible[:, label])]] = True
+        # A geometric mean hides one window's doubt, so there every window's class is plausible.
+        all_count = geometric or (is_region and _is_varied(image.tissue, other))
+        plausible[windows.labels[other & (all_count | ~windows.plausible[:, label])]] = True
         answers.plausible[row] = plausible
     read, unread = image.tissue.sum(), image.unread.sum()
     if (image.codes == "scale").any():
