@@ -59,7 +59,7 @@ def explain(
     files, problems = find_files(paths)
     model = Registry(registry).load(ref, device)
     _, row = table_lines(model.classes, grid=False)
-    failures, warned = len(problems), False
+    failures, explained = len(problems), False
     for index, (file, place) in enumerate(zip(files, _places(files), strict=True)):
         try:
             evidence = model.explain(file, label=label, fusion=fusion, mpp=mpp)
@@ -70,11 +70,13 @@ def explain(
             click.echo(row(failed(index, source_name(file), error)).encode(), err=True)
             continue
         evidence = replace(evidence, result=evidence.result.model_copy(update={"index": index}))
-        if not warned:
-            warned = True
+        if not explained:
+            explained = True
             for name in (name for name, values in evidence.members.items() if values is None):
                 click.echo(f"The member {name!r} can't give a map. {NO_MAP}", err=True)
         click.echo((row(evidence.result) if out else evidence.record().model_dump_json()).encode())
+    if out and explained:
+        click.echo(f"The maps are in {click.format_filename(out)}, each named after its image and class.", err=True)
     if failures:
         raise SystemExit(1)
 
