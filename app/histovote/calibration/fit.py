@@ -50,12 +50,9 @@ def fit_trust(
     def probabilities(batch: Pixels) -> Floats:
         return np.stack([output["probabilities"] for output in run(batch)], axis=1)
 
-    def features(batch: Pixels) -> dict[int, Floats]:
-        return {member: output["features"] for member, output in enumerate(run(batch)) if "features" in output}
-
     stats = stored_image_stats(tiles)
     rejection, scale = fit_ood(
-        features, tiles, labels, stats, folder, has_mpp=card.mpp is not None, seed=seed, passes=passes
+        run, tiles, labels, stats, folder, has_mpp=card.mpp is not None, seed=seed, passes=passes
     )
     if probabilities(np.full_like(tiles[:1], 240)).sum(1).argmax() not in labels:
         # These tiles say nothing of the class that glass falls in, so an earlier finding stands.
@@ -145,7 +142,7 @@ def shortfalls(trust: Trust, card: Card, labels: Indices) -> list[str]:
         )
     if card.mpp is not None and not trust.scale:
         notes.append(
-            "This model can't tell from the tissue when an image is at the wrong scale. Always give the mpp of images "
-            "that don't state it."
+            "This model does not check from the tissue whether an image is at the wrong scale. Always give the mpp of "
+            "images that don't state it."
         )
     return notes

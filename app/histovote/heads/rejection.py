@@ -39,15 +39,15 @@ def fit_rejection(
 ) -> FittedRejection:
     """Fit on the tiles at `rows`. Each member has its head's scaler, and its embedding of every tile."""
 
-    def features(batch: Pixels) -> dict[int, Floats]:
-        found = {number: scaler(embedder.embed(batch)) for number, (embedder, scaler, _) in enumerate(members)}
+    def run(batch: Pixels) -> list[dict[str, Floats]]:
+        found = [{"features": scaler(embedder.embed(batch))} for embedder, scaler, _ in members]
         advance(len(batch))
         return found
 
     tiles, labels, has_mpp = dataset.tiles, dataset.data.labels, dataset.mpp is not None
     stats = stored_image_stats(tiles)
     rejection, scale = fit_ood(
-        features, tiles.view(rows), labels[rows], take(stats, rows), folder, has_mpp=has_mpp, seed=seed, passes=passes
+        run, tiles.view(rows), labels[rows], take(stats, rows), folder, has_mpp=has_mpp, seed=seed, passes=passes
     )
     outlier_scores = None
     if rejection.probes:

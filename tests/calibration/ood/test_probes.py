@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from histovote.calibration.ood.altered_tissue import rescaled
 from histovote.calibration.ood.fit import fit_ood
 from histovote.calibration.ood.probe_tiles import plan_probe_tiles
+from histovote.calibration.ood.probes import fit_scale_probes
 from histovote.imaging.resample import resize
 from histovote.model.ood.image_stats import image_stats
 from histovote.model.ood.rejection import probe_scores, read_probes, reject
@@ -25,9 +26,14 @@ def colours(tiles):
     return {0: tiles.mean((1, 2), dtype=np.float32)}
 
 
+def members(features):
+    return lambda tiles: [{"features": values} for values in features(tiles).values()]
+
+
 def fitted(features, folder, **options):
     tiles, labels = make_tiles(60, ["tumor"])
-    return fit_ood(features, tiles, labels, image_stats(tiles), folder, **{"has_mpp": True, "passes": 900} | options)
+    options = {"has_mpp": True, "passes": 900} | options
+    return fit_ood(members(features), tiles, labels, image_stats(tiles), folder, **options)
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +68,17 @@ def test_there_is_no_scale_check_without_an_mpp_or_with_features_that_cannot_tel
     assert not (tmp_path / "scale.npz").exists()
 
 
+@pytest.mark.parametrize(
+    ("tiles", "wrong_at", "probes"), [(100, (1, 2, 3), 3), (100, (1, 3), 2), (100, (), 0), (10, (), 3)]
+)
+def test_a_scale_that_is_surely_read_as_well_as_the_models_own_gets_no_probe(tmp_path, tiles, wrong_at, probes):
+    plan = plan_probe_tiles(np.empty(0), np.zeros(tiles, np.intp), np.arange(tiles), passes=4000, seed=0)
+    features = np.eye(4, dtype=np.float32)[plan.scales] + np.random.default_rng(0).normal(0, 0.1, (len(plan.kinds), 4))
+    mistaken = np.isin(plan.scales, wrong_at) & (plan.sources % 10 == 0)
+    scale = fit_scale_probes({0: features}, plan, mistaken, tmp_path)
+    assert (read_probes(tmp_path / scale.file)[0].shape[1] if scale else 0) == probes
+
+
 @pytest.mark.parametrize("count", [10, 40])
 def test_wide_features_from_few_tiles_pass_the_labs_other_tiles(tmp_path, count):
     mixing = np.random.default_rng(0).standard_normal((48, 2000), np.float32) / 100
@@ -72,7 +89,7 @@ def test_wide_features_from_few_tiles_pass_the_labs_other_tiles(tmp_path, count)
         }
 
     tiles, labels = make_tiles(count // 2, ["tumor", "stroma"])
-    rejection, _ = fit_ood(wide, tiles, labels, image_stats(tiles), tmp_path, has_mpp=False, passes=300)
+    rejection, _ = fit_ood(members(wide), tiles, labels, image_stats(tiles), tmp_path, has_mpp=False, passes=300)
     new = make_tiles(30, ["tumor", "stroma"], seed=1)[0]
     scores = probe_scores(read_probes(tmp_path / rejection.probes.file), wide(new))
     assert not reject(image_stats(new), scores, rejection).any()

@@ -7,8 +7,9 @@ import numpy as np
 
 from histovote.arrays import Flags, Floats, Indices, Pixels
 from histovote.calibration.ood.probe_tiles import plan_probe_tiles
-from histovote.calibration.ood.probes import Features, fit_outlier_probes, fit_scale_probes
+from histovote.calibration.ood.probes import fit_outlier_probes, fit_scale_probes
 from histovote.data.tile_store import AnyArray
+from histovote.model.fusion import floored_log
 from histovote.model.ood.image_stats import BLANK_MARKS, ImageStats
 from histovote.model.trust import Probes, Rejection
 
@@ -19,7 +20,7 @@ PASSES = 4000
 
 
 def fit_ood(
-    features: Callable[[Pixels], Features],
+    run: Callable[[Pixels], list[dict[str, Floats]]],
     tiles: AnyArray,
     labels: Indices,
     stats: ImageStats,
@@ -31,16 +32,24 @@ def fit_ood(
 ) -> tuple[Rejection, Probes | None]:
     """Rejection that passes these tiles and their like, and the scale check. The probes are written into `folder`.
 
-    `features` is called on batches of tiles, at most `passes` tiles in all. It does any stain normalisation itself.
+    `run` gives each member's `features` for batches of tiles, at most `passes` tiles in all. It does any stain
+    normalisation itself. If it gives `probabilities` too, the members must not have learnt from these tiles.
     """
     rejection, tissue = _fit_limits(stats, labels), np.flatnonzero(~stats.blank)
-    if len(tissue) < MIN_TILES or not features(tiles[:1]):
+    if len(tissue) < MIN_TILES or not any("features" in output for output in run(tiles[:1])):
         return rejection, None
     plan = plan_probe_tiles(tiles, labels, tissue, passes, seed)
-    batches = [features(batch) for batch in plan.batches()]
-    found = {member: np.concatenate([batch[member] for batch in batches]) for member in batches[0]}
+    batches = [run(batch) for batch in plan.batches()]
+
+    def joined(name: str) -> dict[int, Floats]:
+        members = [member for member, output in enumerate(batches[0]) if name in output]
+        return {member: np.concatenate([batch[member][name] for batch in batches]) for member in members}
+
+    found, mistaken = joined("features"), None
+    if probabilities := joined("probabilities"):
+        mistaken = np.sum([*map(floored_log, probabilities.values())], axis=0).argmax(1) != plan.labels
     rejection = rejection.model_copy(update={"probes": fit_outlier_probes(found, plan, folder)})
-    return rejection, fit_scale_probes(found, plan, folder) if has_mpp else None
+    return rejection, fit_scale_probes(found, plan, mistaken, folder) if has_mpp else None
 
 
 def _fit_limits(stats: ImageStats, labels: Indices) -> Rejection:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from histovote.arrays import Floats, Indices
+from histovote.arrays import Flags, Floats, Indices
 from histovote.calibration.ood.probe_tiles import ProbeTiles
 from histovote.model.trust import Probes
 
@@ -24,6 +24,9 @@ SCALE_FALSE_ALARMS = 0.02
 
 MIN_SCALE_RECALL = 0.25
 """A scale probe that finds less than this share of the copies at its scale is not worth its false alarms."""
+
+MAX_SCALE_LOSS = 0.02
+"""The accuracy that a model may lose at another scale, and still answer there as it does at its own."""
 
 _FOLDS = 4
 
@@ -47,8 +50,11 @@ def fit_outlier_probes(features: Features, plan: ProbeTiles, folder: Path) -> Pr
     return probes.model_copy(update={"first_limit": first_limit})
 
 
-def fit_scale_probes(features: Features, plan: ProbeTiles, folder: Path) -> Probes | None:
-    """Probes for tissue at another scale, or None if the features can't tell. Weights are written into `folder`."""
+def fit_scale_probes(features: Features, plan: ProbeTiles, mistaken: Flags | None, folder: Path) -> Probes | None:
+    """Probes for tissue at another scale, or None if none is of use. Weights are written into `folder`.
+
+    `mistaken` says which of the plan's tiles the model gets wrong. A scale that it reads as well as its own gets none.
+    """
     from sklearn.linear_model import LogisticRegression
 
     tissue = plan.shows_scale
@@ -57,7 +63,10 @@ def fit_scale_probes(features: Features, plan: ProbeTiles, folder: Path) -> Prob
     usual, together = plan.other_lab[tissue], _mean(scores)
     limits = np.quantile(together[usual], 1 - SCALE_FALSE_ALARMS, axis=0)
     recalls = np.array([(together[scales == n + 1, n] > limit).mean() for n, limit in enumerate(limits)])
-    if not (kept := recalls >= MIN_SCALE_RECALL).any():
+    kept = recalls >= MIN_SCALE_RECALL
+    if mistaken is not None:
+        kept &= [not _as_accurate(mistaken[plan.scales == n + 1], mistaken[plan.other_lab]) for n in range(len(kept))]
+    if not kept.any():
         return None
     _write(folder / SCALE_FILE, {member: values[:, kept] for member, values in weights.items()}, limits[kept])
     probes = Probes(file=SCALE_FILE, limit=0)
@@ -67,6 +76,13 @@ def fit_scale_probes(features: Features, plan: ProbeTiles, folder: Path) -> Prob
     passing = (together <= limits)[usual][:, kept].all(1).mean()
     first_limit = float(np.quantile((scores[0] - limits)[usual][:, kept].max(1), passing))
     return probes.model_copy(update={"first_limit": first_limit})
+
+
+def _as_accurate(mistaken: Flags, usually: Flags) -> bool:
+    """Whether the rise in mistakes is surely under `MAX_SCALE_LOSS`, by the interval of Agresti and Caffo (2000)."""
+    counts = np.array([len(mistaken), len(usually)]) + 2
+    rates = (np.array([mistaken.sum(), usually.sum()]) + 1) / counts
+    return bool(rates[0] - rates[1] + 1.64 * np.sqrt((rates * (1 - rates) / counts).sum()) <= MAX_SCALE_LOSS)
 
 
 def _cross_fit(
