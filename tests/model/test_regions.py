@@ -148,7 +148,7 @@ def test_overlapping_windows_are_pooled_into_one_answer(model):
 
 
 def pooling_card(model, geometric_mean):
-    """With sets of the classes over 10%, and a temperature that leaves three equal members' probabilities as they are."""
+    """Classes over 10% are plausible, and three equal members keep their probabilities."""
     rules = dict.fromkeys(model.card.trust.rules, Calibration(temperature=3, threshold=0.1))
     trust = model.card.trust.model_copy(update={"rules": rules, "geometric_mean": geometric_mean})
     return model.card.model_copy(update={"trust": trust})
