@@ -79,8 +79,11 @@ def adapt(data: Path, scratch: Path, ref: str) -> None:
             outputs, stats, shares = model.engine.run(tiles), image_stats(tiles), []
             for version in (registry.resolve(ref), done.version):
                 found = Rescorer(version, model.digest).score(outputs, stats).fused(model.card.fusion).logits.argmax(1)
-                shares.append(np.mean(np.array(done.classes)[found] == truth))
+                answers = np.array(done.classes)[found]
+                shares.append(np.mean(answers == truth))
+            muscle = np.mean((answers == "muscle") & (truth == "stroma"))
             print(f"{title}, {len(tiles):,} tiles: {shares[0]:.1%} before, {shares[1]:.1%} after")
+            print(f"  Another {muscle:.1%} are labelled stroma, and now called muscle")
 
 
 def main() -> None:

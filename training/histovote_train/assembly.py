@@ -14,6 +14,7 @@ from histovote.data.duplicates.hashes import write_seen_keys
 from histovote.data.splits.partition import Split
 from histovote.errors import ModelError
 from histovote.evaluation.scoring import score_labelled
+from histovote.heads.adaptation.exemplars import exemplars_of, write_exemplars
 from histovote.model.card import Card, Member
 from histovote.model.model import Model
 from histovote.training.dataset import Dataset, sample
@@ -58,6 +59,7 @@ def calibrate_and_test(run: Run, dataset: Dataset, split: Split, folder: Path, c
     say("Fitting calibration and rejection on the validation tiles")
     with Model(folder, card, "cpu") as model:
         trust = fit_trust(model, tiles.view(split.validation), labels, folder, recipe.coverage, recipe.seed)
+        write_exemplars(folder, exemplars_of(model, tiles.view(split.train), run.train.labels))
     card = card.model_copy(update={"trust": trust})
     write_seen_keys(folder, dataset.summary.keys[np.union1d(split.train, split.validation)])
 

@@ -20,6 +20,7 @@ from histovote.data.splits.partition import Split
 from histovote.data.tile_store import DiskArray
 from histovote.errors import InputError
 from histovote.evaluation.scoring import predictions_from_scores
+from histovote.heads.adaptation.exemplars import Exemplars, choose_exemplars, write_exemplars
 from histovote.heads.cached_embedder import CachedEmbedder
 from histovote.heads.folds import Folds, assign_folds, row_batches
 from histovote.heads.linear import LinearHead, Scaler, fit_head
@@ -174,6 +175,9 @@ class _Trainer:
         if run + 1 == self.request.runs:
             self.progress.step(_REPORTING)
             write_seen_keys(self.folder, dataset.summary.keys[rows])
+            chosen = rows[choose_exemplars(labels)]
+            features = {n: head.scaler(self.plain[n][chosen]) for n, head in enumerate(heads)}
+            write_exemplars(self.folder, Exemplars(data.labels[chosen], features))
         if len(split.test):
             tested = self._scores(heads, split.test, np.full(len(split.test), -1))
             predictions = predictions_from_scores(

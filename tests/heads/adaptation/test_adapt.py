@@ -7,6 +7,7 @@ from histovote.data.labelled import read_labelled
 from histovote.errors import InputError, UsageError
 from histovote.evaluation.scoring import score_labelled
 from histovote.heads.adaptation.adapt import adapt_tiles
+from histovote.heads.adaptation.exemplars import EXEMPLARS_FILE, read_exemplars
 from histovote.heads.adaptation.rescore import Rescorer
 from histovote.model.ood.image_stats import image_stats
 from tests.synthetic import CLASSES, make_tiles, write_dataset, write_version
@@ -99,10 +100,26 @@ def test_heads_on_an_encoder_can_be_adapted(train, tiles, registry, add_encoder,
         assert labels_of(adapted, make_tiles(2, size=32, seed=9)[0]) == list(CLASSES) * 2
 
 
-LOSES_STROMA = pytest.mark.xfail(strict=True, reason="Kather's stroma and complex tiles follow the new labels too")
+def test_exemplars_keep_a_class_that_resembles_the_new_tiles(train, tiles, registry, add_encoder):
+    add_encoder("tiny", float32=0, int8=0)
+    train(tiles, "--encoder", "tiny")
+    old = make_tiles(20, ("stroma",), size=32, seed=9)[0]
+    new = make_tiles(24, ("stroma",), size=32, seed=2)[0] // 20 * 19
+
+    def stroma_after_adapting(model):
+        done = adapt_tiles(model, new, ["muscle"] * len(new), registry, "adapted")
+        assert np.mean(done.after == done.labels) >= 0.9
+        with done.version.open("cpu") as adapted:
+            return labels_of(adapted, old).count("stroma"), read_exemplars(adapted.folder)
+
+    with registry.load("lab", "cpu") as model:
+        kept, exemplars = stroma_after_adapting(model)
+        (model.folder / EXEMPLARS_FILE).rename(model.folder.parent / "aside")
+        assert stroma_after_adapting(model)[0] < 18 <= kept
+    assert set(exemplars.labels) == set(range(len(CLASSES) + 1))
 
 
-@pytest.mark.parametrize("parent", ["kather-crc@1", pytest.param("kather-crc@2", marks=LOSES_STROMA)])
+@pytest.mark.parametrize("parent", ["kather-crc@1", "kather-crc@2"])
 def test_twenty_tiles_each_teach_the_bundled_model_muscle(parent, train, registry, real_data, tmp_path):
     names = {"MUS": "muscle", "NORM": "mucosa", "STR": "stroma"}
     for part, start in (("learn", 0), ("test", 1)):
@@ -111,10 +128,12 @@ def test_twenty_tiles_each_teach_the_bundled_model_muscle(parent, train, registr
     train(tmp_path / "learn.csv", "--from", parent)
     kather = read_labelled(real_data / "kather2016").subset(range(0, 4000, 10))
 
-    def accuracy(ref, data):
+    def accuracy(ref, data, **same):
         with registry.load(ref, "cpu") as model:
             found = score_labelled(model, data)
-        return np.mean(found.of("model")[1] == found.truth)
+        names = np.array([same.get(name, name) for name in model.classes])
+        return np.mean(names[found.of("model")[1]] == names[found.truth])
 
     assert accuracy("lab", read_labelled(tmp_path / "test.csv")) >= 0.8
-    assert accuracy("lab", kather) >= accuracy(parent, kather) - 0.01
+    # Kather's stroma includes smooth muscle.
+    assert accuracy("lab", kather, muscle="stroma") >= accuracy(parent, kather) - 0.01

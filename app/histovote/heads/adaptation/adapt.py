@@ -19,6 +19,7 @@ from histovote.data.tile_store import DiskArray, fingerprint, in_batches, stored
 from histovote.errors import InputError
 from histovote.evaluation.report import REPORT_FOLDER
 from histovote.evaluation.tile_properties import tile_properties
+from histovote.heads.adaptation.exemplars import exemplars_of, read_exemplars, write_exemplars
 from histovote.heads.adaptation.kernel_head import KernelHead, Prior, fit_kernel_head
 from histovote.heads.adaptation.trust import adapt_trust
 from histovote.heads.folds import assign_folds
@@ -133,10 +134,11 @@ def _adapt(
     advance = progress.step(_FITTING, len(features), "members")
     groups = group_numbers(data.groups) if data.groups else None
     folds = assign_folds(labels, dataset.summary.copies, groups, _FOLDS, settings.seed)
-    fits = []
+    fits, kept = [], read_exemplars(model.folder).without(labels)
     for member, own in enumerate(features):
         prior = Prior.of(len(parent.classes), len(classes), parent.members[member].abstains)
-        fits.append(fit_kernel_head(own, before[:, member], labels, folds, prior, work / "kernel.npy"))
+        exemplars = (kept.features[member], kept.labels) if member in kept.features else None
+        fits.append(fit_kernel_head(own, before[:, member], labels, folds, prior, exemplars, work / "kernel.npy"))
         advance(1)
 
     progress.step(_PUBLISHING)
@@ -144,6 +146,7 @@ def _adapt(
     folder = _write_members(model, [head for head, _ in fits], len(steps), work / "draft")
     stats = stored_image_stats(dataset.tiles)
     plain = [each.view(slice(0, None, views)) for each in features]
+    write_exemplars(folder, kept.joined(exemplars_of(model, dataset.tiles, labels)))
     trust, scores, notes = adapt_trust(
         model, np.stack([each for _, each in fits], axis=1), plain, stats, labels, settings.coverage
     )

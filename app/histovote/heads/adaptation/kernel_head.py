@@ -1,10 +1,11 @@
 """A kernel head: logistic regression with a Gaussian kernel on a member's `features`, added to its logits.
 
 It is learnt from a few tiles, and falls to zero with the distance from them. Tissue that is unlike them keeps
-the member's answer, which is how a model keeps its other classes without its training data.
+the member's answer, and so does tissue that is nearer to the exemplars of a class that they lack.
 """
 
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,12 @@ _ANCHORS = 384
 _PENALTY = 0.02
 _SHARPNESS = 1
 """The kernel of two of the tiles, at their usual distance, is exp(-this)."""
+
+_FAR = 4
+"""The kernel is zero at this distance. Much further out, rounding would outweigh the distance between two anchors."""
+
+_EXEMPLAR_DOUBT = 0.1
+"""The share of a member's probability that is taken to be spread over all classes, on an exemplar."""
 
 _NEW_CLASS = np.float32(np.log(1e-4))
 """A new class's logit, far from its tiles."""
@@ -88,29 +95,42 @@ class KernelHead:
 
 
 def fit_kernel_head(
-    features: DiskArray, before: Floats, labels: Indices, folds: Folds, prior: Prior, scratch: Path
+    features: DiskArray,
+    before: Floats,
+    labels: Indices,
+    folds: Folds,
+    prior: Prior,
+    exemplars: tuple[Floats, Indices] | None,
+    scratch: Path,
 ) -> tuple[KernelHead, Floats]:
     """The head that is fitted on all tiles, and each tile's out-of-fold probabilities.
 
-    `features` and `before`, the member's probabilities, hold each tile's views one after another.
+    `features` and `before`, the member's probabilities, hold each tile's views one after another. `exemplars` are
+    features and their labels. Every fold learns from them too.
     """
     views, sample = len(features) // len(labels), features[evenly(len(features), _ANCHORS)]
+    kept, kept_labels = exemplars or (sample[:0], labels[:0])
     centre, variance = sample.mean(0), sample.var(0)
     scale = 1 / np.sqrt(variance + 0.3 * variance.mean() + 1e-8)
     scale *= np.sqrt(_SHARPNESS / max(2 * float((variance * scale**2).sum()), 1))
-    anchors = ((sample - centre) * scale).astype(np.float16).astype(np.float32)
+    anchors = ((np.vstack([sample, kept]) - centre) * scale).clip(-_FAR, _FAR).astype(np.float16).astype(np.float32)
 
     def kernel(x: Floats) -> Floats:
         distances = np.square(x).sum(1, keepdims=True) + np.square(anchors).sum(1) - 2 * x @ anchors.T
         return np.asarray(np.exp(-distances))
 
-    basis = whitening(kernel(anchors), _ANCHORS)
-    inputs = DiskArray.write(scratch, (kernel((batch - centre) * scale) @ basis for batch in in_batches(features)))
-    logits = floored_log(before) @ prior.widening + prior.offset
+    basis, known = whitening(kernel(anchors), len(anchors)), before.shape[1]
+    rows = (kernel((batch - centre) * scale) @ basis for batch in chain(in_batches(features), [kept]))
+    inputs = DiskArray.write(scratch, rows)
+    assumed = np.eye(known, dtype=np.float32)[kept_labels] * (1 - _EXEMPLAR_DOUBT) + _EXEMPLAR_DOUBT / known
+    logits = floored_log(np.vstack([before, assumed])) @ prior.widening + prior.offset
     weights = folds.training_weights(labels).repeat(views, axis=0) / np.float32(views)
-    coefficients = fit_logistic(inputs, labels.repeat(views), weights, len(prior.offset), _PENALTY, logits)
-    changes = np.concatenate([np.tensordot(x, coefficients, 1) for x in in_batches(inputs.view(slice(0, None, views)))])
-    out_of_fold = softmax(logits[::views] + changes[np.arange(len(labels)), folds.of_tile])
+    weights = np.pad(weights, ((0, len(kept)), (0, 0)), constant_values=1)
+    targets = np.concatenate([labels.repeat(views), kept_labels])
+    coefficients = fit_logistic(inputs, targets, weights, len(prior.offset), _PENALTY, logits)
+    plain = slice(0, len(features), views)
+    changes = np.concatenate([np.tensordot(x, coefficients, 1) for x in in_batches(inputs.view(plain))])
+    out_of_fold = softmax(logits[plain] + changes[np.arange(len(labels)), folds.of_tile])
     return KernelHead(centre, scale, anchors, basis @ coefficients[:, -1], prior), out_of_fold
 
 
