@@ -167,10 +167,14 @@ def test_only_overlapping_windows_of_a_newer_model_are_pooled_by_their_geometric
     assert result.probabilities["stroma"] == pytest.approx(stroma, abs=1e-3)
 
 
-def test_a_geometric_mean_does_not_hide_a_window_that_disagrees(model):
-    windows = [[0.9999, 0.0001, 0, 0]] * 3 + [[0.4, 0.6, 0, 0]]
+@pytest.mark.parametrize(
+    "windows",
+    [[[0.9999, 0.0001, 0, 0]] * 3 + [[0.4, 0.6, 0, 0]], [[0.99, 0, 0.01, 0]] * 2 + [[0, 0.98, 0.02, 0]] * 2],
+)
+def test_overlapping_windows_that_disagree_keep_the_plain_mean(model, windows):
     result = answer(model, windows, size=(96, 96), card=pooling_card(model, True))
     assert (result.verdict, result.plausible) == ("uncertain", ["tumor", "stroma"])
+    assert list(result.probabilities.values()) == pytest.approx(np.mean(windows, axis=0), abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -109,14 +109,12 @@ def answer_images(
     for row in np.flatnonzero(counts > 1).tolist():
         own = slice(starts[row], starts[row] + counts[row])
         image = _Image(take(each_window, own), windows.reasons[own], scores.blank[own], glass_classes)
-        is_region = _is_region(images[row])
-        geometric = not is_region and card.trust is not None and card.trust.geometric_mean
-        _pool(answers, row, image, images[row], geometric)
+        _pool(answers, row, image, images[row], card.trust is not None and card.trust.geometric_mean)
         if answers.verdicts[row] != "rejected":
             sets = plausible_sets(
                 answers.probabilities[[row]], answers.labels[[row]], scores.cascaded[own][:1], rule, card.trust
             )
-            _decide(answers, row, image, None if sets is None else sets[0], is_region, geometric)
+            _decide(answers, row, image, None if sets is None else sets[0], _is_region(images[row]))
     return answers
 
 
@@ -160,8 +158,10 @@ def _pool(answers: ImageAnswers, row: int, image: _Image, layout: Windows, geome
         rejection = SMALL_TISSUE
     pooled = np.ones_like(read) if rejection else next(filter(np.any, (image.clear_tissue, image.tissue, read)))
     each = windows.probabilities[pooled]
+    votes = np.bincount(windows.labels[pooled], minlength=each.shape[1])
+    # Where windows disagree, a geometric mean could favour a class that none of them chose.
+    geometric = geometric and not is_region and np.count_nonzero(votes) == 1
     probabilities = answers.probabilities[row] = softmax(floored_log(each).mean(0)) if geometric else each.mean(0)
-    votes = np.bincount(windows.labels[pooled], minlength=len(probabilities))
     answers.labels[row] = _likeliest(votes if is_region else votes > 0, probabilities)
     # Dividing by the sum averages a member over just the windows that it ran on.
     sums = windows.raw[pooled].sum(0)
@@ -175,16 +175,13 @@ def _pool(answers: ImageAnswers, row: int, image: _Image, layout: Windows, geome
             answers.composition[row] = np.bincount(windows.labels[read], minlength=len(votes)) / read.sum()
 
 
-def _decide(
-    answers: ImageAnswers, row: int, image: _Image, plausible: Flags | None, is_region: bool, geometric: bool
-) -> None:
+def _decide(answers: ImageAnswers, row: int, image: _Image, plausible: Flags | None, is_region: bool) -> None:
     """The verdict of an image that is not rejected. A mean hides a small focus, so each window has a say too."""
     windows, label = image.windows, answers.labels[row]
     other = image.tissue & (windows.labels != label)
     if plausible is not None and windows.plausible is not None and answers.plausible is not None:
-        # A geometric mean hides one window's doubt, so there every window's class is plausible.
-        all_count = geometric or (is_region and _is_varied(image.tissue, other))
-        plausible[windows.labels[other & (all_count | ~windows.plausible[:, label])]] = True
+        many = is_region and _is_varied(image.tissue, other)
+        plausible[windows.labels[other & (many | ~windows.plausible[:, label])]] = True
         answers.plausible[row] = plausible
     read, unread = image.tissue.sum(), image.unread.sum()
     if (image.codes == "scale").any():

@@ -68,7 +68,7 @@ class Trust(Record):
     scale: Probes | None = None
     """Probes for tissue that is more or less magnified than the model's. None for a model with no mpp."""
     geometric_mean: bool = False
-    """Whether windows that overlap heavily are pooled by their geometric mean. The plain mean is underconfident."""
+    """Whether overlapping windows that agree are pooled by their geometric mean. The plain one is underconfident."""
 
     @model_validator(mode="after")
     def _has_every_rule(self) -> Self:

@@ -38,7 +38,7 @@ export function votesTable(result, { card, query }) {
     );
   });
   const notes = [
-    result.scale.windows > 1 && "Averaged over the windows of tissue.",
+    result.scale.windows > 1 && "Combined over the windows of tissue.",
     result.label && result.plausible && "Plausible classes are in bold.",
     members.length > 1 && `“Fused” combines the model's members: the ${query.fusion} rule ${RULES[query.fusion]}.`,
     card.trust && "It is calibrated, which means adjusted to match how often the model is right.",
