@@ -47,7 +47,9 @@ def fit_ood(
 
     found, mistaken = joined("features"), None
     if probabilities := joined("probabilities"):
-        mistaken = np.sum([*map(floored_log, probabilities.values())], axis=0).argmax(1) != plan.labels
+        logits = np.sum([*map(floored_log, probabilities.values())], axis=0)
+        # A class that these tiles lack may be the one that is mistaken at another scale.
+        mistaken = logits.argmax(1) != plan.labels if len(np.unique(labels)) == logits.shape[1] else None
     rejection = rejection.model_copy(update={"probes": fit_outlier_probes(found, plan, folder)})
     return rejection, fit_scale_probes(found, plan, mistaken, folder) if has_mpp else None
 
