@@ -7,7 +7,7 @@ from histovote.data.labelled import read_labelled
 from histovote.errors import InputError, UsageError
 from histovote.evaluation.scoring import score_labelled
 from histovote.heads.adaptation.adapt import adapt_tiles
-from histovote.heads.adaptation.exemplars import EXEMPLARS_FILE, read_exemplars
+from histovote.heads.adaptation.exemplars import EXEMPLARS_FILE, Exemplars, read_exemplars
 from histovote.heads.adaptation.rescore import Rescorer
 from histovote.model.ood.image_stats import image_stats
 from tests.synthetic import CLASSES, make_tiles, write_dataset, write_version
@@ -117,6 +117,19 @@ def test_exemplars_keep_a_class_that_resembles_the_new_tiles(train, tiles, regis
         (model.folder / EXEMPLARS_FILE).rename(model.folder.parent / "aside")
         assert stroma_after_adapting(model)[0] < 18 <= kept
     assert set(exemplars.labels) == set(range(len(CLASSES) + 1))
+
+
+def test_a_few_tiles_of_a_class_replace_only_as_many_exemplars():
+    exemplars = Exemplars(np.repeat([0, 1, 2], 12), {0: np.arange(36, dtype=np.float32)[:, None]})
+    kept = exemplars.not_replaced_by(np.repeat([1, 2, 3], [2, 30, 5]))
+    assert np.bincount(kept.labels).tolist() == [12, 10]
+    assert (kept.features[0][:, 0] // 12 == kept.labels).all()
+
+
+def test_adapting_a_model_of_the_first_release_keeps_its_plain_mean(registry):
+    with registry.load("kather-crc@1", "cpu") as model:
+        done = adapt_tiles(model, make_tiles(2, ("stroma",), size=150)[0], ["muscle"] * 2, registry, "lab")
+    assert not done.version.card().trust.geometric_mean
 
 
 @pytest.mark.parametrize("parent", ["kather-crc@1", "kather-crc@2"])

@@ -19,7 +19,7 @@ from histovote.data.tile_store import DiskArray, fingerprint, in_batches, stored
 from histovote.errors import InputError
 from histovote.evaluation.report import REPORT_FOLDER
 from histovote.evaluation.tile_properties import tile_properties
-from histovote.heads.adaptation.exemplars import exemplars_of, read_exemplars, write_exemplars
+from histovote.heads.adaptation.exemplars import Exemplars, choose_exemplars, read_exemplars, write_exemplars
 from histovote.heads.adaptation.kernel_head import KernelHead, Prior, fit_kernel_head
 from histovote.heads.adaptation.trust import adapt_trust
 from histovote.heads.folds import assign_folds
@@ -134,7 +134,7 @@ def _adapt(
     advance = progress.step(_FITTING, len(features), "members")
     groups = group_numbers(data.groups) if data.groups else None
     folds = assign_folds(labels, dataset.summary.copies, groups, _FOLDS, settings.seed)
-    fits, kept = [], read_exemplars(model.folder).without(labels)
+    fits, kept = [], read_exemplars(model.folder).not_replaced_by(labels)
     for member, own in enumerate(features):
         prior = Prior.of(len(parent.classes), len(classes), parent.members[member].abstains)
         exemplars = (kept.features[member], kept.labels) if member in kept.features else None
@@ -146,7 +146,9 @@ def _adapt(
     folder = _write_members(model, [head for head, _ in fits], len(steps), work / "draft")
     stats = stored_image_stats(dataset.tiles)
     plain = [each.view(slice(0, None, views)) for each in features]
-    write_exemplars(folder, kept.joined(exemplars_of(model, dataset.tiles, labels)))
+    chosen, outputs = choose_exemplars(labels), model.engine.run(dataset.tiles[:1])
+    own_features = {member: plain[member][chosen] for member, output in enumerate(outputs) if "features" in output}
+    write_exemplars(folder, kept.joined(Exemplars(labels[chosen], own_features)))
     trust, scores, notes = adapt_trust(
         model, np.stack([each for _, each in fits], axis=1), plain, stats, labels, settings.coverage
     )

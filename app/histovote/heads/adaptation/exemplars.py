@@ -24,8 +24,11 @@ class Exemplars:
     features: dict[int, Floats]
     """`[N,F]` for each member that has features, by its place in the card."""
 
-    def without(self, labels: Indices) -> "Exemplars":
-        kept = ~np.isin(self.labels, labels)
+    def not_replaced_by(self, labels: Indices) -> "Exemplars":
+        """Each new tile with one of these labels takes the place of one exemplar of its class."""
+        kept = np.ones(len(self.labels), np.bool_)
+        for label, count in zip(*np.unique(labels, return_counts=True), strict=True):
+            kept[np.flatnonzero(self.labels == label)[:count]] = False
         return Exemplars(self.labels[kept], {member: values[kept] for member, values in self.features.items()})
 
     def joined(self, other: "Exemplars") -> "Exemplars":

@@ -84,4 +84,4 @@ def _no_more_confident(trust: Trust, earlier: Trust, scores: Scores, labels: Ind
         if threshold is not None and (limit := earlier.rules[rule].threshold) is not None:
             threshold = min(threshold, limit)
         rules[rule] = Calibration(temperature=fitted.temperature, threshold=threshold)
-    return trust.model_copy(update={"rules": rules})
+    return trust.model_copy(update={"rules": rules, "geometric_mean": earlier.geometric_mean})
