@@ -60,7 +60,7 @@ function outcome({ model, base, held_back: heldBack, changed, notes }, open, pro
       el("th", { scope: "row" }, el("bdi", {}, name)),
       [tiles, before, after].map((n) => el("td", {}, n)),
     );
-  const headings = ["Your label", "Tiles", "Right before", "Right now"].map((text) => el("th", { scope: "col" }, text));
+  const headings = ["Your label", "Tiles", "Right before", "Right after"].map((text) => el("th", { scope: "col" }, text));
   const slides = Object.values(changed);
   const tiles = slides.reduce((sum, number) => sum + number, 0);
   return el(
