@@ -24,6 +24,14 @@ TABLES = [np.outer(colour, RAMP).astype(np.uint8) for colour in np.eye(3)[::-1]]
 YCBCR = np.asarray(Image.fromarray(TILE).convert("YCbCr"))
 CMYK = Image.fromarray(TILE).convert("CMYK")
 
+
+def bmp_with_unused_bytes(pixels):
+    """32 bits a pixel and no masks, which means that the fourth byte is not alpha."""
+    height, width, _ = pixels.shape
+    rows = with_alpha(pixels[::-1, :, ::-1], 0).tobytes()
+    return struct.pack("<2sI4x2I2i2H24x", b"BM", 54 + len(rows), 54, 40, width, height, 1, 32) + rows
+
+
 EXACT = {
     "png": pillow("PNG"),
     "png-16": imagecodecs.png_encode(DEEP),
@@ -32,7 +40,7 @@ EXACT = {
     "png-opaque": pillow("PNG", with_alpha(TILE, 255)),
     "png-trailing-bytes": pillow("PNG") + b"\r\n" * 20,
     "bmp": pillow("BMP"),
-    "bmp-unused-fourth-byte": pillow("BMP", with_alpha(TILE, 0)),
+    "bmp-unused-fourth-byte": bmp_with_unused_bytes(TILE),
     "webp": pillow("WEBP", lossless=True),
     "jp2": pillow("JPEG2000"),
     "j2k": pillow("JPEG2000", no_jp2=True),

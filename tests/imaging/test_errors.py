@@ -155,6 +155,12 @@ OVERSIZED = {
 }
 
 
+def test_a_jpeg_past_pillows_own_limit_has_its_header_read_and_leaves_that_limit():
+    limit = Image.MAX_IMAGE_PIXELS
+    assert read_header(OVERSIZED["jpeg"], max_pixels=400_000_000).size == (20000, 20000)
+    assert limit == Image.MAX_IMAGE_PIXELS
+
+
 @pytest.mark.parametrize("name", OVERSIZED)
 def test_an_oversized_file_is_refused_from_its_header(name):
     with pytest.raises(InputError, match="histovote slide"):

@@ -4,6 +4,7 @@ import errno
 import importlib
 import os
 import sys
+import warnings
 from typing import Any
 
 import click
@@ -57,6 +58,8 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             limit_library_threads()
+            # Pillow warns of large JPEGs. Images and slides have limits of their own, with clearer messages.
+            warnings.filterwarnings("ignore", "Image size .* exceeds limit", module="PIL")
             return super().invoke(ctx)
         except HistovoteError as error:
             raise (_WrongUsage if isinstance(error, UsageError) else click.ClickException)(error.message) from error

@@ -6,10 +6,11 @@ Pillow reads the headers. imagecodecs decodes most pixels: it writes straight in
 import math
 import re
 import struct
+import threading
 from typing import BinaryIO
 
 import imagecodecs
-from PIL import BmpImagePlugin, ImageFile, Jpeg2KImagePlugin, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+from PIL import BmpImagePlugin, Image, ImageFile, Jpeg2KImagePlugin, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from histovote.arrays import Pixels
 from histovote.errors import InputError
@@ -24,7 +25,7 @@ MAX_SCANS = 100
 MAX_TILES = 8192
 
 # Image.open would try other formats too, and would warn or raise about size before the size can be reported.
-PARSERS: dict[str, type[ImageFile.ImageFile]] = {
+_PARSERS: dict[str, type[ImageFile.ImageFile]] = {
     "PNG": PngImagePlugin.PngImageFile,
     "JPEG": JpegImagePlugin.JpegImageFile,
     "WebP": WebPImagePlugin.WebPImageFile,
@@ -33,16 +34,32 @@ PARSERS: dict[str, type[ImageFile.ImageFile]] = {
 }
 _CODECS = {"JPEG": "jpeg8_decode", "WebP": "webp_decode", "JPEG 2000": "jpeg2k_decode"}
 _SCAN_OR_END = re.compile(rb"\xff[\xda\xd9]")
+_limit_lock = threading.Lock()
+
+
+def parse(file: BinaryIO, kind: str) -> ImageFile.ImageFile:
+    """The file's header, whatever size it states. The caller must check that size before any pixel is decoded."""
+    try:
+        return _PARSERS[kind](file)
+    except Image.DecompressionBombError:
+        # From 13.1, Pillow's JPEG parser has a limit, which is below that of slides. Its only setting is global.
+        with _limit_lock:
+            limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+            try:
+                file.seek(0)
+                return _PARSERS[kind](file)
+            finally:
+                Image.MAX_IMAGE_PIXELS = limit
 
 
 def read_header(file: BinaryIO, kind: str, size: int, max_pixels: int) -> Header:
-    """Read the header of a file of `size` bytes, in one of the `PARSERS` formats."""
+    """Read the header of a file of `size` bytes, in one of these formats."""
     if kind == "WebP":
         check_size(*_webp_size(file), max_pixels)
     if kind == "JPEG 2000":
         _check_codestream(file, max_pixels)
     check_bytes(size, max_pixels)
-    image = PARSERS[kind](file)
+    image = parse(file, kind)
     pixels_at = file.tell()
     check_size(image.height, image.width, max_pixels)
     pillow.check_colour(image)

@@ -12,7 +12,7 @@ from histovote.arrays import Pixels
 from histovote.errors import InputError
 from histovote.imaging import errors
 from histovote.imaging.formats import pillow
-from histovote.imaging.formats.common import PARSERS
+from histovote.imaging.formats.common import parse
 from histovote.imaging.orientation import is_transposed, upright
 from histovote.imaging.picture import MAX_PIXELS, check_bytes
 from histovote.imaging.to_rgb import Alpha, Samples, to_rgb
@@ -117,9 +117,9 @@ def _most_pixels(page: TiffPage) -> int:
 
 def _check_embedded_sizes(page: TiffPage) -> None:
     """These codecs allocate what each strip's own header says, whatever the page's size."""
-    parser = PARSERS[_IMAGE_CODECS[COMPRESSION(page.compression)]]
+    kind = _IMAGE_CODECS[COMPRESSION(page.compression)]
     for data, _ in page.parent.filehandle.read_segments(page.dataoffsets, page.databytecounts, buffersize=2**22):
         if isinstance(data, bytes):
-            width, height = parser(io.BytesIO(data)).size
+            width, height = parse(io.BytesIO(data), kind).size
             if height * width > _most_pixels(page):
                 raise ValueError("a strip or tile is far larger than the image")
