@@ -11,12 +11,18 @@ from tests.training.methods.made import make_run, same_weights
 CHANGES = ("epochs=4", "options.last=[2,3]")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def in_float32():
+    """Then an epoch's loss identifies its weights."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("histovote_train.fitting.precision._gains_on_cpu", lambda _: False)
+        yield
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     run = make_run(tmp_path_factory.mktemp("hve"), "hve", *CHANGES)
-    with pytest.MonkeyPatch.context() as patch:  # In float32, an epoch's loss identifies its weights.
-        patch.setattr("histovote_train.fitting.precision._gains_on_cpu", lambda _: False)
-        return run, hve.train(run)
+    return run, hve.train(run)
 
 
 def test_the_network_has_twelve_layers_and_no_padding():
