@@ -29,6 +29,9 @@ _FAR = 4
 _EXEMPLAR_DOUBT = 0.1
 """The share of a member's probability that is taken to be spread over all classes, on an exemplar."""
 
+_EXEMPLAR_WEIGHT = 0.25
+"""Beside 1 for a new tile, so that a few new tiles prevail where the two can't be told apart."""
+
 _NEW_CLASS = np.float32(np.log(1e-4))
 """A new class's logit, far from its tiles."""
 
@@ -125,7 +128,7 @@ def fit_kernel_head(
     assumed = np.eye(known, dtype=np.float32)[kept_labels] * (1 - _EXEMPLAR_DOUBT) + _EXEMPLAR_DOUBT / known
     logits = floored_log(np.vstack([before, assumed])) @ prior.widening + prior.offset
     weights = folds.training_weights(labels).repeat(views, axis=0) / np.float32(views)
-    weights = np.pad(weights, ((0, len(kept)), (0, 0)), constant_values=1)
+    weights = np.pad(weights, ((0, len(kept)), (0, 0)), constant_values=_EXEMPLAR_WEIGHT)
     targets = np.concatenate([labels.repeat(views), kept_labels])
     coefficients = fit_logistic(inputs, targets, weights, len(prior.offset), _PENALTY, logits)
     plain = slice(0, len(features), views)
