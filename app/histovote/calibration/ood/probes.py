@@ -19,8 +19,11 @@ OUTLIER_FILE, SCALE_FILE = "trust.npz", "scale.npz"
 OUTLIER_LIMIT = 0.6
 """Tissue scores 0 and outliers 1. Other labs' tissue needs this much room, however alike the calibration tiles."""
 
-SCALE_FALSE_ALARMS = 0.02
-"""The share of altered copies at the model's own scale that each scale probe may flag. Real tiles are easier."""
+SCALE_FALSE_ALARMS = (0.08, 0.02, 0.02)
+"""The share of altered copies at the model's own scale that each scale probe may flag. Real tiles are easier.
+
+They are far easier for the first probe, since many copies are softened to look enlarged.
+"""
 
 MIN_SCALE_RECALL = 0.25
 """A scale probe that finds less than this share of the copies at its scale is not worth its false alarms."""
@@ -61,7 +64,7 @@ def fit_scale_probes(features: Features, plan: ProbeTiles, mistaken: Flags | Non
     scales, features = plan.scales[tissue], {member: values[tissue] for member, values in features.items()}
     weights, scores = _cross_fit(lambda _: LogisticRegression(C=0.1), features, scales, plan.sources[tissue])
     usual, together = plan.other_lab[tissue], _mean(scores)
-    limits = np.quantile(together[usual], 1 - SCALE_FALSE_ALARMS, axis=0)
+    limits = np.array([np.quantile(together[usual, n], 1 - share) for n, share in enumerate(SCALE_FALSE_ALARMS)])
     recalls = np.array([(together[scales == n + 1, n] > limit).mean() for n, limit in enumerate(limits)])
     kept = recalls >= MIN_SCALE_RECALL
     if mistaken is not None:
