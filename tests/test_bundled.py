@@ -33,12 +33,13 @@ def test_it_is_small_quick_and_credited(bundled):
     assert "another cohort" in " ".join(card.metrics["caveats"])
 
 
-def test_unseen_kather_tiles_over_http(bundled, real_data, serve, tmp_path):
+@pytest.mark.parametrize(("version", "floor"), [(1, 0.96), (2, 0.945)])
+def test_unseen_kather_tiles_over_http(bundled, real_data, serve, tmp_path, version, floor):
     data = read_labelled(real_data / "kather2016")
     tiles = store_tiles(data, tmp_path / "tiles.npy", bundled.card.tile_size, None)
     seen = np.concatenate([were_seen(bundled.folder, exact_keys(batch)) for batch in in_batches(tiles)])
     unseen = data.subset(np.flatnonzero(~seen))
-    client = serve(tmp_path / "registry", "--device", "cpu", model=DEFAULT_MODEL).client
+    client = serve(tmp_path / "registry", "--device", "cpu", model=f"{DEFAULT_MODEL}@{version}").client
 
     results = []
     for start in range(0, len(unseen), 50):
@@ -47,14 +48,15 @@ def test_unseen_kather_tiles_over_http(bundled, real_data, serve, tmp_path):
 
     pairs = [(result, unseen.classes[label]) for result, label in zip(results, unseen.labels, strict=True)]
     assert len(pairs) >= 400
-    assert np.mean([result["label"] == truth for result, truth in pairs]) >= 0.935
+    assert np.mean([result["label"] == truth for result, truth in pairs]) >= floor
     assert np.mean([truth in (result["plausible"] or []) for result, truth in pairs]) >= 0.98
     assert np.mean([result["verdict"] == "confident" for result in results]) >= 0.85
 
 
-def test_another_cohort_is_not_thrown_out(bundled, real_data):
+def test_another_cohort_is_not_thrown_out_and_is_mostly_confident(bundled, real_data):
     results = bundled.predict(sorted((real_data / "nct_crc").glob("*/*.jpg")))
     assert np.mean([result.verdict == "rejected" for result in results]) <= 0.05
+    assert np.mean([result.verdict == "confident" for result in results]) >= 0.6
 
 
 def test_tiles_at_another_magnification_are_not_confident_and_wrong(bundled, real_data):
