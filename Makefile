@@ -13,8 +13,8 @@ help: ## List the targets
 serve: $(SERVE)/.installed ## Serve the bundled model at http://127.0.0.1:8000
 	exec $(SERVE)/bin/histovote serve --workspace "$${HISTOVOTE_WORKSPACE:-workspace}" $(ARGS)
 
-test: $(DEV)/.installed ## Run the tests
-	$(DEV)/bin/python -m pytest $(ARGS)
+test: $(DEV)/.installed ## Run the tests, in two processes
+	$(DEV)/bin/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(DEV)/.installed ## Check style, types and the direction of imports
 	$(DEV)/bin/ruff check
