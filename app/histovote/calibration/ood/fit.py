@@ -9,7 +9,7 @@ from histovote.arrays import Flags, Floats, Indices, Pixels
 from histovote.calibration.ood.probe_tiles import plan_probe_tiles
 from histovote.calibration.ood.probes import fit_outlier_probes, fit_scale_probes
 from histovote.data.tile_store import AnyArray
-from histovote.model.fusion import floored_log
+from histovote.model.fusion import fuse
 from histovote.model.ood.image_stats import BLANK_MARKS, ImageStats
 from histovote.model.trust import Probes, Rejection
 
@@ -47,7 +47,7 @@ def fit_ood(
 
     found, mistaken = joined("features"), None
     if probabilities := joined("probabilities"):
-        logits = np.sum([*map(floored_log, probabilities.values())], axis=0)
+        logits = fuse(np.stack([*probabilities.values()], axis=1), "product").logits
         # A class that these tiles lack may be the one that is mistaken at another scale.
         mistaken = logits.argmax(1) != plan.labels if len(np.unique(labels)) == logits.shape[1] else None
     rejection = rejection.model_copy(update={"probes": fit_outlier_probes(found, plan, folder)})
