@@ -129,7 +129,9 @@ def _adapt(
     if unknown := [name for name in settings.class_descriptions if name not in classes]:
         raise InputError("unknown_class", f"{unknown[0]!r} has a description, but is not one of {', '.join(classes)}.")
     views = count_views(len(data), _MOST_IMAGES)
-    before, features = _run(model, dataset.tiles, views, work, progress.step(_RUNNING, len(data) * views))
+    before, features, with_features = _run(
+        model, dataset.tiles, views, work, progress.step(_RUNNING, len(data) * views)
+    )
 
     advance = progress.step(_FITTING, len(features), "members")
     groups = group_numbers(data.groups) if data.groups else None
@@ -146,8 +148,8 @@ def _adapt(
     folder = _write_members(model, [head for head, _ in fits], len(steps), work / "draft")
     stats = stored_image_stats(dataset.tiles)
     plain = [each.view(slice(0, None, views)) for each in features]
-    chosen, outputs = choose_exemplars(labels), model.engine.run(dataset.tiles[:1])
-    own_features = {member: plain[member][chosen] for member, output in enumerate(outputs) if "features" in output}
+    chosen = choose_exemplars(labels)
+    own_features = {member: plain[member][chosen] for member in with_features}
     write_exemplars(folder, kept.joined(Exemplars(labels[chosen], own_features)))
     trust, scores, notes = adapt_trust(
         model, np.stack([each for _, each in fits], axis=1), plain, stats, labels, settings.coverage
@@ -188,24 +190,32 @@ def _adapt(
     return Adapted(trained.version, trained, classes, labels, old, new)
 
 
-def _run(model: Model, tiles: DiskArray, views: int, work: Path, advance: Advance) -> tuple[Floats, list[DiskArray]]:
-    """Every view's `[M,C]` probabilities, and each member's features: its log probabilities, if it has no others."""
+def _run(
+    model: Model, tiles: DiskArray, views: int, work: Path, advance: Advance
+) -> tuple[Floats, list[DiskArray], list[int]]:
+    """Every view's `[M,C]` probabilities, and each member's features, and the members that have their own.
+
+    The others' features are their log probabilities.
+    """
     probabilities = []
     widths: list[int] = []
+    with_features: list[int] = []
 
     def features_of(batch: Pixels) -> Floats:
         outputs = model.engine.run(normalise(batch, model.card.stain))
         probabilities.append(np.stack([output["probabilities"] for output in outputs], axis=1))
         features = [output.get("features", floored_log(output["probabilities"])) for output in outputs]
         widths[:] = [each.shape[1] for each in features]
+        with_features[:] = [member for member, output in enumerate(outputs) if "features" in output]
         advance(len(batch))
         return np.hstack(features)
 
     joined = DiskArray.write(work / "features.npy", map(features_of, in_views(tiles, views, recolour=False)))
-    return np.concatenate(probabilities), [
+    apart = [
         DiskArray.write(work / f"features-{member}.npy", (batch[:, end - width : end] for batch in in_batches(joined)))
         for member, (width, end) in enumerate(zip(widths, np.cumsum(widths), strict=True))
     ]
+    return np.concatenate(probabilities), apart, with_features
 
 
 def _write_members(model: Model, heads: list[KernelHead], step: int, folder: Path) -> Path:
