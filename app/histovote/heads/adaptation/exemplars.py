@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from zipfile import BadZipFile
 
 import numpy as np
 
 from histovote.arrays import Floats, Indices, evenly
 from histovote.data.tile_store import AnyArray
-from histovote.errors import ModelError
 from histovote.imaging.stain import normalise
+from histovote.model.archives import open_archive
 from histovote.model.model import Model
 
 EXEMPLARS_FILE = "exemplars.npz"
@@ -63,9 +62,6 @@ def read_exemplars(folder: Path) -> Exemplars:
     """Imported models, and those of card format 1, have none."""
     if not (path := folder / EXEMPLARS_FILE).exists():
         return Exemplars(np.arange(0), {})
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            features = {int(name): archive[name].astype(np.float32) for name in archive.files if name != "labels"}
-            return Exemplars(archive["labels"], features)
-    except (OSError, KeyError, ValueError, BadZipFile) as error:
-        raise ModelError("corrupt_file", f"Can't read {path}: {error}.") from error
+    with open_archive(path) as archive:
+        features = {int(name): values.astype(np.float32) for name, values in archive.items() if name != "labels"}
+        return Exemplars(archive["labels"], features)

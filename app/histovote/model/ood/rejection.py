@@ -6,13 +6,12 @@ and colours can't tell tissue from a pink flower.
 
 from collections.abc import Mapping
 from pathlib import Path
-from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
 from histovote.arrays import Floats
-from histovote.errors import ModelError
+from histovote.model.archives import open_archive
 from histovote.model.ood.image_stats import ImageStats
 from histovote.model.ood.reasons import REASON_CODES
 from histovote.model.trust import Rejection
@@ -25,11 +24,8 @@ MAX_STAIN_PENALTY = 0.25
 
 def read_probes(path: Path) -> dict[int, Floats]:
     """Each probed member's weights, by its place in the card."""
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            return {int(name): archive[name] for name in archive.files}
-    except (OSError, ValueError, BadZipFile) as error:
-        raise ModelError("corrupt_file", f"Can't read {path}: {error}.") from error
+    with open_archive(path) as archive:
+        return {int(name): values for name, values in archive.items()}
 
 
 def probe_scores(weights: Mapping[int, Floats], features: Mapping[int, Floats]) -> Floats:
