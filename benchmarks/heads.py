@@ -83,7 +83,7 @@ def adapt(data: Path, scratch: Path, ref: str) -> None:
                 shares.append(np.mean(answers == truth))
             muscle = np.mean((answers == "muscle") & (truth == "stroma"))
             print(f"{title}, {len(tiles):,} tiles: {shares[0]:.1%} before, {shares[1]:.1%} after")
-            print(f"  Another {muscle:.1%} are labelled stroma, and now called muscle")
+            print(f"  {shares[1] + muscle:.1%} with the {muscle:.1%} that are labelled stroma, and now called muscle")
 
 
 def main() -> None:
