@@ -107,8 +107,8 @@ def write_large(path: Path, kather: Path, kind: str, side: int, tissue_side: int
         blank = Image.fromarray(np.tile(glass.reduce(times), (times, times, 1)))
         for top, left in np.ndindex(*[-(-(side // times) // PIECE)] * 2):
             corner = np.array([left, top]) * PIECE - start // times
-            part = tuple(np.clip(tissue_side // times - corner, 0, PIECE) * (corner >= 0).all())
-            key = (*(corner % reduced.width), *part) if all(part) else None
+            part = (np.clip(tissue_side // times - corner, 0, PIECE) * (corner >= 0).all()).tolist()
+            key = (*(corner % reduced.width).tolist(), *part) if all(part) else None
             if key not in encoded:
                 piece = blank.copy()
                 if key:
