@@ -1,13 +1,23 @@
 """The errors that histovote raises on purpose. The CLI and the service each translate them in one place."""
 
+from collections.abc import Callable
+
 
 class HistovoteError(Exception):
-    """A failure with a stable `code` for programs and a `message` that names the cause for people."""
+    """A failure with a stable `code` for programs and a `message` that names the cause for people.
 
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(code, message)
-        self.code = code
-        self.message = message
+    `option` is the setting that mends it, by its name in Python. `advice` says how, with `{}` for that name.
+    """
+
+    def __init__(self, code: str, cause: str, option: str | None = None, advice: str = "Give it with {}.") -> None:
+        super().__init__(code, cause, option, advice)
+        self.code, self.option = code, option
+        self._cause, self._advice = cause, advice
+        self.message = self.worded(lambda name: "--" + name.replace("_", "-"))
+
+    def worded(self, spell: Callable[[str], str]) -> str:
+        """The message, with its option as one interface spells it."""
+        return f"{self._cause} {self._advice.format(spell(self.option))}" if self.option else self._cause
 
     def __str__(self) -> str:
         return self.message
