@@ -62,7 +62,7 @@ def parse(**changes):
 
 def test_format_1_opens_whole_and_is_written_in_the_latest_format():
     assert parse().model_dump(mode="json", exclude_unset=True) == FORMAT_1
-    assert parse_card(card_bytes(parse())) == parse().model_copy(update={"format": 2})
+    assert parse_card(card_bytes(parse())) == parse().model_copy(update={"format": 3})
 
 
 @pytest.mark.parametrize(("format", "abstain", "abstains"), [(1, True, True), (1, False, False), (2, True, False)])
@@ -72,8 +72,8 @@ def test_only_format_1_says_in_its_recipe_which_members_abstain(format, abstain,
 
 
 def test_a_later_format_asks_for_an_upgrade_whatever_else_it_holds():
-    with pytest.raises(ModelError, match=r"format 3.*Upgrade") as caught:
-        parse_card(b'{"format": 3, "ensemble": []}')
+    with pytest.raises(ModelError, match=r"format 4.*Upgrade") as caught:
+        parse_card(b'{"format": 4, "ensemble": []}')
     assert caught.value.code == "card_too_new"
 
 

@@ -20,7 +20,7 @@ from histovote.records import Record
 from histovote.safe_paths import InnerPath
 
 CARD_FILE = "card.json"
-FORMAT = 2
+FORMAT = 3
 
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Name = Annotated[str, StringConstraints(min_length=1)]
@@ -79,7 +79,7 @@ class Member(Record):
 class Card(Record):
     """One version of a model."""
 
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     """The format that the card was read in. It is always written in the latest."""
     name: Name
     version: int = Field(default=0, ge=0)
