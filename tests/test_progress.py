@@ -1,36 +1,35 @@
 import sys
-import time
 
 import pytest
 
 from histovote import progress as module
-from histovote.progress import Progress
+from histovote.progress import Progress, Status
 
 
-def test_the_time_left_is_for_the_whole_run(monkeypatch):
-    clock, seen = [0.0], []
-    monkeypatch.setattr(module, "monotonic", lambda: clock[0])
-    progress = Progress({"Reading": 1, "Embedding": 8, "Writing": 1}, callback=seen.append)
-    advance = progress.step("Reading", 100)
-    assert seen[-1].seconds_left is None
-    clock[0] = 10
-    advance(50)
-    assert str(seen[-1]) == "Reading: 50 of 100 tiles (5% of the run, about 3 min left)"
-    clock[0] = 20
-    progress.step("Embedding", 10)
-    assert (seen[-1].fraction, seen[-1].seconds_left) == pytest.approx((0.1, 180))
+def test_a_callback_gets_each_change_and_nothing_is_shown(capsys):
+    seen = []
+    with Progress(callback=seen.append) as progress:
+        progress.step("Reading", 100)(50)
+        progress.step("Writing")
+    assert seen == [Status("Reading", 0, 100), Status("Reading", 50, 100), Status("Writing")]
+    assert [status.fraction for status in seen] == [0, 0.5, 0]
+    assert capsys.readouterr().err == ""
 
 
-@pytest.mark.parametrize("terminal", [False, True])
-def test_a_step_that_has_done_nothing_yet_is_shown(monkeypatch, capsys, terminal):
-    monkeypatch.setattr(module, "_FIRST_S", 0)
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
-    text, progress = "", Progress()
-    progress.step("Reading", 5)
-    with progress:
-        while "Reading: 0 of 5 tiles" not in text:
-            time.sleep(0.01)
-            text += capsys.readouterr().err
-    text += capsys.readouterr().err
-    assert text.endswith("\r" if terminal else "\n")
-    assert ("\r" in text) == terminal
+@pytest.mark.parametrize(("terminal", "shown"), [(False, "Reading: 0 of 5 tiles"), (True, "| 0/5 ")])
+def test_a_terminal_gets_a_bar_and_a_log_gets_lines(monkeypatch, capsys, terminal, shown):
+    monkeypatch.setattr(module, "_DELAY_S", 0)
+    monkeypatch.setattr(module, "_LOG_INTERVAL_S", 0)
+    monkeypatch.setattr(module, "_redraws", lambda: terminal)
+    with Progress() as progress:
+        progress.step("Reading", 5)
+    text = capsys.readouterr().err
+    assert shown in text and ("\n" in text) != terminal
+
+
+def test_a_short_step_leaves_nothing_in_a_log(monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    with Progress() as progress:
+        progress.step("Reading", 5)(5)
+        progress.say("Done")
+    assert capsys.readouterr().err == "Done\n"

@@ -3,7 +3,7 @@
 from histovote.data.labelled import LabelledTiles
 from histovote.data.splits.partition import Split
 from histovote.progress import Progress
-from histovote.training.dataset import READING_COSTS, store_dataset
+from histovote.training.dataset import store_dataset
 from histovote.training.work_folder import work_folder
 from histovote.training.workflow import Assembled, Trained, TrainRequest, draft_card, run_request
 from histovote_train.assembly import calibrate_and_test, fit_and_export
@@ -20,7 +20,7 @@ def fine_tune(data: LabelledTiles, recipe: Recipe, request: TrainRequest) -> Tra
     resolved, parents = resolve_parents(recipe, request.registry)
     external = {name: read_external(settings, data.classes) for name, settings in recipe.external.items()}
     with work_folder(request.registry, request.name) as work:
-        with Progress(READING_COSTS) as progress:
+        with Progress() as progress:
             dataset = store_dataset(data, recipe, work, progress)
 
         def train_one(seeded: Recipe, split: Split, number: int) -> Assembled:

@@ -57,7 +57,6 @@ def recalibrate(
     registry.check_publishable(name)
     data, card = data.match(model.classes), model.card
     progress = progress or Progress(quiet=True)
-    progress.plan = {_READING: len(data) / 5, _FITTING: _passes(len(data)), _TESTING: len(data) * TEST_SHARE}
     with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
         draft = _copy_members(model, Path(scratch) / "draft")
         advance = progress.step(_READING, len(data))

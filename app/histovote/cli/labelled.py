@@ -79,10 +79,9 @@ def reading_options(command: Any) -> Any:
 
 def read_tiles(path: Path, part: str | None, mpp: float | None, **reading: Any) -> "LabelledTiles":
     """Read the tiles, by default their test part, and say how they were read. `reading` is for `read_labelled`."""
-    with Progress({"Listing the tiles": 1}):
-        from histovote.data.labelled import read_labelled
+    from histovote.data.labelled import read_labelled
 
-        data = read_labelled(path, **reading)
+    data = read_labelled(path, **reading)
     if part is None and data.parts:
         part = next((name for name in ("test", "validation") if name in data.parts), None)
     if part and part != "all":
@@ -102,16 +101,11 @@ def score_version(
     fusion: FusionRule | None = None,
     skip_unreadable: bool = False,
 ) -> "Predictions":
-    """Classify the tiles, as the step `classifying(version)` of a run."""
-    advance = progress.step(classifying(version), len(data))
+    advance = progress.step(f"Classifying with {version}", len(data))
     from histovote.evaluation.scoring import score_labelled
 
     with version.open(device) as model:
         return score_labelled(model, data, fusion=fusion, skip_unreadable=skip_unreadable, progress=advance)
-
-
-def classifying(version: "Version") -> str:
-    return f"Classifying with {version}"
 
 
 def check_writable(folder: Path) -> None:

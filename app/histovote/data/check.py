@@ -45,7 +45,6 @@ def copy_lines(data: LabelledTiles, progress: Progress, listed: int = LISTED) ->
         yield from map(np.stack, read_each(data, read, progress=progress.step(_READING, len(data)), listed=listed))
         progress.step(_SEARCHING)
 
-    progress.plan = {_READING: 2, _SEARCHING: 1}
     copies = link_copies(batches())[1]
     sets = [tiles for tiles in group_members(copies) if len(tiles) > 1]
     if not sets:

@@ -47,7 +47,6 @@ def get_set(public: PublicSet, folder: Path, source: str | None = None, progress
     """
     folder, source = folder.resolve(), source or public.url
     progress = progress or Progress(quiet=True)
-    progress.plan = {"Downloading": 20, "Unpacking": 1}
     remote = source.lower().startswith(("http://", "https://"))
     archive = folder.with_name(f".{folder.name}.{public.sha256[:8]}.part") if remote else Path(source).expanduser()
     try:

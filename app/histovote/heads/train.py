@@ -36,7 +36,7 @@ from histovote.names import DeviceChoice
 from histovote.progress import Progress
 from histovote.registry.encoder import StoredEncoder
 from histovote.runtime.threads import parallel_map
-from histovote.training.dataset import READING_COSTS, Dataset, fit_stain, store_dataset
+from histovote.training.dataset import Dataset, fit_stain, store_dataset
 from histovote.training.work_folder import work_folder
 from histovote.training.workflow import Assembled, Trained, TrainRequest, draft_card, run_request
 
@@ -60,8 +60,7 @@ def train_heads(
     encoders = [request.registry.encoders.get(name) for name in recipe.encoders]
     quick = all(encoder.bundled for encoder in encoders)
     views = recipe.views or (count_views(len(data), _MOST_IMAGES) if quick else 1)
-    plan = _plan(encoders, len(data), views, request)
-    with work_folder(request.registry, request.name) as work, Progress(plan) as progress, threadpool_limits(1):
+    with work_folder(request.registry, request.name) as work, Progress() as progress, threadpool_limits(1):
         dataset = store_dataset(data, recipe, work, progress)
         _check_classes(dataset)
         trainer = _Trainer(request, dataset, recipe, encoders, views, work, progress, device)
@@ -71,21 +70,6 @@ def train_heads(
 def _passes(encoders: list[StoredEncoder], tiles: int) -> int:
     """With a slow encoder, a small set gets fewer."""
     return _PASSES if all(each.bundled for each in encoders) else min(max(tiles, 300), _PASSES)
-
-
-def _plan(encoders: list[StoredEncoder], tiles: int, views: int, request: TrainRequest) -> dict[str, float]:
-    """Each step's rough cost, in milliseconds of one core."""
-    embed = sum(7 if each.bundled else 200 for each in encoders)
-    fit = len(encoders) * (200 + tiles * views)
-    gated = [each for each in encoders if "int8" in each.record.graphs and not (each.bundled or request.measures)]
-    return {
-        **{step: cost * tiles for step, cost in READING_COSTS.items()},
-        _EMBEDDING: embed * tiles * views,
-        _REJECTION: (embed + 8) * _passes(encoders, tiles) + tiles + fit,
-        _FITTING: (request.runs - 1) * fit,
-        **{_gate_step(each): 100 * min(tiles, _GATE_TILES) for each in gated},
-        _REPORTING: 2500 + tiles,
-    }
 
 
 def _check_classes(dataset: Dataset) -> None:

@@ -53,7 +53,6 @@ def run_with_model(
             progress.step("On the cluster", len(tasks), "slides")
         else:
             run = partial(_load_and_work, work, cache(lambda: stack.enter_context(open_here())), progress)
-            progress.plan = {task.name: task.file.bytes for task in tasks}
         for finished in stack.enter_context(closing(run_tasks(run, tasks, scheduler))):
             progress.advance(bool(scheduler))
             yield finished

@@ -21,8 +21,6 @@ MAX_TILE_SIZE = 256
 """Larger images are reduced to this, unless the recipe gives a tile size."""
 
 MEASURING, READING, SEARCHING = "Measuring the images", "Reading the tiles", "Looking for copies"
-READING_COSTS = {MEASURING: 0.3, READING: 2.0, SEARCHING: 3.0}
-"""The steps of `store_dataset`, each with its rough cost for one tile, in milliseconds of one core."""
 
 _STAIN_SAMPLE = 256
 

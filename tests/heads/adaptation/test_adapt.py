@@ -29,7 +29,7 @@ def test_tiles_of_a_new_class_alone_teach_it_and_the_old_classes_stay(registry, 
     done = adapt_tiles(model, strands(12, 1), ["Strands"] * 12, registry, "lab", callback=steps.append)
     assert done.classes == [*CLASSES, "strands"]
     assert np.mean(done.before == done.labels) == 0 and np.mean(done.after == done.labels) > 0.8
-    assert [step.fraction for step in steps] == sorted(step.fraction for step in steps) and steps[-1].fraction > 0
+    assert len({step.step for step in steps}) > 1 and max(step.fraction for step in steps) == 1
 
     old = make_tiles(10, seed=5)[0]
     with done.version.open("cpu") as adapted:

@@ -30,7 +30,6 @@ MAX_ERROR = 0.01
 USEFUL_COSINE = 0.98
 """A cheaper precision that is further from float32 than this is not kept."""
 
-PLAN = {"Converting": 5, "Checking float32": 1, "Making int8 and float16": 2}
 
 _EXTRA_MODULES = ("huggingface_hub", "onnxscript", "skimage", "timm", "torch", "transformers")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from histovote.cli.labelled import classifying, map_option, read_tiles, reading_options, score_version
+from histovote.cli.labelled import map_option, read_tiles, reading_options, score_version
 from histovote.cli.options import device_option, mpp_option, registry_option
 from histovote.errors import InputError
 from histovote.names import DeviceChoice
@@ -64,7 +64,7 @@ def compare(
         versions = {source: models.resolve(source) for source in sources}
         tiles = read_tiles(data, None, mpp, **reading)
         matched = {source: tiles.match(version.card().classes, mapping) for source, version in versions.items()}
-        with Progress(dict.fromkeys(map(classifying, versions.values()), 1)) as progress:
+        with Progress() as progress:
             correctness = {
                 source: Correctness.of(score_version(versions[source], matched[source], device, progress))
                 for source in sources

@@ -49,7 +49,7 @@ def get(name: str, out: Path | None, source: str | None) -> None:
 @click.option("--all", "everything", is_flag=True, help="Name every copy and every unreadable tile.")
 def check(path: Path, everything: bool, **reading: Any) -> None:
     """Show how DATA is read: its classes, slides or patients, copies and unreadable tiles."""
-    with Progress({"Listing the tiles": 1}) as progress:
+    with Progress() as progress:
         from histovote.data.check import copy_lines, count_lines
         from histovote.data.labelled import read_labelled
         from histovote.data.tile_store import LISTED

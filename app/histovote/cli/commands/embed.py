@@ -105,7 +105,7 @@ def _embed_tiles(
     from histovote.embedding.tiles import embed_tiles
 
     files, problems = find_files(paths)
-    with Progress({"Loading the encoder": 0, "Embedding": 1}) as progress:
+    with Progress() as progress:
         embedder = histovote.load_encoder(name, registry, device, precision)
         progress.say(f"{embedder.name} on {embedder.device}, {embedder.precision}")
         failures = embed_tiles(embedder, files, out, progress.step("Embedding", len(files), unit="images"))

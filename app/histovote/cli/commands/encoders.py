@@ -95,12 +95,12 @@ def add(source: str, name: str, registry: Path | None, **options: Any) -> None:
     """
     from histovote.progress import Progress
     from histovote.registry import Registry
-    from histovote_train.encoders.add import PLAN, add_encoder
+    from histovote_train.encoders.add import add_encoder
     from histovote_train.encoders.options import EncoderOptions
 
     preprocessing = read_preprocessing(*(options.pop(key) for key in ("preprocess", "mean", "std", "bgr")))
     models, chosen = Registry(registry), EncoderOptions(preprocessing=preprocessing, **options)
-    with Progress(PLAN) as progress:
+    with Progress() as progress:
         record = add_encoder(models, source, name, chosen, progress).record
     click.echo(f"Added {name} to {models.root}. It gives the embeddings of {record.source}.")
     echo_table(

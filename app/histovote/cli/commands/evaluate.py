@@ -7,7 +7,6 @@ import click
 
 from histovote.cli.labelled import (
     check_writable,
-    classifying,
     grades_option,
     map_option,
     read_tiles,
@@ -23,8 +22,6 @@ from histovote.cli.options import (
 )
 from histovote.names import DeviceChoice, FusionRule
 from histovote.progress import Progress
-
-_REPORTING = "Computing the figures"
 
 
 @click.command()
@@ -65,10 +62,9 @@ def evaluate(
 
     DATA is a folder with one subfolder per class, or a CSV of path,label[,group].
     """
-    with Progress():
-        from histovote.data.tile_store import unusable
-        from histovote.evaluation.report import figure_lines, write_report
-        from histovote.registry import Registry
+    from histovote.data.tile_store import unusable
+    from histovote.evaluation.report import figure_lines, write_report
+    from histovote.registry import Registry
 
     models = Registry(registry)
     version = models.resolve(ref)
@@ -80,9 +76,9 @@ def evaluate(
     notes = [*labelled.notes, *(f"The data's {ours} is counted as {theirs}." for ours, theirs in mapping.items())]
     notes.insert(0, f"The model is {version}, {version.digest()}.")
     title = str(version) if private else f"{version} on {data.resolve().name}"
-    with Progress({classifying(version): 20, _REPORTING: 1}) as progress:
+    with Progress() as progress:
         predictions = score_version(version, labelled, device, progress, fusion, skip_unreadable=True)
-        progress.step(_REPORTING)
+        progress.step("Computing the figures")
         figures = write_report(out, predictions, title=title, notes=notes, private=private)
     click.echo("\n".join([f"{'Model':<14}{version}", *figure_lines(figures)]))
     click.echo(

@@ -11,7 +11,6 @@ from histovote.cli.options import device_option, mpp_option, registry_option
 from histovote.cli.published import announce
 from histovote.errors import UsageError
 from histovote.names import DeviceChoice
-from histovote.progress import Progress
 
 _NEEDS_EXTRA = (
     'This recipe fine-tunes networks, which needs the `train` extra: pip install ".[train]" in a clone, or '
@@ -73,14 +72,13 @@ def train(
         raise UsageError("bad_option", f"{clash} is for training a new model, and --from adapts one. Leave one out.")
     if mapping and not parent:
         raise UsageError("bad_option", "--map matches the data's classes to those of the model given with --from.")
-    with Progress({"Starting": 1}):
-        from histovote.evaluation.report import figure_lines
-        from histovote.heads.adaptation.adapt import AdaptSettings, adapt
-        from histovote.heads.recipe import HeadsRecipe
-        from histovote.heads.train import train_heads
-        from histovote.registry import Registry
-        from histovote.training.workflow import TrainRequest
-        from histovote_train.config.recipe import load_recipe, load_settings
+    from histovote.evaluation.report import figure_lines
+    from histovote.heads.adaptation.adapt import AdaptSettings, adapt
+    from histovote.heads.recipe import HeadsRecipe
+    from histovote.heads.train import train_heads
+    from histovote.registry import Registry
+    from histovote.training.workflow import TrainRequest
+    from histovote_train.config.recipe import load_recipe, load_settings
 
     given = {"epochs": epochs, "mpp": mpp, "encoders": list(encoders)}
     stated = [*(f"{key}={value}" for key, value in given.items() if value not in (None, [])), *changes]

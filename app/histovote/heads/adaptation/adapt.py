@@ -34,7 +34,7 @@ from histovote.records import Record
 from histovote.registry import Registry, Version
 from histovote.registry.contents import copy_files
 from histovote.registry.graphs import read_graph
-from histovote.training.dataset import READING, SEARCHING, Dataset, store_at_scale
+from histovote.training.dataset import SEARCHING, Dataset, store_at_scale
 from histovote.training.work_folder import work_folder
 from histovote.training.workflow import Assembled, Trained, TrainRequest, publish
 
@@ -69,7 +69,7 @@ def adapt(
 ) -> Adapted:
     """Adapt with labelled images. `mapping` renames their classes first."""
     data = _in_classes_of(model, data, mapping)
-    with work_folder(request.registry, request.name) as work, Progress(_plan(len(data))) as progress:
+    with work_folder(request.registry, request.name) as work, Progress() as progress:
         dataset = store_at_scale(data, model.card.tile_size, model.card.mpp, work, progress, model.card.image_mpp)
         return _adapt(model, dataset, request, settings, work, progress)
 
@@ -98,16 +98,11 @@ def adapt_tiles(
     paths = tuple(Path(f"tile-{number}") for number in range(len(labels)))
     data = LabelledTiles(paths, places, tuple(names.tolist()), groups=None if groups is None else tuple(groups))
     data = _in_classes_of(model, data, {})
-    with work_folder(registry, name) as work, Progress(_plan(len(data)), callback=callback, quiet=True) as progress:
+    with work_folder(registry, name) as work, Progress(callback=callback, quiet=True) as progress:
         stored = DiskArray.write(work / "tiles.npy", [tiles])
         summary = tile_properties(in_batches(stored), progress=progress.step(SEARCHING, len(data)))
         dataset = Dataset(data, stored, summary, model.card.mpp, fingerprint(data, stored))
         return _adapt(model, dataset, TrainRequest(name, registry), AdaptSettings(), work, progress)
-
-
-def _plan(tiles: int) -> dict[str, float]:
-    images = tiles * count_views(tiles, _MOST_IMAGES)
-    return {READING: 2 * tiles, SEARCHING: 3 * tiles, _RUNNING: 10 * images, _FITTING: 500 + images, _PUBLISHING: 3000}
 
 
 def _in_classes_of(model: Model, data: LabelledTiles, mapping: Mapping[str, str]) -> LabelledTiles:
