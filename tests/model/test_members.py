@@ -2,6 +2,7 @@ import logging
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import onnx
@@ -99,7 +100,8 @@ def test_weights_that_change_after_the_check_are_refused(tmp_path, monkeypatch):
     keep_weights_apart(tmp_path / "small.onnx")
     seal(tmp_path, card)
     weights = tmp_path / "small.weights"
-    monkeypatch.setattr("histovote.model.model.check_files", lambda *_: weights.write_bytes(weights.read_bytes()[::-1]))
+    changed = weights.read_bytes()[::-1]
+    monkeypatch.setattr("histovote.model.model.check_files", lambda *_: weights.write_bytes(changed))
     with pytest.raises(ModelError, match=r"small\.weights does not match its hash"):
         Model.open(tmp_path, "cpu")
 
@@ -111,7 +113,7 @@ def test_weights_that_the_card_does_not_list_are_never_read(tmp_path, monkeypatc
     del card.files["small.weights"]
     monkeypatch.chdir(tmp_path)
     with pytest.raises(Exception, match=r"small\.weights"):
-        Model(tmp_path, card, "cpu", "sha256:0")
+        Model(tmp_path, card, "cpu", "sha256:0").score(TILES)
 
 
 def write_heads(folder, **fields):
@@ -132,6 +134,39 @@ def test_a_head_on_an_encoder_answers_as_the_whole_network_does(tmp_path, count)
     members = Model.open(tmp_path, "cpu").score(TILES[:count]).members
     assert members.shape == (count, 3, 4)
     np.testing.assert_allclose(members, members[:, [1, 1, 1]], atol=1e-6)
+
+
+@pytest.mark.parametrize("count", [0, 9])
+@pytest.mark.parametrize("write", [write_version, write_heads, partial(write_version, outputs=("probabilities",))])
+def test_encoded_tiles_give_their_scores_and_maps_with_no_network(tmp_path, monkeypatch, write, count):
+    write(tmp_path)
+    model = Model.open(tmp_path, "cpu")
+    encoded, expected = model.encode(TILES[:count], maps=True), model.score(TILES[:count])
+    assert set(encoded) == {*model.needs, *model.map_needs} and set(model.encode(TILES[:1])) == set(model.needs)
+    assert {len(values) for values in encoded.values()} == {count}
+
+    monkeypatch.setattr("histovote.model.model.Members", None)
+    light = Model.open(tmp_path, lazy=True)
+    found = light.score_encoded(encoded)
+    np.testing.assert_allclose(found.members, expected.members, atol=1e-6)
+    np.testing.assert_array_equal(found.rejections, expected.rejections)
+    assert [maps.shape[::3] for maps in light.class_maps(encoded).values()] == [(count, 4)] * 3
+
+
+def test_keys_follow_the_networks_content(tmp_path):
+    for name, seed in (("a", 0), ("b", 0), ("c", 1)):
+        write_heads(tmp_path / name, name=name, seed=seed)
+    first, same, other = (Model.open(tmp_path / name, lazy=True) for name in "abc")
+    assert first.needs == same.needs and len(first.feature_keys) == 2
+    assert not set(first.feature_keys) & set(other.needs)
+
+
+def test_a_lazy_model_is_checked_when_it_first_needs_its_networks(tmp_path):
+    write_version(tmp_path)
+    (tmp_path / "small.onnx").write_bytes(b"")
+    model = Model.open(tmp_path, "cpu", lazy=True)
+    with pytest.raises(ModelError, match="does not match its hash"):
+        model.score(TILES)
 
 
 def test_tiles_are_resized_to_the_encoders_input(tmp_path):

@@ -1,6 +1,7 @@
 """Proof that a version is what was published: file hashes, and a self-test of the graphs as they run here."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -81,11 +82,11 @@ def _files_in(folder: Path) -> list[str]:
         raise ModelError("bad_path", f"{error}.") from error
 
 
-def check_files(folder: Path, card: Card) -> None:
-    """Raise ModelError unless every file that the card lists is in `folder`, unchanged."""
+def check_files(folder: Path, card: Card, only: Sequence[str] | None = None) -> None:
+    """Raise ModelError unless every file that the card lists, or `only` these, is in `folder`, unchanged."""
     if unlisted := [name for name in card.run_files if name not in card.files]:
         raise ModelError("bad_card", f"The card in {folder} has no hash for {unlisted[0]}.")
-    for name, expected in card.files.items():
+    for name in card.files if only is None else only:
         path = folder / name
         if not path.is_file():
             raise ModelError("missing_file", f"{path} is missing. The version may be half copied.")
@@ -93,7 +94,7 @@ def check_files(folder: Path, card: Card) -> None:
             found = hash_file(path)
         except OSError as error:
             raise ModelError("missing_file", f"Can't read {path}: {error.strerror}.") from error
-        if found != expected:
+        if found != card.files[name]:
             raise changed_file(path)
 
 

@@ -1,13 +1,18 @@
-"""A version's members, loaded on one device: whole networks, and heads on shared encoders."""
+"""A version's members: the networks, which need pixels and a device, and the heads on their outputs, which don't."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from histovote.arrays import Pixels
+from histovote.arrays import Floats, Pixels
 from histovote.imaging.resample import resize
-from histovote.model.card import Card
+from histovote.model.card import Card, Member
+from histovote.model.fusion import floored_log
 from histovote.names import Device, Precision
 from histovote.runtime.cpu import CpuGraph, Outputs
 from histovote.runtime.engine import Engine, load_engine, shared_engine
@@ -15,6 +20,9 @@ from histovote.runtime.graph_file import GraphFile
 from histovote.runtime.threads import parallel_map
 
 FAST_PRECISION: dict[Device, Precision] = {"cpu": "int8", "cuda": "float16"}
+
+Encoded = Mapping[str, NDArray[Any]]
+"""All that needs a tile's pixels, with one row a tile. See `Model.encode`."""
 
 
 def served_precisions(card: Card, device: Device) -> list[Precision]:
@@ -26,6 +34,75 @@ def served_precisions(card: Card, device: Device) -> list[Precision]:
 def served_files(folder: Path, card: Card, device: Device) -> list[Path]:
     precisions = served_precisions(card, device)
     return [folder / member.graphs[each].file for member, each in zip(card.members, precisions, strict=True)]
+
+
+class Heads:
+    """The step from the networks' outputs to the members'. Heads are small, so they run on the CPU."""
+
+    def __init__(self, folder: Path, card: Card, hashes: Mapping[str, str] | None = None) -> None:
+        """`hashes` are as for `GraphFile`."""
+        self._folder, self._card, self._hashes = folder, card, hashes
+        self._graphs = {
+            number: CpuGraph(GraphFile(folder, member.graphs["float32"].file, hashes))
+            for number, member in enumerate(card.members)
+            if member.encoder
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Heads, (self._folder, self._card, self._hashes)
+
+    def inputs(self, member: int, maps: bool) -> list[str]:
+        """What a head takes from its encoder. Only class maps need its optional input, the large feature map."""
+        graph = self._graphs[member]
+        return graph.inputs + (graph.optional_inputs if maps else [])
+
+    def run(self, member: int, network: Outputs, outputs: Sequence[str]) -> Outputs:
+        """Those of `outputs` that a member has. A whole network has no head, and gives them itself."""
+        if graph := self._graphs.get(member):
+            return graph.feed(network, outputs)
+        return {name: network[name] for name in outputs if name in network}
+
+    @cached_property
+    def keys(self) -> list[dict[str, str]]:
+        """For each member, the key in `Encoded` of each output of its network that is kept."""
+        return [
+            {
+                name: f"{self._network_name(member)}.{name}"
+                for name in (self._graphs[number].inputs if member.encoder else ("probabilities", "features"))
+            }
+            for number, member in enumerate(self._card.members)
+        ]
+
+    @cached_property
+    def map_keys(self) -> list[str]:
+        """The key of each member's class maps. On an encoder they depend on the head too."""
+        return [
+            f"{_name_of(self._network_name(member), self._content(member.graphs['float32'].file))}.class_maps"
+            for member in self._card.members
+        ]
+
+    def from_encoded(self, encoded: Encoded) -> list[Outputs]:
+        """Each member's probabilities and features, and its class maps if those are there."""
+        found = []
+        for number, keys in enumerate(self.keys):
+            network = {name: np.ascontiguousarray(encoded[key], np.float32) for name, key in keys.items()}
+            found.append(self.run(number, network, ("probabilities", "features")))
+            if (key := self.map_keys[number]) in encoded:
+                found[-1]["class_maps"] = np.asarray(encoded[key], np.float32)
+        return found
+
+    def _network_name(self, member: Member) -> str:
+        """The same on any device, so that a scan from a GPU serves a CPU."""
+        files = [graph.encoder_file or graph.file for _, graph in sorted(member.graphs.items())]
+        size = member.encoder and member.encoder.input_size
+        return _name_of(*map(self._content, files), size, self._card.tile_size, self._card.stain)
+
+    def _content(self, file: str) -> object:
+        return GraphFile(self._folder, file, self._hashes).content_key() or self._folder / file
+
+
+def _name_of(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 class Members:
@@ -41,10 +118,11 @@ class Members:
     ) -> None:
         self.device = device
         self._count = len(card.members)
+        self._heads = Heads(folder, card, hashes)
         self._encoders: dict[str, tuple[Engine, int]] = {}
         """By file, each with its input size."""
-        self._heads: dict[int, tuple[str, CpuGraph]] = {}
-        """By member, each after its encoder's file. Heads are small, so they run on the CPU."""
+        self._encoder_files: dict[int, str] = {}
+        """By member."""
         networks: dict[int, GraphFile] = {}
         for number, precision in enumerate(precisions or served_precisions(card, device)):
             member = card.members[number]
@@ -53,7 +131,7 @@ class Members:
                 if file not in self._encoders:
                     size = member.encoder.input_size
                     self._encoders[file] = shared_engine(GraphFile(folder, file, hashes), size, device), size
-                self._heads[number] = file, CpuGraph(GraphFile(folder, graph.file, hashes))
+                self._encoder_files[number] = file
             else:
                 networks[number] = GraphFile(folder, graph.file, hashes)
         self._places = {number: place for place, number in enumerate(networks)}
@@ -66,40 +144,54 @@ class Members:
         outputs: Sequence[str] = ("probabilities", "features"),
     ) -> list[Outputs]:
         members = range(self._count) if graphs is None else graphs
-        found = self._run_heads(tiles, [number for number in members if number in self._heads], outputs)
-        if self._networks and (whole := [number for number in members if number in self._places]):
-            found |= zip(whole, self._networks.run(tiles, [self._places[n] for n in whole], outputs), strict=True)
-        return [found[number] for number in members]
+        networks = self._run_networks(tiles, members, outputs)
+        return [self._heads.run(number, networks[number], outputs) for number in members]
+
+    def encode(self, tiles: Pixels, maps: bool) -> dict[str, Floats]:
+        """The networks' outputs under their keys. Log probabilities stand in for features that a network lacks."""
+        outputs = ("probabilities", "features", "class_maps") if maps else ("probabilities", "features")
+        encoded = {}
+        for number, network in self._run_networks(tiles, range(self._count), outputs).items():
+            for name, key in self._heads.keys[number].items():
+                encoded[key] = network[name] if name in network else floored_log(network["probabilities"])
+            if maps:
+                member = self._heads.run(number, network, ("probabilities", "class_maps"))
+                encoded[self._heads.map_keys[number]] = class_maps_of(member)
+        return encoded
 
     def warm(self) -> None:
         for engine in filter(None, [self._networks, *(engine for engine, _ in self._encoders.values())]):
             engine.warm()
 
-    def _run_heads(self, tiles: Pixels, members: Sequence[int], outputs: Sequence[str]) -> dict[int, Outputs]:
-        if not members:
-            return {}
-        heads: dict[str, dict[int, CpuGraph]] = {}
-        for number in members:
-            file, head = self._heads[number]
-            heads.setdefault(file, {})[number] = head
-        # No tiles still have outputs of a known width.
-        batch = tiles if len(tiles) else np.zeros((1, *tiles.shape[1:]), np.uint8)
-        resized = {size: resize_tiles(batch, size) for size in {self._encoders[file][1] for file in heads}}
+    def _run_networks(self, tiles: Pixels, members: Sequence[int], outputs: Sequence[str]) -> dict[int, Outputs]:
+        """What each member's network must give for the member to give `outputs`. An encoder runs once."""
+        files = {number: self._encoder_files[number] for number in members if number in self._encoder_files}
+        needed: dict[str, set[str]] = {}
+        for number, file in reversed(files.items()):
+            needed.setdefault(file, set()).update(self._heads.inputs(number, "class_maps" in outputs))
+        resized = {size: resize_tiles(tiles, size) for size in {self._encoders[file][1] for file in needed}}
 
-        def run_encoder(file: str) -> dict[int, Outputs]:
+        def run_encoder(file: str) -> Outputs:
             engine, size = self._encoders[file]
-            needed = {name for head in heads[file].values() for name in head.inputs}
-            if "class_maps" in outputs:  # Only these need a head's optional input, the encoder's large feature map.
-                needed.update(name for head in heads[file].values() for name in head.optional_inputs)
-            encoded = engine.run(resized[size], None, sorted(needed))[0]
-            return {number: head.feed(encoded, outputs) for number, head in heads[file].items()}
+            return engine.run(resized[size], None, sorted(needed[file]))[0]
 
-        return {
-            number: {name: values[: len(tiles)] for name, values in answer.items()}
-            for part in parallel_map(run_encoder, reversed(heads))
-            for number, answer in part.items()
-        }
+        by_file = dict(zip(needed, parallel_map(run_encoder, needed), strict=True))
+        found = {number: by_file[file] for number, file in files.items()}
+        if self._networks and (whole := [number for number in members if number in self._places]):
+            found |= zip(whole, self._networks.run(tiles, [self._places[n] for n in whole], outputs), strict=True)
+        return found
+
+
+def class_maps_of(member: Outputs) -> Floats:
+    """A member's `[N,h,w,C]` class maps. Without any, it has one cell a tile: its log probabilities less their mean."""
+    if "class_maps" in member:
+        return member["class_maps"]
+    logs = floored_log(member["probabilities"])[:, None, None]
+    centred: Floats = logs - logs.mean(-1, keepdims=True)
+    return centred
 
 
 def resize_tiles(tiles: Pixels, size: int) -> Pixels:
-    return tiles if tiles.shape[1] == size else np.stack([resize(tile, size, size) for tile in tiles])
+    if tiles.shape[1] == size:
+        return tiles
+    return np.array([resize(tile, size, size) for tile in tiles], np.uint8).reshape(-1, size, size, 3)

@@ -1,10 +1,15 @@
 """A loaded version. Its methods give the pipeline each step: prepare an image, score its tiles, build its answer."""
 
-from collections.abc import Iterable, Iterator
+import operator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from functools import partial
+from dataclasses import fields
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn, Self
+
+from numpy.typing import NDArray
 
 from histovote.arrays import Pixels
 from histovote.errors import ModelError
@@ -15,46 +20,72 @@ from histovote.model.card import Card, card_bytes, digest_of, read_card_and_dige
 from histovote.model.explain.maps import Evidence, EvidenceBuilder, check_choice, check_size
 from histovote.model.fusion import check_rule
 from histovote.model.integrity import check_files, self_test
-from histovote.model.members import Members
+from histovote.model.members import Encoded, Heads, Members, class_maps_of
+from histovote.model.ood.image_stats import ImageStats, image_stats
 from histovote.model.result_dicts import ResultBuilder, ResultDict, with_failures
 from histovote.model.results import Identity, Result
 from histovote.model.scores import Scores
-from histovote.model.scoring import Scorer
+from histovote.model.scoring import ClassMaps, Scorer
 from histovote.model.verdicts import Judgement, judge
 from histovote.names import Device, DeviceChoice, FusionRule
-from histovote.runtime.engine import Engine, on_device
+from histovote.runtime.engine import on_device
 from histovote.runtime.streams import stream_images
+from histovote.runtime.threads import parallel_map
 from histovote.runtime.work import BatchSizer, Stage
+
+_STATS_KEYS = {field.name: f"image.{field.name}" for field in fields(ImageStats)}
+_LOADING = threading.Lock()
 
 
 class Model:
     """An ensemble, ready to classify. Any thread may call it."""
 
     def __init__(self, folder: Path, card: Card, device: DeviceChoice = "auto", digest: str | None = None) -> None:
-        """Load a draft in training, whose files are not checked. `open` is for published versions."""
+        """A draft in training, whose files are not checked. `open` is for published versions, which have a digest."""
         self.folder = folder
         self.card = card
         self.digest = digest or digest_of(card_bytes(card))
         self.identity = Identity(name=card.name, version=card.version, digest=self.digest)
-        hashes = card.files if digest else None
-        self.engine: Engine = on_device(partial(Members, folder, card, hashes=hashes), device)
-        self.device: Device = self.engine.device
+        self._hashes, self._choice = card.files if digest else None, device
+        self._engine: Members | _ClosedEngine | None = None
+        self._sizers: dict[str, BatchSizer] = {}
+        if digest:
+            check_files(folder, card, card.trust.files if card.trust else [])
         self._scorer = Scorer(folder, card)
-        self._sizers = {kind: BatchSizer(self.device) for kind in ("all", "cascade", "maps")}
+        if not digest:
+            self._engine = self._load()
 
     @classmethod
-    def open(cls, folder: Path, device: DeviceChoice = "auto") -> Self:
-        """Load the version in `folder`, if its files match their hashes and its members pass the self-test."""
+    def open(cls, folder: Path, device: DeviceChoice = "auto", *, lazy: bool = False) -> Self:
+        """Load the version in `folder`, if its files match their hashes and its members pass the self-test.
+
+        With `lazy`, the networks are checked and loaded when they are first needed, which `score_encoded` never does.
+        """
         card, digest = read_card_and_digest(folder)
-        check_files(folder, card)
         model = cls(folder, card, device, digest)
-        try:
-            self_test(model.engine, card)
-            model._scorer.check_probes(model.engine)
-        except BaseException:
-            model.close()
-            raise
+        if not lazy:
+            model._engine = model._load()
         return model
+
+    def _load(self) -> Members:
+        if self._hashes is not None:
+            check_files(self.folder, self.card)
+        members = on_device(partial(Members, self.folder, self.card, hashes=self._hashes), self._choice)
+        if self._hashes is not None:
+            self_test(members, self.card)
+            self._scorer.check_probes(members)
+        return members
+
+    @property
+    def engine(self) -> "Members | _ClosedEngine":
+        if self._engine is None:
+            with _LOADING:
+                self._engine = self._engine or self._load()
+        return self._engine
+
+    @property
+    def device(self) -> Device:
+        return self.engine.device
 
     @property
     def classes(self) -> list[str]:
@@ -62,7 +93,7 @@ class Model:
 
     def close(self) -> None:
         """Free the members' memory."""
-        self.engine = _ClosedEngine(self.device)
+        self._engine = _ClosedEngine(self._engine.device if self._engine else "cpu")
 
     def __enter__(self) -> Self:
         return self
@@ -71,7 +102,8 @@ class Model:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Model {self.card.name}@{self.card.version} on {self.device}: {', '.join(self.classes)}>"
+        where = f" on {self._engine.device}" if self._engine else ""
+        return f"<Model {self.card.name}@{self.card.version}{where}: {', '.join(self.classes)}>"
 
     def predict(
         self,
@@ -108,7 +140,7 @@ class Model:
                 for outcome in outcomes:
                     yield from with_failures(outcome)
 
-        return (Result.model_validate(fields) for fields in results())
+        return (Result.model_validate(each) for each in results())
 
     def explain(
         self, source: Source, *, label: str | None = None, fusion: FusionRule | None = None, mpp: float | None = None
@@ -134,17 +166,59 @@ class Model:
         """Run the members on tiles of the model's size. A tile's scores don't depend on the others."""
         return self._scorer.score(self.engine, tiles, cascade)
 
+    def encode(self, tiles: Pixels, maps: bool = False) -> dict[str, NDArray[Any]]:
+        """All that needs these tiles' pixels, a row a tile: the arrays of `needs`, and with `maps` of `map_needs`.
+
+        A key names a network by its content. So a corrected model, or another head on the same encoders, has the same.
+        """
+        normalised = self._scorer.normalised(tiles)
+        steps: list[Callable[[], Any]] = [partial(self.engine.encode, normalised, maps), partial(image_stats, tiles)]
+        networks, stats = parallel_map(operator.call, steps)
+        return {key: getattr(stats, name) for name, key in _STATS_KEYS.items()} | dict(networks)
+
+    @property
+    def needs(self) -> list[str]:
+        """The keys that `score_encoded` reads."""
+        return list(dict.fromkeys(key for keys in (_STATS_KEYS, *self._heads.keys) for key in keys.values()))
+
+    @property
+    def map_needs(self) -> list[str]:
+        """The key of each member's class maps. Those of a head on an encoder name the head too."""
+        return self._heads.map_keys
+
+    @property
+    def feature_keys(self) -> list[str]:
+        """Those of `needs` that hold `[N,D]` features: one for each network."""
+        found = (key for keys in self._heads.keys for name, key in keys.items() if name != "probabilities")
+        return list(dict.fromkeys(found))
+
+    def score_encoded(self, encoded: Encoded) -> Scores:
+        """What `score` gives for the tiles that were encoded, by this model or one with the same `needs`."""
+        stats = ImageStats(**{name: encoded[key] for name, key in _STATS_KEYS.items()})
+        return self._scorer.from_outputs(self._heads.from_encoded({key: encoded[key] for key in self.needs}), stats)
+
+    def class_maps(self, encoded: Encoded) -> ClassMaps:
+        """Every member's `[N,h,w,C]` maps. One that has none, or whose own were not encoded, gets one cell a tile."""
+        return dict(enumerate(map(class_maps_of, self._heads.from_encoded(encoded))))
+
+    @cached_property
+    def _heads(self) -> Heads:
+        return Heads(self.folder, self.card, self._hashes)
+
     def judge(self, scores: Scores, fusion: FusionRule | None = None) -> Judgement:
         """Each tile's calibrated probabilities, conformal set and verdict."""
         return judge(scores, self.rule(fusion), self.card.trust)
 
     def stage(self, cascade: bool = False) -> Stage:
         """`score`, for the pipeline."""
-        return Stage(partial(self.score, cascade=cascade), self._sizers["cascade" if cascade else "all"])
+        return Stage(partial(self.score, cascade=cascade), self._sizer("cascade" if cascade else "all"))
 
     def maps_stage(self) -> Stage:
         """The same, with the members' class maps."""
-        return Stage(partial(self._scorer.score_with_maps, self.engine), self._sizers["maps"])
+        return Stage(partial(self._scorer.score_with_maps, self.engine), self._sizer("maps"))
+
+    def _sizer(self, kind: str) -> BatchSizer:
+        return self._sizers.setdefault(kind, BatchSizer(self.device))
 
     def result_builder(self, fusion: FusionRule | None = None, grid: bool = False) -> ResultBuilder:
         return ResultBuilder(self.digest, self.rule(fusion), grid, self.card)
@@ -161,4 +235,4 @@ class _ClosedEngine:
     def run(self, *_: Any, **__: Any) -> NoReturn:
         raise ModelError("model_closed", "This model has been closed. Load it again.")
 
-    warm = run
+    warm = encode = run

@@ -43,10 +43,10 @@ class Scorer:
     def score(self, engine: Engine, tiles: Pixels, cascade: bool = False) -> Scores:
         if cascade and self._cascade:
             return self._score_in_turn(engine, tiles, self._cascade)
-        return self.from_outputs(*self._run(engine, self._normalised(tiles), tiles, None, self._outputs))
+        return self.from_outputs(*self._run(engine, self.normalised(tiles), tiles, None, self._outputs))
 
     def score_with_maps(self, engine: Engine, tiles: Pixels) -> tuple[Scores, ClassMaps]:
-        outputs, stats = self._run(engine, self._normalised(tiles), tiles, None, (*self._outputs, "class_maps"))
+        outputs, stats = self._run(engine, self.normalised(tiles), tiles, None, (*self._outputs, "class_maps"))
         maps = {number: output["class_maps"] for number, output in enumerate(outputs) if "class_maps" in output}
         return self.from_outputs(outputs, stats), maps
 
@@ -80,7 +80,7 @@ class Scorer:
             if not found or found != wanted or (probes.first_limit is not None and 0 not in found):
                 raise ModelError("self_test_failed", f"The probes in {probes.file} don't fit the members' features.")
 
-    def _normalised(self, tiles: Pixels) -> Pixels:
+    def normalised(self, tiles: Pixels) -> Pixels:
         side = self._card.tile_size
         if tiles.dtype != np.uint8 or tiles.shape[1:] != (side, side, 3):
             raise InputError("bad_pixels", f"Tiles must be uint8 [N,{side},{side},3], not {tiles.dtype} {tiles.shape}.")
@@ -98,7 +98,7 @@ class Scorer:
         return found, stats
 
     def _score_in_turn(self, engine: Engine, tiles: Pixels, cascade: Cascade) -> Scores:
-        normalised = self._normalised(tiles)
+        normalised = self.normalised(tiles)
         first, stats = self._run(engine, normalised, tiles, [0], self._outputs)
         sure = top_probability(first[0]["probabilities"], cascade.temperature) >= cascade.sure
         stopped = sure & self._first_accepts(first[0], stats)
