@@ -1,24 +1,40 @@
 """Classify H&E histopathology tiles with ensembles of CNNs.
 
 import histovote
-model = histovote.load("kather-crc")
-results = model.predict(["a.tif", pil_image, uint8_array])
+results = histovote.load("kather-crc").predict(["a.tif", pil_image, uint8_array])
+trained = histovote.train("tiles/", name="lab")
 """
 
+import importlib
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from histovote.errors import HistovoteError
 from histovote.names import DEFAULT_ENCODER, DEFAULT_MODEL, DeviceChoice, Precision
 
 if TYPE_CHECKING:
+    from histovote.api.calibrate import calibrate
+    from histovote.api.compare import compare
+    from histovote.api.evaluate import evaluate
+    from histovote.api.train import train
     from histovote.embedding.embedder import Embedder
     from histovote.model.model import Model
 
-__all__ = ["HistovoteError", "load", "load_encoder"]
+__all__ = ["HistovoteError", "calibrate", "compare", "evaluate", "load", "load_encoder", "train"]
 
 # ONNX Runtime reads this once, when it is first imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def __getattr__(name: str) -> Any:
+    """Each call in `api/` is imported when it is first used, so that the command line starts fast."""
+    if name not in __all__:
+        raise AttributeError(f"module 'histovote' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"histovote.api.{name}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def load(

@@ -19,6 +19,7 @@ from histovote.data.labelled import LabelledTiles
 from histovote.data.splits.partition import split_tiles
 from histovote.data.tile_store import DiskArray, fingerprint, in_batches, store_tiles
 from histovote.errors import InputError
+from histovote.evaluation.predictions import Predictions
 from histovote.evaluation.report import REPORT_FOLDER, write_report
 from histovote.evaluation.scoring import score_labelled
 from histovote.model.card import CARD_FILE, Card
@@ -41,6 +42,7 @@ class Recalibrated:
     metrics: dict[str, Any]
     """Measured on tiles that were held back from the fit. Empty if none could be spared."""
     notes: list[str]
+    predictions: Predictions | None
 
 
 def recalibrate(
@@ -80,13 +82,14 @@ def recalibrate(
         }
         kept = card.model_dump(exclude={"created", "files", "version", "metrics"})
         card = Card.model_validate(kept | {"name": name, "trust": trust, "data": card.data | {"calibration": origin}})
+        predictions = None
         if len(test):
             with Model(draft, card, model.device) as calibrated:
                 predictions = score_labelled(calibrated, data.subset(test), progress=progress.step(_TESTING, len(test)))
             title = f"{name}: {origin['from']} recalibrated"
             metrics = write_report(draft / REPORT_FOLDER, predictions, title=title, notes=[*data.notes, *notes])
             card = card.model_copy(update={"metrics": metrics})
-        return Recalibrated(registry.publish(draft, card), card.metrics, notes)
+        return Recalibrated(registry.publish(draft, card), card.metrics, notes, predictions)
 
 
 def _passes(tiles: int) -> int:

@@ -1,21 +1,11 @@
-"""What the commands that take labelled tiles share."""
+"""The options of the commands that take labelled tiles."""
 
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from histovote.cli.options import group_by_option
-from histovote.errors import UsageError
-from histovote.names import DeviceChoice, FusionRule
-from histovote.progress import Progress
-
-if TYPE_CHECKING:
-    from histovote.data.labelled import LabelledTiles
-    from histovote.evaluation.predictions import Predictions
-    from histovote.registry import Version
 
 
 def _parse_map(_: click.Context, __: click.Parameter, pairs: Sequence[str]) -> dict[str, str]:
@@ -73,44 +63,4 @@ grades_option: Callable[[Any], Any] = click.option(
 
 
 def reading_options(command: Any) -> Any:
-    """--group-by, --exclude and --column, which a command passes on to `read_tiles`."""
     return group_by_option(_exclude_option(_column_option(command)))
-
-
-def read_tiles(path: Path, part: str | None, mpp: float | None, **reading: Any) -> "LabelledTiles":
-    """Read the tiles, by default their test part, and say how they were read. `reading` is for `read_labelled`."""
-    from histovote.data.labelled import read_labelled
-
-    data = read_labelled(path, **reading)
-    if part is None and data.parts:
-        part = next((name for name in ("test", "validation") if name in data.parts), None)
-    if part and part != "all":
-        data = data.part(part)
-    if mpp is not None:
-        data = data.at_scale(mpp)
-    for note in data.notes:
-        click.echo(note, err=True)
-    return data
-
-
-def score_version(
-    version: "Version",
-    data: "LabelledTiles",
-    device: DeviceChoice,
-    progress: Progress,
-    fusion: FusionRule | None = None,
-    skip_unreadable: bool = False,
-) -> "Predictions":
-    advance = progress.step(f"Classifying with {version}", len(data))
-    from histovote.evaluation.scoring import score_labelled
-
-    with version.open(device) as model:
-        return score_labelled(model, data, fusion=fusion, skip_unreadable=skip_unreadable, progress=advance)
-
-
-def check_writable(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UsageError("unwritable", f"Can't write the report in {folder}: {error.strerror}.") from error

@@ -1,17 +1,23 @@
 """The message that a command prints once it has published a version."""
 
 import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 if TYPE_CHECKING:
     from histovote.registry import Registry, Version
+    from histovote.training.workflow import Trained
 
 
-def announce(version: "Version", registry: "Registry") -> None:
-    click.echo(f"Published {version}")
-    say_how_to_serve(version, registry)
+def announce(done: "Trained", registry: Path | None) -> None:
+    from histovote.registry import Registry
+
+    click.echo("\n".join(done.lines()))
+    if done.version:
+        click.echo(f"Published {done.version}")
+        say_how_to_serve(done.version, Registry(registry))
 
 
 def say_how_to_serve(version: "Version", registry: "Registry") -> None:

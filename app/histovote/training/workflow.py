@@ -3,16 +3,20 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from histovote.data.splits.partition import Split
+from histovote.errors import UsageError
+from histovote.evaluation.outcome import Evaluation
 from histovote.evaluation.predictions import Predictions
 from histovote.evaluation.report import REPORT_FOLDER, write_report
 from histovote.imaging.stain import StainTarget
 from histovote.model.card import Card, Member
+from histovote.model.model import Model
 from histovote.registry import Registry, Version
 from histovote.training.dataset import Dataset
 from histovote.training.recipe import BaseRecipe
@@ -40,10 +44,6 @@ class TrainRequest:
     def runs(self) -> int:
         return (self.folds or 1) * (self.repeats or 1)
 
-    @property
-    def report_folder(self) -> Path | None:
-        return self.out or (Path(f"{self.name}-report") if self.measures else None)
-
 
 @dataclass(frozen=True, eq=False)
 class Assembled:
@@ -57,12 +57,26 @@ class Assembled:
     history: Mapping[str, Sequence[Mapping[str, float]]] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Trained:
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Trained(Evaluation):
+    """A new version, with its figures on tiles that it did not learn from."""
+
     version: Version | None
-    metrics: dict[str, Any]
-    notes: list[str]
-    report: Path | None
+    """None after `folds` or `repeats`, which only measure."""
+
+    @cached_property
+    def model(self) -> Model:
+        return self._made().open()
+
+    def publish(self, name: str, registry: str | os.PathLike[str] | None = None) -> Version:
+        """Add the model to a registry, as the next version of `name`."""
+        made = self._made()
+        return Registry(registry).publish(made.folder, made.card().model_copy(update={"name": name}))
+
+    def _made(self) -> Version:
+        if not self.version:
+            raise UsageError("no_model", "A run with folds or repeats measures a recipe, and makes no model.")
+        return self.version
 
 
 def run_request(
@@ -80,13 +94,14 @@ def run_request(
             if part := results[-1].predictions:
                 parts.append(replace(part, folds=part.folds + fold, repeats=part.repeats + repeat))
     notes = list(dict.fromkeys(note for done in results for note in done.notes))
-    out = request.report_folder or Path()
     report: dict[str, Any] = {
         "title": request.name,
         "history": results[0].history,
         "notes": [*dataset.data.notes, *notes],
     }
-    return Trained(None, write_report(out, Predictions.pool(parts), private=False, **report), notes, out)
+    pooled = Predictions.pool(parts)
+    metrics = write_report(request.out, pooled, private=False, **report)
+    return Trained(request.name, metrics, notes, request.out, pooled, version=None)
 
 
 def publish(request: TrainRequest, done: Assembled, data_notes: Sequence[str] = ()) -> Trained:
@@ -102,9 +117,8 @@ def publish(request: TrainRequest, done: Assembled, data_notes: Sequence[str] = 
         update={"metrics": done.card.metrics | metrics, "data": done.card.data | {"notes": notes}}
     )
     version = request.registry.publish(done.folder, card)
-    return Trained(
-        version, card.metrics, done.notes, (request.out or version.folder / REPORT_FOLDER) if metrics else None
-    )
+    folder = (request.out or version.folder / REPORT_FOLDER) if metrics else None
+    return Trained(str(version), card.metrics, done.notes, folder, done.predictions, version=version)
 
 
 def draft_card(

@@ -1,0 +1,131 @@
+"""What the calls share: labelled tiles from paths, arrays or data frames, and a model from its name or itself."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from PIL import Image
+
+from histovote.data.labelled import LabelledTiles, read_labelled
+from histovote.errors import UsageError
+from histovote.imaging.decode import Source, read_image
+from histovote.model.model import Model
+from histovote.names import DeviceChoice
+from histovote.progress import Progress
+from histovote.registry import Registry, Version
+from histovote.registry.encoder_store import EncoderStore
+from histovote.training.workflow import Trained
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+StrPath: TypeAlias = str | os.PathLike[str]
+Tiles: TypeAlias = "StrPath | pd.DataFrame | Iterable[Source]"
+"""A folder of class folders; a table of paths and labels, as a file or a data frame; or images, beside `labels`."""
+AnyModel: TypeAlias = str | Model | Trained
+
+UNPUBLISHED = "unpublished"
+
+
+@contextmanager
+def labelled_tiles(
+    data: Tiles,
+    part: str | None,
+    mpp: float | None,
+    labels: Iterable[object] | None = None,
+    groups: Iterable[object] | None = None,
+    **reading: Any,
+) -> Iterator[LabelledTiles]:
+    """Read the tiles, by default their test part, and say how they were read. `reading` is for `read_labelled`."""
+    with nullcontext() if labels is None else tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
+        if labels is not None and scratch:
+            data = _table_of(data, labels, groups, Path(scratch))
+        elif groups is not None or not (isinstance(data, str | os.PathLike) or hasattr(data, "columns")):
+            raise UsageError("no_labels", "Give a folder or a table of labelled tiles, or else images with labels=.")
+        tiles = read_labelled(data, **reading)  # type: ignore[arg-type]
+        if part is None and tiles.parts:
+            part = next((name for name in ("test", "validation") if name in tiles.parts), None)
+        if part and part != "all":
+            tiles = tiles.part(part)
+        if mpp is not None:
+            tiles = tiles.at_scale(mpp)
+        for note in tiles.notes:
+            Progress().say(note)
+        yield tiles
+
+
+def _table_of(images: Any, labels: Iterable[object], groups: Iterable[object] | None, scratch: Path) -> "pd.DataFrame":
+    """Images that are in memory get files in `scratch`."""
+    import pandas as pd
+
+    def path_of(number: int, image: Source) -> str:
+        if isinstance(image, str | os.PathLike):
+            return os.fspath(image)
+        Image.fromarray(read_image(image).pixels).save(file := scratch / f"{number}.bmp")
+        return str(file)
+
+    if isinstance(images, str | os.PathLike | pd.DataFrame):
+        raise UsageError("bad_option", "labels= goes with a list or an array of images, not a folder or a table.")
+    columns: dict[str, list[object]] = {"path": [path_of(*each) for each in enumerate(images)], "label": list(labels)}
+    columns |= {} if groups is None else {"group": list(groups)}
+    if len({len(values) for values in columns.values()}) > 1:
+        counts = ", ".join(f"{len(values):,} {name.replace('path', 'image')}s" for name, values in columns.items())
+        raise UsageError("bad_option", f"Each image needs one of each, but there are {counts}.")
+    return pd.DataFrame(columns)
+
+
+def version_of(model: AnyModel, registry: Registry) -> Version:
+    if isinstance(model, str):
+        return registry.resolve(model)
+    loaded = model.model if isinstance(model, Trained) else model
+    return Version(loaded.card.name, loaded.card.version, loaded.folder)
+
+
+def opened(model: AnyModel, registry: Registry, device: DeviceChoice) -> AbstractContextManager[Model]:
+    """A model that the caller has loaded stays open."""
+    if isinstance(model, str):
+        return registry.load(model, device)
+    return nullcontext(model.model if isinstance(model, Trained) else model)
+
+
+def report_folder(out: StrPath | None) -> Path | None:
+    """Made now, so that a folder that can't be written fails before the work."""
+    if out is None:
+        return None
+    try:
+        Path(out).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise UsageError("unwritable", f"Can't write the report in {out}: {error.strerror}.") from error
+    return Path(out)
+
+
+def destination(name: str | None, registry: StrPath | None) -> tuple[str, Registry]:
+    """Where a new version goes. With no name it is not published."""
+    name, models = (UNPUBLISHED, _Unpublished(Registry(registry))) if name is None else (name, Registry(registry))
+    models.check_publishable(name)
+    return name, models
+
+
+class _Unpublished(Registry):
+    """Holds new versions until the process ends. Encoders and earlier models come from the user's registry."""
+
+    def __init__(self, users: Registry) -> None:
+        super().__init__(Path(_scratch().name))
+        self._users = users
+
+    @property
+    def encoders(self) -> EncoderStore:
+        return self._users.encoders
+
+    def resolve(self, ref: str) -> Version:
+        return self._users.resolve(ref)
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="histovote-")

@@ -1,0 +1,100 @@
+"""`histovote.compare`"""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from histovote.api.arguments import AnyModel, StrPath, Tiles, labelled_tiles, opened, version_of
+from histovote.errors import InputError, UsageError
+from histovote.evaluation.comparison import Candidate, Comparison, Pairing, compare_all
+from histovote.evaluation.correctness import CORRECTNESS_FILE, Correctness
+from histovote.evaluation.outcome import Evaluation
+from histovote.evaluation.predictions import MODEL
+from histovote.evaluation.report import REPORT_FOLDER
+from histovote.evaluation.scoring import score_labelled
+from histovote.model.model import Model
+from histovote.names import DeviceChoice
+from histovote.progress import Progress
+from histovote.registry import Registry
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Comparisons(list[Comparison]):
+    """Each later candidate against the first."""
+
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame([each.model_dump() for each in self])
+
+    def _repr_html_(self) -> str:
+        return str(self.to_frame().set_index("second").T.to_html())
+
+
+def compare(
+    *candidates: AnyModel | StrPath | Evaluation,
+    data: "Tiles | None" = None,
+    labels: Iterable[object] | None = None,
+    groups: Iterable[object] | None = None,
+    mapping: Mapping[str, str] | None = None,
+    group_by: str | None = None,
+    exclude: Sequence[str] = (),
+    columns: Mapping[str, str] | None = None,
+    mpp: float | None = None,
+    by: Pairing | None = None,
+    device: DeviceChoice = "auto",
+    registry: StrPath | None = None,
+) -> Comparisons:
+    """Test whether the others are more accurate than the first.
+
+    Each is a model, a report's folder, or what `evaluate` or `train` returned. A model's stored report is used,
+    unless `data` is given. A name may end in `:MEMBER`, `:RULE` or `:colour`.
+    """
+    if len(candidates) < 2:
+        raise UsageError("bad_option", "Name two or more to compare.")
+    reading: dict[str, Any] = {"group_by": group_by, "exclude": exclude, "columns": columns}
+    if data is None and (any(reading.values()) or mapping or mpp):
+        raise UsageError("bad_option", "The options for reading tiles need tiles.", "data", "Give them with {}.")
+    models, wanted = Registry(registry), [_parts(each) for each in candidates]
+    sources = dict.fromkeys(source for _, source, _ in wanted)
+    if data is None:
+        found = {source: _stored(source, models) for source in sources}
+    else:
+        found, versions = {}, {source: version_of(source, models) for source in sources}
+        with labelled_tiles(data, None, mpp, labels, groups, **reading) as tiles, Progress() as progress:
+            matched = {source: tiles.match(version.card().classes, mapping) for source, version in versions.items()}
+            for source, version in versions.items():
+                with opened(source, models, device) as model:
+                    advance = progress.step(f"Classifying with {version}", len(tiles))
+                    found[source] = Correctness.of(score_labelled(model, matched[source], progress=advance))
+    return Comparisons(compare_all([Candidate(name, found[source], part) for name, source, part in wanted], by))
+
+
+def _parts(candidate: AnyModel | StrPath | Evaluation) -> tuple[str, Any, str]:
+    """Its name, its model or report, and which of that one's predictors is meant."""
+    if isinstance(candidate, Evaluation):
+        return candidate.title, candidate, MODEL
+    if isinstance(candidate, Model):
+        return f"{candidate.card.name}@{candidate.card.version}", candidate, MODEL
+    source, colon, part = (name := os.fspath(candidate)).rpartition(":")
+    return (name, source, part) if colon and source and not Path(name).exists() else (name, name, MODEL)
+
+
+def _stored(source: str | Model | Evaluation, models: Registry) -> Correctness:
+    if isinstance(source, Evaluation):
+        return Correctness.of(source.measured())
+    path = source.folder / REPORT_FOLDER if isinstance(source, Model) else Path(source)
+    folder = path.parent if path.is_file() and path.stem in ("report", "answers") else path
+    if not (folder / CORRECTNESS_FILE).is_file() and len(path.parts) == 1 and not path.is_file():
+        folder = models.resolve(str(source)).folder / REPORT_FOLDER
+    if not (folder / CORRECTNESS_FILE).is_file():
+        raise InputError(
+            "no_report",
+            f"{source} has no report with {CORRECTNESS_FILE}.",
+            "data",
+            "Give a folder that `evaluate` wrote, or test models on labelled tiles with {}.",
+        )
+    return Correctness.read(folder / CORRECTNESS_FILE)
