@@ -2,18 +2,21 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable
 from typing import TextIO
 
+_FORMULA = re.compile(r"'*([\t\r\n]|\s*[=+@-])")
+
 
 def cell(text: str) -> str:
-    """`text`, behind an apostrophe if a spreadsheet would take it for a formula."""
-    return f"'{text}" if text.startswith(("\t", "\r", "\n")) or text.lstrip().startswith(tuple("=+-@")) else text
+    """`text`, behind an apostrophe if a spreadsheet would take it for a formula, or `from_cell` for an escaped one."""
+    return f"'{text}" if _FORMULA.match(text) else text
 
 
 def from_cell(text: str) -> str:
     """The text that `cell` was given."""
-    return text[1:] if text.startswith("'") and cell(text[1:]) == text else text
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 
 def write_csv(file: TextIO, rows: Iterable[Iterable[object]], line_end: str = "\r\n") -> None:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 # A letter must follow, so that `3`, `3+4`, `3-4` and `0.5` stay whole.
@@ -21,10 +21,13 @@ def normalise_name(spelling: str) -> str:
     return " ".join(unicodedata.normalize("NFC", spelling).lower().split())
 
 
-def name_classes(spellings: Iterable[tuple[str, str | None]]) -> tuple[tuple[str, ...], dict[str, str], list[str]]:
+def name_classes(
+    spellings: Iterable[tuple[str, str | None]], verbatim: Collection[str] = ()
+) -> tuple[tuple[str, ...], dict[str, str], list[str]]:
     """From (spelling, ready-made part) pairs: the classes in order, each spelling's class, and notes for the user.
 
-    `Tumor` and `tumor` are one class. `1_grade` beside `2_grade` are two, and keep their numbers.
+    `Tumor` and `tumor` are one class. `1_grade` beside `2_grade` are two, and keep their numbers, as do
+    the `verbatim` spellings.
     """
     pairs = set(spellings)
     numbers: dict[tuple[str, str | None], set[int]] = defaultdict(set)
@@ -37,7 +40,7 @@ def name_classes(spellings: Iterable[tuple[str, str | None]]) -> tuple[tuple[str
     spelt: dict[str, list[str]] = defaultdict(list)
     for spelling in sorted({spelling for spelling, _ in pairs}):
         name = class_name(spelling)
-        spelt[normalise_name(spelling) if name in clashing else name].append(spelling)
+        spelt[normalise_name(spelling) if name in clashing or spelling in verbatim else name].append(spelling)
 
     notes = [
         f"Several classes are called {name!r} but for their numbers, so they keep them." for name in sorted(clashing)

@@ -1,6 +1,7 @@
-"""One row per tile, from class folders, from a CSV, or from class folders with a CSV inside."""
+"""One row per tile, from class folders, from a table, or from class folders with a table inside."""
 
 import fnmatch
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -9,40 +10,49 @@ from functools import cache
 from pathlib import Path
 
 from histovote.data.class_names import class_name, normalise_name
-from histovote.data.csv_reader import top_lines
-from histovote.data.masks import check_no_masks
-from histovote.data.tile_csv import PARTS, ListedTile, Part, read_tile_table
+from histovote.data.not_tiles import SLIDE_ADVICE, check_no_masks, check_no_slides
+from histovote.data.tables import WORKBOOK_SUFFIXES, TableSource, table_name, top_cells
+from histovote.data.tile_table import PARTS, ListedTile, Part, read_tile_table
 from histovote.errors import InputError, UsageError
-from histovote.imaging.files import IMAGE_SUFFIXES, find_images, is_junk
+from histovote.imaging.files import FEATURE_SUFFIXES, IMAGE_SUFFIXES, SCANNER_SUFFIXES, find_files, find_images, is_junk
 
-LABELS_FILE = "labels.csv"
-
+_SLIDE_COLUMN = re.compile(r"^(slide|wsi)", re.IGNORECASE | re.MULTILINE)
 _Listing = tuple[list[ListedTile], list[str]]
 
 
-def list_tiles(path: Path, exclude: Sequence[str], columns: Mapping[str, str]) -> _Listing:
-    """The tiles of a folder or a CSV, and notes for the user on how they were read."""
-    root = path if path.is_dir() else path.parent
+def list_tiles(
+    source: TableSource, exclude: Sequence[str], columns: Mapping[str, str]
+) -> tuple[Path, list[ListedTile], list[str]]:
+    """The folder that paths start from, the tiles of a folder or a table, and notes on how they were read."""
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    if path and not path.exists():
+        raise InputError("not_found", f"There is no folder or table at {path}.")
+    if path and path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES | {".zip"}:
+        raise InputError("bad_csv", f"{path} is not a table. Give a folder of class folders, or a CSV of path,label.")
+    root = Path() if path is None else path if path.is_dir() else path.parent
     is_excluded = _matcher(exclude, root)
-    images = cache(lambda: find_images(root))
+    images = cache(lambda: find_images(root) if path else [])
     try:
-        if path.is_dir():
-            rows, notes = _list_folder(path, images(), is_excluded, columns)
-        elif path.suffix.lower() in IMAGE_SUFFIXES | {".xlsx", ".xls", ".ods", ".zip"}:
-            raise InputError("bad_csv", f"{path} is not a CSV. Give a folder of class folders, or a CSV of path,label.")
+        if path == root:
+            rows, notes = _list_folder(root, images(), is_excluded, columns)
         else:
-            rows, notes = read_tile_table(path, columns, images, is_excluded)
+            rows, notes = read_tile_table(source, root, columns, images, is_excluded)
     except InputError as error:
         # Masks have their tiles' names, and their folders look like classes.
         if error.code in ("ambiguous_name", "bad_layout"):
             check_no_masks(root, [image for image in images() if not is_excluded(image)])
+        if error.code == "no_header" and path != root and _SLIDE_COLUMN.search("\n".join(top_cells(source))):
+            raise InputError(error.code, f"{error.message} If it lists slides: {SLIDE_ADVICE}") from error
+        if error.code == "no_tiles" and path == root:
+            check_no_slides(find_files(root, lambda file: file.suffix.lower() in SCANNER_SUFFIXES | FEATURE_SUFFIXES))
         raise
     if not rows:
-        raise InputError("no_tiles", f"--exclude leaves none of the tiles of {path}.")
+        raise InputError("no_tiles", f"{table_name(source)} has tiles,", "exclude", "but {} leaves none of them.")
+    check_no_slides([row.path for row in rows])
     check_no_masks(root, [row.path for row in rows])
     if exclude:
         notes.append(f"Images that --exclude leaves out: {sum(map(is_excluded, images())):,}.")
-    return rows, notes
+    return root, rows, notes
 
 
 def _matcher(globs: Sequence[str], root: Path) -> Callable[[Path], bool]:
@@ -73,7 +83,9 @@ def _list_folder(
         if tables:
             failure = InputError("several_tables", several)
         if columns or (failure and failure.code in ("ambiguous_column", "ambiguous_name")):
-            raise failure or UsageError("bad_column", f"--column needs a CSV, and none in {root} lists its tiles.")
+            raise failure or UsageError(
+                "bad_column", f"No table in {root} lists its tiles,", "column", "and {} needs one."
+            )
         if failure and len({image.parts[len(root.parts)] for image in images if image.parent != root}) < 2:
             raise failure
         rows, notes = _list_class_folders(root, images)
@@ -95,21 +107,21 @@ def _list_folder(
 def _read_tables(
     root: Path, images: list[Path], is_excluded: Callable[[Path], bool], columns: Mapping[str, str]
 ) -> tuple[dict[Path, _Listing], InputError | None]:
-    """`labels.csv`, or else each CSV in `root` that labels most of its images. And why one that might can't be read."""
-    files = [file for file in sorted(root.iterdir()) if file.suffix.lower() in (".csv", ".tsv")]
+    """`labels.csv`, or else each table in `root` that labels most of its images. And why one can't be read."""
+    files = [file for file in sorted(root.iterdir()) if file.suffix.lower() in {".csv", ".tsv", *WORKBOOK_SUFFIXES}]
     files = [file for file in files if not (is_junk(file.name) or is_excluded(file))]
-    if named := [file for file in files if file.name.lower() == LABELS_FILE]:
-        return {named[0]: read_tile_table(named[0], columns, lambda: images, is_excluded)}, None
+    if named := [file for file in files if file.name.lower() == "labels.csv"]:
+        return {named[0]: read_tile_table(named[0], root, columns, lambda: images, is_excluded)}, None
     kept = {image for image in images if not is_excluded(image)}
     names = {normalise_name(name) for image in kept for name in (image.name, image.stem)}
     tables, failure = {}, None
     for file in files:
         try:
-            cells = {normalise_name(re.split(r"[/\\]", cell)[-1]) for _, (_, line) in top_lines(file) for cell in line}
+            cells = {normalise_name(re.split(r"[/\\]", cell)[-1]) for cell in top_cells(file)}
             # What `predict` wrote has paths and labels too.
             if "verdict" in cells or cells.isdisjoint(names):
                 continue
-            rows, notes = read_tile_table(file, columns, lambda: images, is_excluded)
+            rows, notes = read_tile_table(file, root, columns, lambda: images, is_excluded)
             if 2 * sum(row.path in kept for row in rows) <= len(kept):
                 raise InputError("no_tiles", f"{file} lists few of the images. Give it as DATA to use it.")
             tables[file] = rows, notes

@@ -11,7 +11,8 @@ import numpy as np
 from histovote.arrays import Indices
 from histovote.data.class_names import class_name, name_classes, normalise_name
 from histovote.data.discovery import list_tiles, relative_name
-from histovote.data.tile_csv import ListedTile, Part
+from histovote.data.tables import TableSource
+from histovote.data.tile_table import ListedTile, Part
 from histovote.errors import InputError, UsageError
 from histovote.imaging.resample import check_mpp
 
@@ -45,7 +46,7 @@ class LabelledTiles:
             normalise_name(name) if normalise_name(name) in self.classes else class_name(name) for name in grades
         )
         if twice := [name for name in names if names.count(name) > 1]:
-            raise UsageError("bad_grades", f"--grades has {twice[0]!r} twice.")
+            raise UsageError("bad_grades", f"{twice[0]!r} is twice in", "grades", "{}.")
         _check_graded(self.classes, names, "data")
         classes = tuple(name for name in names if name in self.classes)
         places = np.array([classes.index(name) for name in self.classes], dtype=np.intp)
@@ -99,8 +100,9 @@ class LabelledTiles:
         if unknown:
             raise InputError(
                 "unknown_class",
-                f"The model has no class {', '.join(map(repr, unknown))}. Its classes are {', '.join(classes)}. "
-                f"Say which is which with --map {unknown[0]}=CLASS, or rename the folder.",
+                f"The model has no class {', '.join(map(repr, unknown))}. Its classes are {', '.join(classes)}.",
+                "map",
+                "Say which is which with {} YOURS=THEIRS, or rename the folder.",
             )
         grades = tuple(dict.fromkeys(classes[place] for place in map(place_of, self.grades) if place >= 0))
         if self.grades:
@@ -113,29 +115,27 @@ class LabelledTiles:
 
 
 def read_labelled(
-    path: Path | str,
+    source: TableSource,
     group_by: str | None = None,
     *,
     exclude: Sequence[str] = (),
     columns: Mapping[str, str] | None = None,
     grades: Sequence[str] = (),
 ) -> LabelledTiles:
-    """Read class folders or a CSV.
+    """Read class folders or a table. A data frame's relative paths start from the working directory.
 
     `group_by` finds each tile's group in its path, and overrides a CSV's groups. `exclude` holds globs of paths to
     leave out, `columns` a CSV's heading for each role, and `grades` the classes in order, lowest first.
     """
-    path = Path(path)
-    if not path.exists():
-        raise InputError("not_found", f"There is no folder or CSV at {path}.")
-    root = path if path.is_dir() else path.parent
-    rows, notes = list_tiles(path, [exclude] if isinstance(exclude, str) else exclude, columns or {})
+    root, rows, notes = list_tiles(source, [exclude] if isinstance(exclude, str) else exclude, columns or {})
     if group_by is not None:
         groups = _find_groups([relative_name(row.path, root) for row in rows], group_by)
         if any(row.group for row in rows):
             notes.append("--group-by gives the slides or patients, in place of the CSV's.")
         rows = [replace(row, group=group) for row, group in zip(rows, groups, strict=True)]
-    classes, names, naming = name_classes((row.label, row.part) for row in rows)
+    classes, names, naming = name_classes(
+        ((row.label, row.part) for row in rows), {row.label for row in rows if row.verbatim}
+    )
     places = {name: place for place, name in enumerate(classes)}
     # Read apart, `P1` and `p1` could fall on both sides of a split.
     spellings = {normalise_name(row.group): row.group for row in reversed(rows) if row.group}
@@ -158,8 +158,9 @@ def _check_graded(classes: Sequence[str], grades: Sequence[str], owner: str) -> 
     if missing := [name for name in classes if name not in grades]:
         raise UsageError(
             "bad_grades",
-            f"--grades lacks {', '.join(map(repr, missing))}. List all of the {owner}'s classes, from the lowest grade "
-            f"to the highest, with commas between. They are {', '.join(classes)}.",
+            f"The order of the grades lacks {', '.join(map(repr, missing))}. The {owner} has {', '.join(classes)}.",
+            "grades",
+            "List them all with {}, from the lowest grade to the highest.",
         )
 
 
@@ -167,13 +168,16 @@ def _find_groups(names: list[str], group_by: str) -> list[str]:
     try:
         pattern = re.compile(group_by)
     except re.error as error:
-        raise UsageError("bad_regex", f"--group-by {group_by} is not a regular expression: {error}.") from error
+        raise UsageError(
+            "bad_regex", f"{group_by} is not a regular expression: {error}.", "group_by", "Mend {}."
+        ) from error
     groups = [(found[min(1, pattern.groups)] or "") if (found := pattern.search(name)) else "" for name in names]
     if missed := [name for name, group in zip(names, groups, strict=True) if not group]:
         raise UsageError(
             "no_group",
-            f"--group-by {group_by} finds no slide or patient in {len(missed):,} of {len(names):,} paths, "
-            f"such as {missed[0]}.",
+            f"{group_by} finds no slide or patient in {len(missed):,} of {len(names):,} paths, such as {missed[0]}.",
+            "group_by",
+            "Give {} a pattern that fits them all.",
         )
     return groups
 

@@ -11,13 +11,16 @@ IMAGE_SUFFIXES = frozenset(
     | {".jp2", ".j2k", ".j2c", ".jpx", ".jpf"}
 )
 """What a folder search picks up. A file's format is told by its content, never by its suffix."""
+SCANNER_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".dcm", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi"})
+FEATURE_SUFFIXES = frozenset({".h5", ".hdf5", ".pt"})
+"""Files of a slide's features, as we and other tools name them."""
 
 SYSTEM_FOLDERS = frozenset({"__macosx", "@eadir", "#recycle", "$recycle.bin", "system volume information"})
 
 
 def is_junk(name: str) -> bool:
     """Whether a file or folder is hidden, or is one that an operating system or a file server leaves behind."""
-    return name.startswith(".") or name.lower() in SYSTEM_FOLDERS
+    return name.startswith((".", "~$")) or name.lower() in SYSTEM_FOLDERS
 
 
 def find_images(folder: Path) -> list[Path]:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from histovote.errors import InputError, UsageError
 from histovote.slides import scan_slides
-from histovote.slides.cohort.patients import assign_patients, read_patients
+from histovote.slides.cohort.patients import pair_slides, read_patients
 from histovote.slides.cohort.ratios import Ratio, parse_ratio
 from histovote.slides.outputs.areas import TileAnswers, sum_areas
 from tests.slides.makers import feature, mosaic, read_csv, ring, write_geojson, write_svs
@@ -50,6 +50,7 @@ def test_a_patients_row_sums_their_slides_and_later_runs_keep_it_current(tmp_pat
     first, second = read_csv(tmp_path / "cohort.patients.csv")
     stroma, tumor = (count(made["a"][1], name) + count(made["b"][1], name) for name in ("stroma", "tumor"))
     assert (first["patient"], first["status"], first["slides"], second["slides"]) == ("P1", "ok", "2", "1")
+    assert (first["Group"], second["Group"]) == ("treated", "control")
     assert float(first["area_mm2_stroma"]) == pytest.approx(stroma * TILE_MM2)
     assert float(first["ratio_tsr"]) == pytest.approx(stroma / (stroma + tumor), abs=1e-5)
     assert [row["patient"] for row in read_csv(tmp_path / "cohort.csv")] == ["P1", "P1", "P2", ""]
@@ -110,9 +111,16 @@ def test_a_doubtful_table_of_patients_names_the_cause(tmp_path, lines, cause):
 
 def test_slides_of_one_name_are_told_apart_by_folder_and_never_by_guess():
     paths = {"a-1": "/x/a.svs", "a-2": "/y/a.svs", "b-scene1": "/x/b.ome.tif", "b-scene2": "/x/b.ome.tif"}
-    assigned, problems = assign_patients({"D:\\x\\a.svs": "P1", "y/a": "P2", "b": "P3"}, paths)
-    assert (list(assigned.values()), problems) == (["P1", "P2", "P3", "P3"], [])
-    assert assign_patients({"a.svs": "P1"}, paths) == (
-        {},
-        ["a.svs could be /x/a.svs or /y/a.svs. Give its folder and suffix too."],
-    )
+    paired = pair_slides({"D:\\x\\a.svs": "P1", "y/a": "P2", "b": "P3"}, paths)
+    assert (list(paired.values.values()), paired.problems) == (["P1", "P2", "P3", "P3"], [])
+    paired = pair_slides({"a.svs": "P1"}, paths)
+    assert (paired.values, paired.unmatched) == ({}, ["a.svs"])
+    assert paired.problems == ["a.svs could be /x/a.svs or /y/a.svs. Give its folder and suffix too."]
+
+
+@pytest.mark.parametrize(("listed", "stored"), [(".h5", ".tif"), (".svs", ".h5"), (".pt", ".ome.tif"), ("", ".h5")])
+def test_a_feature_file_and_its_slide_are_one_entry(listed, stored):
+    names = ["007", "07", "7", "c.1.a", "c.1.b"]
+    paths = {name: f"/x/{name}{stored}" for name in [*names, "c.1"]}
+    paired = pair_slides({name + listed: name for name in [*names, "0007"]}, paths)
+    assert (paired.values, paired.unmatched, paired.unlisted) == ({n: n for n in names}, ["0007" + listed], ["c.1"])

@@ -5,15 +5,16 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from histovote.data.tables import TableSource, table_name
 from histovote.errors import InputError, UsageError
 from histovote.safe_paths import valid_utf8
-from histovote.slides.cohort.patients import assign_patients, read_patients
+from histovote.slides.cohort.patients import pair_slides, read_patients
 from histovote.slides.cohort.ratios import parse_ratio
 from histovote.slides.cohort.tables import Study, write_tables
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs import folder
 from histovote.slides.outputs.summary import SlideFailure, Summary
-from histovote.slides.readers.find import Scene, StrPath, find_scenes
+from histovote.slides.readers.find import Scene, find_scenes
 
 STUDY = "cohort.study.json"
 
@@ -54,7 +55,7 @@ def scenes_to_scan(paths: Sequence[Path], out: Path) -> tuple[dict[Scene, InputE
 
 
 def update_study(
-    out: Path, table: StrPath | None, ratios: Sequence[str], classes: Sequence[str], paths: Mapping[str, str]
+    out: Path, table: "TableSource | None", ratios: Sequence[str], classes: Sequence[str], paths: Mapping[str, str]
 ) -> None:
     """Check the patients and ratios before any scan, and keep them in place of the folder's earlier ones."""
     changes: dict[str, object] = {}
@@ -63,11 +64,12 @@ def update_study(
         if len({ratio.name for ratio in parsed}) < len(parsed):
             raise UsageError("bad_ratio", "Two ratios have the same name.")
     if table is not None:
-        changes["patients"] = patients = read_patients(Path(table))
-        assigned, problems = assign_patients(patients, paths)
-        if problems or not assigned:
-            cause = problems[0] if problems else f"none of its slides, such as {next(iter(patients))}, is in this run."
-            raise InputError("bad_csv", f"In {table}, {cause}")
+        patients, columns = read_patients(table)
+        changes |= {"patients": patients, "columns": columns}
+        paired = pair_slides(patients, paths)
+        if paired.problems or not paired.values:
+            causes = [*paired.problems, f"none of its slides, such as {next(iter(patients))}, is in this run."]
+            raise InputError("bad_csv", f"In {table_name(table)}, {causes[0]}")
     if changes:
         with folder.locked(out):
             study = folder.read_record(out / STUDY, Study) or Study()

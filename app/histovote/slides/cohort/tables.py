@@ -1,12 +1,12 @@
 """The tables of an output folder: a row for each slide, for each named annotation and for each patient."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from histovote.files import replacing
 from histovote.records import Record
-from histovote.slides.cohort.patients import assign_patients, match_slides
+from histovote.slides.cohort.patients import Pairing, pair_slides
 from histovote.slides.cohort.ratios import Ratio
 from histovote.slides.outputs.areas import Areas, share
 from histovote.slides.outputs.summary import SlideFailure, Summary
@@ -26,6 +26,8 @@ class Study(Record):
 
     patients: dict[str, str] = {}  # noqa: RUF012 - pydantic copies a default
     """By each slide's name or path, as the user's table gives it."""
+    columns: dict[str, dict[str, str]] = {}  # noqa: RUF012
+    """Each patient's cells in the table's other columns, by heading."""
     ratios: list[Ratio] = []  # noqa: RUF012
 
 
@@ -38,7 +40,8 @@ def write_tables(
     """
     paths = {name: (failures.get(name) or summaries[name]).slide.path for name in sorted({*summaries, *failures})}
     done = {name: summaries[name] for name in paths if name not in failures}
-    patient_of, warnings = assign_patients(study.patients, paths)
+    paired = pair_slides(study.patients, paths)
+    patient_of, warnings = paired.values, paired.problems
     slides: list[Row] = []
     annotations: list[Row] = []
     for name, path in paths.items():
@@ -64,23 +67,27 @@ def write_tables(
     )
     _write(out / ANNOTATIONS, ["slide", "annotation", *patient, *figures, *more, *model], annotations or None)
     columns = ["patient", "status", "slides", "slides_missing", *figures, *more, *model]
-    _write(out / PATIENTS, columns, list(_patient_rows(study, paths, patient_of, done)) or None)
-    if study.patients and (unlisted := [name for name in paths if name not in patient_of]):
+    # The user's columns come last. One with the name of one of ours gives way.
+    theirs = {name: f"table_{name}" if name in columns else name for own in study.columns.values() for name in own}
+    patients = [
+        row | {theirs[name]: cell for name, cell in study.columns.get(str(row["patient"]), {}).items()}
+        for row in _patient_rows(study, paths, paired, done)
+    ]
+    _write(out / PATIENTS, [*columns, *theirs.values()], patients or None)
+    if study.patients and (unlisted := paired.unlisted):
         examples = ", ".join(unlisted[:5]) + ", ..." * (len(unlisted) > 5)
         warnings.append(f"The table of patients lacks {len(unlisted):,} of the slides: {examples}")
     return warnings
 
 
 def _patient_rows(
-    study: Study, paths: Mapping[str, str], patient_of: Mapping[str, str], done: Mapping[str, Summary]
+    study: Study, paths: Mapping[str, str], paired: Pairing[str], done: Mapping[str, Summary]
 ) -> Iterator[Row]:
     """A patient's areas are summed over their slides, so a larger section counts for more."""
-    names_of, missing = defaultdict[str, set[str]](set), defaultdict[str, int](int)
-    for entry, names in match_slides(study.patients, paths).items():
-        patient = study.patients[entry]
-        own = {name for name in names if patient_of.get(name) == patient}
-        names_of[patient] |= own
-        missing[patient] += not own
+    names_of: dict[str, set[str]] = {patient: set() for patient in study.patients.values()}
+    for name, patient in paired.values.items():
+        names_of[patient].add(name)
+    missing = Counter(study.patients[entry] for entry in paired.unmatched)
     for patient, own in sorted(names_of.items()):
         summaries = [done[name] for name in sorted(own) if name in done]
         absent = missing[patient] + len({paths[name] for name in own if name not in done})

@@ -10,9 +10,9 @@ from pathlib import Path
 import openslide
 
 from histovote.errors import InputError
-from histovote.imaging.files import find_files
+from histovote.imaging.files import SCANNER_SUFFIXES, find_files
 from histovote.slides.errors import reading
-from histovote.slides.readers.open import SCANNER_SUFFIXES, count_scenes
+from histovote.slides.readers.open import count_scenes
 from histovote.slides.readers.vendor_formats import open_with_openslide
 
 SLIDE_SUFFIXES = SCANNER_SUFFIXES | {".tif", ".tiff", ".btf", ".tf8", ".tf2", ".avs", ".qptiff", ".dicom"}

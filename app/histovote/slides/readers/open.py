@@ -9,6 +9,7 @@ import tifffile
 
 from histovote.errors import InputError
 from histovote.imaging.decode import MAX_PIXELS, read_image
+from histovote.imaging.files import SCANNER_SUFFIXES
 from histovote.imaging.resample import MAX_MPP, MIN_MPP
 from histovote.imaging.windows import MAX_ENLARGEMENT
 from histovote.slides.errors import corrupt, reading, unclear_layout
@@ -18,8 +19,6 @@ from histovote.slides.readers.slide import Slide
 from histovote.slides.readers.tiff import TiffReader, is_jpeg, is_streamable, stored_bounds
 from histovote.slides.readers.tiff_scenes import check_brightfield, list_scenes, scene_levels
 from histovote.slides.readers.vendor_formats import open_with_openslide, openslide_pyramid
-
-SCANNER_SUFFIXES = frozenset({".svs", ".ndpi", ".mrxs", ".dcm", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".czi"})
 
 MAX_LENGTH_MM = 250
 """Longer than the glass of any whole mount."""

@@ -1,13 +1,13 @@
 """A training set's `labels.csv`. Lines and columns that the user added or changed are written back as they were."""
 
-import csv
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from histovote.data.csv_reader import Table, read_table
-from histovote.data.tile_csv import HEADINGS
+from histovote.data.tables import Table, read_table
+from histovote.data.tile_table import HEADINGS
 from histovote.errors import HistovoteError, InputError
+from histovote.spreadsheet import write_csv
 
 LABELS = "labels.csv"
 COLUMNS = ("path", "label", "group", "mpp")
@@ -18,10 +18,10 @@ Line = dict[str | int, str]
 
 class LabelList:
     def __init__(self, out: Path) -> None:
-        table = Table(out / LABELS, list(COLUMNS), {role: place for place, role in enumerate(COLUMNS)}, [])
-        if table.file.exists():
+        table = Table(LABELS, list(COLUMNS), {role: place for place, role in enumerate(COLUMNS)}, [])
+        if (out / LABELS).exists():
             try:
-                table = read_table(table.file, {role: HEADINGS[role] for role in COLUMNS}, COLUMNS)
+                table = read_table(out / LABELS, {role: HEADINGS[role] for role in COLUMNS}, COLUMNS)
             except InputError as error:
                 raise HistovoteError("not_a_set", f"Can't add to this set. {error.message}") from error
         roles = {place: role for role, place in table.columns.items()}
@@ -44,6 +44,5 @@ class LabelList:
 
     def write(self, path: Path, added: Iterable[Line]) -> None:
         with path.open("w", encoding="utf-8", newline="") as file:
-            table = csv.writer(file, lineterminator="\n")
-            table.writerow(self._header)
-            table.writerows([line.get(key, "") for key in self._keys] for line in (*self._lines, *added))
+            rows = ([line.get(key, "") for key in self._keys] for line in (*self._lines, *added))
+            write_csv(file, [self._header, *rows], "\n")

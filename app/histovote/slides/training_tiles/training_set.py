@@ -19,7 +19,6 @@ from histovote.slides.outputs.folder import locked
 from histovote.slides.readers.find import Scene
 from histovote.slides.training_tiles.corrections import Tile, find_edit, folder_of, merge
 from histovote.slides.training_tiles.label_list import LABELS, LabelList, Line
-from histovote.spreadsheet import cell
 
 _T = TypeVar("_T")
 
@@ -74,11 +73,11 @@ def add_tiles(
 
         def line_of(tile: Tile, is_new: bool) -> Line:
             line = lines.get(tile.file(name), {"mpp": str(mpp)})
-            own_group = cell(group) if group else line.get("group") or usual_group
-            line = line | {"path": tile.path or "", "label": cell(folder_of(tile.path or "")), "group": own_group}
+            own_group = group or line.get("group") or usual_group
+            line = line | {"path": tile.path or "", "label": folder_of(tile.path or ""), "group": own_group}
             return line | {"mpp": str(mpp)} if is_new else line
 
-        usual_group = next((line["group"] for line in lines.values() if line["group"]), cell(default_group))
+        usual_group = next((line["group"] for line in lines.values() if line["group"]), default_group)
         listed = [*(line_of(tile, False) for tile in kept if tile.path), *(line_of(tile, True) for tile in added)]
         labels.write(draft / LABELS, listed)
         (draft / record.name).write_bytes(_TILES.dump_json(kept + added))

@@ -1,15 +1,23 @@
-"""Tells segmentation masks from tiles. Public sets often ship the two side by side."""
+"""Tells tiles from what is often given in their place: segmentation masks, and whole slides."""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import tifffile
 
 from histovote.arrays import evenly
 from histovote.errors import InputError
 from histovote.imaging.decode import read_image
+from histovote.imaging.files import FEATURE_SUFFIXES, SCANNER_SUFFIXES
+
+SLIDE_ADVICE = (
+    "To predict for a slide or a patient, use `histovote train TABLE --slides DIR --target COLUMN`. "
+    "To cut labelled tiles from annotations, use `histovote tiles`."
+)
 
 _WORD = r"(?:masks?|labels?|lbls?|gts?|ground.?truths?|ann|anno|annotations?|seg|segmentations?)"
 _FOLDER = re.compile(rf"(?:.*[^a-z])?{_WORD}(?:[^a-z].*)?", re.IGNORECASE)
@@ -17,6 +25,26 @@ _ENDING = re.compile(rf"[-_. ]{_WORD}$", re.IGNORECASE)
 _SAMPLE = 5
 _MOSTLY = 0.7
 _MAIN_COLOURS = 8
+_SLIDE_SAMPLE = 64
+_MOST_STORED_TILES = 4
+
+
+def check_no_slides(images: Sequence[Path]) -> None:
+    """Raise InputError if a sample of the images holds a slide, which would be shrunk or cropped to one tile."""
+    for place in evenly(len(images), _SLIDE_SAMPLE):
+        if _is_slide(images[place]):
+            raise InputError("slides_not_tiles", f"{images[place]} is a whole slide, not a tile. {SLIDE_ADVICE}")
+
+
+def _is_slide(path: Path) -> bool:
+    """A TIFF is a slide if it is stored as one: in many pieces, or as a pyramid."""
+    # A file that is no TIFF, or is damaged, is left to the decoder.
+    with suppress(Exception), tifffile.TiffFile(path) as tiff:
+        page = tiff.pages.first
+        pieces = page.imagewidth * page.imagelength / (page.tilewidth * page.tilelength) if page.is_tiled else 0
+        if pieces > _MOST_STORED_TILES or tiff.series[0].is_pyramidal:
+            return True
+    return path.suffix.lower() in SCANNER_SUFFIXES | FEATURE_SUFFIXES
 
 
 def check_no_masks(root: Path, images: Sequence[Path]) -> None:
@@ -31,11 +59,13 @@ def check_no_masks(root: Path, images: Sequence[Path]) -> None:
         if np.mean([_is_mask(paths[place]) for place in evenly(len(paths), _SAMPLE)]) > _MOSTLY
     }
     if masks:
-        options = " ".join(f"--exclude '{glob}'" for glob in list(masks)[:_SAMPLE])
+        globs = [glob.replace("{", "{{").replace("}", "}}") for glob in list(masks)[:_SAMPLE]]
         raise InputError(
             "masks",
             f"{sum(map(len, masks.values())):,} of {len(images):,} images look like masks, not tiles, such as "
-            f"{next(iter(masks.values()))[0]}. Leave them out with {options}",
+            f"{next(iter(masks.values()))[0]}.",
+            "exclude",
+            "Leave them out with " + " ".join(f"{{0}} '{glob}'" for glob in globs),
         )
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Literal
 
 from histovote.data.class_names import class_name, normalise_name
-from histovote.data.csv_reader import GROUP_HEADINGS, MISSING, Headings, Table, read_lines, read_table, top_lines
+from histovote.data.tables import PATIENT_HEADINGS, Headings, Table, TableSource, is_missing, read_table
 from histovote.errors import HistovoteError, InputError
-from histovote.imaging.files import IMAGE_SUFFIXES
 from histovote.imaging.resample import check_mpp
+from histovote.spreadsheet import csv_text
 
 Part = Literal["train", "validation", "test"]
 
@@ -29,9 +29,13 @@ HEADINGS: Headings = {
         *("label", "class", "classname", "category"),
         r".*(label|class|grade|grading|diagnosis|subtype|gleason(score)?)\d?|target|(tissue|tumou?r)type",
     ),
-    "group": (*GROUP_HEADINGS, "slide", "slideid", "(slide|wsi)(id|no|nr|num|number|code|name)?"),
+    "group": (
+        *("group", "groupid", *PATIENT_HEADINGS),
+        *("slide", "slideid", "(slide|wsi)(id|no|nr|num|number|code|name)?"),
+    ),
     "mpp": ("mpp", "mpp[uμ]m.*"),
     "split": ("split",),
+    "verbatim": ("verbatim",),
 }
 
 
@@ -44,33 +48,47 @@ class ListedTile:
     group: str | None = None
     mpp: float | None = None
     part: Part | None = None
+    verbatim: bool = False
+    """The label is a class's name as it stands: `1 tumor` keeps its number, and `nan` is a name."""
+
+
+def labels_csv(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """A table of tiles with the column `label`, written so that its labels are read back as the same classes."""
+    labels = {str(row[header.index("label")]) for row in rows}
+    if any(is_missing(label) or class_name(label) != normalise_name(label) for label in labels):
+        return csv_text([[*header, "verbatim"], *([*row, "yes"] for row in rows)])
+    return csv_text([header, *rows])
 
 
 def read_tile_table(
-    file: Path, chosen: Mapping[str, str], images: Callable[[], Sequence[Path]], is_excluded: Callable[[Path], bool]
+    source: TableSource,
+    root: Path,
+    chosen: Mapping[str, str],
+    images: Callable[[], Sequence[Path]],
+    is_excluded: Callable[[Path], bool],
 ) -> tuple[list[ListedTile], list[str]]:
-    """The tiles of a CSV, and notes for the user. A name that is no path is looked for among `images()`."""
-    table = _open(file, chosen)
+    """A table's tiles, and notes for the user. A name that is no path from `root` is looked for among `images()`."""
+    table = read_table(source, HEADINGS, ("path", "label"), chosen, bare=("path", "label", "group"))
     rows, problems = {}, defaultdict(list)
     for number, cells in table.records():
         try:
-            rows[number] = _read_row(cells, file.parent)
+            rows[number] = _read_row(cells, root)
         except ValueError as error:
             problems[str(error)].append(number)
     for problem, numbers in problems.items():
         more = f" {len(numbers):,} lines have this fault, up to line {numbers[-1]}." if len(numbers) > 1 else ""
         raise table.error(numbers[0], problem + more)
     if not rows:
-        raise InputError("no_tiles", f"{file} lists no tiles.")
+        raise InputError("no_tiles", f"{table.name} lists no tiles.")
 
     if lost := [number for number, row in rows.items() if not row.path.is_file()]:
-        finder = _ImageFinder(file.parent, images())
+        finder = _ImageFinder(root, images())
         for number in lost:
             found = finder.find(rows[number]) or [rows[number].path]
             first, *others = [path for path in found if not is_excluded(path)] or found[:1]
             if others:
-                problem = f"the name fits both {first} and {others[0]}. Give its folder and suffix, or use --exclude."
-                raise InputError("ambiguous_name", table.error(number, problem).message)
+                problem = f"the name fits both {first} and {others[0]}. Give its folder and suffix,"
+                raise InputError("ambiguous_name", table.error(number, problem).message, "exclude", "or use {}.")
             rows[number] = replace(rows[number], path=first)
 
     tiles: dict[Path, ListedTile] = {}
@@ -83,20 +101,8 @@ def read_tile_table(
     return [row for row in tiles.values() if not is_excluded(row.path)], notes
 
 
-def _open(file: Path, chosen: Mapping[str, str]) -> Table:
-    """A table without a header is `path,label[,group]`."""
-    try:
-        return read_table(file, HEADINGS, ("path", "label"), chosen)
-    except InputError as error:
-        lines = top_lines(file) if error.code == "no_header" and not chosen else []
-        for delimiter, (number, cells) in lines:
-            if number == lines[0][1][0] and len(cells) in (2, 3) and Path(cells[0]).suffix.lower() in IMAGE_SUFFIXES:
-                return read_lines(file, delimiter, dict(zip(HEADINGS, range(len(cells)), strict=False)))
-        raise
-
-
 def _column_notes(table: Table) -> list[str]:
-    headings = {role: table.header[place] for role, place in table.columns.items() if table.header}
+    headings = {role: table.header[place] for role, place in table.columns.items()}
     return [
         f"The column {headings[role]!r} gives the {what}."
         for role, what in (("label", "classes"), ("group", "slides or patients"))
@@ -108,8 +114,9 @@ def _read_row(cells: Mapping[str, str], folder: Path) -> ListedTile:
     for role in ("path", "label"):
         if not cells[role]:
             raise ValueError(f"the {role} is empty. Fill it in, or delete the line.")
-    for role in ("label", "group"):
-        if cells.get(role, "").upper() in MISSING:
+    verbatim = cells.get("verbatim", "").lower() == "yes"
+    for role in ("group",) if verbatim else ("label", "group"):
+        if cells.get(role) and is_missing(cells[role]):
             raise ValueError(
                 f"the {role} is {cells[role]!r}, which usually means none. Give it a name, or delete the line."
             )
@@ -121,7 +128,7 @@ def _read_row(cells: Mapping[str, str], folder: Path) -> ListedTile:
     except (ValueError, HistovoteError) as error:
         raise ValueError(f"{cells['mpp']!r} is no mpp. Give micrometres per pixel, such as 0.5.") from error
     path = folder / cells["path"].replace("\\", "/")
-    return ListedTile(path, cells["label"], cells.get("group") or None, mpp, PARTS.get(split))
+    return ListedTile(path, cells["label"], cells.get("group") or None, mpp, PARTS.get(split), verbatim)
 
 
 class _ImageFinder:
