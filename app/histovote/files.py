@@ -1,10 +1,13 @@
 """Writing files so that a kill or a full disk never leaves half of one, and hashing them."""
 
 import errno
+import glob
 import hashlib
 import os
+import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from histovote.errors import HistovoteError, ModelError
@@ -22,15 +25,40 @@ def writing(place: Path, kind: type[HistovoteError] = ModelError) -> Iterator[No
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Lend a hidden path to write a file at. It then becomes `path`, whole or not at all."""
-    draft = path.with_name(f".{path.name}.part")
-    draft.unlink(missing_ok=True)  # A killed writer may have left it, under another owner.
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """Lend a hidden folder beside `path`, which no other writer has, and remove any that a killed writer of it left.
+
+    A writer holds a lock for as long as its folder exists, so a folder whose lock is free has been left behind.
+    """
+    from filelock import FileLock  # It is slow to import, and `predict` writes nothing.
+
+    def remove(folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):
+            folder.with_suffix(".lock").unlink()
+
+    start = f".{path.name[:50]}."
+    for other in path.parent.glob(f"{glob.escape(start)}{'[0-9a-f]' * 12}.lock"):
+        with suppress(OSError):
+            if other.with_suffix(".part").exists():  # Or its writer may be just about to take the lock.
+                FileLock(other, blocking=False).acquire().lock.release()
+                remove(other.with_suffix(".part"))
+    path.parent.stat()  # The lock would make a missing folder again.
+    folder = path.with_name(f"{start}{secrets.token_hex(6)}.part")
     try:
-        yield draft
-        move_durably(draft, path)
+        with FileLock(folder.with_suffix(".lock")):
+            folder.mkdir()
+            yield folder
     finally:
-        draft.unlink(missing_ok=True)
+        remove(folder)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Lend a path to write a file at. It then becomes `path`, whole or not at all. The last writer to finish wins."""
+    with scratch_folder(path) as folder:
+        yield folder / path.name
+        move_durably(folder / path.name, path)
 
 
 def move_durably(source: Path, target: Path) -> None:

@@ -1,10 +1,7 @@
 """The output folder, which several runs may share. A slide's files appear only when whole, and its summary last."""
 
-import glob
-import shutil
-import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,7 +9,7 @@ from filelock import FileLock
 from pydantic import ValidationError
 
 from histovote.errors import HistovoteError, InputError
-from histovote.files import hash_file, move_durably, replacing, writing
+from histovote.files import hash_file, move_durably, replacing, scratch_folder, writing
 from histovote.records import Record
 from histovote.slides.outputs.summary import SlideFailure, Summary
 
@@ -58,18 +55,11 @@ def is_whole(out: Path, name: str, summary: Summary) -> bool:
 
 @contextmanager
 def drafting(out: Path, name: str) -> Iterator[Path]:
-    """A hidden folder to write in. Its writer holds a lock in it, so that a killed writer's can be removed."""
-    draft = out / f".{name}.{uuid.uuid4().hex[:12]}.partial"
-    with writing(out, HistovoteError), ExitStack() as stack:
-        with locked(out):
-            for other in out.glob(f".{glob.escape(name)}.{'[0-9a-f]' * 12}.partial"):
-                with suppress(OSError):
-                    FileLock(other / ".lock", blocking=False).acquire().lock.release()
-                    shutil.rmtree(other)
-            draft.mkdir()
-            stack.callback(shutil.rmtree, draft, ignore_errors=True)
-            stack.enter_context(FileLock(draft / ".lock"))
-        yield draft
+    """A hidden folder to write a slide's files in."""
+    with writing(out, HistovoteError):
+        out.mkdir(parents=True, exist_ok=True)
+        with scratch_folder(out / name) as folder:
+            yield folder
 
 
 def publish(out: Path, name: str, summary: Summary, draft: Path | None = None) -> None:
