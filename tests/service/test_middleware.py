@@ -2,8 +2,12 @@ import re
 
 import pytest
 
+from histovote.errors import InputError
 from histovote.model.members import Members
+from histovote.service.errors import HttpError
+from histovote.service.json_bodies import parse_json
 from histovote.service.monitoring import logs
+from histovote.service.routes.v2.tensors import InferRequest
 from histovote.service.service import Service
 from tests.serving import encode, form, metric, wait_for
 from tests.synthetic import make_tile
@@ -126,3 +130,21 @@ def test_a_gpu_that_is_lost_while_idle_shows_in_readiness(client, monkeypatch):
     monkeypatch.setattr(model.engine, "run", lambda *_, **__: 1 / 0)
     monkeypatch.setattr(model, "device", "cuda")
     wait_for(lambda: client.get("/health/ready").status_code == 503)
+
+
+def test_an_error_names_its_option_as_the_query_does(client, monkeypatch):
+    async def no_scale(*_):
+        raise InputError("no_scale", "It has no scale.", option="tile_mpp")
+
+    assert client.post(f"{URL}?mpp=-1", content=TILE).json()["error"]["option"] == "mpp"
+    monkeypatch.setattr(Service, "classify", no_scale)
+    expected = {"code": "no_scale", "message": "It has no scale. Give it with `tile_mpp`.", "option": "tile_mpp"}
+    assert client.post(URL, content=TILE).json()["error"] == expected
+
+
+@pytest.mark.parametrize(("kind", "entry"), [(dict[int, str | None], b'"x%d":1'), (InferRequest, b'"x%d":1')])
+def test_json_with_many_faults_costs_no_more_than_valid_json(kind, entry):
+    text = b"{%b}" % b",".join(entry % number for number in range(50_000))
+    with pytest.raises((ValueError, HttpError)) as refusal:
+        parse_json(text, kind)
+    assert getattr(refusal.value, "status", None) == 413 or refusal.value.__context__.error_count() <= 2

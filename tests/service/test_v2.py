@@ -6,6 +6,7 @@ import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
+from histovote.service.json_bodies import MAX_LISTS
 from histovote.service.routes.v2 import tensors
 from tests.serving import encode
 from tests.synthetic import CLASSES, MEMBERS, make_mosaic, make_tiles
@@ -173,7 +174,7 @@ def test_bad_envelopes(server, body, length):
     assert tensors.LENGTH_HEADER in response.json()["error"]
 
 
-@pytest.mark.parametrize(("text", "limit"), [(b"0", tensors.MAX_JSON_BYTES), (b"[],", tensors.MAX_JSON_LISTS)])
+@pytest.mark.parametrize(("text", "limit"), [(b"0", tensors.MAX_JSON_BYTES), (b"[],", MAX_LISTS), (b'"a":0,', 10_000)])
 def test_long_json_is_refused(client, text, limit):
     response = client.post(URL, content=text * (limit + 1))
     assert response.status_code == 413

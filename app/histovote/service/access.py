@@ -2,19 +2,20 @@
 
 import hmac
 import ipaddress
-import re
 import socket
-from collections.abc import Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from histovote.service.errors import HttpError
-from histovote.service.settings import Settings, host_name
+from histovote.service.settings import Settings, parse_site
 
 KEY_HEADER = "X-API-Key"
 PROBES = frozenset({"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"})
 PAGES = frozenset({"/", "/docs", "/openapi.json", "/favicon.ico"})
 STATIC = "/static/"
+
+_PORTS = {"http": 80, "https": 443}
 
 
 def is_public(path: str) -> bool:
@@ -22,23 +23,29 @@ def is_public(path: str) -> bool:
     return path in PROBES or path in PAGES or path.startswith(STATIC)
 
 
-def check_access(settings: Settings, path: str, headers: dict[bytes, bytes]) -> None:
-    if settings.api_key is None:
-        _check_site(headers.get(b"host"), headers.get(b"origin"), settings.host, settings.allow_host)
-    elif not is_public(path):
-        _check_key(headers, settings.api_key.encode())
+def check_access(settings: Settings, method: str, path: str, headers: dict[bytes, bytes]) -> None:
+    """A web page can post to any address, and can point its own name at this machine (DNS rebinding) to read answers.
 
-
-def check_own_page(settings: Settings, headers: Mapping[str, str]) -> None:
-    """For a request that writes. With no key, a page at another port of this machine is another site's too."""
-    origin = headers.get("origin", "")
-    if settings.api_key is not None or (origin and _matches(host_name(origin), settings.allow_host)):
+    The first shows in `Origin` and the second in `Host`. With a key, neither matters.
+    """
+    if settings.api_key is not None:
+        if not is_public(path):
+            _check_key(headers, settings.api_key.encode())
         return
-    ports = {found[1] for text in (origin, headers.get("host", "")) if (found := re.search(r":(\d+)$", text))}
-    # Only to a secure or local address does a browser say where a request is from.
-    if headers.get("sec-fetch-site", "same-site" if len(ports) > 1 else "none") not in ("same-origin", "none"):
+    host = headers.get(b"host", b"localhost").decode("latin-1")
+    if not _is_own_host(host, settings.host, settings.allow_host):
         raise HttpError(
-            403, "origin_not_allowed", "The service has no API key, so only its own page may change things."
+            403,
+            "host_not_allowed",
+            "The service has no API key, so it answers only to its own name and to IP addresses. "
+            "To use this name, start it with --allow-host NAME.",
+        )
+    if _is_from_other_site(method, host, headers, settings.allow_host):
+        raise HttpError(
+            403,
+            "origin_not_allowed",
+            "The service has no API key, so it refuses requests from other sites' pages. "
+            "If this page came through your own proxy, start the service with --allow-host NAME.",
         )
 
 
@@ -50,36 +57,34 @@ def _check_key(headers: dict[bytes, bytes], key: bytes) -> None:
 
 
 @lru_cache(maxsize=16)
-def _check_site(host: bytes | None, origin: bytes | None, listening: str, allowed: tuple[str, ...]) -> None:
-    """A web page can post to any address, and can point its own name at this machine (DNS rebinding) to read answers.
+def _is_own_host(host: str, listening: str, allowed: tuple[str, ...]) -> bool:
+    name = parse_site(host).name
+    with suppress(ValueError):
+        ipaddress.ip_address(name)
+        return True  # No site can repoint an address.
+    return _matches(name, ("localhost", "*.localhost", listening.lower(), socket.gethostname().lower(), *allowed))
 
-    The first shows in `Origin` and the second in `Host`. An IP address in `Host` is safe, since no site can repoint it.
-    """
-    name = None if host is None else host_name(host.decode("latin-1"))
-    own = ("localhost", "*.localhost", listening.lower(), socket.gethostname().lower())
-    if name is not None and not _is_address(name) and not _matches(name, own + allowed):
-        raise HttpError(
-            403,
-            "host_not_allowed",
-            "The service has no API key, so it answers only to its own name and to IP addresses. "
-            "To use this name, start it with --allow-host NAME.",
-        )
-    if origin is not None and (site := host_name(origin.decode("latin-1"))) != name and not _matches(site, allowed):
-        raise HttpError(
-            403,
-            "origin_not_allowed",
-            "The service has no API key, so it refuses requests from other sites' pages. "
-            "If this page came through your own proxy, start the service with --allow-host NAME.",
-        )
+
+def _is_from_other_site(method: str, host: str, headers: dict[bytes, bytes], allowed: tuple[str, ...]) -> bool:
+    """A page with another scheme or port is another site's, though it has the same name."""
+    # A browser knows best, but it says so only to a secure or local address.
+    relation = headers.get(b"sec-fetch-site")
+    foreign = relation not in (None, b"same-origin", b"none")
+    if b"origin" not in headers:
+        return foreign and method not in ("GET", "HEAD")  # Any site may link to the page.
+    page, own = parse_site(headers[b"origin"].decode("latin-1")), parse_site(host)
+    if foreign or not page.scheme:
+        return True
+    port = _PORTS[page.scheme] if page.port is None else page.port
+    if _matches(page.name, allowed):
+        # A proxy may have replaced `Host`, or dropped its port.
+        return relation is None and page.name == own.name and own.port not in (None, port)
+    if page.name != own.name or relation:
+        return page.name != own.name
+    # Another site's page can't add this header: the browser would ask first, and be refused.
+    scheme = "https" if headers.get(b"x-forwarded-proto", b"").lower().startswith(b"https") else "http"
+    return (page.scheme, port) != (scheme, _PORTS[scheme] if own.port is None else own.port)
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def _is_address(name: str) -> bool:
-    try:
-        ipaddress.ip_address(name)
-    except ValueError:
-        return False
-    return True

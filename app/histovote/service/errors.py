@@ -1,7 +1,7 @@
 """The one place where errors become HTTP responses."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +35,13 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": str(RETRY_
 class HttpError(HistovoteError):
     """An error with its HTTP status."""
 
-    def __init__(self, status: int, code: str, message: str) -> None:
+    def __init__(self, status: int, code: str, message: str, option: str | None = None) -> None:
+        """`option` is the query's option that mends it, which `message` already names."""
         super().__init__(code, message)
-        self.status = status
+        self.status, self.option = status, option
+
+    def worded(self, spell: Callable[[str], str]) -> str:
+        return self._cause
 
 
 class Cause(Record):
@@ -45,6 +49,13 @@ class Cause(Record):
     """Stable, for programs."""
     message: str
     """For people."""
+    option: str | None = None
+    """The query's option that mends it, if one does."""
+
+
+def cause_of(error: HistovoteError) -> Cause:
+    """An error as a client is told it: with its option as a name in the query, not as a flag."""
+    return Cause(code=error.code, message=error.worded("`{}`".format), option=error.option)
 
 
 class ErrorBody(Record):
@@ -62,14 +73,15 @@ def to_http_error(error: Exception, registry: Path) -> HttpError:
     match error:
         case HttpError():
             return error
-        case NotFoundError():
-            return HttpError(404, error.code, error.message)
         case ModelError() | DeviceError():
+            # Whoever runs the service must mend these, so their options stay flags.
             return HttpError(503, error.code, without_folders(error.message, registry))
         case HistovoteError():
-            return HttpError(422, error.code, error.message)
+            return HttpError(404 if isinstance(error, NotFoundError) else 422, **dict(cause_of(error)))
         case RequestValidationError():
-            return HttpError(422, "bad_option", summarise(error.errors()))
+            first = error.errors()[0]
+            known = first["loc"][0] == "query" and len(first["loc"]) > 1 and first["type"] != "extra_forbidden"
+            return HttpError(422, "bad_option", summarise([first]), first["loc"][1] if known else None)
         case HTTPException():
             return HttpError(error.status_code, error.detail.lower().replace(" ", "_"), f"{error.detail}. See /docs.")
     return HttpError(500, "internal_error", "The service failed. Its log has the details, under this request's id.")
@@ -89,7 +101,7 @@ def summarise(errors: Any) -> str:
 
 
 def error_response(path: str, error: HttpError, headers: Mapping[str, str] | None = None) -> Response:
-    body: Record = ErrorBody(error=Cause(code=error.code, message=error.message))
+    body: Record = ErrorBody(error=cause_of(error))
     if path == "/v2" or path.startswith("/v2/"):
         body = ProtocolErrorBody(error=error.message)
     return json_response(body, error.status, {**_HEADERS.get(error.status, {}), **(headers or {})})

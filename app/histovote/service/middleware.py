@@ -64,7 +64,7 @@ class RequestMiddleware:
         exchange = _Exchange(dict(scope["headers"]), receive, send)
         fields = scope["histovote.log"] = {}
         try:
-            check_access(self._settings, path, exchange.headers)
+            check_access(self._settings, scope["method"], path, exchange.headers)
             await self._app(scope, exchange.receive, exchange.send)
         except Exception as error:
             if not exchange.status:

@@ -25,7 +25,7 @@ from histovote.service.monitoring.logs import log, traceback_fields
 from histovote.service.monitoring.metrics import Metrics
 from histovote.service.options import Options
 from histovote.service.settings import MB, Settings
-from histovote.service.uploads import declared_length, while_connected
+from histovote.service.uploads import body_too_large, stated_length, while_connected
 
 _GRID_BYTES = 2000
 """About what one window of a grid holds until the answer is sent."""
@@ -53,7 +53,9 @@ class Service:
 
     def admit(self, request: Request) -> AbstractContextManager[Reservation]:
         """Refuse a request before its body is read, or hold its place for the block."""
-        return self.admission.admit(declared_length(request, self.settings))
+        if (length := stated_length(request)) > self.settings.max_body_mb * MB:
+            raise body_too_large(self.settings.max_body_mb, self.settings)
+        return self.admission.admit(length)
 
     @asynccontextmanager
     async def use_model(

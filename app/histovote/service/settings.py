@@ -3,12 +3,13 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from histovote.names import DEFAULT_MODEL, DeviceChoice
 
 MB = 2**20
 
-_SITE = re.compile(r"(?:https?://)?(?:\[([0-9a-f:.]+)\]|([\w*.-]+?)\.?)(?::\d*)?/?")
+_SITE = re.compile(r"(?:(https?)://)?(?:\[([0-9a-f:.]+)\]|([\w*.-]+?)\.?)(?::([0-9]{0,5}))?/?")
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,14 @@ class Settings:
     log_level: str = "info"
 
 
-def host_name(text: str) -> str:
-    """The name or address in `Host`, `Origin` or --allow-host, in lower case. Empty if there is none."""
-    found = _SITE.fullmatch(text.strip().lower())
-    return found[1] or found[2] if found else ""
+class Site(NamedTuple):
+    scheme: str | None
+    name: str
+    port: int | None
+
+
+def parse_site(text: str) -> Site:
+    """The parts of `Host`, `Origin` or --allow-host, in lower case. The name is empty if the text is none of these."""
+    if not (found := _SITE.fullmatch(text.strip().lower())):
+        return Site(None, "", None)
+    return Site(found[1], found[2] or found[3], int(found[4]) if found[4] else None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
@@ -48,21 +49,44 @@ class Upload(NamedTuple):
     data: bytes
 
 
-def declared_length(request: Request, settings: Settings) -> int:
-    """The length that a request gives for its body (0 if it gives none), refused at once if it is past the limit."""
-    _check_size(length := stated_length(request), settings)
-    return length
-
-
 def stated_length(request: Request) -> int:
+    """The length that a request gives for its body, or 0."""
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise HttpError(415, "compressed_body", "The service takes no Content-Encoding. Send the body uncompressed.")
     return int(request.headers.get("content-length", 0))
 
 
-async def read_body(request: Request, reservation: Reservation, settings: Settings) -> bytes:
+async def read_chunks(
+    request: Request, settings: Settings, most: int, too_large: HttpError, slowest: float = math.inf
+) -> AsyncIterator[bytes]:
+    """A body of up to `most` bytes, as it arrives. Every `slowest` bytes add a second to --upload-timeout."""
+    if stated_length(request) > most:
+        raise too_large
+    loop, size, more = asyncio.get_running_loop(), 0, True
+    deadline = loop.time() + settings.upload_timeout
+    while more:
+        try:
+            async with asyncio.timeout_at(min(deadline + size / slowest, loop.time() + STALL_SECONDS)):
+                message = await request.receive()
+        except TimeoutError:
+            pace = f"end within {settings.upload_timeout:g} s (--upload-timeout)"
+            pace = pace if slowest == math.inf else f"arrive at {slowest / 1000:g} kB a second or more"
+            raise HttpError(
+                408, "upload_timeout", f"An upload must {pace}, and never pause for {STALL_SECONDS} s."
+            ) from None
+        if message["type"] == "http.disconnect":
+            raise ended_early()
+        chunk, more = message.get("body", b""), message.get("more_body", False)
+        if (size := size + len(chunk)) > most:
+            raise too_large
+        yield chunk
+
+
+async def read_body(
+    request: Request, reservation: Reservation, settings: Settings, most_mb: int | None = None
+) -> bytes:
     body = io.BytesIO()
-    await _receive(request, reservation, settings, body.write)
+    await _feed(request, reservation, settings, body.write, most_mb)
     return body.getvalue()
 
 
@@ -173,7 +197,7 @@ async def _read_form(request: Request, reservation: Reservation, settings: Setti
     form = Form(settings.max_files)
     try:
         parser = form.parser(boundary)
-        await _receive(request, reservation, settings, parser.write)
+        await _feed(request, reservation, settings, parser.write)
         parser.finalize()
     except FormParserError:
         # The parser's own message may quote the body.
@@ -187,42 +211,24 @@ def bad_form(cause: str) -> HttpError:
     return HttpError(400, "bad_multipart", f"The multipart body is malformed: {cause}.")
 
 
-async def _receive(
-    request: Request, reservation: Reservation, settings: Settings, feed: Callable[[bytes], object]
+async def _feed(
+    request: Request,
+    reservation: Reservation,
+    settings: Settings,
+    write: Callable[[bytes], object],
+    most_mb: int | None = None,
 ) -> None:
-    loop = asyncio.get_running_loop()
-    deadline = loop.time() + settings.upload_timeout
-    size, more = 0, True
-    try:
-        async with asyncio.timeout(None) as timer:
-            while more:
-                timer.reschedule(min(deadline, loop.time() + STALL_SECONDS))
-                message = await request.receive()
-                if message["type"] == "http.disconnect":
-                    raise ended_early()
-                more = message.get("more_body", False)
-                if chunk := message.get("body", b""):
-                    size += len(chunk)
-                    _check_size(size, settings)
-                    reservation.add_bytes(len(chunk))
-                    feed(chunk)
-    except TimeoutError:
-        raise HttpError(
-            408,
-            "upload_timeout",
-            f"An upload must end within {settings.upload_timeout:g} s (--upload-timeout), "
-            f"and never pause for {STALL_SECONDS} s.",
-        ) from None
+    most_mb = min(most_mb or settings.max_body_mb, settings.max_body_mb)
+    async for chunk in read_chunks(request, settings, most_mb * MB, body_too_large(most_mb, settings)):
+        reservation.add_bytes(len(chunk))
+        write(chunk)
 
 
-def _check_size(size: int, settings: Settings) -> None:
-    if size > settings.max_body_mb * MB:
-        raise HttpError(
-            413,
-            "body_too_large",
-            f"The body is over {settings.max_body_mb:,} MB (--max-body-mb). Send fewer files in each request, "
-            "or send a whole slide to /api/v1/slides.",
-        )
+def body_too_large(most_mb: int, settings: Settings) -> HttpError:
+    advice = " (--max-body-mb). Send fewer files in each request, or send a whole slide to /api/v1/slides"
+    return HttpError(
+        413, "body_too_large", f"The body is over {most_mb:,} MB{advice * (most_mb == settings.max_body_mb)}."
+    )
 
 
 def too_many_files(limit: int) -> HttpError:

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from histovote.cli.options import device_option, model_option, registry_option
-from histovote.service.settings import Settings, host_name
+from histovote.service.settings import Settings, parse_site
 
 _COUNT = click.IntRange(min=1)
 _SECONDS = click.FloatRange(min=0, max=86_400, min_open=True)
@@ -38,7 +38,7 @@ def _matching(pattern: str, rule: str) -> Callable[[click.Context, click.Paramet
 
 
 def _host_names(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
-    names = tuple(host_name(text) for value in values for text in value.replace(",", " ").split())
+    names = tuple(parse_site(text).name for value in values for text in value.replace(",", " ").split())
     if not all(names):
         raise click.BadParameter("give a name with no path, such as histovote.example.org")
     return names

@@ -13,14 +13,14 @@ from urllib.parse import parse_qs
 from filelock import FileLock
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
 from histovote.files import flush
 from histovote.service.errors import HttpError
 from histovote.service.jobs.slides.records import Plan, SlideJob
 from histovote.service.jobs.slides.store import SlideJobs, new_id
 from histovote.service.settings import MB, Settings
-from histovote.service.uploads import STALL_SECONDS, Form, bad_form, ended_early, stated_length
+from histovote.service.uploads import Form, bad_form, ended_early, read_chunks, stated_length
 
 _WRITE_BYTES = 2 * MB
 _RESERVE_BYTES = 256 * MB
@@ -37,8 +37,6 @@ async def receive_slide(request: Request, jobs: SlideJobs, settings: Settings, p
     kind, options = parse_options_header(request.headers.get("content-type", ""))
     if kind != b"multipart/form-data":
         return await asyncio.to_thread(add_by_path, jobs, await _read_path(request, settings, kind), plan)
-    if length > most + _FORM_BYTES:
-        raise _too_large(settings.max_slide_mb)
     form = _SlideForm(jobs, length, settings.max_slide_mb)
     try:
         parser = form.parser(options.get(b"boundary", b""))
@@ -123,7 +121,7 @@ class _SlideForm(Form):
 
 async def _read_path(request: Request, settings: Settings, kind: bytes) -> str:
     """The `path` of a JSON object or of a plain form."""
-    text = b"".join([data async for data in _pieces(request, settings, _FORM_BYTES, _no_slide())])
+    text = b"".join([data async for data in read_chunks(request, settings, _FORM_BYTES, _no_slide())])
     try:
         path = json.loads(text)["path"] if kind == b"application/json" else parse_qs(text.decode())["path"][0]
         return str.encode(path).decode()
@@ -132,28 +130,13 @@ async def _read_path(request: Request, settings: Settings, kind: bytes) -> str:
 
 
 async def _pieces(request: Request, settings: Settings, most: int, too_much: HttpError) -> AsyncIterator[bytes]:
-    loop, chunks, size, held = asyncio.get_running_loop(), request.stream(), 0, bytearray()
-    deadline = loop.time() + settings.upload_timeout
-    try:
-        while True:
-            async with asyncio.timeout_at(min(deadline + size / _SLOWEST, loop.time() + STALL_SECONDS)):
-                chunk = await anext(chunks, None)
-            if chunk is None:
-                break
-            if (size := size + len(chunk)) > most:
-                raise too_much
-            held += chunk
-            # The first chunk goes at once, since its headers may be enough to refuse the upload.
-            if len(held) >= _WRITE_BYTES or size == len(chunk):
-                yield bytes(held)
-                held.clear()
-    except ClientDisconnect:
-        raise ended_early() from None
-    except TimeoutError:
-        message = (
-            f"A slide must arrive at {_SLOWEST // 1000} kB a second or more, and never pause for {STALL_SECONDS} s."
-        )
-        raise HttpError(408, "upload_timeout", message) from None
+    held, first = bytearray(), True
+    async for chunk in read_chunks(request, settings, most, too_much, _SLOWEST):
+        held += chunk
+        # The first chunk goes at once, since its headers may be enough to refuse the upload.
+        if len(held) >= _WRITE_BYTES or first:
+            yield bytes(held)
+            held, first = bytearray(), False
     yield bytes(held)
 
 

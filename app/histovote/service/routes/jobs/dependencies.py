@@ -4,7 +4,6 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Path, Request
 
-from histovote.service.access import check_own_page
 from histovote.service.errors import openapi_errors
 from histovote.service.jobs.slides.open_slides import OpenSlides
 from histovote.service.jobs.slides.store import SlideJobs
@@ -31,11 +30,6 @@ async def _open_slides(request: Request, jobs: Jobs) -> OpenSlides:
 Viewed = Annotated[OpenSlides, Depends(_open_slides)]
 
 
-async def _guard_writes(request: Request) -> None:
-    if request.method not in ("GET", "HEAD"):
-        check_own_page(service_of(request).settings, request.headers)
-
-
 def new_router(tag: str) -> APIRouter:
     errors = openapi_errors(401, 404, 409, 422, 503, 507)
-    return APIRouter(prefix="/api/v1", tags=[tag], dependencies=[Depends(_guard_writes)], responses=errors)
+    return APIRouter(prefix="/api/v1", tags=[tag], responses=errors)

@@ -9,7 +9,7 @@ from typing import Annotated
 from fastapi import Query, Request, Response
 from fastapi.responses import StreamingResponse
 from PIL import Image
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from histovote.errors import HistovoteError
 from histovote.imaging.picture import Header
@@ -17,18 +17,18 @@ from histovote.imaging.preview import png_bytes
 from histovote.imaging.windows import Windows
 from histovote.records import Record
 from histovote.runtime.work import PreparedImage, Queue
-from histovote.service.errors import HttpError, openapi_errors, summarise
+from histovote.service.errors import HttpError, openapi_errors
 from histovote.service.jobs.corrections.labels import ImageLabel, Labels, class_for
 from histovote.service.jobs.corrections.tiles import by_slide, export_csv, export_zip, list_examples
+from histovote.service.json_bodies import read_json
 from histovote.service.options import Mpp
 from histovote.service.routes.jobs.dependencies import Jobs, SlideId, new_router
 from histovote.service.routes.preview import NO_NETWORK, ONE_UPLOAD_OPENAPI, read_one_upload
 from histovote.service.service import service_of
-from histovote.service.uploads import read_body
 
 router = new_router("Corrections")
 
-_CHANGES = TypeAdapter(dict[int, str | None])
+_Changes = dict[int, str | None]
 _CHANGES_MB = 16
 _BODY_ERRORS = openapi_errors(400, 408, 413, 415)
 
@@ -72,19 +72,11 @@ def list_labels(jobs: Jobs) -> AllLabels:
 @router.patch(
     "/slides/{id}/labels",
     responses=_BODY_ERRORS,
-    openapi_extra={"requestBody": {"content": {"application/json": {"schema": _CHANGES.json_schema()}}}},
+    openapi_extra={"requestBody": {"content": {"application/json": {"schema": TypeAdapter(_Changes).json_schema()}}}},
 )
 async def label_tiles(request: Request, jobs: Jobs, id: SlideId) -> Undo:
     """Send a class for each tile number, such as `{"12": "tumor", "13": null}`. `null` removes a label."""
-    service = service_of(request)
-    settings = replace(service.settings, max_body_mb=min(service.settings.max_body_mb, _CHANGES_MB))
-    with service.admit(request) as reservation:
-        try:
-            changes = _CHANGES.validate_json(await read_body(request, reservation, settings))
-        except ValidationError as error:
-            raise HttpError(
-                422, "bad_labels", f"Send a class for each tile number. {summarise(error.errors())}."
-            ) from None
+    changes = await read_json(request, _Changes, "bad_labels", "Send a class for each tile number.", _CHANGES_MB)
     return Undo(previous=await asyncio.to_thread(Labels(jobs).change_tiles, id, changes))
 
 

@@ -1,7 +1,6 @@
 """The Open Inference Protocol, for the clients of Triton, KServe and MLServer."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Annotated, Any
 
@@ -13,6 +12,7 @@ from histovote.model.card import Card
 from histovote.records import Record
 from histovote.runtime.work import Queue
 from histovote.service.errors import HttpError, ProtocolErrorBody, openapi_errors
+from histovote.service.json_bodies import in_turn
 from histovote.service.options import Options
 from histovote.service.routes.examples import INFER_REQUEST
 from histovote.service.routes.models import resolve_version
@@ -25,17 +25,13 @@ from histovote.service.routes.v2.outputs import (
     wanted_outputs,
     write_response,
 )
-from histovote.service.routes.v2.tensors import Datatype, InferRequest, InferResponse, RequestParameters, bad_request
+from histovote.service.routes.v2.tensors import Datatype, InferResponse, RequestParameters, bad_request
 from histovote.service.service import service_of
 from histovote.service.uploads import read_body
 
 router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
 Selector = Annotated[str, Path(description="A version's number, or an alias.")]
-
-_QUICK_JSON_BYTES = 16_384
-_PARSER = ThreadPoolExecutor(1, "histovote-json")
-"""Tensors in JSON are parsed one at a time, since each needs many times its own size."""
 
 _LOOK_UP = openapi_errors(401, 404, 422, 503, body=ProtocolErrorBody)
 _BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
@@ -148,7 +144,8 @@ async def model_infer(request: Request, ref: Ref) -> Response:
         raise bad_request(f"`{min(misplaced)}` goes in the request's `parameters`, not in the query.")
     with service.admit(request) as reservation:
         body = await read_body(request, reservation, service.settings)
-        asked, images = await _parse(body, request.headers.get(tensors.LENGTH_HEADER), service.settings.max_files)
+        length = tensors.json_length(body, request.headers.get(tensors.LENGTH_HEADER))
+        asked, images = await in_turn(length, partial(tensors.read_request, body, length, service.settings.max_files))
         del body  # Encoded images are copies.
         options = asked.parameters or RequestParameters()
         async with service.use_model(request, reservation, ref, len(images)) as model:
@@ -174,13 +171,6 @@ async def model_infer(request: Request, ref: Ref) -> Response:
 @router.post("/models/{name}/versions/{version}/infer", **_INFER)
 async def version_infer(request: Request, name: str, version: Selector) -> Response:
     return await model_infer(request, f"{name}@{version}")
-
-
-async def _parse(body: bytes, header: str | None, max_images: int) -> tuple[InferRequest, Pixels | list[bytes]]:
-    length = tensors.json_length(body, header)
-    if length <= _QUICK_JSON_BYTES:
-        return tensors.read_request(body, length, max_images)
-    return await asyncio.get_running_loop().run_in_executor(_PARSER, tensors.read_request, body, length, max_images)
 
 
 def _check_tiles(images: Pixels | list[bytes], card: Card) -> None:

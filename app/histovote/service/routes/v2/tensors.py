@@ -10,20 +10,18 @@ from itertools import chain
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import ConfigDict, Field, ValidationError
-from pydantic_core import from_json
+from pydantic import ConfigDict, Field
 
 from histovote.arrays import Pixels
 from histovote.records import Record
-from histovote.service.errors import HttpError, summarise
+from histovote.service.errors import HttpError
+from histovote.service.json_bodies import parse_json
 from histovote.service.options import Options
 from histovote.service.settings import MB
 from histovote.service.uploads import too_many_files
 
 LENGTH_HEADER = "Inference-Header-Content-Length"
 MAX_JSON_BYTES = 32 * MB
-MAX_JSON_LISTS = 750_000
-"""Parsed, JSON takes many times its text's memory, and parsing holds up every other thread. Nesting costs most."""
 
 Datatype = Literal["UINT8", "FP32", "BYTES"]
 Size = Annotated[int, Field(ge=0, strict=True)]
@@ -107,17 +105,11 @@ def json_length(body: bytes, header: str | None) -> int:
 
 def read_request(body: bytes, length: int, max_images: int) -> tuple[InferRequest, Pixels | list[bytes]]:
     """A request without its data, and its tiles or its encoded images."""
-    head = body[:length]
-    if head.count(b"[") + head.count(b"{") > MAX_JSON_LISTS:
-        raise HttpError(
-            413, "body_too_large", f"The JSON nests over {MAX_JSON_LISTS:,} lists. Send flat or binary tensors."
-        )
     try:
-        request = InferRequest.model_validate(from_json(head))
-    except ValidationError as error:
-        raise bad_request(f"Not an inference request: {summarise(error.errors(include_input=False))}.") from None
+        request = parse_json(body[:length], InferRequest)
     except ValueError as error:
-        raise bad_request(f"The body is not JSON ({error}). A binary body needs {LENGTH_HEADER}.") from None
+        advice = f" A binary body needs {LENGTH_HEADER}." * ("not JSON" in str(error))
+        raise bad_request(f"Not an inference request: {error}.{advice}") from None
     tensor, binary = request.inputs[0], memoryview(body)[length:]
     size = tensor.parameters.binary_data_size if tensor.parameters else None
     if (size is None) == (tensor.data is None):
