@@ -178,4 +178,4 @@ def test_bad_envelopes(server, body, length):
 def test_long_json_is_refused(client, text, limit):
     response = client.post(URL, content=text * (limit + 1))
     assert response.status_code == 413
-    assert "binary tensors" in response.json()["error"]
+    assert "The JSON" in response.json()["error"]
