@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from histovote.errors import ModelError, UsageError
-from histovote.registry import pack
+from histovote.registry import Registry, pack
 from histovote.registry.pack import import_pack, write_pack
 from tests.registry.test_graphs import keep_weights_in
 from tests.synthetic import write_version
@@ -142,7 +142,7 @@ def test_no_entry_is_a_link(empty, packed):
         ({"files": {"small.onnx": None}}, "lacks 'small.onnx'"),
         ({"files": {"extra": b""}}, "does not list"),
         ({"files": {"small.onnx": b"\xff" * 9}, "edit": dict}, "not an ONNX file"),
-        ({"edit": lambda card: card.update(format=3)}, "Upgrade histovote"),
+        ({"edit": lambda card: card.update(format=99)}, "Upgrade histovote"),
         ({"edit": lambda card: card.update(version=10**9)}, "nine digits"),
         ({"edit": lambda card: card["members"][0]["graphs"]["float32"]["expected"].reverse()}, "self-test"),
         ({"method": zipfile.ZIP_BZIP2}, "not deflated"),
@@ -182,3 +182,16 @@ def test_a_changed_byte_gives_the_same_version_or_a_refusal(registry, empty, pac
         except ModelError:
             continue
         assert version.digest() == registry.resolve("toy@2").digest()
+
+
+def test_a_version_that_borrows_its_files_opens_and_is_packed_and_copied_whole(registry, tmp_path):
+    first = registry.resolve("toy")
+    second = registry.publish(first.folder, first.card())
+    graphs = second.card().graph_files
+    for name in graphs:
+        (second.folder / name).unlink()
+    (second.folder / "borrowed.json").write_text(json.dumps({name: f"1/{name}" for name in graphs}))
+    write_pack(second, tmp_path / "toy.zip")
+    imported = import_pack(Registry(tmp_path / "other"), tmp_path / "toy.zip")
+    for whole in (imported, registry.publish(second.folder, second.card())):
+        assert {path.name for path in whole.folder.iterdir()} == {"card.json", *second.card().files}

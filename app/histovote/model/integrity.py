@@ -13,7 +13,7 @@ from histovote.model.card import CARD_FILE, Card, Graph, Member, write_card
 from histovote.model.members import Members, served_precisions
 from histovote.names import Precision
 from histovote.runtime.engine import Engine
-from histovote.runtime.graph_file import changed_file
+from histovote.runtime.graph_file import changed_file, locate
 from histovote.safe_paths import check_inside
 
 TEST_TILES = 4
@@ -87,7 +87,7 @@ def check_files(folder: Path, card: Card, only: Sequence[str] | None = None) -> 
     if unlisted := [name for name in card.run_files if name not in card.files]:
         raise ModelError("bad_card", f"The card in {folder} has no hash for {unlisted[0]}.")
     for name in card.files if only is None else only:
-        path = folder / name
+        path = locate(folder, name)
         if not path.is_file():
             raise ModelError("missing_file", f"{path} is missing. The version may be half copied.")
         try:

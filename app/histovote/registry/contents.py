@@ -32,6 +32,13 @@ def plain_files(folder: Path, prefix: str = "") -> Iterator[str]:
             yield relative
 
 
+def version_files(folder: Path) -> dict[str, Path]:
+    """Where each of a version's files lies: in its folder or, for a bundled one, perhaps in an earlier version's."""
+    from histovote.runtime.graph_file import BORROWED_FILE, borrowed_files  # Listing needs no runtime.
+
+    return borrowed_files(folder) | {name: folder / name for name in plain_files(folder) if name != BORROWED_FILE}
+
+
 def is_encoder_file(path: str) -> bool:
     """Whether this file of a version belongs to an encoder, and so may be shared with other versions."""
     return path.startswith(f"{ENCODERS_IN_VERSION}/")
@@ -51,8 +58,8 @@ def copy_files(source: Path, target: Path, link: Callable[[Path, Path], bool] = 
 
     Permissions are not copied: drafts lie in private folders, and a service may run as another user.
     """
-    for relative in plain_files(source):
+    for relative, path in version_files(source).items():
         check_path(relative)
         (target / relative).parent.mkdir(parents=True, exist_ok=True)
-        if not (is_encoder_file(relative) and link(source / relative, target / relative)):
-            shutil.copyfile(source / relative, target / relative)
+        if not (is_encoder_file(relative) and link(path, target / relative)):
+            shutil.copyfile(path, target / relative)

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 
 from histovote.errors import ModelError
 from histovote.model.card import Card
 from histovote.registry.contents import check_path
+from histovote.runtime.graph_builder import submessages
 
 
-def check_graphs(folder: Path, card: Card, files: set[str]) -> None:
+def check_graphs(card: Card, files: dict[str, Path]) -> None:
     """Refuse a version whose graphs would read anything but `files`, its own."""
     for file in card.graph_files:
         # The runtime picks its parser by the suffix, and its other format would get past these checks.
@@ -20,7 +21,7 @@ def check_graphs(folder: Path, card: Card, files: set[str]) -> None:
             raise ModelError("bad_graph", f"The graph {file} is not named *.onnx.")
         if file not in files:
             raise ModelError("missing_file", f"The card names {file}, which the version lacks.")
-        for location, _ in external_tensors(read_graph(folder / file)):
+        for location, _ in external_tensors(read_graph(files[file])):
             if posixpath.join(posixpath.dirname(file), location) not in files:
                 raise ModelError("missing_file", f"{file} keeps weights in {location!r}, which the version lacks.")
 
@@ -47,14 +48,3 @@ def external_tensors(model: onnx.ModelProto) -> Iterator[tuple[str, onnx.TensorP
                     location = str(entry.value).removeprefix("./")
                     check_path(location)
                     yield location, part
-
-
-def submessages(message: Message) -> Iterator[Message]:
-    """Every message within this one. Tensors also lie in attributes, branches, functions and sparse weights."""
-    yield message
-    if isinstance(message, onnx.TensorProto):  # Listing its fields would copy its bytes.
-        return
-    for field, value in message.ListFields():
-        if field.message_type:
-            for child in [value] if isinstance(value, Message) else value:
-                yield from submessages(child)

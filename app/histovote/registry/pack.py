@@ -14,7 +14,6 @@ from histovote.model.card import CARD_FILE, Card, parse_card, write_card
 from histovote.registry import disk
 from histovote.registry.contents import check_path, is_encoder_file
 from histovote.registry.registry import Registry
-from histovote.registry.sharing import SharedFiles
 from histovote.registry.version import Version
 
 MAX_BYTES = 16 << 30
@@ -38,17 +37,18 @@ def write_pack(version: Version, path: Path, *, overwrite: bool = False) -> None
     if path.exists() and not overwrite:
         raise UsageError("file_exists", f"{path} exists already. Choose another --out, or add --force.")
     version.verify()
-    entries = [_entry(version.folder, name) for name in [CARD_FILE, *version.card().files]]
+    files = version.files()
+    entries = [_entry(name, files[name]) for name in [CARD_FILE, *version.card().files]]
     _check_sizes(entries, str(version))
-    with writing(path), replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+    with writing(path), replacing(path) as part, zipfile.ZipFile(part, "w") as archive:
         for entry in entries:
-            with (version.folder / entry.filename).open("rb") as source, archive.open(entry, "w") as target:
+            with files[entry.filename].open("rb") as source, archive.open(entry, "w") as target:
                 shutil.copyfileobj(source, target)
 
 
-def _entry(folder: Path, name: str) -> zipfile.ZipInfo:
+def _entry(name: str, path: Path) -> zipfile.ZipInfo:
     entry = zipfile.ZipInfo(name)
-    entry.file_size = (folder / name).stat().st_size
+    entry.file_size = path.stat().st_size
     entry.create_system = 3  # Unix, wherever it is written, so that the mode below means the same.
     entry.external_attr = (stat.S_IFREG | 0o644) << 16
     return entry
@@ -71,10 +71,9 @@ def import_pack(registry: Registry, path: Path, name: str | None = None) -> Vers
         renamed = card if name is None else card.model_copy(update={"name": name})
 
         def fill(draft: Path, number: int) -> None:
-            shared = SharedFiles(registry)
             for relative, entry in entries.items():
                 (draft / relative).parent.mkdir(parents=True, exist_ok=True)
-                if is_encoder_file(relative) and shared.link(card.files[relative], draft / relative):
+                if is_encoder_file(relative) and registry.link_shared(card.files[relative], draft / relative):
                     continue
                 with (draft / relative).open("xb") as file:
                     file.writelines(_read(archive, entry, path))

@@ -1,23 +1,54 @@
 """Finding, publishing and removing versions, in the user's registry and the bundled one."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import platformdirs
+from pydantic import BaseModel, PositiveInt, ValidationError
 
-from histovote.errors import ModelError, NotFoundError, UsageError
-from histovote.files import flush, hash_file, move_durably
+from histovote.errors import HistovoteError, ModelError, NotFoundError, UsageError
+from histovote.files import flush, hash_file, move_durably, replacing
 from histovote.model.card import Card
 from histovote.names import DeviceChoice
 from histovote.registry import disk
-from histovote.registry.contents import copy_files, plain_files
-from histovote.registry.encoder_store import EncoderStore
-from histovote.registry.index import read_index, write_index
+from histovote.registry.contents import copy_files, is_encoder_file, version_files
+from histovote.registry.encoder import EncoderStore
 from histovote.registry.refs import DEFAULT_ALIAS, check_alias, check_name, is_name, is_number, parse_ref
-from histovote.registry.sharing import SharedFiles
 from histovote.registry.version import Version, runtime_errors
+
+INDEX_FILE = "index.json"
+
+
+class Index(BaseModel, extra="allow"):
+    """A model's aliases and numbers. Unknown keys are kept, so that releases of different ages can share it."""
+
+    aliases: dict[str, PositiveInt] = {}
+    issued: list[PositiveInt] = []
+    """Every number that was ever given out, so that a removed version's is not given again."""
+
+
+def read_index(model_folder: Path) -> Index:
+    what = f"the {INDEX_FILE} of {model_folder.name}"
+    with disk.reading(what):
+        try:
+            return Index.model_validate_json((model_folder / INDEX_FILE).read_text("utf-8-sig", "replace"))
+        except FileNotFoundError:
+            return Index()
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"]
+            raise ModelError("corrupt_index", f"Can't read {what}, which holds its aliases: {problem}.") from error
+
+
+def write_index(model_folder: Path, index: Index) -> None:
+    """Replace the index in one step, if it has changed. The caller holds the index lock."""
+    if index == read_index(model_folder):  # Removing a version must work on a full disk.
+        return
+    with replacing(model_folder / INDEX_FILE) as part:
+        part.write_bytes(index.model_dump_json(indent=2).encode() + b"\n")
+
 
 if TYPE_CHECKING:
     from histovote.model.model import Model
@@ -94,9 +125,8 @@ class Registry:
         from histovote.registry.graphs import check_graphs
 
         def fill(draft: Path, number: int) -> None:
-            shared = SharedFiles(self)
-            copy_files(folder, draft, lambda source, target: shared.link(hash_file(source), target))
-            check_graphs(draft, card, set(plain_files(draft)))  # Sealing runs the graphs.
+            copy_files(folder, draft, lambda source, target: self.link_shared(hash_file(source), target))
+            check_graphs(card, version_files(draft))  # Sealing runs the graphs.
             with runtime_errors(card.name):
                 seal(draft, card.model_copy(update={"version": number}))
 
@@ -178,6 +208,29 @@ class Registry:
                 disk.discard(model_folder / str(number), trash)
             index.aliases = {}
             write_index(model_folder, index)
+
+    def link_shared(self, sha256: str, target: Path) -> bool:
+        """Make `target` a hard link to an encoder's file with this hash, if the user has one. So one copy is kept."""
+        for path in self._encoder_files(sha256):
+            with suppress(OSError):  # It was removed meanwhile, or this disk has no hard links.
+                target.hardlink_to(path)
+                if hash_file(target) == sha256:
+                    return True
+                target.unlink()
+        return False
+
+    def _encoder_files(self, sha256: str) -> Iterator[Path]:
+        """What can't be read is passed over: it must not stop another version from being published."""
+        for name in self.encoders.names():
+            with suppress(HistovoteError):
+                if not (encoder := self.encoders.get(name)).bundled:
+                    yield from (path for file, path in encoder.paths.items() if encoder.record.files[file] == sha256)
+        for name in _names(self.root):
+            with suppress(HistovoteError):
+                for version in self.versions(name):
+                    with suppress(HistovoteError):
+                        files = version.card().files
+                        yield from (version.folder / f for f in files if files[f] == sha256 and is_encoder_file(f))
 
     def _model_folder(self, name: str) -> Path:
         # The user's model wins, so it stays within reach if a later release bundles one of the same name.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from histovote.errors import HistovoteError, ModelError
 from histovote.model.card import Card, read_card, read_card_and_digest
 from histovote.names import DeviceChoice
-from histovote.registry.contents import check_path, plain_files
+from histovote.registry.contents import check_path, version_files
 from histovote.registry.disk import reading
 
 if TYPE_CHECKING:
@@ -56,12 +56,12 @@ class Version:
         for name in card.files:
             check_path(name)
         with reading(str(self)):
-            check_graphs(self.folder, card, set(files) & set(card.files))
+            check_graphs(card, {name: path for name, path in files.items() if name in card.files})
         self.open(device).close()
 
-    def files(self) -> list[str]:
+    def files(self) -> dict[str, Path]:
         with reading(str(self)):
-            return list(plain_files(self.folder))
+            return version_files(self.folder)
 
 
 @contextmanager

@@ -5,7 +5,9 @@ or kill the process. Sessions are therefore made from bytes, and those are the b
 """
 
 import hashlib
+import json
 import posixpath
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +16,9 @@ from typing import Any
 import onnxruntime
 
 from histovote.errors import ModelError
+from histovote.safe_paths import check_inside
+
+BORROWED_FILE = "borrowed.json"
 
 
 def session_options() -> onnxruntime.SessionOptions:
@@ -24,19 +29,20 @@ def session_options() -> onnxruntime.SessionOptions:
     return options
 
 
-def read_verified(folder: Path, name: str, hashes: Mapping[str, str] | None) -> bytes:
-    """A file's bytes. Raises ModelError unless they have the SHA-256 that `hashes`, if given, holds for them."""
-    return _read(folder / name, name, hashes)
-
-
-def _read(path: Path, name: str, hashes: Mapping[str, str] | None) -> bytes:
+def borrowed_files(folder: Path) -> dict[str, Path]:
+    """The files of a bundled version that lie in another version of its model, so that the wheel holds them once."""
     try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise ModelError("missing_file", f"Can't read {path}: {error.strerror}.") from error
-    if hashes is not None and hashlib.sha256(data).hexdigest() != hashes.get(name):
-        raise changed_file(path)
-    return data
+        places = json.loads((folder / BORROWED_FILE).read_bytes())
+        return {check_inside(name): folder.parent / check_inside(place) for name, place in places.items()}
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise ModelError("corrupt_file", f"Can't read {folder / BORROWED_FILE}: {error}.") from error
+
+
+def locate(folder: Path, name: str) -> Path:
+    """Where one of a version's files lies."""
+    return folder / name if (folder / name).exists() else borrowed_files(folder).get(name, folder / name)
 
 
 def changed_file(path: Path) -> ModelError:
@@ -52,7 +58,7 @@ class GraphFile:
     hashes: Mapping[str, str] | None = None
     """The SHA-256 of each file below the folder. None for a draft, whose files are not checked."""
     elsewhere: Mapping[str, Path] = field(default_factory=dict)
-    """Where files of weights lie, if not below the folder."""
+    """Where an encoder's files lie, if not below the folder."""
 
     @classmethod
     def at(cls, path: Path) -> "GraphFile":
@@ -62,23 +68,45 @@ class GraphFile:
         """Equal for graphs whose bytes and weights are equal, wherever they lie. None for a draft."""
         if self.hashes is None:
             return None
-        weights = self._weight_files(read_verified(self.folder, self.name, self.hashes))
-        return tuple(self.hashes[name] for name in (self.name, *weights.values()))
+        return tuple(self.hashes[name] for name in (self.name, *self._weight_files(self._read(self.name)).values()))
+
+    def size(self) -> int:
+        """In bytes, with its weights."""
+        names = self._weight_files(graph := self._read(self.name)).values()
+        return len(graph) + sum(self._path(name).stat().st_size for name in names if self._path(name).exists())
 
     def session(self, options: onnxruntime.SessionOptions, providers: Sequence[Any]) -> onnxruntime.InferenceSession:
-        graph = read_verified(self.folder, self.name, self.hashes)
-        files = self._weight_files(graph)
-        weights = [_read(self.elsewhere.get(name, self.folder / name), name, self.hashes) for name in files.values()]
-        # Given any file, the runtime looks for none on the disk. The last entry sees to it that there is one.
-        options.add_external_initializers_from_files_in_memory([*files, ""], [*weights, b""], [*map(len, weights), 0])
-        return onnxruntime.InferenceSession(graph, options, providers, enable_fallback=False)
+        graph = self._read(self.name)
+        files = {place: self._read(name) for place, name in self._weight_files(graph).items()}
+        if give_files := getattr(options, "add_external_initializers_from_files_in_memory", None):
+            # Given any file, the runtime looks for none on the disk. The last entry sees to it that there is one.
+            give_files([*files, ""], [*files.values(), b""], [*map(len, files.values()), 0])
+            return onnxruntime.InferenceSession(graph, options, providers, enable_fallback=False)
+        # ONNX Runtime 1.23, the last for Intel Macs, reads weights only from files. It gets private copies.
+        with tempfile.TemporaryDirectory(prefix="histovote-", ignore_cleanup_errors=True) as private:
+            for place, data in {(name := posixpath.basename(self.name)): graph, **files}.items():
+                Path(private, place).parent.mkdir(parents=True, exist_ok=True)
+                Path(private, place).write_bytes(data)
+            return onnxruntime.InferenceSession(Path(private, name), options, providers, enable_fallback=False)
+
+    def _path(self, name: str) -> Path:
+        return self.elsewhere.get(name) or locate(self.folder, name)
+
+    def _read(self, name: str) -> bytes:
+        try:
+            data = (path := self._path(name)).read_bytes()
+        except OSError as error:
+            raise ModelError("missing_file", f"Can't read {error.filename}: {error.strerror}.") from error
+        if self.hashes is not None and hashlib.sha256(data).hexdigest() != self.hashes.get(name):
+            raise changed_file(path)
+        return data
 
     def _weight_files(self, graph: bytes) -> dict[str, str]:
-        """The files that the graph mentions: their paths from its own folder, and from `folder`."""
-        names = self.hashes or [path.relative_to(self.folder).as_posix() for path in self._draft_files()]
-        start = posixpath.dirname(self.name)
-        places = {posixpath.relpath(name, start or "."): name for name in sorted(names) if name != self.name}
+        """The files below the graph's folder that it mentions: their paths from there, and from `folder`."""
+        start = self.name.removesuffix(posixpath.basename(self.name))
+        names = self.hashes or [
+            *(start + path.name for path in (self.folder / start).iterdir() if path.is_file()),
+            *borrowed_files(self.folder),
+        ]
+        places = {name[len(start) :]: name for name in sorted(names) if name.startswith(start) and name != self.name}
         return {place: name for place, name in places.items() if place.encode() in graph}
-
-    def _draft_files(self) -> list[Path]:
-        return [path for path in (self.folder / self.name).parent.iterdir() if path.is_file()]

@@ -12,7 +12,7 @@ from histovote.cli.preprocessing import preprocessing_options, read_preprocessin
 from histovote.errors import ModelError
 
 if TYPE_CHECKING:
-    from histovote.registry.encoder_store import EncoderStore
+    from histovote.registry.encoder import EncoderStore
 
 
 @click.group()
