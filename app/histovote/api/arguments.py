@@ -17,7 +17,7 @@ from histovote.model.model import Model
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
 from histovote.registry import Registry, Version
-from histovote.registry.encoder_store import EncoderStore
+from histovote.registry.encoder import EncoderStore
 from histovote.training.workflow import Trained
 
 if TYPE_CHECKING:
