@@ -40,7 +40,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", choices=PARTS, metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--cases", nargs="+", choices=CASE_NAMES, help="clients x tiles a request, and the format")
     parser.add_argument("--checkout", type=Path, help="also time the service of this other checkout")
-    parser.add_argument("--seconds", type=float, default=1.2, help="how long each case runs")
+    parser.add_argument("--seconds", type=float, default=5, help="how long each case runs")
     parser.add_argument("--peers", type=Path, default=DOCS.with_name(".venv-peers"), help="the peers' environments")
     return parser.parse_args()
 

@@ -46,7 +46,7 @@ def time_server(server: Server, work: Workload, environments: Path, cases: list[
         for name in cases:
             if name == "region":
                 figures[name] = load(running.port, [server.request([work.images.region])], 1, 0).median_seconds
-            elif requests := _requests(server, work, case := CASES[name]):
+            elif requests := requests_for(server, work, case := CASES[name]):
                 before = running.cpu_seconds()
                 measured = load(running.port, requests, case.clients, seconds)
                 figures[f"{name} cpu"] = 1e6 * (running.cpu_seconds() - before) / (measured.requests * case.tiles)
@@ -57,7 +57,7 @@ def time_server(server: Server, work: Workload, environments: Path, cases: list[
         return figures
 
 
-def _requests(server: Server, work: Workload, case: Case) -> list[bytes]:
+def requests_for(server: Server, work: Workload, case: Case) -> list[bytes]:
     """None, if the server takes no tensors."""
     tiles = work.images.tiles
     parts = [slice(first, first + case.tiles) for first in range(0, len(tiles) - case.tiles + 1, case.tiles)]
@@ -70,7 +70,7 @@ def _labels(server: Server, work: Workload, port: int) -> np.ndarray:
     """Each tile's likeliest class, which shows that the server does the work that it is timed on."""
     rows, classes = [], work.card.classes
     with connect(port) as connection:
-        for request in _requests(server, work, CASES["1x25"]):
+        for request in requests_for(server, work, CASES["1x25"]):
             answer = json.loads(exchange(connection, request))
             if server.peer == "triton":
                 rows += np.reshape(answer["outputs"][0]["data"], (-1, len(classes))).tolist()

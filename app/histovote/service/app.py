@@ -1,7 +1,7 @@
 """The FastAPI application."""
 
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from importlib.metadata import version
 from typing import Any
 
@@ -11,7 +11,6 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from histovote.errors import HistovoteError
-from histovote.service.direct_routes import DirectRoutes
 from histovote.service.middleware import RequestMiddleware, handle_error
 from histovote.service.models.cache import ModelCache
 from histovote.service.monitoring.metrics import Metrics
@@ -25,8 +24,7 @@ from histovote.service.settings import Settings
 class _App(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
         service: Service = self.state.service
-        routes = DirectRoutes(super().build_middleware_stack(), [*predict.router.routes, *endpoints.router.routes])
-        return RequestMiddleware(routes, service.settings, service.metrics)
+        return RequestMiddleware(super().build_middleware_stack(), service.settings, service.metrics)
 
     def openapi(self) -> dict[str, Any]:
         schema = super().openapi()
@@ -52,12 +50,14 @@ def job_runner(settings: Settings, models: ModelCache) -> AbstractAsyncContextMa
     return Runner(settings, models).running()
 
 
-def build_app(service: Service, jobs: AbstractAsyncContextManager[None] | None = None) -> FastAPI:
-    """`app.state.service` is the service. A worker is given no `jobs` to run."""
+def build_app(service: Service, *running: AbstractAsyncContextManager[None]) -> FastAPI:
+    """`app.state.service` is the service. What is `running` lasts as long as the app: jobs, and workers."""
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with service.models.running(), jobs or nullcontext():
+        async with AsyncExitStack() as stack:
+            for each in (service.models.running(), *running):
+                await stack.enter_async_context(each)
             yield
 
     app = _App(

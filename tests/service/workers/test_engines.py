@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from histovote.service.workers import count, engines
-from histovote.service.workers.engines import EngineServer, Link, RemoteEngine
+from histovote.service.workers import engines, supervisor
+from histovote.service.workers.engines import Link, RemoteEngine, run_batch
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
 
@@ -29,20 +29,28 @@ class StandInGpu:
         return [{name: tiles[:, 0, 0].copy() for name in outputs}]
 
 
-def connect():
-    link, ends = Link.create()
-    (links := SimpleQueue()).put(Link(*ends))
-    return link, RemoteEngine(links, 0, "cuda")
+@pytest.fixture
+def connect(monkeypatch):
+    """`connect()` gives the main process's end of a link, which the next batch takes."""
+    monkeypatch.setattr(engines, "FREE_LINKS", SimpleQueue())
+
+    def connect():
+        link, ends = Link.create()
+        engines.FREE_LINKS.put(Link(*ends))
+        return link
+
+    return connect
 
 
-def test_batches_that_wait_for_a_gpu_are_joined_and_each_gets_its_own_rows():
-    gpu, server, runs = StandInGpu(), EngineServer(), {}
+def test_batches_that_wait_for_a_gpu_are_joined_and_each_gets_its_own_rows(connect):
+    gpu, runs = StandInGpu(), {}
     with ThreadPoolExecutor(9) as threads:
         for size in range(1, 10):
-            link, engine = connect()
-            tiles = np.full((size, 8, 8, 3), size, np.uint8)
-            runs[size] = threads.submit(engine.run, tiles, None, ["broken" if size == 5 else "features"])
-            server.receive(link, lambda _: gpu)
+            link, tiles = connect(), np.full((size, 8, 8, 3), size, np.uint8)
+            runs[size] = threads.submit(
+                RemoteEngine(0, "cuda").run, tiles, None, ["broken" if size == 5 else "features"]
+            )
+            run_batch(link, lambda _: gpu)
         gpu.go.set()
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         runs.pop(5).result()
@@ -50,15 +58,15 @@ def test_batches_that_wait_for_a_gpu_are_joined_and_each_gets_its_own_rows():
     assert sum(gpu.batches) == 45 and len(gpu.batches) <= 5
 
 
-def test_a_batch_larger_than_the_shared_memory_goes_in_parts(monkeypatch):
+def test_a_batch_larger_than_the_shared_memory_goes_in_parts(monkeypatch, connect):
     monkeypatch.setattr(engines, "_LINK_BYTES", 1000)
-    gpu, server, (link, engine) = StandInGpu(), EngineServer(), connect()
+    gpu, link = StandInGpu(), connect()
     gpu.go.set()
     tiles = np.random.default_rng(0).integers(0, 255, (9, 8, 8, 3), np.uint8)
     with ThreadPoolExecutor() as threads:
-        run = threads.submit(engine.run, tiles)
+        run = threads.submit(RemoteEngine(0, "cuda").run, tiles)
         for _ in range(2):
-            server.receive(link, lambda _: gpu)
+            run_batch(link, lambda _: gpu)
     assert np.array_equal(run.result()[0]["features"], tiles[:, 0, 0])
 
 
@@ -72,7 +80,7 @@ def test_the_default_number_of_workers_keeps_up_with_the_model(monkeypatch, devi
     def run(tiles, outputs):
         clock[0] += len(tiles) / tiles_a_second
 
-    monkeypatch.setattr(count, "cpu_budget", lambda: cores)
-    monkeypatch.setattr(count, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(supervisor, "cpu_budget", lambda: cores)
+    monkeypatch.setattr(supervisor, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     model = SimpleNamespace(device=device, card=SimpleNamespace(tile_size=8), engine=SimpleNamespace(run=run))
-    assert count.default_workers(model) == workers
+    assert supervisor.default_workers(model) == workers

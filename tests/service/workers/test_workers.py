@@ -24,13 +24,15 @@ TILE = encode(make_tile())
 
 @pytest.fixture
 def start(registry, serve):
-    """`start(*options)` gives a server with two workers. Its `clients` each have a connection to one of them."""
+    """`start(*options)` gives a server with two workers. Its three `clients` are each connected to one process."""
     with ExitStack() as stack:
 
         def start(*options):
             server = serve(registry.root, "--workers", 2, "--poll-interval", 0.02, *options)
-            server.clients = [server.client, stack.enter_context(httpx.Client(base_url=server.url, trust_env=False))]
-            server.clients[1].get("/health/live")
+            server.clients = [server.client]
+            for _ in range(2):
+                server.clients.append(stack.enter_context(httpx.Client(base_url=server.url, trust_env=False)))
+                server.clients[-1].get("/health/live")
             assert [len(worker.net_connections()) for worker in workers(server)] == [1, 1]
             return server
 
@@ -61,11 +63,11 @@ def test_answers_metrics_and_limits_are_those_of_one_service(start, registry):
             assert client.post("/api/v1/explain", content=TILE).status_code == 200
     for client in server.clients:
         server.client = client
-        assert server.metric("histovote_requests_total", route=URL) == 2
-        assert server.metric("histovote_verdicts_total") == 4
+        assert server.metric("histovote_requests_total", route=URL) == 3
+        assert server.metric("histovote_verdicts_total") == 6
         assert server.metric("histovote_model_loads_total") == server.metric("histovote_ready") == 1
     with stalled_upload(server, 800_000):
-        assert [client.post(URL, content=bytes(300_000)).status_code for client in server.clients] == [503, 503]
+        assert [client.post(URL, content=bytes(300_000)).status_code for client in server.clients] == [503] * 3
 
 
 def test_a_swap_is_made_once_and_no_worker_lags(start, registry, publish):
@@ -74,7 +76,7 @@ def test_a_swap_is_made_once_and_no_worker_lags(start, registry, publish):
     for number in (2, 1, 2):
         registry.set_alias("toy", "default", number)
         wait_for(lambda number=number: version(server.clients[number - 1]) == number)
-        assert version(server.clients[2 - number]) == number
+        assert [version(client) for client in server.clients] == [number] * 3
     wait_for(lambda: server.metric("histovote_model_bytes", version="1") == 0)
     assert server.metric("histovote_model_loads_total") == 4
 
@@ -91,8 +93,8 @@ def test_named_models_share_one_memory_limit(start, publish):
 
     with ThreadPoolExecutor(8) as threads:
         assert [answer["model"]["name"] for answer in threads.map(ask, names)] == names
-    first, second = (client.get("/api/v1/models").json()["serving"] for client in server.clients)
-    assert first == second and len(first) == 2
+    first, second, third = (client.get("/api/v1/models").json()["serving"] for client in server.clients)
+    assert first == second == third and len(first) == 2
     assert [ask(name)["error"]["code"] for name in ("broken", "absent")] == ["corrupt_file", "model_not_found"]
 
 
@@ -111,15 +113,15 @@ def test_an_encoder_is_loaded_once_and_only_by_the_main_process(start, registry)
 
 def test_a_dead_worker_is_replaced_and_what_it_held_is_freed(start):
     server = start()
-    assert [version(client) for client in server.clients] == [1, 1]
+    assert [version(client) for client in server.clients] == [1, 1, 1]
     with stalled_upload(server, 1000):
         for worker in (dead := workers(server)):
             worker.kill()
         wait_for(lambda: len(server.events("worker_ended")) == 2)
         assert version(server.client) == 1
     assert server.metric("histovote_queue_bytes") == 0
-    assert server.metric("histovote_verdicts_total") == 3
-    assert len({*workers(server)} - {*dead}) == 2
+    assert server.metric("histovote_verdicts_total") == 4
+    wait_for(lambda: len({*workers(server)} - {*dead}) == 2)
 
 
 def test_workers_end_with_the_main_process(start):

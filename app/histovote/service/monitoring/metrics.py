@@ -2,8 +2,9 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 from prometheus_client import (
@@ -16,7 +17,6 @@ from prometheus_client import (
     disable_created_metrics,
 )
 from prometheus_client.exposition import generate_latest
-from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
 from histovote.model.card import Card
@@ -27,14 +27,6 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 _TILES = (1, 2, 4, 8, 16, 32, 64)
 _VERSION = ["model", "version"]
 _SUMMED_GAUGES = {"process_resident_memory_bytes", "process_virtual_memory_bytes", "process_open_fds"}
-
-
-class _Collected(Collector):
-    def __init__(self, metrics: Iterable[Metric]) -> None:
-        self._metrics = metrics
-
-    def collect(self) -> Iterable[Metric]:
-        return self._metrics
 
 
 def merge(processes: Iterable[Iterable[Metric]]) -> list[Metric]:
@@ -63,6 +55,8 @@ class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
+        self.collect: Callable[[], Awaitable[Iterable[Metric]]] | None = None
+        """With workers, gives the metrics of all processes."""
         ProcessCollector(registry=self.registry)
         self._series: Callable[..., Any] = cache(lambda metric, *labels: metric.labels(*labels))
         """`labels` takes longer than the counting."""
@@ -91,12 +85,10 @@ class Metrics:
         self.queue_bytes = gauge("queue_bytes", "Bytes of uploads held.")
         self.ready = gauge("ready", "1 while the service is ready.")
 
-    async def collect(self) -> Iterable[Metric]:
-        return self.registry.collect()
-
     async def text(self) -> bytes:
         """In Prometheus's format."""
-        return generate_latest(_Collected(await self.collect()))
+        collected = await self.collect() if self.collect else self.registry.collect()
+        return generate_latest(SimpleNamespace(collect=lambda: collected))
 
     def start_counters(self, card: Card) -> None:
         """Start a version's counters at 0: a rate can't see the first count of a series that begins at 1."""

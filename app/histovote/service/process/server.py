@@ -15,8 +15,7 @@ from histovote.service.process.allocator import set_malloc_thresholds
 from histovote.service.process.http_server import HttpServer
 from histovote.service.service import Service
 from histovote.service.settings import Settings
-from histovote.service.workers.count import SUPPORTED, default_workers
-from histovote.service.workers.supervisor import Supervisor
+from histovote.service.workers.supervisor import SUPPORTED, Supervisor, default_workers
 
 _BACKLOG = 2048
 
@@ -33,9 +32,13 @@ def run(settings: Settings) -> None:
         started = partial(_log_start, settings, listener, workers)
         jobs = job_runner(settings, models)
         if workers > 1:
-            asyncio.run(Supervisor(settings, models, metrics, workers).serve(listener, started, jobs))
+            supervisor = Supervisor(settings, models, metrics, workers)
+            app = build_app(Service(settings, models, metrics, supervisor.admission), jobs, supervisor.running())
+            server = HttpServer(app, started, supervisor.protocol())
+            server.on_signal = supervisor.stop
         else:
-            asyncio.run(HttpServer(build_app(Service(settings, models, metrics), jobs), started).serve([listener]))
+            server = HttpServer(build_app(Service(settings, models, metrics), jobs), started)
+        asyncio.run(server.serve([listener]))
         log("stopped")
 
 

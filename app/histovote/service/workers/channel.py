@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import pickle
 import socket
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -57,11 +57,16 @@ class Channel:
                 elif number is None:
                     by_name[name](*content)
                 else:
-                    self._tasks.add(task := asyncio.create_task(self._answer(number, by_name[name](*content))))
-                    task.add_done_callback(self._tasks.discard)
+                    self.start(self._answer(number, by_name[name](*content)))
         self._writer.close()
         for number in self._replies:
             self._resolve(number, ConnectionResetError())
+
+    def start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """A task that is held until it ends, since the event loop holds none."""
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     async def _answer(self, number: int, work: Awaitable[object]) -> None:
         try:

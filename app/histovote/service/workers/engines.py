@@ -5,13 +5,14 @@ import logging
 import mmap
 import os
 import socket
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,8 +20,10 @@ from histovote.arrays import Pixels
 from histovote.names import Device
 from histovote.runtime.cpu import Outputs
 from histovote.runtime.engine import Engine
+from histovote.runtime.pipeline import pipeline
+from histovote.runtime.tables import join
 from histovote.runtime.threads import pool
-from histovote.runtime.work import MAX_BATCH
+from histovote.runtime.work import BatchSizer, Queue, Stage, Submission, TileRange
 from histovote.service.monitoring.logs import log, traceback_fields
 from histovote.service.settings import MB
 from histovote.service.workers.channel import portable
@@ -41,7 +44,7 @@ class Link:
 
     def __init__(self, end: int, memory: int) -> None:
         self.connection = Connection(end)
-        self._memory = mmap.mmap(memory, 0)
+        self.memory = mmap.mmap(memory, 0)
         os.close(memory)
 
     @classmethod
@@ -51,17 +54,17 @@ class Link:
         memory = shared_memory(_LINK_BYTES)
         return cls(ours.detach(), os.dup(memory)), (theirs.detach(), memory)
 
-    def tiles(self, shape: tuple[int, ...]) -> Pixels:
-        return np.ndarray(shape, np.uint8, self._memory)
+
+FREE_LINKS: SimpleQueue[Link] = SimpleQueue()
+"""In a worker, one for each of its threads."""
 
 
+@dataclass(frozen=True)
 class RemoteEngine:
-    """The Engine in a worker."""
+    """The Engine in a worker, for the entry of this number."""
 
-    def __init__(self, links: SimpleQueue[Link], number: int, device: Device) -> None:
-        self.device = device
-        self._links = links
-        self._number = number
+    number: int
+    device: Device
 
     def run(
         self,
@@ -70,89 +73,47 @@ class RemoteEngine:
         outputs: Sequence[str] = ("probabilities", "features"),
     ) -> list[Outputs]:
         if tiles.nbytes > _LINK_BYTES and len(tiles) > 1:
-            halves = [self.run(half, graphs, outputs) for half in np.array_split(tiles, 2)]
-            return [{name: np.concatenate([a[name], b[name]]) for name in a} for a, b in zip(*halves, strict=True)]
-        link = self._links.get()
+            return list(join([tuple(self.run(half, graphs, outputs)) for half in np.array_split(tiles, 2)]))
+        link = FREE_LINKS.get()
         try:
-            link.tiles(tiles.shape)[:] = tiles
-            link.connection.send((self._number, tiles.shape, None if graphs is None else tuple(graphs), tuple(outputs)))
-            reply: list[Outputs] | Exception = link.connection.recv()
+            np.ndarray(tiles.shape, np.uint8, link.memory)[:] = tiles
+            link.connection.send((self.number, tiles.shape, None if graphs is None else tuple(graphs), tuple(outputs)))
+            reply: tuple[Outputs, ...] | Exception = link.connection.recv()
         finally:
-            self._links.put(link)
+            FREE_LINKS.put(link)
         if isinstance(reply, Exception):
             raise reply
-        return reply
-
-    def warm(self) -> None:
-        """The main process has done this."""
+        return list(reply)
 
 
-class _Work(NamedTuple):
-    """What batches must agree on, to run as one."""
-
-    engine: Engine
-    graphs: tuple[int, ...] | None
-    outputs: tuple[str, ...]
-
-
-class _Batch(NamedTuple):
-    work: _Work
-    tiles: Pixels
-    link: Link
-
-
-class EngineServer:
-    """Runs the workers' batches. Those that wait for a GPU are joined, since it is far quicker on large ones."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._waiting: list[_Batch] = []
-        # One batch is on the GPU while the next is put together.
-        self._gpu_threads = ThreadPoolExecutor(2, "histovote-batches")
-
-    def receive(self, link: Link, engine_of: Callable[[int], Engine]) -> None:
-        """Take the batch that a link has announced."""
-        try:
-            number, shape, graphs, outputs = link.connection.recv()
-            batch = _Batch(_Work(engine_of(number), graphs, outputs), link.tiles(shape), link)
-        except (EOFError, OSError):
-            asyncio.get_running_loop().remove_reader(link.connection)
-            return
-        if batch.work.engine.device == "cpu":
-            pool().submit(_run, [batch])
-        else:
-            with self._lock:
-                self._waiting.append(batch)
-            self._gpu_threads.submit(self._run_joined)
-
-    def _run_joined(self) -> None:
-        taken: list[_Batch] = []
-        with self._lock:
-            others, room = [], MAX_BATCH
-            for batch in self._waiting:
-                if not taken or (batch.work == taken[0].work and len(batch.tiles) <= room):
-                    taken.append(batch)
-                    room -= len(batch.tiles)
-                else:
-                    others.append(batch)
-            self._waiting = others
-        if taken:
-            _run(taken)
-
-
-def _run(batches: list[_Batch]) -> None:
-    engine, graphs, outputs = batches[0].work
-    tiles = batches[0].tiles if len(batches) == 1 else np.concatenate([batch.tiles for batch in batches])
-    replies: list[list[Outputs] | Exception] = []
+def run_batch(link: Link, engine_of: Callable[[int], Engine]) -> None:
+    """In the main process, start the batch that a link has announced."""
     try:
-        found, stop = engine.run(tiles, graphs, outputs), 0
-        for batch in batches:
-            rows = slice(stop, stop := stop + len(batch.tiles))
-            replies.append([{name: values[rows] for name, values in each.items()} for each in found])
-    except Exception as error:
-        # An engine is never told a file's name, so its message can be logged.
-        log("engine_failed", logging.ERROR, message=str(error)[:500], **traceback_fields(error))
-        replies = [portable(error)] * len(batches)
-    for batch, reply in zip(batches, replies, strict=True):
+        number, shape, graphs, outputs = link.connection.recv()
+    except (EOFError, OSError):
+        asyncio.get_running_loop().remove_reader(link.connection)
+        return
+    engine, tiles = engine_of(number), np.ndarray(shape, np.uint8, link.memory)
+    stage = Stage(lambda batch: tuple(engine.run(batch, graphs, outputs)), _gpu_sizer(number, graphs, outputs))
+
+    def reply(future: Future[Any]) -> None:
+        try:
+            answer = future.result() if engine.device == "cpu" else future.result().only()
+        except Exception as error:
+            # An engine is never told a file's name, so its message can be logged.
+            log("engine_failed", logging.ERROR, message=str(error)[:500], **traceback_fields(error))
+            answer = portable(error)
         with suppress(OSError):  # The worker has died.
-            batch.link.connection.send(reply)
+            link.connection.send(answer)
+
+    if engine.device == "cpu":
+        pool().submit(stage.run, tiles).add_done_callback(reply)
+    else:  # A GPU is far quicker on large batches, and the pipeline joins those that wait.
+        whole = [(None, TileRange(lambda start, stop: tiles[start:stop], 0, len(tiles)))]
+        pipeline().submit(Submission(Queue(stage), whole, None, lambda _, rows: [rows])).add_done_callback(reply)
+
+
+@lru_cache(maxsize=256)
+def _gpu_sizer(*work: object) -> BatchSizer:
+    """The same one for the same work, so that such batches are joined."""
+    return BatchSizer("cuda")

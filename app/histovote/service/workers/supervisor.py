@@ -1,138 +1,208 @@
-"""The main process of a service with workers: it starts them, gives them connections, and runs their batches."""
+"""The main process's side of its workers: it starts them, passes them connections, and answers their calls."""
 
 import asyncio
+import itertools
 import logging
+import math
+import os
 import signal
 import socket
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, suppress
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 from prometheus_client import Metric
 
-from histovote.errors import HistovoteError
+from histovote.model.model import Model
+from histovote.runtime.threads import cpu_budget
 from histovote.service.models.cache import ModelCache
+from histovote.service.models.loaded import Entry
 from histovote.service.monitoring.logs import log
 from histovote.service.monitoring.metrics import Metrics, merge
+from histovote.service.process.http_server import Connection
 from histovote.service.settings import Settings
-from histovote.service.workers.engines import EngineServer, shared_memory
-from histovote.service.workers.process import WorkerProcess
-from histovote.service.workers.shared import Counters
+from histovote.service.workers.channel import Channel
+from histovote.service.workers.engines import Link, RemoteEngine, run_batch, shared_memory
+from histovote.service.workers.worker import Counters, Update
 
+SUPPORTED = sys.platform == "linux"
+
+_WORKER_TILES_PER_SECOND = 1000
+"""What one process can be trusted to decode and answer, with one tile a request on an older core."""
+_GPU_TILES = 128
+_TIMING_SECONDS = 0.05
+_METRICS_SECONDS = 2
 _RESTART_SECONDS = 1
-_RETRY_SECONDS = 0.02
+_COMMAND = [sys.executable, "-P", "-c", "from histovote.service.workers.worker import main; main()"]
+
+
+def default_workers(model: Model) -> int:
+    """Enough to keep up with the model's networks, which are timed here, and no more than one for each core."""
+    if not SUPPORTED or cpu_budget() == 1:
+        return 1
+    side = model.card.tile_size
+    tiles = np.zeros((_GPU_TILES if model.device == "cuda" else cpu_budget(), side, side, 3), np.uint8)
+    quickest, end = math.inf, time.perf_counter() + _TIMING_SECONDS
+    while (start := time.perf_counter()) < end or quickest == math.inf:
+        model.engine.run(tiles, outputs=["probabilities"])
+        quickest = min(quickest, time.perf_counter() - start)
+    return min(cpu_budget(), math.ceil(len(tiles) / quickest / _WORKER_TILES_PER_SECOND))
+
+
+@dataclass(eq=False)
+class _Worker:
+    process: subprocess.Popen[bytes]
+    channel: Channel
+    connections: socket.socket
+    links: tuple[Link, ...]
+    is_ready: bool = False
+    held: dict[int, Entry] = field(default_factory=dict)
+    metrics: list[Metric] = field(default_factory=list)
+    """As it last gave them."""
+
+    def send_models(self, models: ModelCache, update: int) -> None:
+        new = {}
+        for entry in models.entries().values():
+            if entry.number not in self.held:
+                self.held[entry.number], model = entry, entry.model
+                entry.users += 1
+                remote = RemoteEngine(entry.number, model.device)
+                attributes = {name: remote if each is model.engine else each for name, each in vars(model).items()}
+                new[entry.number] = entry.target, type(model), attributes
+        refs = {ref: entry.number for ref, entry in models.entries().items()}
+        self.channel.notify("update", Update(update, refs, new, models.stale, models.fault, models.default_ref))
+
+    def engine(self, number: int) -> Any:
+        self.held[number].last_used = time.monotonic()
+        return self.held[number].model.engine
+
+    async def refresh_metrics(self) -> None:
+        with suppress(TimeoutError, ConnectionError):
+            self.metrics = await asyncio.wait_for(self.channel.call("own_metrics"), _METRICS_SECONDS)
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, models: ModelCache, metrics: Metrics, workers: int) -> None:
-        self._settings = settings
-        self._models = models
-        self._metrics = metrics
-        self._count = workers
-        self._memory = shared_memory(Counters.size(workers))
-        self._counters = Counters(self._memory, workers)
-        self._engines = EngineServer()
-        self._workers: dict[int, WorkerProcess] = {}
+    def __init__(self, settings: Settings, models: ModelCache, metrics: Metrics, count: int) -> None:
+        self._settings, self._models, self._metrics, self._count = settings, models, metrics, count
+        self._memory = shared_memory((count + 1) * Counters.BYTES_A_PROCESS)
+        self._counters = Counters(self._memory)
+        self.admission = self._counters.admission(settings, count)
+        """The main process's own."""
+        self._workers: list[_Worker] = []
+        self._turns = itertools.count()
+        self._tried = asyncio.Semaphore(0)
+        """Released when a worker is ready or has failed, so that the start waits for no more than that."""
         self._ended_metrics: list[Metric] = []
-        self._has_started = False
-        self._stopping = asyncio.Event()
+        self._stopping = False
+        models.on_change, metrics.collect = self._send_models, self.collect_metrics
 
-    async def serve(
-        self, listener: socket.socket, started: Callable[[], None], jobs: AbstractAsyncContextManager[None]
-    ) -> None:
-        """Serve until SIGTERM or Ctrl+C, and then until every worker has finished its requests."""
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
-        self._models.on_change = self._send_models
-        async with self._models.running(), jobs:
-            accepting = asyncio.create_task(self._accept_until_stopped(listener, started))
-            try:
-                await asyncio.gather(*(self._keep_running(place) for place in range(self._count)))
-            finally:
-                accepting.cancel()
-                for worker in self._workers.values():
-                    worker.process.kill()
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Keep the workers running. The block ends once `stop` has been called and they have finished."""
+        tasks = [asyncio.create_task(self._keep_running(place)) for place in range(self._count)]
+        try:
+            for _ in tasks:
+                await self._tried.acquire()
+            yield
+            await asyncio.gather(*tasks)
+        finally:
+            self.stop(signal.SIGKILL)
+
+    def stop(self, number: int) -> None:
+        self._stopping = True
+        for worker in self._workers:
+            worker.process.send_signal(number if worker.is_ready else signal.SIGKILL)
+
+    def protocol(self) -> type[Connection]:
+        """The main process keeps one connection, so a lone client's tiles never cross to another process."""
+        pass_on = self._pass_on
+
+        class Shared(Connection):
+            def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+                super().connection_made(transport)
+                if len(self.connections) > 1 and pass_on(transport.get_extra_info("socket").fileno()):
+                    self.connections.discard(self)
+                    transport.abort()
+
+        return Shared
 
     async def collect_metrics(self) -> list[Metric]:
-        await asyncio.gather(*(worker.refresh_metrics() for worker in self._workers.values() if worker.is_ready))
-        own = await self._metrics.collect()
-        return merge([own, self._ended_metrics, *(worker.metrics for worker in self._workers.values())])
+        await asyncio.gather(*(worker.refresh_metrics() for worker in self._workers if worker.is_ready))
+        return merge([self._metrics.registry.collect(), self._ended_metrics, *(each.metrics for each in self._workers)])
 
-    def _stop(self, number: int) -> None:
-        self._stopping.set()
-        for worker in self._workers.values():
-            worker.process.send_signal(number if worker.is_ready else signal.SIGKILL)
+    def _pass_on(self, descriptor: int) -> bool:
+        """In turn. Workers that took connections for themselves would leave most of a client's with one of them."""
+        if not self._stopping and (ready := [worker for worker in self._workers if worker.is_ready]):
+            with suppress(OSError):  # It has ended, or has too many waiting.
+                return bool(socket.send_fds(ready[next(self._turns) % len(ready)].connections, [b"c"], [descriptor]))
+        return False
 
     def _send_models(self) -> None:
         self._counters.latest_update[0] += 1
-        for worker in self._workers.values():
-            worker.send_models(self._counters.latest_update[0])
+        for worker in self._workers:
+            worker.send_models(self._models, self._counters.latest_update[0])
 
     async def _keep_running(self, place: int) -> None:
-        while not self._stopping.is_set():
-            worker = await WorkerProcess.start(self._settings, self._models, self._count, place, self._memory)
-            status = await self._attend(worker, place)
-            if self._stopping.is_set():
-                return
-            if not self._has_started:
-                raise HistovoteError("worker_failed", f"A worker ended with status {status} as the service started.")
-            log("worker_ended", logging.ERROR, pid=worker.process.pid, status=status)
-            if not worker.is_ready:
-                await asyncio.sleep(_RESTART_SECONDS)
+        while not self._stopping:
+            try:
+                await self._attend(worker := await self._start(place))
+            finally:
+                self._tried.release()
+            status = await asyncio.to_thread(worker.process.wait)
+            self._counters.queue_bytes[place] = self._counters.queue_tiles[place] = 0
+            if not self._stopping:
+                log("worker_ended", logging.ERROR, pid=worker.process.pid, status=status)
+                await asyncio.sleep(0 if worker.is_ready else _RESTART_SECONDS)
+        self._tried.release()
 
-    async def _attend(self, worker: WorkerProcess, place: int) -> int:
-        """Answer a worker's calls until it ends, and return its exit status."""
+    async def _start(self, place: int) -> _Worker:
+        threads = max(1, (cpu_budget() + self._count - 1 - place) // self._count)
+        links, link_ends = zip(*(Link.create() for _ in range(threads)), strict=True)
+        (channel, channel_end), (connections, connections_end) = socket.socketpair(), socket.socketpair()
+        connections.setblocking(False)
+        ends = [channel_end.detach(), connections_end.detach(), *itertools.chain(*link_ends)]
+        try:
+            process = subprocess.Popen(
+                [*_COMMAND, *map(str, [*ends[:2], self._memory])],
+                env=os.environ | {"HISTOVOTE_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)},
+                pass_fds=[*ends, self._memory],
+                process_group=0,  # Ctrl+C reaches only the main process, which passes it on once.
+            )
+        finally:
+            for end in ends:
+                os.close(end)
+        worker = _Worker(process, await Channel.open(channel), connections, links)
+        worker.channel.notify("setup", self._settings, place, link_ends)
+        return worker
+
+    async def _attend(self, worker: _Worker) -> None:
+        """Answer a worker's calls until it ends, and then free what it held."""
+        loop, models = asyncio.get_running_loop(), self._models
 
         def ready() -> None:
             worker.is_ready = True
+            self._tried.release()
 
-        self._workers[place] = worker
-        if self._stopping.is_set():
+        def release(number: int) -> None:
+            models.release(worker.held.pop(number))
+
+        self._workers.append(worker)
+        if self._stopping:
             worker.process.kill()
-        worker.send_models(self._counters.latest_update[0])
+        worker.send_models(models, self._counters.latest_update[0])
         for link in worker.links:
-            asyncio.get_running_loop().add_reader(link.connection, self._engines.receive, link, worker.engine)
-        models = self._models
-        await worker.channel.serve([ready, worker.release, models.load, models.request_self_test, self.collect_metrics])
-        del self._workers[place]
+            loop.add_reader(link.connection, run_batch, link, worker.engine)
+        await worker.channel.serve([ready, release, models.load, models.request_self_test, self.collect_metrics])
+        self._workers.remove(worker)
         # Its counts stay in the totals: Prometheus would read a drop as a restart of the whole service.
-        counts = [metric for metric in worker.metrics if metric.type != "gauge"]
-        self._ended_metrics = merge([self._ended_metrics, counts])
-        worker.close()
-        status = await asyncio.to_thread(worker.process.wait)
-        self._counters.clear(place)
-        return status
-
-    async def _accept_until_stopped(self, listener: socket.socket, started: Callable[[], None]) -> None:
-        while sum(worker.is_ready for worker in self._workers.values()) < self._count:
-            await asyncio.sleep(_RETRY_SECONDS)
-        self._has_started = True
-        started()
-        accepting = asyncio.create_task(self._accept(listener))
-        try:
-            await self._stopping.wait()
-            await asyncio.sleep(self._settings.shutdown_delay)
-        finally:
-            accepting.cancel()
-            await asyncio.wait([accepting])
-            listener.close()
-
-    async def _accept(self, listener: socket.socket) -> None:
-        """Workers that took connections for themselves would leave most of a client's with one of them."""
-        listener.setblocking(False)
-        while True:
-            with suppress(OSError):  # Such as too many open files.
-                with (await asyncio.get_running_loop().sock_accept(listener))[0] as connection:
-                    while not any(worker.give(connection) for worker in self._least_busy_first()):
-                        await asyncio.sleep(_RETRY_SECONDS)
-                await asyncio.sleep(0)
-                continue
-            await asyncio.sleep(_RETRY_SECONDS)
-
-    def _least_busy_first(self) -> list[WorkerProcess]:
-        closed = self._counters.closed_connections
-        loads = [
-            (worker.connections_given - closed[place], worker.connections_given, place)
-            for place, worker in self._workers.items()
-            if worker.is_ready
-        ]
-        return [self._workers[place] for *_, place in sorted(loads)]
+        self._ended_metrics = merge([self._ended_metrics, [each for each in worker.metrics if each.type != "gauge"]])
+        worker.connections.close()
+        for link in worker.links:
+            loop.remove_reader(link.connection)
+        for number in list(worker.held):
+            release(number)

@@ -1,0 +1,76 @@
+"""Times this checkout's service beside another checkout's, in turns, so that both meet the same machine.
+
+    python -m benchmarks.serving.beside OTHER_CHECKOUT
+
+With networks that take no time, plain FastAPI takes its turn too.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.measure import DOCS, processor, table
+from benchmarks.serving import free_model
+from benchmarks.serving.client import load
+from benchmarks.serving.over_http import CASES, requests_for
+from benchmarks.serving.servers import SERVERS, Server, start
+from benchmarks.serving.workload import Workload, load_images
+from histovote.names import DEFAULT_MODEL
+from histovote.registry import Registry
+
+
+def compare(servers: list[Server], work: Workload, options: argparse.Namespace) -> str:
+    """Each server's median tiles a second, and the median and range of the first one's ratio to it in a round."""
+    rows = []
+    with ExitStack() as stack:
+        ports = [stack.enter_context(start(server, work, options.peers)).port for server in servers]
+        for name in options.cases:
+            case, rates = CASES[name], [[] for _ in servers]
+            turns = [
+                (port, requests_for(each, work, case), own)
+                for port, each, own in zip(ports, servers, rates, strict=True)
+            ]
+            for port, requests, _ in turns:
+                load(port, requests, case.clients, 0.2)
+            for number in range(options.rounds):
+                for port, requests, own in turns[:: -1 if number % 2 else 1]:
+                    own.append(load(port, requests, case.clients, options.seconds).requests_a_second * case.tiles)
+            cells = [f"{statistics.median(own):,.0f}" for own in rates]
+            for place, own in enumerate(rates[1:], 1):
+                ratios = [ours / theirs for ours, theirs in zip(rates[0], own, strict=True)]
+                cells[place] += f" (ours {statistics.median(ratios):.2f}x, {min(ratios):.2f} to {max(ratios):.2f})"
+            rows.append([name, *cells])
+    return table([work.ref, *(server.title for server in servers)], rows)
+
+
+def main() -> None:
+    data = os.environ.get("HISTOVOTE_TEST_DATA")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("--tiles", type=Path, default=data and Path(data, "kather2016"), help="labelled tiles")
+    parser.add_argument("--model", nargs="+", choices=(models := [DEFAULT_MODEL, free_model.FREE]), default=models)
+    parser.add_argument("--cases", nargs="+", choices=list(CASES)[:-2], default=["1x1", "16x1", "4x25"])
+    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--seconds", type=float, default=1, help="for each server in each round")
+    parser.add_argument("--peers", type=Path, default=DOCS.with_name(".venv-peers"), help="the peers' environments")
+    options = parser.parse_args()
+    ours = [
+        replace(SERVERS["ours"], title="This checkout", checkout=DOCS.parent),
+        replace(SERVERS["ours"], title=options.checkout.resolve().name, checkout=options.checkout),
+    ]
+    print(f"Tiles a second on {processor()}, in {options.rounds} rounds of {options.seconds:g} s.")
+    with tempfile.TemporaryDirectory() as scratch:
+        images = load_images(Registry(Path(scratch)).resolve(DEFAULT_MODEL), options.tiles)
+        for ref in options.model:
+            if is_free := ref == free_model.FREE:
+                free_model.publish(Path(scratch), None, options.checkout)
+            servers = [*ours, SERVERS["fastapi"]] if is_free else ours
+            print(f"\n{compare(servers, Workload(Path(scratch), ref, images), options)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
