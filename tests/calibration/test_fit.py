@@ -147,8 +147,21 @@ def test_a_handful_of_tiles_gives_what_it_can_and_says_what_is_missing(model, tm
     assert ("no stroma, lympho, empty" in notes) == (count == 1)
 
 
-def test_a_model_calibrated_on_another_stain_accepts_that_stain(model, tmp_path):
-    tiles, labels = make_tiles(15, CLASSES[:3])
-    fitted = refitted(model, tmp_path, tiles[..., [0, 2, 1]], labels)
-    assert not fitted.score(make_tiles(5, CLASSES[:3], seed=1)[0][..., [0, 2, 1]]).rejections.any()
-    assert "no tile is rejected for its stain" in " ".join(shortfalls(fitted.card.trust, fitted.card, labels))
+@pytest.mark.parametrize(
+    ("green", "brown", "said"),
+    [
+        (10, 0, "looks only for brown"),
+        (0, 10, "does not look for brown"),
+        (10, 10, "no tile is rejected for its stain"),
+    ],
+)
+def test_a_model_calibrated_on_other_stains_accepts_them_and_says_which_it_rejects(model, tmp_path, green, brown, said):
+    def stained(seed):
+        tiles, labels = make_tiles(15, CLASSES[:3], seed=seed)
+        tiles[:green] = tiles[:green][..., [0, 2, 1]]
+        tiles[len(tiles) - brown :, :6] = (140, 90, 40)
+        return tiles, labels
+
+    fitted = refitted(model, tmp_path, *stained(0))
+    assert not fitted.score(stained(1)[0]).rejections.any()
+    assert said in " ".join(shortfalls(fitted.card.trust, fitted.card, stained(0)[1]))

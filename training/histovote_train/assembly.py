@@ -58,7 +58,8 @@ def calibrate_and_test(run: Run, dataset: Dataset, split: Split, folder: Path, c
     recipe, data, tiles, labels = run.recipe, dataset.data, dataset.tiles, run.validation.labels
     say("Fitting calibration and rejection on the validation tiles")
     with Model(folder, card, "cpu") as model:
-        trust = fit_trust(model, tiles.view(split.validation), labels, folder, recipe.coverage, recipe.seed)
+        validation, groups = tiles.view(split.validation), data.subset(split.validation).groups
+        trust = fit_trust(model, validation, labels, folder, recipe.coverage, recipe.seed, groups=groups)
         write_exemplars(folder, exemplars_of(model, tiles.view(split.train), run.train.labels))
     card = card.model_copy(update={"trust": trust})
     write_seen_keys(folder, dataset.summary.keys[np.union1d(split.train, split.validation)])

@@ -1,5 +1,6 @@
 """Fitting all of a model's trust: temperatures, conformal sets, the cascade, rejection and the scale check."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -7,8 +8,9 @@ import numpy as np
 from histovote.arrays import Flags, Floats, Indices, Pixels
 from histovote.calibration.cascade import MIN_CASCADE_TILES, cascade_scores, fit_cascade
 from histovote.calibration.conformal import COVERAGES, fit_threshold, supported_coverage, tiles_needed
-from histovote.calibration.ood.fit import MIN_TILES, PASSES, fit_ood
+from histovote.calibration.ood.fit import MIN_TILES, PASSES, fit_ood, joined, reference_rows
 from histovote.calibration.temperature import fit_temperature
+from histovote.data.grouping import group_numbers
 from histovote.data.tile_store import AnyArray, in_batches, stored_image_stats
 from histovote.errors import InputError
 from histovote.imaging.stain import normalise
@@ -20,6 +22,7 @@ from histovote.model.trust import Calibration, Probes, Rejection, Trust
 from histovote.model.verdicts import calibrated
 from histovote.names import FUSION_RULES, FusionRule
 from histovote.progress import Advance, ignore
+from histovote.runtime.tables import join, take
 
 
 def fit_trust(
@@ -30,13 +33,14 @@ def fit_trust(
     coverage: float | None = None,
     seed: int = 0,
     *,
+    groups: Sequence[str] | None = None,
     passes: int = PASSES,
     progress: Advance = ignore,
 ) -> Trust:
     """Fit a model's trust on tiles that no member was trained on. The probes' weights are written into `folder`.
 
     `tiles` are at the model's size, before any stain normalisation. `coverage` defaults to the highest that their
-    number supports. The members run on all of them, and on at most `passes` altered copies.
+    number supports. The members run on all of them, and on at most `passes` altered copies. `groups` are their slides.
     """
     if not len(labels):
         raise InputError("no_tiles", "There are no tiles to calibrate on.")
@@ -47,19 +51,23 @@ def fit_trust(
         progress(len(batch))
         return outputs
 
-    def probabilities(batch: Pixels) -> Floats:
-        return np.stack([output["probabilities"] for output in run(batch)], axis=1)
-
-    stats = stored_image_stats(tiles)
+    stats, numbers = stored_image_stats(tiles), group_numbers(groups) if groups else None
+    wanted, start = np.isin(np.arange(len(labels)), reference_rows(stats)), 0
+    answers, known = [], []
+    for batch in in_batches(tiles):
+        outputs = run(batch)
+        answers.append(np.stack([output["probabilities"] for output in outputs], axis=1))
+        known.append(take(joined([outputs]), wanted[start : start + len(batch)]))
+        start += len(batch)
+    members, has_mpp = np.concatenate(answers), card.mpp is not None
     rejection, scale = fit_ood(
-        run, tiles, labels, stats, folder, has_mpp=card.mpp is not None, seed=seed, passes=passes
+        run, tiles, labels, stats, join(known), folder, has_mpp=has_mpp, groups=numbers, seed=seed, passes=passes
     )
-    if probabilities(np.full_like(tiles[:1], 240)).sum(1).argmax() not in labels:
+    if np.argmax(sum(output["probabilities"] for output in run(np.full_like(tiles[:1], 240)))) not in labels:
         # These tiles say nothing of the class that glass falls in, so an earlier finding stands.
         earlier = (card.trust and card.trust.rejection) or Rejection()
         min_marks = None if rejection.min_marks is None else earlier.min_marks
         rejection = rejection.model_copy(update={"min_marks": min_marks})
-    members = np.concatenate([*map(probabilities, in_batches(tiles))])
     rejected = reject(stats, None, rejection) > 0
     return fit_calibration(
         members,
@@ -133,12 +141,17 @@ def shortfalls(trust: Trust, card: Card, labels: Indices) -> list[str]:
         )
     if lacking := [name for label, name in enumerate(card.classes) if label not in labels]:
         notes.append(f"The calibration tiles have no {', '.join(lacking)}: coverage says nothing of such tiles.")
-    if trust.rejection and trust.rejection.min_stain is None:
-        notes.append("The calibration tiles are not all coloured like H&E, so no tile is rejected for its stain.")
+    if (rejection := trust.rejection) and (rejection.min_stain is None or rejection.max_brown is None):
+        effect = "no tile is rejected for its stain"
+        if rejection.max_brown is not None:
+            effect = "the test of a tile's stain looks only for brown"
+        elif rejection.min_stain is not None:
+            effect = "the test of a tile's stain does not look for brown"
+        notes.append(f"The calibration tiles are not all coloured like H&E, so {effect}.")
     if not (trust.rejection and trust.rejection.probes):
         notes.append(
-            f"Rejection goes by colour and focus alone. To use texture it needs {MIN_TILES} calibration tiles with "
-            "tissue, and a member with a `features` output."
+            f"Rejection goes by colour and focus alone, and tissue of another kind is not noticed. To use texture it "
+            f"needs {MIN_TILES} calibration tiles with tissue, and a member with a `features` output."
         )
     if card.mpp is not None and not trust.scale:
         notes.append(

@@ -69,16 +69,17 @@ def recalibrate(
         fit, test, split_notes = _split(data, tiles, needed, seed)
 
         advance = progress.step(_FITTING, _passes(len(fit)), "tiles and copies")
+        own, known = data.subset(fit), tiles.view(fit)
         trust = fit_trust(
-            model, tiles.view(fit), data.labels[fit], draft, coverage, seed, passes=PASSES, progress=advance
+            model, known, own.labels, draft, coverage, seed, groups=own.groups, passes=PASSES, progress=advance
         )
-        write_seen(draft, tiles.view(fit))
+        write_seen(draft, known)
         notes += [f"Calibrated on {len(fit):,} tiles.", *split_notes, *shortfalls(trust, card, data.labels[fit])]
         origin = {
             "from": f"{card.name}@{card.version}",
             "digest": model.digest,
             "tiles": len(fit),
-            "fingerprint": fingerprint(data.subset(fit), tiles.view(fit)),
+            "fingerprint": fingerprint(own, known),
         }
         kept = card.model_dump(exclude={"created", "files", "version", "metrics"})
         card = Card.model_validate(kept | {"name": name, "trust": trust, "data": card.data | {"calibration": origin}})
@@ -93,8 +94,8 @@ def recalibrate(
 
 
 def _passes(tiles: int) -> int:
-    """How often the members run, at most, to calibrate on this many tiles. Two are for checks."""
-    return tiles + count_probe_tiles(tiles, PASSES) + 2
+    """How often the members run, at most, to calibrate on this many tiles. One is on glass."""
+    return tiles + count_probe_tiles(tiles, PASSES) + 1
 
 
 def _copy_members(model: Model, draft: Path) -> Path:

@@ -6,16 +6,18 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Floats, Indices, Pixels
-from histovote.calibration.ood.fit import fit_ood
+from histovote.calibration.ood.fit import fit_ood, reference_rows
+from histovote.data.grouping import group_numbers, merge_groups
 from histovote.data.tile_store import DiskArray, stored_image_stats
 from histovote.heads.cached_embedder import CachedEmbedder
 from histovote.heads.folds import row_batches
 from histovote.heads.linear import Scaler
-from histovote.model.ood.rejection import probe_scores, read_probes, reject
+from histovote.model.ood.novelty import Features
+from histovote.model.ood.rejection import Checks
 from histovote.model.scores import Scores
 from histovote.model.trust import Probes, Rejection
 from histovote.progress import Advance
-from histovote.runtime.tables import take
+from histovote.runtime.tables import join, take
 from histovote.training.dataset import Dataset
 
 
@@ -44,19 +46,29 @@ def fit_rejection(
         advance(len(batch))
         return found
 
-    tiles, labels, has_mpp = dataset.tiles, dataset.data.labels, dataset.mpp is not None
-    stats = stored_image_stats(tiles)
+    def features(places: Indices) -> Features:
+        return {number: scaler(embeddings[places]) for number, (_, scaler, embeddings) in enumerate(members)}
+
+    data, stats = dataset.data, stored_image_stats(dataset.tiles)
+    copies = dataset.summary.copies
+    groups = merge_groups(copies, group_numbers(data.groups)) if data.groups else copies
     rejection, scale = fit_ood(
-        run, tiles.view(rows), labels[rows], take(stats, rows), folder, has_mpp=has_mpp, seed=seed, passes=passes
+        run,
+        dataset.tiles.view(rows),
+        data.labels[rows],
+        take(stats, rows),
+        features(rows[reference_rows(take(stats, rows))]),
+        folder,
+        has_mpp=dataset.mpp is not None,
+        groups=groups[rows],
+        seed=seed,
+        passes=passes,
     )
-    outlier_scores = None
-    if rejection.probes:
-        probes = read_probes(folder / rejection.probes.file)
-        batches = (
-            {number: scaler(embeddings[batch]) for number, (_, scaler, embeddings) in enumerate(members)}
-            for batch in row_batches(np.arange(len(tiles)))
-        )
-        outlier_scores = np.concatenate([probe_scores(probes, batch) for batch in batches])
-    empty = np.empty((len(tiles), 0, 0), np.float32)
-    scores = Scores(empty, reject(stats, outlier_scores, rejection), stats.blank, np.zeros_like(stats.blank))
-    return FittedRejection(rejection, scale, scores)
+    checks = Checks(folder, rejection, scale)
+
+    def scores(places: Indices) -> Scores:
+        own, found = take(stats, places), features(places) if checks.members else {}
+        empty, none = np.empty((len(places), 0, 0), np.float32), np.zeros_like(own.blank)
+        return Scores(empty, checks.rejections(own, found), own.blank, none, novelty=checks.novelty(found))
+
+    return FittedRejection(rejection, scale, join([*map(scores, row_batches(np.arange(len(data))))]))

@@ -26,7 +26,7 @@ from histovote.model.result_dicts import ResultBuilder, ResultDict, with_failure
 from histovote.model.results import Identity, Result
 from histovote.model.scores import Scores
 from histovote.model.scoring import ClassMaps, Scorer
-from histovote.model.verdicts import Judgement, judge
+from histovote.model.verdicts import Judgement, SlideJudgement, judge, judge_slide
 from histovote.names import Device, DeviceChoice, FusionRule
 from histovote.runtime.engine import on_device
 from histovote.runtime.streams import stream_images
@@ -208,6 +208,10 @@ class Model:
     def judge(self, scores: Scores, fusion: FusionRule | None = None) -> Judgement:
         """Each tile's calibrated probabilities, conformal set and verdict."""
         return judge(scores, self.rule(fusion), self.card.trust)
+
+    def judge_slide(self, scores: Scores, fusion: FusionRule | None = None) -> SlideJudgement:
+        """The same for all of a slide's tiles, with the reason if it is unlike the model's tissue as a whole."""
+        return judge_slide(scores, self.rule(fusion), self.card.trust)
 
     def stage(self, cascade: bool = False) -> Stage:
         """`score`, for the pipeline."""

@@ -1,7 +1,7 @@
 """One answer for each image, from the answers for its windows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +11,9 @@ from histovote.arrays import Flags, Floats, Indices
 from histovote.imaging.windows import Windows
 from histovote.model.card import Card
 from histovote.model.fusion import floored_log, softmax
-from histovote.model.ood.reasons import REASONS, WRONG_SCALE
+from histovote.model.ood.reasons import REASONS, SENTENCES
 from histovote.model.scores import Scores
-from histovote.model.verdicts import Judgement, judge, plausible_sets
+from histovote.model.verdicts import MIN_SLIDE_TILES, Judgement, judge, plausible_sets, unlike_as_a_whole
 from histovote.names import FUSION_RULES, FusionRule
 from histovote.runtime.tables import take
 
@@ -61,24 +61,19 @@ class ImageAnswers:
 
 
 def judge_windows(card: Card, images: Sequence[Windows], scores: Scores, rule: FusionRule) -> Judgement:
-    """Each window's answer. None is `confident` in an image whose scale was assumed and looks wrong."""
-    if sum(map(len, images)) != len(scores):
+    """Each window's answer. None is `confident` in an image that is unlike the model's, or whose scale looks wrong."""
+    counts = np.array([len(image) for image in images])
+    if counts.sum() != len(scores):
         raise ValueError(f"{len(scores)} scores don't match the images' windows")
-    windows = judge(scores, rule, card.trust)
+    windows, starts, tissue = judge(scores, rule, card.trust), counts.cumsum() - counts, scores.tissue
+    if scores.novelty is not None and counts.max() >= MIN_SLIDE_TILES:
+        own = (scores[start : start + count] for start, count in zip(starts, counts, strict=True))
+        unlike = np.repeat([unlike_as_a_whole(each, card.trust) for each in own], counts)
+        windows = windows.doubting(unlike & tissue, "unlike")
     if scores.wrong_scale is not None and scores.wrong_scale.any():
-        counts = np.array([len(image) for image in images])
-        tissue = ~scores.blank & (scores.rejections == 0)
-        starts = counts.cumsum() - counts
-        wrong, marked = (
-            np.add.reduceat(flags, starts, dtype=np.intp) for flags in (scores.wrong_scale & tissue, tissue)
-        )
+        wrong, read = (np.add.reduceat(flags, starts, dtype=np.intp) for flags in (scores.wrong_scale & tissue, tissue))
         assumed = np.array([image.mpp_source == "assumed" for image in images])
-        doubted = np.repeat(assumed & (wrong > 0) & (2 * wrong >= marked), counts) & tissue
-        windows = replace(
-            windows,
-            verdicts=np.where(doubted, "uncertain", windows.verdicts),
-            reasons=np.where(doubted, "scale", windows.reasons),
-        )
+        windows = windows.doubting(np.repeat(assumed & (wrong > 0) & (2 * wrong >= read), counts) & tissue, "scale")
     return windows
 
 
@@ -116,10 +111,6 @@ def answer_images(
             )
             _decide(answers, row, image, None if sets is None else sets[0], _is_region(images[row]))
     return answers
-
-
-SENTENCES = {code: sentence or None for code, sentence in REASONS.items()} | {"scale": WRONG_SCALE}
-"""The sentence for each code in a window's `reasons`."""
 
 
 class _Image:
@@ -185,7 +176,9 @@ def _decide(answers: ImageAnswers, row: int, image: _Image, plausible: Flags | N
         answers.plausible[row] = plausible
     read, unread = image.tissue.sum(), image.unread.sum()
     if (image.codes == "scale").any():
-        answers.reasons[row] = WRONG_SCALE
+        answers.reasons[row] = SENTENCES["scale"]
+    elif 2 * (image.codes == "unlike").sum() >= max(read, 1):
+        answers.reasons[row] = SENTENCES["unlike"]
     elif read < MIN_READ * (read + unread) - 1e-9:
         share = f"{unread / (read + unread):.0%} of its tissue" if read else "A mark on the glass"
         answers.reasons[row] = f"{share} could not be read."

@@ -11,7 +11,8 @@ import numpy as np
 from histovote.arrays import Floats
 from histovote.imaging.windows import Windows
 from histovote.model.card import Card
-from histovote.model.regions import SENTENCES, answer_images, judge_windows
+from histovote.model.ood.reasons import SENTENCES
+from histovote.model.regions import answer_images, judge_windows
 from histovote.model.results import failed
 from histovote.model.scores import Scores
 from histovote.model.verdicts import Judgement

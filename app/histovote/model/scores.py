@@ -32,6 +32,8 @@ class Scores:
     """`[N,M]`. None for a model with no member that abstains."""
     wrong_scale: Flags | None = None
     """Which tiles look more or less magnified than the model's. None for a model with no such check."""
+    novelty: Floats | None = None
+    """How unlike the calibration tiles each is: see `ood/novelty.py`. None for a model with no such check."""
 
     def __len__(self) -> int:
         return len(self.members)
@@ -41,6 +43,12 @@ class Scores:
 
     def fused(self, rule: FusionRule) -> Fused:
         return fuse(self.members, rule, self.abstained)
+
+    @property
+    def tissue(self) -> Flags:
+        """Which tiles are neither glass nor rejected."""
+        tissue: Flags = ~self.blank & (self.rejections == 0)
+        return tissue
 
     @property
     def alone(self) -> Flags:

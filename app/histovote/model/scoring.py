@@ -1,21 +1,21 @@
 """Running the members on tiles, all of them or as a cascade, with the out-of-distribution tests."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from histovote.arrays import Flags, Floats, Pixels
-from histovote.errors import InputError, ModelError
+from histovote.arrays import Floats, Pixels
+from histovote.errors import InputError
 from histovote.imaging.stain import normalise
 from histovote.model.card import Card
 from histovote.model.fusion import floored_log, softmax
 from histovote.model.ood.image_stats import ImageStats, image_stats
-from histovote.model.ood.rejection import probe_scores, read_probes, reject, stain_penalty
-from histovote.model.ood.scale import wrong_scale
+from histovote.model.ood.novelty import Features
+from histovote.model.ood.rejection import Checks
 from histovote.model.scores import Scores, find_abstentions
 from histovote.model.trust import Cascade, Rejection
 from histovote.runtime.cpu import Outputs
@@ -33,12 +33,10 @@ class Scorer:
     def __init__(self, folder: Path, card: Card) -> None:
         self._card = card
         self._cascade = card.trust and card.trust.cascade
-        self._scale = card.trust and card.trust.scale
-        self._rejection = (card.trust and card.trust.rejection) or Rejection()
-        self._blank_only = self._rejection == Rejection()
-        self._probes = read_probes(folder / self._rejection.probes.file) if self._rejection.probes else {}
-        self._scale_probes = read_probes(folder / self._scale.file) if self._scale else {}
-        self._outputs = ("probabilities", "features") if self._probes else ("probabilities",)
+        rejection = (card.trust and card.trust.rejection) or Rejection()
+        self._blank_only = rejection == Rejection()
+        self._checks = Checks(folder, rejection, card.trust and card.trust.scale)
+        self._outputs = ("probabilities", "features") if self._checks.members else ("probabilities",)
 
     def score(self, engine: Engine, tiles: Pixels, cascade: bool = False) -> Scores:
         if cascade and self._cascade:
@@ -55,30 +53,22 @@ class Scorer:
         members = np.zeros((len(stats.blank), len(self._card.members), len(self._card.classes)), np.float32)
         for number, output in enumerate(outputs):
             members[:, number] = output["probabilities"]
-        features = {number: output["features"] for number, output in enumerate(outputs) if number in self._probes}
-        # The cascade stops only at tiles that have passed the first member's own probes.
-        probed = self._probes and len(outputs) == len(self._card.members)
+        checks, features = self._checks, self._features(outputs)
         return Scores(
             members,
-            reject(stats, probe_scores(self._probes, features) if probed else None, self._rejection),
+            checks.rejections(stats, features),
             stats.blank,
             np.zeros_like(stats.blank),
             find_abstentions(self._card, members),
-            self._wrong_scale(stats, features),
+            checks.wrong_scale(stats, features),
+            checks.novelty(features),
         )
 
     def check_probes(self, engine: Engine) -> None:
         """Raise ModelError unless the probes fit the members' features."""
-        side = self._card.tile_size
-        for probes, loaded in ((self._rejection.probes, self._probes), (self._scale, self._scale_probes)):
-            if not probes:
-                continue
-            outputs = engine.run(np.zeros((1, side, side, 3), np.uint8))
-            kinds = max((weights.shape[-1:] for weights in loaded.values()), default=())
-            wanted = {n: (out["features"].shape[1] + 1, *kinds) for n, out in enumerate(outputs) if "features" in out}
-            found = {member: weights.shape for member, weights in loaded.items()}
-            if not found or found != wanted or (probes.first_limit is not None and 0 not in found):
-                raise ModelError("self_test_failed", f"The probes in {probes.file} don't fit the members' features.")
+        if self._card.trust and self._card.trust.files:
+            outputs = enumerate(engine.run(np.zeros((1, self._card.tile_size, self._card.tile_size, 3), np.uint8)))
+            self._checks.check_widths({n: out["features"].shape[1] for n, out in outputs if "features" in out})
 
     def normalised(self, tiles: Pixels) -> Pixels:
         side = self._card.tile_size
@@ -101,7 +91,7 @@ class Scorer:
         normalised = self.normalised(tiles)
         first, stats = self._run(engine, normalised, tiles, [0], self._outputs)
         sure = top_probability(first[0]["probabilities"], cascade.temperature) >= cascade.sure
-        stopped = sure & self._first_accepts(first[0], stats)
+        stopped = sure & self._checks.first_accepts(stats, self._features(first))
         scores = self.from_outputs(first, stats)
         if len(rest := np.flatnonzero(~stopped)):
             others = engine.run(normalised[rest], range(1, len(self._card.members)), self._outputs)
@@ -112,17 +102,8 @@ class Scorer:
         scores.cascaded[:] = True
         return scores
 
-    def _first_accepts(self, first: Outputs, stats: ImageStats) -> Flags:
-        accepted: Flags = reject(stats, None, self._rejection) == 0
-        if self._rejection.probes and (limit := self._rejection.probes.first_limit) is not None:
-            score = probe_scores(self._probes, {0: first["features"]}) + stain_penalty(stats, self._rejection)
-            accepted &= stats.blank | (score <= limit)
-        return accepted
-
-    def _wrong_scale(self, stats: ImageStats, features: Mapping[int, Floats]) -> Flags | None:
-        if not self._scale:
-            return None
-        return wrong_scale(stats, self._scale_probes, features, self._scale) if features else np.zeros_like(stats.blank)
+    def _features(self, outputs: Sequence[Outputs]) -> Features:
+        return {number: output["features"] for number, output in enumerate(outputs) if number in self._checks.members}
 
 
 def top_probability(probabilities: Floats, temperature: float) -> Floats:

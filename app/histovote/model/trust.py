@@ -40,6 +40,15 @@ class Probes(Record):
     """The limit for the first member's own score, for the cascade. None if that member has no features."""
 
 
+class Novelty(Record):
+    """The test for tissue that the model never saw. It rejects nothing, but such tissue is never `confident`."""
+
+    files: list[InnerPath] = Field(min_length=1)
+    """A `Reference` in each: the calibration tiles', then any that corrections added. The nearest counts."""
+    limit: float
+    """The novelty above which one tile alone is unlike them. For most tiles of a slide it is 1."""
+
+
 class Rejection(Record):
     """Limits on a tile's image statistics and features. A limit is None where the calibration tiles broke it."""
 
@@ -54,6 +63,8 @@ class Rejection(Record):
     """Whether pale, pink or purple tiles are spared the test of their stain, which fading upsets."""
     probes: Probes | None = None
     """None where no member has features, or there were too few tiles."""
+    novelty: Novelty | None = None
+    """Fitted with the probes, on the same members."""
 
 
 class Trust(Record):
@@ -77,5 +88,10 @@ class Trust(Record):
         return self
 
     @property
+    def novelty(self) -> Novelty | None:
+        return self.rejection and self.rejection.novelty
+
+    @property
     def files(self) -> list[str]:
-        return [probes.file for probes in (self.rejection and self.rejection.probes, self.scale) if probes]
+        probes = [each.file for each in (self.rejection and self.rejection.probes, self.scale) if each]
+        return probes + (self.novelty.files if self.novelty else [])

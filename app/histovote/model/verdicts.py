@@ -1,6 +1,7 @@
 """From scores to calibrated probabilities, conformal sets and verdicts, a whole batch at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,15 @@ from histovote.names import FusionRule
 
 _VERDICTS = np.array(["uncertain", "confident", "rejected"])
 _REASONS = np.array(REASON_CODES)
+_NOT_HE = [REASON_CODES.index("stain"), REASON_CODES.index("colourless")]
+
+MIN_SLIDE_TILES = 16
+"""With fewer tiles of tissue, most must be unlike the model's by the limit for a single tile."""
+
+MAX_OTHER_STAIN = 0.15
+"""The share of an H&E slide's tissue that may be rejected for its colours. Calibration allows 2%, and ink adds some."""
+
+_MIN_OTHER_STAIN_TILES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +38,20 @@ class Judgement:
     """`[N,C]` conformal sets. None where the model has none, and then no verdict is `confident`."""
     verdicts: NDArray[np.str_]
     reasons: NDArray[np.str_]
-    """A key of `REASONS`: empty unless the tile is rejected."""
+    """A key of `SENTENCES`: why the tile is rejected, or `uncertain` whatever its probabilities. Otherwise empty."""
+
+    def doubting(self, tiles: Flags, reason: str) -> Self:
+        """With these tiles, which are not rejected, `uncertain` for this reason."""
+        if not tiles.any():
+            return self
+        verdicts, reasons = np.where(tiles, "uncertain", self.verdicts), np.where(tiles, reason, self.reasons)
+        return replace(self, verdicts=verdicts, reasons=reasons)
+
+
+class SlideJudgement(NamedTuple):
+    tiles: Judgement
+    reason: str | None
+    """Why the slide as a whole is unlike the model's tissue, if it is. Then no tile is `confident`."""
 
 
 def calibrated(scores: Scores, rule: FusionRule, trust: Trust | None) -> Floats:
@@ -51,7 +74,34 @@ def judge(scores: Scores, rule: FusionRule, trust: Trust | None) -> Judgement:
     if plausible is not None:
         verdicts[plausible.sum(1) == 1] = 1
     verdicts[scores.rejections > 0] = 2
-    return Judgement(probabilities, labels, plausible, _VERDICTS[verdicts], _REASONS[scores.rejections])
+    judged = Judgement(probabilities, labels, plausible, _VERDICTS[verdicts], _REASONS[scores.rejections])
+    if scores.novelty is None or not (trust and trust.novelty):
+        return judged
+    return judged.doubting(scores.tissue & (scores.novelty > trust.novelty.limit), "unlike")
+
+
+def judge_slide(scores: Scores, rule: FusionRule, trust: Trust | None) -> SlideJudgement:
+    """Judge all of a slide's tiles together: what a single tile can't show is plain in many."""
+    tiles, reason = judge(scores, rule, trust), None
+    other_stain, marked = np.isin(scores.rejections, _NOT_HE).sum(), (~scores.blank).sum()
+    if other_stain >= min(marked, _MIN_OTHER_STAIN_TILES) and other_stain > MAX_OTHER_STAIN * marked:
+        reason = (
+            f"The slide is unlike H&E: {other_stain / marked:.0%} of its tiles have other colours, so none is "
+            "confident. It may have another stain, such as immunohistochemistry."
+        )
+    elif unlike_as_a_whole(scores, trust):
+        reason = (
+            "The slide is unlike the tiles that the model was calibrated on, so none of its tiles is confident. It may "
+            "be of another organ, lab or scale. If it is the right tissue, calibrate the model on tiles like these."
+        )
+    return SlideJudgement(tiles.doubting(tiles.reasons == "", "slide") if reason else tiles, reason)
+
+
+def unlike_as_a_whole(scores: Scores, trust: Trust | None) -> bool:
+    """Whether most of this tissue is more novel than 19 in 20 of the calibration tiles."""
+    if scores.novelty is None or not (trust and trust.novelty) or not len(novelty := scores.novelty[scores.tissue]):
+        return False
+    return bool(np.median(novelty) > (1 if len(novelty) >= MIN_SLIDE_TILES else trust.novelty.limit))
 
 
 def plausible_sets(

@@ -9,8 +9,7 @@ from histovote.calibration.ood.probe_tiles import plan_probe_tiles
 from histovote.calibration.ood.probes import fit_scale_probes
 from histovote.imaging.resample import resize
 from histovote.model.ood.image_stats import image_stats
-from histovote.model.ood.rejection import probe_scores, read_probes, reject
-from histovote.model.ood.scale import wrong_scale
+from histovote.model.ood.rejection import Checks, probe_scores, read_probes, reject
 from tests.synthetic import make_tile, make_tiles
 
 
@@ -33,18 +32,17 @@ def members(features):
 def fitted(features, folder, **options):
     tiles, labels = make_tiles(60, ["tumor"])
     options = {"has_mpp": True, "passes": 900} | options
-    return fit_ood(members(features), tiles, labels, image_stats(tiles), folder, **options)
+    return fit_ood(members(features), tiles, labels, image_stats(tiles), features(tiles), folder, **options)
 
 
 @pytest.fixture(scope="module")
 def flagged(tmp_path_factory):
     folder = tmp_path_factory.mktemp("probes")
-    _, scale = fitted(spectrum, folder)
-    weights = read_probes(folder / scale.file)
+    checks = Checks(folder, *fitted(spectrum, folder))
 
     def share(tiles, members=(0, 1)):
         features = {member: spectrum(tiles)[member] for member in members}
-        return wrong_scale(image_stats(tiles), weights, features, scale).mean()
+        return checks.wrong_scale(image_stats(tiles), features).mean()
 
     return share
 
@@ -89,7 +87,9 @@ def test_wide_features_from_few_tiles_pass_the_labs_other_tiles(tmp_path, count)
         }
 
     tiles, labels = make_tiles(count // 2, ["tumor", "stroma"])
-    rejection, _ = fit_ood(members(wide), tiles, labels, image_stats(tiles), tmp_path, has_mpp=False, passes=300)
+    rejection, _ = fit_ood(
+        members(wide), tiles, labels, image_stats(tiles), wide(tiles), tmp_path, has_mpp=False, passes=300
+    )
     new = make_tiles(30, ["tumor", "stroma"], seed=1)[0]
     scores = probe_scores(read_probes(tmp_path / rejection.probes.file), wide(new))
     assert not reject(image_stats(new), scores, rejection).any()

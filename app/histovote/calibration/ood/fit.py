@@ -1,17 +1,20 @@
 """Fitting what a model rejects, from image statistics and the members' features, and its check of the scale."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 
-from histovote.arrays import Flags, Floats, Indices, Pixels
+from histovote.arrays import Flags, Floats, Indices, Pixels, evenly
+from histovote.calibration.ood.novelty import MOST_ROWS, fit_novelty, several_groups
 from histovote.calibration.ood.probe_tiles import plan_probe_tiles
 from histovote.calibration.ood.probes import fit_outlier_probes, fit_scale_probes
 from histovote.data.tile_store import AnyArray
 from histovote.model.fusion import fuse
 from histovote.model.ood.image_stats import BLANK_MARKS, ImageStats
+from histovote.model.ood.novelty import Features
 from histovote.model.trust import Probes, Rejection
+from histovote.runtime.tables import join
 
 MIN_TILES = 10
 """The fewest tiles with tissue that probes are fitted on."""
@@ -24,9 +27,11 @@ def fit_ood(
     tiles: AnyArray,
     labels: Indices,
     stats: ImageStats,
+    known: Features,
     folder: Path,
     *,
     has_mpp: bool,
+    groups: Indices | None = None,
     seed: int = 0,
     passes: int = PASSES,
 ) -> tuple[Rejection, Probes | None]:
@@ -34,24 +39,36 @@ def fit_ood(
 
     `run` gives each member's `features` for batches of tiles, at most `passes` tiles in all. It does any stain
     normalisation itself. If it gives `probabilities` too, the members must not have learnt from these tiles.
+    `known` holds the features of the tiles at `reference_rows`, and `groups` numbers all tiles by slide or patient.
     """
     rejection, tissue = _fit_limits(stats, labels), np.flatnonzero(~stats.blank)
-    if len(tissue) < MIN_TILES or not any("features" in output for output in run(tiles[:1])):
+    if len(tissue) < MIN_TILES or not known:
         return rejection, None
     plan = plan_probe_tiles(tiles, labels, tissue, passes, seed)
     batches = [run(batch) for batch in plan.batches()]
-
-    def joined(name: str) -> dict[int, Floats]:
-        members = [member for member, output in enumerate(batches[0]) if name in output]
-        return {member: np.concatenate([batch[member][name] for batch in batches]) for member in members}
-
-    found, mistaken = joined("features"), None
-    if probabilities := joined("probabilities"):
+    found, mistaken = joined(batches), None
+    if probabilities := joined(batches, "probabilities"):
         logits = fuse(np.stack([*probabilities.values()], axis=1), "product").logits
         # A class that these tiles lack may be the one that is mistaken at another scale.
         mistaken = logits.argmax(1) != plan.labels if len(np.unique(labels)) == logits.shape[1] else None
-    rejection = rejection.model_copy(update={"probes": fit_outlier_probes(found, plan, folder)})
+
+    # With restained copies among the known rows, another batch of stain is not taken for other tissue.
+    rows, copies = reference_rows(stats), plan.restained()
+    both = join([known, joined(map(run, copies.batches()))])
+    novelty = fit_novelty(both, several_groups(groups, len(tiles))[np.append(rows, copies.sources)], folder)
+    rejection = rejection.model_copy(update={"probes": fit_outlier_probes(found, plan, folder), "novelty": novelty})
     return rejection, fit_scale_probes(found, plan, mistaken, folder) if has_mpp else None
+
+
+def reference_rows(stats: ImageStats) -> Indices:
+    """The tiles that novelty is measured against: an even sample of those with tissue."""
+    tissue = np.flatnonzero(~stats.blank)
+    return tissue[evenly(len(tissue), MOST_ROWS)]
+
+
+def joined(batches: Iterable[list[dict[str, Floats]]], name: str = "features") -> Features:
+    """One output of all batches, for each member that has it."""
+    return join([{member: output[name] for member, output in enumerate(batch) if name in output} for batch in batches])
 
 
 def _fit_limits(stats: ImageStats, labels: Indices) -> Rejection:

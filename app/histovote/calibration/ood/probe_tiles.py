@@ -1,7 +1,7 @@
 """The tiles that probes are fitted on: real ones, altered copies of them, and synthetic outliers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,8 +16,9 @@ SCALES = ((0.85, 1.2), (0.4, 0.6), (1.75, 2.4), (3.0, 4.5))
 """Ranges of mpp, as multiples of the model's. For a 20x model they are 20x, 40x, 10x and 5x."""
 
 # What is made of each real tile: a rescaled copy, by its place in SCALES, or one of these.
-_UNALTERED, _FADED, _OUTLIER = -1, -2, -3
+_UNALTERED, _FADED, _OUTLIER, _RESTAINED = -1, -2, -3, -4
 _ROUND = (_UNALTERED, _FADED, 0, 0, 1, 2, 3, _OUTLIER, _OUTLIER)
+_COPIES = len(_ROUND) + 1  # With the restained one, which no probe learns from.
 _MIN_ROUNDS = 60
 _USES = 3
 _MOSAIC_TILES = 5
@@ -58,6 +59,11 @@ class ProbeTiles:
         is_outlier = self.kinds == _OUTLIER
         return np.where(is_outlier, is_outlier.cumsum() % len(OUTLIERS) + 1, 0)
 
+    def restained(self) -> "ProbeTiles":
+        """A further copy of each round's real tile, in another lab's colours and otherwise unchanged."""
+        sources, labels = self.sources[:: len(_ROUND)], self.labels[:: len(_ROUND)]
+        return replace(self, sources=sources, labels=labels, kinds=np.full(len(sources), _RESTAINED))
+
     def batches(self) -> Iterator[Pixels]:
         rows = range(len(self.sources))
         return (np.stack(parallel_map(self._make, rows[start : start + _BATCH])) for start in rows[::_BATCH])
@@ -67,8 +73,8 @@ class ProbeTiles:
         kind, rng = int(self.kinds[row]), np.random.default_rng([self.seed, row])
         if kind == _UNALTERED:
             return tile
-        if kind == _FADED:
-            return rescanned(faded(tile, rng), rng)
+        if kind in (_FADED, _RESTAINED):
+            return rescanned((faded if kind == _FADED else restained)(tile, rng), rng)
         if kind == _OUTLIER:
             return rescanned(OUTLIERS[int(self.outliers[row]) - 1](tile, rng), rng)
         others = self.tiles[rng.choice(self.sources[self.labels == self.labels[row]], _MOSAIC_TILES)]
@@ -78,12 +84,12 @@ class ProbeTiles:
 
 def count_probe_tiles(usable: int, passes: int) -> int:
     """How many tiles are made from this many real ones. Each is used several times, where `passes` allows."""
-    return len(_ROUND) * min(passes // len(_ROUND), max(_USES * usable, _MIN_ROUNDS))
+    return _COPIES * min(passes // _COPIES, max(_USES * usable, _MIN_ROUNDS))
 
 
 def plan_probe_tiles(tiles: AnyArray, labels: Indices, usable: Indices, passes: int, seed: int) -> ProbeTiles:
     """At most `passes` tiles, made from those that are `usable`. Rare classes count as much as common ones."""
-    rounds = count_probe_tiles(len(usable), passes) // len(_ROUND)
+    rounds = count_probe_tiles(len(usable), passes) // _COPIES
     weights = 1 / np.bincount(labels[usable])[labels[usable]]
     rng = np.random.default_rng(seed)
     chosen = rng.choice(usable, min(len(usable), rounds), replace=False, p=weights / weights.sum())

@@ -9,10 +9,8 @@ import numpy as np
 
 from histovote.arrays import Flags, Floats, Indices
 from histovote.calibration.ood.probe_tiles import ProbeTiles
+from histovote.model.ood.novelty import Features
 from histovote.model.trust import Probes
-
-Features = dict[int, Floats]
-"""`[N,F]` for each member that has features, by its place in the card."""
 
 OUTLIER_FILE, SCALE_FILE = "trust.npz", "scale.npz"
 

@@ -10,16 +10,69 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from histovote.arrays import Floats
+from histovote.arrays import Flags, Floats
+from histovote.errors import ModelError
 from histovote.model.archives import open_archive
 from histovote.model.ood.image_stats import ImageStats
+from histovote.model.ood.novelty import Features, Reference
 from histovote.model.ood.reasons import REASON_CODES
-from histovote.model.trust import Rejection
+from histovote.model.trust import Probes, Rejection
 
 CLEAR_STAIN = 0.3
 """Below this, a weak stain adds to the probes' score: the most, `MAX_STAIN_PENALTY`, at the stain's own limit."""
 
 MAX_STAIN_PENALTY = 0.25
+
+
+class Checks:
+    """A model's tests of tiles. `features` are those of all `members`, or the first's where the cascade stopped."""
+
+    def __init__(self, folder: Path, rejection: Rejection, scale: Probes | None) -> None:
+        self._rejection, self._scale = rejection, scale
+        self._probes = read_probes(folder / rejection.probes.file) if rejection.probes else {}
+        self._scale_probes = read_probes(folder / scale.file) if scale else {}
+        files = rejection.novelty.files if rejection.novelty else []
+        self._references = [Reference.read(folder / file) for file in files]
+        self.members = list(self._probes)
+
+    def rejections(self, stats: ImageStats, features: Features) -> NDArray[np.uint8]:
+        """The cascade stops only at tiles that have passed the first member's own probes."""
+        probed = features and len(features) == len(self.members)
+        return reject(stats, probe_scores(self._probes, features) if probed else None, self._rejection)
+
+    def wrong_scale(self, stats: ImageStats, features: Features) -> Flags | None:
+        """Which tiles look more or less magnified than the model's own. Glass looks the same at any scale."""
+        if not (scale := self._scale) or not features:
+            return scale and np.zeros_like(stats.blank)
+        alone = len(features) < len(self._scale_probes)
+        limit = scale.first_limit if alone and scale.first_limit is not None else scale.limit
+        wrong: Flags = ~stats.blank & (probe_scores(self._scale_probes, features) > limit)
+        return wrong
+
+    def novelty(self, features: Features) -> Floats | None:
+        return np.min([each.novelty(features) for each in self._references], axis=0) if self._references else None
+
+    def first_accepts(self, stats: ImageStats, features: Features) -> Flags:
+        """Which tiles are ordinary enough for the first member to answer alone."""
+        accepted: Flags = reject(stats, None, self._rejection) == 0
+        if self._rejection.probes and (limit := self._rejection.probes.first_limit) is not None:
+            usual = probe_scores(self._probes, features) + stain_penalty(stats, self._rejection) <= limit
+            if self._rejection.novelty:
+                usual &= np.asarray(self.novelty(features)) <= self._rejection.novelty.limit
+            accepted &= stats.blank | usual
+        return accepted
+
+    def check_widths(self, widths: Mapping[int, int]) -> None:
+        """Raise ModelError unless all that was fitted takes features of these widths, by member."""
+        for probes, loaded in ((self._rejection.probes, self._probes), (self._scale, self._scale_probes)):
+            kinds = max((weights.shape[-1:] for weights in loaded.values()), default=())
+            wanted = {member: (width + 1, *kinds) for member, width in widths.items()}
+            found = {member: weights.shape for member, weights in loaded.items()}
+            if probes and (not found or found != wanted or (probes.first_limit is not None and 0 not in found)):
+                raise ModelError("self_test_failed", f"The probes in {probes.file} don't fit the members' features.")
+        for reference in self._references:
+            if not self._probes or {member: len(each.mean) for member, each in reference.members.items()} != widths:
+                raise ModelError("self_test_failed", "The reference for novelty doesn't fit the members' features.")
 
 
 def read_probes(path: Path) -> dict[int, Floats]:
@@ -28,7 +81,7 @@ def read_probes(path: Path) -> dict[int, Floats]:
         return {int(name): values for name, values in archive.items()}
 
 
-def probe_scores(weights: Mapping[int, Floats], features: Mapping[int, Floats]) -> Floats:
+def probe_scores(weights: Mapping[int, Floats], features: Features) -> Floats:
     """`[N]`: the members' mean score for each tile, on the probe where it is highest."""
     # Row by row: one large product would wake BLAS's threads, which then spin on the members' cores.
     total = sum(features[member][:, None] @ weights[member][:-1] + weights[member][-1] for member in features)
