@@ -148,18 +148,18 @@ def test_a_handful_of_tiles_gives_what_it_can_and_says_what_is_missing(model, tm
 
 
 @pytest.mark.parametrize(
-    ("green", "brown", "said"),
+    ("blue", "brown", "said"),
     [
         (10, 0, "looks only for brown"),
         (0, 10, "does not look for brown"),
         (10, 10, "no tile is rejected for its stain"),
     ],
 )
-def test_a_model_calibrated_on_other_stains_accepts_them_and_says_which_it_rejects(model, tmp_path, green, brown, said):
+def test_a_model_calibrated_on_other_stains_accepts_them_and_says_which_it_rejects(model, tmp_path, blue, brown, said):
     def stained(seed):
         tiles, labels = make_tiles(15, CLASSES[:3], seed=seed)
-        tiles[:green] = tiles[:green][..., [0, 2, 1]]
-        tiles[len(tiles) - brown :, :6] = (140, 90, 40)
+        tiles[: 3 * blue : 3] = tiles[: 3 * blue : 3][..., [1, 0, 2]]
+        tiles[2 : 3 * brown : 3, :6] = (190, 160, 120)
         return tiles, labels
 
     fitted = refitted(model, tmp_path, *stained(0))

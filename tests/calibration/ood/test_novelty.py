@@ -57,12 +57,13 @@ def slide(model):
 
 def test_a_slide_like_the_calibration_tiles_is_judged_as_its_tiles_are(model, slide):
     judged, reason = model.judge_slide(slide)
-    assert reason is None and (judged.verdicts == "confident").mean() > 0.9
+    assert reason is None and (judged.verdicts == model.judge(slide).verdicts).all()
+    assert (judged.reasons == "unlike").sum() <= 1
 
 
 def test_a_slide_is_unlike_as_a_whole_though_no_tile_is_alone(model, slide):
     scores = replace(slide, novelty=np.full(30, (1 + model.card.trust.novelty.limit) / 2, np.float32))
-    assert set(model.judge(scores).verdicts) == {"confident"}
+    assert set(model.judge(scores).reasons) == {""}
     assert model.judge_slide(scores[:5]).reason is None
     judged, reason = model.judge_slide(scores)
     assert "unlike the tiles that the model was calibrated on" in reason
