@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-SWITCHES = {"tiff_baseline.py": "def read_header(data, max_pixels): return None", "png.py": "SMALL_PIXELS = 0"}
+SWITCHES = {"tiff_baseline.py": "def read_header(data, max_pixels): return None", "common.py": "SMALL_PIXELS = 0"}
 
 
 def main() -> None:

@@ -79,3 +79,21 @@ def test_tiles_lie_inside_the_slide_and_count_no_area_twice(size, field):
     assert covered.max() <= 1
     if size[0] >= field[0] and size[1] >= field[1]:
         assert covered[: size[0] - field[0] // 2, : size[1] - field[1] // 2].all()
+
+
+@pytest.mark.parametrize("colour", GLASSES)
+@pytest.mark.parametrize(("width", "through"), [(8, 0.25), (20, 0.55), (14, 0.9)])
+def test_bubbles_and_coverslip_edges_are_no_tissue(colour, width, through):
+    marks = Image.new("1", (1200, 1200))
+    draw = ImageDraw.Draw(marks)
+    draw.ellipse((600, 600, 1000, 950), outline=1, width=width)
+    draw.ellipse((200, 700, 300, 800), outline=1, width=width)
+    draw.line((0, 1100, 1200, 1080), 1, width)
+    draw.line((280, 0, 300, 500), 1, width)
+    light = glass(colour)
+    light[np.asarray(marks)] *= through
+    light[100:400, 100:400] *= (0.8, 0.5, 0.75)
+    light[200:215, 600:1000] *= (0.9, 0.7, 0.85)
+    mask = mask_of(light)
+    assert mask[26:99, 26:99].all() and mask[50:53, 151:249].all()
+    assert mask[110:].mean() < 0.003

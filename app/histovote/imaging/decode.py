@@ -12,7 +12,7 @@ from PIL import ExifTags, Image
 
 from histovote.errors import InputError
 from histovote.imaging.errors import decoding_error
-from histovote.imaging.formats import array, common, pillow, tiff_baseline
+from histovote.imaging.formats import common, in_memory, tiff_baseline
 from histovote.imaging.formats.signatures import SIGNATURE_BYTES, find_format
 from histovote.imaging.picture import MAX_PIXELS, Header, Picture, check_bytes, max_bytes
 
@@ -48,9 +48,9 @@ def read_header(source: Source, max_pixels: int = MAX_PIXELS) -> Header:
         return source
     if isinstance(source, Picture):
         pixels = source.pixels
-        return Header(pixels.shape[0], pixels.shape[1], lambda: pixels, source.mpp)
+        return Header(pixels.shape[0], pixels.shape[1], lambda: pixels, (source.mpp,) * 2 if source.mpp else None)
     if isinstance(source, np.ndarray):
-        return array.read_header(source, max_pixels)
+        return in_memory.array_header(source, max_pixels)
     if isinstance(source, str | os.PathLike):
         content = _open_path(Path(source))
         return _read_bytes(content, max_pixels) if isinstance(content, bytes) else _read_own_file(content, max_pixels)
@@ -120,7 +120,7 @@ def _read_pillow(image: Image.Image, max_pixels: int) -> Header:
         file.seek(0)
         return _read_file(file, max_pixels)
     try:
-        return pillow.read_header(image, max_pixels)
+        return in_memory.pillow_header(image, max_pixels)
     except InputError:
         raise
     except Exception as error:

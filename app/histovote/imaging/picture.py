@@ -1,14 +1,15 @@
-"""An image before and after decoding, and the limits on its size."""
+"""An image before and after decoding, its orientation, and the limits on its size."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import BinaryIO
 
+import numpy as np
+
 from histovote.arrays import Pixels
 from histovote.errors import InputError
 from histovote.imaging.errors import decoding_error
-from histovote.imaging.orientation import is_transposed, upright
-from histovote.imaging.resolution import Scale, to_mpp
+from histovote.imaging.resolution import Scale, square_mpp
 
 MAX_PIXELS = 50_000_000
 MIN_SIDE = 16
@@ -47,7 +48,7 @@ class Header:
 
     @property
     def mpp(self) -> float | None:
-        return to_mpp(self.scale)
+        return square_mpp(self.scale)
 
     def decode(self, mpp: float | None = None) -> Picture:
         """Decode to upright 8-bit RGB, or raise an InputError that names the cause. `mpp` replaces the file's own."""
@@ -58,6 +59,22 @@ class Header:
             raise
         except Exception as error:  # Decoders raise every type there is.
             raise decoding_error(self.format, error, self.file) from error
+
+
+def is_transposed(orientation: int) -> bool:
+    """Whether a TIFF or Exif orientation swaps height and width."""
+    return orientation in (5, 6, 7, 8)
+
+
+def upright(pixels: Pixels, orientation: int) -> Pixels:
+    """Turn pixels as viewers do, so that windows and evidence maps lie where the user sees them."""
+    if is_transposed(orientation):
+        pixels = pixels.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return np.ascontiguousarray(pixels)
 
 
 def check_size(height: int, width: int, max_pixels: int) -> None:

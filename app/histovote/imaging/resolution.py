@@ -1,7 +1,7 @@
 """Telling a file's true scale from a screen or print resolution."""
 
 import math
-from dataclasses import dataclass
+from copy import copy
 
 from histovote.errors import InputError
 from histovote.imaging.resample import MAX_MPP, MIN_MPP
@@ -20,22 +20,18 @@ _USUAL_DPI = frozenset(_SCREEN_DPI + _PRINT_DPI)
 _SQUARE = 0.05
 
 
-@dataclass(frozen=True)
-class BadScale:
-    """Why a file's scale can't be used. It is an error only if the user gives no mpp."""
-
-    code: str
-    message: str
+Scale = tuple[float, float] | InputError | None
+"""What a file says of its micrometres per pixel, across and down, or why that can't be read. The error is raised only
+if the user gives no mpp."""
 
 
-Scale = float | BadScale | None
-"""What a file says of its micrometres per pixel."""
-
-
-def to_mpp(scale: Scale) -> float | None:
-    if isinstance(scale, BadScale):
-        raise InputError(scale.code, scale.message)
-    return scale
+def square_mpp(scale: Scale) -> float | None:
+    if isinstance(scale, InputError):
+        raise copy(scale)
+    if scale and scale[0] != scale[1]:
+        cause = f"The image's pixels are not square: {scale[0]:.3g} x {scale[1]:.3g} micrometres."
+        raise InputError("non_square_pixels", cause, "mpp", "Resample it to one scale. If the file is wrong, give {}.")
+    return scale[0] if scale else None
 
 
 def stated_mpp(across: float, down: float) -> Scale:
@@ -45,13 +41,7 @@ def stated_mpp(across: float, down: float) -> Scale:
     dpi = INCH / across
     if round(dpi) in _USUAL_DPI and abs(dpi - round(dpi)) < 0.1:
         return None
-    if abs(across / down - 1) > _SQUARE:
-        return BadScale(
-            "non_square_pixels",
-            f"The image's pixels are not square: {across:.3g} x {down:.3g} micrometres. Resample it to one scale, "
-            "or if the file is wrong, give the right mpp.",
-        )
-    return (across + down) / 2
+    return (across, down) if abs(across / down - 1) > _SQUARE else ((across + down) / 2,) * 2
 
 
 def density_mpp(across: float, down: float, unit: float = INCH) -> Scale:

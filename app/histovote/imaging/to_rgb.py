@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from histovote.arrays import Pixels
+from histovote.arrays import Flags, Pixels
 from histovote.errors import InputError
 from histovote.imaging import errors
 from histovote.imaging.profiles import find_transform
@@ -40,8 +40,8 @@ def to_rgb(
 
     colour = samples[..., :colours]
     opacity = samples[..., colours] if samples.shape[2] > colours and alpha != "none" else None
-    colour_white = _full_scale(colour, bits)
-    opaque = 0.0 if opacity is None else _full_scale(opacity, bits)
+    colour_white = full_scale(colour, bits)
+    opaque = 0.0 if opacity is None else full_scale(opacity, bits)
     pixels = np.empty((*samples.shape[:2], 3), np.uint8)
     step = max(1, _BAND // samples.shape[1])
     for top in range(0, len(samples), step):
@@ -58,7 +58,31 @@ def to_rgb(
     return pixels
 
 
-def _full_scale(samples: Samples, bits: int | None) -> float:
+def is_ycbcr(pixels: Pixels) -> bool:
+    """Whether `[H,W,3]` are YCbCr. Converters leave such pixels under the label RGB, so only their values tell.
+
+    The last two channels then stay near 128 while the first varies. In H&E, green varies most, and glass is bright.
+    """
+    sample = pixels[:: len(pixels) // 256 + 1, :: pixels.shape[1] // 256 + 1].reshape(-1, 3)
+    luma, blue, red = sample[~is_fill(sample)].T.astype(np.float32)
+    if not len(luma) or np.mean((abs(blue - 135) < 40) & (abs(red - 150) < 50)) < 0.95:
+        return False
+    glass = (luma > 190) & (abs(blue - 128) < 10) & (abs(red - 128) < 10)
+    return bool(glass.mean() > 0.5 or luma.std() > 2 * max(blue.std(), 5))
+
+
+def from_ycbcr(pixels: Pixels) -> Pixels:
+    rgb = np.asarray(Image.frombytes("YCbCr", pixels.shape[1::-1], pixels.tobytes()).convert("RGB"))
+    return np.where(is_fill(pixels)[..., None], pixels, rgb)
+
+
+def is_fill(pixels: Pixels) -> Flags:
+    """Which pixels are the pure white or black that stands for what a scanner skipped."""
+    red, green, blue = np.moveaxis(pixels, -1, 0)
+    return np.asarray(((red & green & blue) == 255) | ((red | green | blue) == 0))
+
+
+def full_scale(samples: Samples, bits: int | None) -> float:
     """The value that means white: the top of the narrowest usual range that holds every sample.
 
     Cameras put 10 to 14 bits in 16 and rarely say so. Brightfield images always have bright pixels, so the top shows.
@@ -91,7 +115,7 @@ def _to_bytes(samples: Samples, white: float) -> NDArray[np.uint8]:
         return np.rint(np.clip(samples * np.float32(255 / white), 0, 255)).astype(np.uint8)
     # Dropping the low bits undoes both ways of widening a byte: by 256 and by 257.
     shift = int(white).bit_length() - 8
-    return (samples >> shift if shift else samples).astype(np.uint8, copy=False)
+    return (np.minimum(samples >> shift, 255) if shift else samples).astype(np.uint8, copy=False)
 
 
 def _lay_on_white(pixels: Pixels, opacity: NDArray[np.uint8], alpha: Alpha) -> None:

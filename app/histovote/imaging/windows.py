@@ -27,6 +27,9 @@ MAX_ENLARGEMENT = 4.25
 
 MAX_RESAMPLED_PIXELS = 128_000_000
 
+WRONG_MPP = "mpp", "If that scale is wrong, give the right one with {}."
+"""An error's option and advice."""
+
 _ZERO = np.broadcast_to(np.intp(0), 1)
 
 
@@ -141,13 +144,15 @@ def _check_scale(
         raise InputError(
             "too_coarse",
             f"The image is too coarse: {image()}, and the model needs {model_mpp:.3g} mpp, or at worst "
-            f"{model_mpp * MAX_ENLARGEMENT:.3g}. If that scale is wrong, give the right mpp.",
+            f"{model_mpp * MAX_ENLARGEMENT:.3g}.",
+            *WRONG_MPP,
         )
     if min(height, width) < side * MIN_COVER:
         raise InputError(
             "too_small",
             f"The image is too small: {image()}. The model looks at {side:,} x {side:,} such pixels, and needs "
-            f"{math.ceil(side * MIN_COVER):,} or more a side. If that scale is wrong, give the right mpp.",
+            f"{math.ceil(side * MIN_COVER):,} or more a side.",
+            *WRONG_MPP,
         )
     if height * width * (tile_size / side) ** 2 > MAX_RESAMPLED_PIXELS:
         raise InputError(

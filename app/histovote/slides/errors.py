@@ -11,8 +11,13 @@ def corrupt(cause: object) -> InputError:
 
 
 def unclear_layout(cause: str) -> InputError:
-    advice = "Export each scanned area as an 8-bit RGB OME-TIFF of its own, as QuPath can."
+    advice = "Export each scanned area as an RGB OME-TIFF of its own, as QuPath can."
     return InputError("unclear_layout", f"{cause}. {advice}")
+
+
+def wrong_colours(cause: str) -> InputError:
+    advice = "Export it again as RGB, from the scanner's own file."
+    return InputError("wrong_colours", f"The slide's colours are not those of a brightfield scan: {cause}. {advice}")
 
 
 @contextmanager

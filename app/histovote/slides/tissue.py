@@ -1,7 +1,7 @@
 """Telling tissue from glass.
 
 A threshold on brightness loses fat, which is glass but for thin membranes. So this looks for any trace of stain,
-drops the specks, and then fills the spaces that the traces enclose.
+drops specks and the grey lines of bubbles and coverslip edges, and then fills the spaces that the traces enclose.
 """
 
 import math
@@ -15,7 +15,8 @@ from scipy import ndimage
 
 from histovote.arrays import Flags, Floats, Indices, Pixels
 from histovote.errors import UsageError
-from histovote.slides.errors import unclear_layout
+from histovote.imaging.to_rgb import is_fill
+from histovote.slides.errors import unclear_layout, wrong_colours
 from histovote.slides.ink import ink_mask
 from histovote.slides.morphology import Sample, dilate, erode
 from histovote.slides.readers.slide import Slide
@@ -42,6 +43,12 @@ MEMBRANE_UM = 56
 SPECK_UM2 = 500
 FAT_CELL_UM = 100
 HOLE_UM2 = 50_000
+
+LINE_UM2 = 3_000
+LINE_UM = 250
+"""A grey line is tissue only where it is part of a net this wide, as the membranes of very pale fat are."""
+GREY = 0.1
+"""A mark is grey if its channels differ by less than this share of the light that it takes. Stains differ by 0.3."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +92,7 @@ class Tissue:
 
 def check_min_tissue(min_tissue: float) -> float:
     if not 0 <= min_tissue <= 1:
-        raise UsageError("bad_share", f"--min-tissue is a share from 0 to 1, not {min_tissue:g}.")
+        raise UsageError("bad_share", f"{min_tissue:g} is no share.", "min_tissue", "{} is a share from 0 to 1.")
     return min_tissue
 
 
@@ -98,6 +105,10 @@ def find_tissue(slide: Slide) -> Tissue:
     mask = tissue_mask(overview, mpp, ink)
     if slide.mismatched_levels and not mask.any():
         raise unclear_layout("The slide's reduced levels show something that its full-size image lacks")
+    # Misread glass passes for ink. Only a dark surround, with tissue in it, can truly cover so much.
+    mostly_ink = ink.any() and ink.sum() > 0.6 * np.count_nonzero(~is_fill(overview))
+    if mostly_ink and (not mask.any() or overview[ink].mean(0).max() > 150):
+        raise wrong_colours("most of it is dark or strongly coloured, where glass would be pale")
     return Tissue(overview, mask, ink, slide.size)
 
 
@@ -120,16 +131,43 @@ def tissue_mask(overview: Pixels, mpp: float, ink: Flags) -> Flags:
     pinkness: NDArray[np.int16] = np.add(overview[..., 0], overview[..., 2], dtype=np.int16) // 2 - green
     # Scanners fill what they skip with white or black.
     scanned = (green > 0) & (green < 255)
-    stained = (darkness >= DARKER) | (scanned & (pinkness >= _tint(green, pinkness) + PINKER))
+    pink = scanned & (pinkness >= _tint(green, pinkness) + PINKER)
+    stained = (darkness >= DARKER) | pink
     ink = dilate(ink, _odd(2 * INK_FRINGE_UM / mpp))
     stained &= ~ink
     stained &= ~_small_parts(stained, SPECK_UM2 / mpp**2, diagonal=True)
+    mask = _filled(stained, mpp)
+    marks = stained & ~dilate(pink & (pinkness > darkness // 5), 3)
+    if (lines := _grey_lines(overview, marks, darkness, mask, mpp)).any():
+        stained &= ~dilate(lines, 3)
+        mask = _filled(stained, mpp)
+    return mask & ~ink
+
+
+def _filled(stained: Flags, mpp: float) -> Flags:
     # A margin of glass keeps tissue from growing out to the edge, and glass at the edge from being a hole.
     gap = _odd(FAT_CELL_UM / mpp)
     margin = max(gap, math.ceil(math.sqrt(HOLE_UM2) / mpp / 2))
     closed = _closing(np.pad(stained, margin), gap)
     filled: Flags = closed | _small_parts(~closed, HOLE_UM2 / mpp**2, diagonal=False)
-    return filled[margin:-margin, margin:-margin] & ~ink
+    return filled[margin:-margin, margin:-margin]
+
+
+def _grey_lines(overview: Pixels, marks: Flags, darkness: Pixels, mask: Flags, mpp: float) -> Flags:
+    """The connected `marks` that bend light but hold no stain: long, grey, and mostly outside any wide tissue."""
+    parts = ndimage.label(marks, np.ones((3, 3)))[0][marks]
+    side = _odd(LINE_UM / mpp)
+    wide = dilate(erode(mask, side), side + 2 * _odd(FAT_CELL_UM / mpp / 2))
+    sample = overview[::4, ::4][~mask[::4, ::4]]
+    glass = sample[(sample[:, 1] > 180) & (sample[:, 1] < 255)]
+    light = overview[marks] * (255 / np.median(glass, axis=0) if len(glass) else 1)
+    size, taken, inside, red, green, blue = (
+        np.bincount(parts, values, 1) for values in (None, darkness[marks], wide[marks], *light.T)
+    )
+    colour = np.maximum(abs((red + blue) / 2 - green), abs(red - blue) / 2)
+    lines = np.zeros_like(marks)
+    lines[marks] = ((size * mpp**2 >= LINE_UM2) & (colour < GREY * taken) & (inside < size / 2))[parts]
+    return lines
 
 
 def _closing(image: NDArray[Sample], side: int) -> NDArray[Sample]:

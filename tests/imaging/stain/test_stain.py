@@ -11,8 +11,8 @@ from sklearn.decomposition import DictionaryLearning
 from histovote.errors import InputError
 from histovote.imaging.decode import read_image
 from histovote.imaging.files import find_images
-from histovote.imaging.stain import StainTarget, fit_target, macenko, normalise, vahadane
-from histovote.imaging.stain.density import stained_sample
+from histovote.imaging.stain import StainTarget, fit_target, normalise
+from histovote.imaging.stain.density import SPARSITY, _in_order, lasso, macenko_stains, stained_sample, vahadane_stains
 from tests.imaging.writers import gap
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -140,22 +140,22 @@ def test_reinhard_agrees_with_scikit_image(strengths):
 
 @pytest.mark.parametrize("stains", [HERE, THERE])
 def test_macenko_finds_the_true_stains(stains):
-    np.testing.assert_allclose(macenko.find_stains(stained_sample(stained(stains), 4096)), stains, atol=0.015)
+    np.testing.assert_allclose(macenko_stains(stained_sample(stained(stains), 4096)), stains, atol=0.015)
 
 
 def test_vahadane_agrees_with_scikit_learn():
     density = stained_sample(stained(), 300)
     learner = DictionaryLearning(
-        2, alpha=vahadane.SPARSITY, fit_algorithm="cd", positive_code=True, positive_dict=True, random_state=0
+        2, alpha=SPARSITY, fit_algorithm="cd", positive_code=True, positive_dict=True, random_state=0
     )
     learner.set_params(transform_algorithm="lasso_cd").fit(density.T.astype(float))
-    np.testing.assert_allclose(vahadane.find_stains(density), macenko.in_order(learner.components_), atol=0.01)
+    np.testing.assert_allclose(vahadane_stains(density), _in_order(learner.components_), atol=0.01)
 
 
 def test_vahadanes_amounts_are_the_constrained_optimum():
     density = np.random.default_rng(0).uniform(0, 2, (3, 200)).astype(np.float32)
     expected = np.array([nnls(HERE.T, pixel)[0] for pixel in density.T]).T
-    np.testing.assert_allclose(vahadane.unmix(density, HERE, sparsity=0), expected, atol=1e-4)
+    np.testing.assert_allclose(lasso(density, HERE, sparsity=0), expected, atol=1e-4)
 
 
 def test_real_tissue_is_normalised_and_real_glass_is_not(real_data, target):

@@ -131,7 +131,7 @@ def test_images_that_cannot_be_told_apart_are_refused(tmp_path, scan):
 
 
 def test_scenes_that_cannot_be_read_are_not_dropped_without_a_word(tmp_path, scan):
-    images = [(pixels * np.uint16(257), 0.5, "") for pixels in (FAR[1000:, 1500:], PIXELS)]
+    images = [(pixels * np.uint32(257), 0.5, "") for pixels in (FAR[1000:, 1500:], PIXELS)]
     assert "holds 2 images" in scan(write_images(tmp_path / "a.ome.tif", *images))["a"].message
 
 
@@ -189,8 +189,8 @@ def scale_in_words(path):
     [
         ("a.tif", broken_xml),
         ("a.tif", scale_in_words),
-        ("a.tif", lambda path: tifffile.imwrite(path, PIXELS, tile=(64, 64), resolution=(2e4, 1e4), resolutionunit=3)),
-        ("a.png", lambda path: Image.fromarray(PIXELS).save(path, dpi=(50_800, 25_400))),
+        ("a.tif", lambda path: tifffile.imwrite(path, PIXELS, tile=(64, 64), resolution=(2e4, 2e3), resolutionunit=3)),
+        ("a.png", lambda path: Image.fromarray(PIXELS).save(path, dpi=(50_800, 5_080))),
     ],
 )
 def test_a_bad_scale_fails_alone_and_mpp_replaces_it(tmp_path, scan, name, write):

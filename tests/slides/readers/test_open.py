@@ -135,7 +135,7 @@ def test_a_missing_or_absurd_scale_points_to_the_option(tmp_path, name, write, c
     write(tmp_path / name)
     with pytest.raises(InputError, match="--mpp") as caught, open_slide(tmp_path / name, None, 0.5):
         pass
-    assert caught.value.code == code
+    assert (caught.value.code, caught.value.option) == (code, "mpp")
     with open_slide(tmp_path / name, 0.25, 0.5) as slide:
         assert slide.mpp == (0.25, 0.25)
 
@@ -200,7 +200,7 @@ def test_a_header_that_crashes_openslide_is_only_an_error(tmp_path):
 def test_only_images_that_are_decoded_whole_have_a_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(opening, "MAX_PLAIN_PIXELS", 10_000)
     with (
-        pytest.raises(InputError, match="tiled 8-bit RGB TIFF"),
+        pytest.raises(InputError, match="tiled RGB TIFF"),
         open_slide(write_png(tmp_path / "a.png", PIXELS), 0.5, 0.5),
     ):
         pass

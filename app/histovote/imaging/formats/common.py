@@ -3,26 +3,30 @@
 Pillow reads the headers. imagecodecs decodes most pixels: it writes straight into an array and releases the GIL.
 """
 
+import io
 import math
 import re
 import struct
-import threading
 from typing import BinaryIO
 
 import imagecodecs
-from PIL import BmpImagePlugin, Image, ImageFile, Jpeg2KImagePlugin, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+import numpy as np
+from PIL import BmpImagePlugin, ImageFile, Jpeg2KImagePlugin, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from histovote.arrays import Pixels
 from histovote.errors import InputError
 from histovote.imaging import errors
-from histovote.imaging.formats import pillow, png
-from histovote.imaging.picture import Header, check_bytes, check_size
-from histovote.imaging.to_rgb import to_rgb
+from histovote.imaging.formats import in_memory
+from histovote.imaging.picture import MAX_PIXELS, Header, check_bytes, check_size
+from histovote.imaging.to_rgb import Samples, to_rgb
 
 MAX_SCANS = 100
 """Of a progressive JPEG. Encoders write about ten, and each costs a pass over the whole image."""
 
 MAX_TILES = 8192
+
+SMALL_PIXELS = 2**19
+"""Up to this size, the copies that `_uncompressed` makes of a PNG take little memory."""
 
 # Image.open would try other formats too, and would warn or raise about size before the size can be reported.
 _PARSERS: dict[str, type[ImageFile.ImageFile]] = {
@@ -34,22 +38,29 @@ _PARSERS: dict[str, type[ImageFile.ImageFile]] = {
 }
 _CODECS = {"JPEG": "jpeg8_decode", "WebP": "webp_decode", "JPEG 2000": "jpeg2k_decode"}
 _SCAN_OR_END = re.compile(rb"\xff[\xda\xd9]")
-_limit_lock = threading.Lock()
+_JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 
 
-def parse(file: BinaryIO, kind: str) -> ImageFile.ImageFile:
-    """The file's header, whatever size it states. The caller must check that size before any pixel is decoded."""
-    try:
-        return _PARSERS[kind](file)
-    except Image.DecompressionBombError:
-        # From 13.1, Pillow's JPEG parser has a limit, which is below that of slides. Its only setting is global.
-        with _limit_lock:
-            limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-            try:
-                file.seek(0)
-                return _PARSERS[kind](file)
-            finally:
-                Image.MAX_IMAGE_PIXELS = limit
+def parse(file: BinaryIO, kind: str) -> tuple[ImageFile.ImageFile, int, int]:
+    """The file's header, height and width. The caller must check that size before any pixel is decoded."""
+    place, height, width = _jpeg_size(file) if kind == "JPEG" else (0, 0, 0)
+    if height * width > MAX_PIXELS:
+        # Pillow refuses a JPEG of a slide's size. So it is shown the header alone, with a size of one pixel.
+        start = file.read(place + 2**20)
+        return _PARSERS[kind](io.BytesIO(start[:place] + b"\0\1\0\1" + start[place + 4 :])), height, width
+    image = _PARSERS[kind](file)
+    return image, image.height, image.width
+
+
+def _jpeg_size(file: BinaryIO) -> tuple[int, int, int]:
+    """Where a JPEG states its size, and its height and width. Zeros leave a damaged header to Pillow."""
+    place = file.seek(2)
+    while len(segment := file.read(9)) == 9 and segment[0] == 0xFF and segment[1] not in _JPEG_FRAMES:
+        place = file.seek(place + (1 if segment[1] == 0xFF else 2 + int.from_bytes(segment[2:4])))
+    file.seek(0)
+    height, width = struct.unpack(">5xHH", segment) if len(segment) == 9 and segment[0] == 0xFF else (0, 0)
+    return place + 5, height, width
 
 
 def read_header(file: BinaryIO, kind: str, size: int, max_pixels: int) -> Header:
@@ -59,10 +70,11 @@ def read_header(file: BinaryIO, kind: str, size: int, max_pixels: int) -> Header
     if kind == "JPEG 2000":
         _check_codestream(file, max_pixels)
     check_bytes(size, max_pixels)
-    image = parse(file, kind)
-    pixels_at = file.tell()
-    check_size(image.height, image.width, max_pixels)
-    pillow.check_colour(image)
+    image, height, width = parse(file, kind)
+    pixels_at = image.fp.tell() if image.fp else 0
+    # Only Pillow decodes CMYK.
+    check_size(height, width, min(max_pixels, MAX_PIXELS) if image.mode == "CMYK" else max_pixels)
+    in_memory.check_colour(image)
     if (frames := getattr(image, "n_frames", 1)) > 1:
         raise InputError("animated", f"The image is an animation of {frames} frames. Export one frame.")
 
@@ -72,11 +84,11 @@ def read_header(file: BinaryIO, kind: str, size: int, max_pixels: int) -> Header
         if kind == "JPEG":
             _check_scans(data, pixels_at)
         if kind == "BMP" or image.mode == "CMYK" or "transparency" in image.info:
-            return pillow.to_pixels(image)
-        samples = png.decode(data, image) if kind == "PNG" else getattr(imagecodecs, _CODECS[kind])(data)
+            return in_memory.to_pixels(image)
+        samples = _decode_png(data, image) if kind == "PNG" else getattr(imagecodecs, _CODECS[kind])(data)
         return to_rgb(samples, profile=image.info.get("icc_profile"))
 
-    return Header(image.height, image.width, load, pillow.find_scale(image), pillow.find_orientation(image), kind, file)
+    return Header(height, width, load, in_memory.find_scale(image), in_memory.find_orientation(image), kind, file)
 
 
 def _check_scans(data: bytes, start: int) -> None:
@@ -113,3 +125,44 @@ def _webp_size(file: BinaryIO) -> tuple[int, int]:
         bits = int.from_bytes(start[21:25], "little")
         return (bits >> 14 & 0x3FFF) + 1, (bits & 0x3FFF) + 1
     return int.from_bytes(start[28:30], "little") & 0x3FFF, int.from_bytes(start[26:28], "little") & 0x3FFF
+
+
+def _decode_png(data: bytes, image: ImageFile.ImageFile) -> Samples:
+    """With libspng. `imagecodecs.png_decode` drops a reference to None for each damaged file, until Python aborts."""
+    _, _, offset, mode = image.tile[0]
+    if mode == "RGB;16B":
+        return _decode_16_bit(data)
+    if image.height * image.width <= SMALL_PIXELS:
+        data = _uncompressed(data, offset - 8, image.height * (4 * image.width + 2)) or data
+    samples: Samples = imagecodecs.spng_decode(data)
+    return samples
+
+
+def _uncompressed(data: bytes, start: int, most_bytes: int) -> bytes | None:
+    """The same PNG with its pixel chunks, which begin at `start`, inflated. None leaves any fault to libspng.
+
+    Written by hand because libdeflate inflates twice as fast as libspng does: see `benchmarks.decoders`.
+    """
+    chunks, place = [], start
+    while data[place + 4 : place + 8] == b"IDAT":
+        end = place + 8 + int.from_bytes(data[place : place + 4])
+        chunks.append(data[place + 8 : end])
+        place = end + 4
+    try:
+        rows = imagecodecs.deflate_decode(b"".join(chunks), out=most_bytes)
+    except imagecodecs.DeflateError:
+        return None
+    chunk = b"IDAT" + imagecodecs.deflate_encode(rows, level=0)
+    length, checksum = struct.pack(">I", len(chunk) - 4), struct.pack(">I", imagecodecs.deflate_crc32(chunk))
+    return b"".join((data[:start], length, chunk, checksum, _PNG_END))
+
+
+def _decode_16_bit(data: bytes) -> Samples:
+    """`spng_decode` lacks 16-bit RGB, and Pillow keeps one byte of two. The low one counts at 14 bits or fewer."""
+    high = np.asarray(PngImagePlugin.PngImageFile(io.BytesIO(data)))
+    if high.max() >= 2**6:
+        return high
+    swapped = PngImagePlugin.PngImageFile(io.BytesIO(data))
+    swapped.tile = [swapped.tile[0]._replace(args="RGB;16L")]
+    samples: Samples = high.astype(np.uint16) << 8 | np.asarray(swapped)
+    return samples

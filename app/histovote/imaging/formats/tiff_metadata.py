@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass, replace
 from xml.etree import ElementTree
 
+from histovote.errors import InputError
 from histovote.imaging import errors
-from histovote.imaging.resolution import INCH, MICROMETRES, BadScale, Scale, density_mpp, stated_mpp, to_mpp
+from histovote.imaging.resolution import INCH, MICROMETRES, Scale, density_mpp, stated_mpp
 
 _RESOLUTION_UNITS = {2: INCH, 3: 1e4, 4: 1e3, 5: 1.0}
 """Inch and centimetre are TIFF's own; millimetre and micrometre are DNG's."""
@@ -33,10 +34,6 @@ class Metadata:
     planes: int = 1
     """Focal planes and time points that may lie behind a single page."""
 
-    @property
-    def mpp(self) -> float | None:
-        return to_mpp(self.scale)
-
 
 def read_metadata(
     description: str, height: int, width: int, resolution: tuple[float, float], unit: int | None
@@ -45,8 +42,8 @@ def read_metadata(
     try:
         metadata = _read_description(description, height, width, resolution)
     except (ElementTree.ParseError, ValueError) as error:
-        cause = f"The TIFF file's description, which holds its scale, is corrupt: {str(error)[:120]!r}. Give its mpp."
-        return Metadata(BadScale("corrupt", cause))
+        cause = f"The TIFF file's description, which holds its scale, is corrupt: {str(error)[:120]!r}."
+        return Metadata(InputError("corrupt", cause, "mpp", "Give the scale with {}."))
     return replace(metadata, scale=metadata.scale or resolution_mpp(resolution, unit))
 
 

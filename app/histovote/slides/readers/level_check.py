@@ -1,4 +1,4 @@
-"""Checking a pyramid's levels against each other's pixels.
+"""Checking a pyramid's pixels: that its levels agree with each other, and that its colours were read rightly.
 
 Files seldom state a level's scale, and its size can mislead: some writers fill each level out to whole tiles. A level
 can also be blank, or show something else. Tissue is found on a coarse level and read from a fine one, so the two
@@ -6,12 +6,17 @@ must agree.
 """
 
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from histovote.arrays import Floats
+from histovote.arrays import Floats, Pixels
+from histovote.imaging import errors
+from histovote.imaging.formats.tiff import DARK_FIELD
+from histovote.imaging.to_rgb import from_ycbcr, is_fill, is_ycbcr
+from histovote.slides.errors import wrong_colours
 from histovote.slides.readers.pyramid import Level
 
 _WINDOW = 48
@@ -39,6 +44,32 @@ def check_levels(levels: list[Level]) -> list[Level]:
         corners = detailed_within(fine, corners, ratio)
     downsamples = np.cumprod([1.0, *reversed(ratios)]).tolist()
     return [replace(level, downsample=downsample) for level, downsample in zip(levels, downsamples, strict=True)]
+
+
+def check_colours(levels: list[Level], separate: bool) -> list[Level]:
+    """The levels in RGB, whatever their label says. `separate` channels may turn out to be fluorescence."""
+    sample = _scanned_sample(levels[-1])
+    if is_ycbcr(sample):
+        return [_from_ycbcr(level) for level in levels]
+    # Glass in RGB, decoded as YCbCr, is clipped to magenta. That can't be undone.
+    if np.mean((sample[..., 0] > 250) & (sample[..., 1] < 170) & (sample[..., 2] > 250)) > 0.2:
+        raise wrong_colours("its glass is magenta, as when RGB pixels are labelled YCbCr")
+    if separate and 0 < np.median(sample.max(2)) < DARK_FIELD:
+        raise errors.multi_channel("3 separate channels on a dark field")
+    return levels
+
+
+def _scanned_sample(level: Level) -> Pixels:
+    """A few windows from all over the level, side by side, passing over what the scanner skipped."""
+    wide, tall = min(_WINDOW, level.width), min(_WINDOW, level.height)
+    corners = np.random.default_rng(0).integers((level.width - wide + 1, level.height - tall + 1), size=(256, 2))
+    windows = (level.read((x, y, wide, tall)) for x, y in corners.tolist())
+    scanned = list(islice((window for window in windows if not is_fill(window).all()), 2 * _WINDOWS))
+    return np.hstack(scanned or [np.zeros((1, 1, 3), np.uint8)])
+
+
+def _from_ycbcr(level: Level) -> Level:
+    return replace(level, read=lambda box: from_ycbcr(level.read(box)), reduced=tuple(map(_from_ycbcr, level.reduced)))
 
 
 def detailed_windows(level: Level) -> Corners:

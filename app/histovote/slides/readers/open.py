@@ -2,22 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from copy import copy
 from pathlib import Path
 
 import openslide
 import tifffile
 
 from histovote.errors import InputError
-from histovote.imaging.decode import MAX_PIXELS, read_image
+from histovote.imaging.decode import MAX_PIXELS, read_header
 from histovote.imaging.files import SCANNER_SUFFIXES
+from histovote.imaging.picture import is_transposed
 from histovote.imaging.resample import MAX_MPP, MIN_MPP
-from histovote.imaging.windows import MAX_ENLARGEMENT
+from histovote.imaging.resolution import Scale
+from histovote.imaging.windows import MAX_ENLARGEMENT, WRONG_MPP
 from histovote.slides.errors import corrupt, reading, unclear_layout
-from histovote.slides.readers.level_check import check_levels, detailed_windows
-from histovote.slides.readers.pyramid import Pyramid, StatedMpp, pixel_level
+from histovote.slides.readers.level_check import check_colours, check_levels, detailed_windows
+from histovote.slides.readers.pyramid import Pyramid, pixel_level
 from histovote.slides.readers.slide import Slide
-from histovote.slides.readers.tiff import TiffReader, is_jpeg, is_streamable, stored_bounds
-from histovote.slides.readers.tiff_scenes import check_brightfield, list_scenes, scene_levels
+from histovote.slides.readers.tiff import APERIO_JPEG_2000, TiffReader, is_streamable, stored_bounds
+from histovote.slides.readers.tiff_scenes import list_scenes, scene_levels
 from histovote.slides.readers.vendor_formats import open_with_openslide, openslide_pyramid
 
 MAX_LENGTH_MM = 250
@@ -26,7 +29,9 @@ MAX_PLAIN_PIXELS = 400_000_000
 """For images that must be decoded whole."""
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_GIVE_MPP = "Give its micrometres per pixel with --mpp: about 0.5 for a 20x scan, and 0.25 for 40x."
+_GIVE_MPP = "mpp", "Give its micrometres per pixel with {}: about 0.5 for a 20x scan, and 0.25 for 40x."
+_MAX_OBLONG = 5
+"""How many times as tall as wide a pixel may be, or as wide as tall."""
 
 
 @contextmanager
@@ -37,24 +42,26 @@ def open_slide(path: Path, mpp: float | None, tile_mpp: float, scene: int | None
     """
     with ExitStack() as opened:
         with reading():
-            source = _open_source(path, scene, mpp, opened)
+            source = _open_source(path, scene, opened)
         scale = (mpp, mpp) if mpp else _checked_mpp(source.mpp)
         bounds = source.bounds or (0, 0, source.levels[0].width, source.levels[0].height)
         if max(scale) > tile_mpp * MAX_ENLARGEMENT:
             raise InputError(
                 "too_coarse",
                 f"The slide is too coarse: it has {max(scale):.3g} mpp, and tiles need {tile_mpp:.3g}, or at worst "
-                f"{tile_mpp * MAX_ENLARGEMENT:.3g}. If that scale is wrong, give the right one with --mpp.",
+                f"{tile_mpp * MAX_ENLARGEMENT:.3g}.",
+                *WRONG_MPP,
             )
         if (length := max(bounds[2:]) * max(scale) / 1000) > MAX_LENGTH_MM:
             raise InputError(
                 "too_large",
-                f"At {max(scale):.3g} mpp the slide would be {length:,.0f} mm long, and the limit is {MAX_LENGTH_MM}. "
-                "If that scale is wrong, give the right one with --mpp.",
+                f"At {max(scale):.3g} mpp the slide would be {length:,.0f} mm long, and the limit is {MAX_LENGTH_MM}.",
+                *WRONG_MPP,
             )
         with reading():
             levels = check_levels(source.levels)
             mismatched = sum(len(detailed_windows(level)) > 0 for level in source.levels[len(levels) :])
+            levels = check_colours(levels, source.separate)
         yield Slide(levels, bounds, scale, mismatched)
 
 
@@ -65,15 +72,14 @@ def count_scenes(path: Path) -> int:
         return len(list_scenes(tiff)) or 1
 
 
-def _checked_mpp(stated: StatedMpp) -> tuple[float, float]:
+def _checked_mpp(stated: Scale) -> tuple[float, float]:
     if stated is None:
-        raise InputError("no_mpp", f"The slide states no scale that a microscope could have. {_GIVE_MPP}")
+        raise InputError("no_mpp", "The slide states no scale that a microscope could have.", *_GIVE_MPP)
     if isinstance(stated, InputError):
-        raise InputError(stated.code, f"{stated.message.split('. ')[0].rstrip('.')}. {_GIVE_MPP}")
-    if not all(MIN_MPP <= mpp <= MAX_MPP for mpp in stated) or max(stated) > 2 * min(stated):
-        raise InputError(
-            "no_mpp", f"The slide claims {stated[0]:.4g} x {stated[1]:.4g} mpp, which no scanner has. {_GIVE_MPP}"
-        )
+        raise copy(stated)
+    if not all(MIN_MPP <= mpp <= MAX_MPP for mpp in stated) or max(stated) > _MAX_OBLONG * min(stated):
+        cause = f"The slide claims {stated[0]:.4g} x {stated[1]:.4g} mpp, which no scanner has."
+        raise InputError("no_mpp", cause, *_GIVE_MPP)
     return stated
 
 
@@ -90,12 +96,12 @@ def _detect(path: Path) -> str | None:
     return vendor or ("tiff" if is_tiff else None)
 
 
-def _open_source(path: Path, scene: int | None, mpp: float | None, opened: ExitStack) -> Pyramid:
+def _open_source(path: Path, scene: int | None, opened: ExitStack) -> Pyramid:
     kind = _detect(path)
     if kind in ("tiff", "generic-tiff", "aperio") and (source := _open_tiff(path, kind, scene, opened)):
         return source
     if kind in (None, "tiff", "generic-tiff"):
-        return _open_plain(path, mpp)
+        return _open_plain(path)
     return openslide_pyramid(opened.enter_context(open_with_openslide(path)))
 
 
@@ -110,18 +116,18 @@ def _open_tiff(path: Path, kind: str, number: int | None, opened: ExitStack) -> 
     scene = scenes[(number or 1) - 1]
     page, images = scene.page, scene_levels(scene)
     # Aperio's JPEG 2000 and its missing tiles have meanings of their own.
-    if kind == "aperio" and not all(is_jpeg(each) and all(each.databytecounts) for each, *_ in images):
+    if kind == "aperio" and any(
+        each.compression in APERIO_JPEG_2000 or not all(each.databytecounts) for each, *_ in images
+    ):
         return None
     if is_streamable(scene.planes):
         reader = opened.enter_context(closing(TiffReader(tiff, images)))
         levels = [reader.level(planes, page.imagewidth) for planes in images]
-        if len(scene.planes) == 3:
-            check_brightfield(levels[-1])
         # QuPath reads an OME-TIFF with Bio-Formats, which crops nothing.
         cropped = kind == "generic-tiff" and page.index == 0 and not tiff.is_ome
-        return Pyramid(levels, scene.mpp, stored_bounds(page) if cropped else None)
+        return Pyramid(levels, scene.mpp, stored_bounds(page) if cropped else None, len(scene.planes) == 3)
     if any(other.shape[:2] != page.shape[:2] and other.size > page.size for other in tiff.pages):
-        raise unclear_layout("The scan is not 8-bit colour, and the file holds a larger image beside it")
+        raise unclear_layout("The scan is not plain RGB, and the file holds a larger image beside it")
     if (
         kind != "tiff"
         and page.index == 0
@@ -134,15 +140,19 @@ def _open_tiff(path: Path, kind: str, number: int | None, opened: ExitStack) -> 
     return None
 
 
-def _open_plain(path: Path, mpp: float | None) -> Pyramid:
+def _open_plain(path: Path) -> Pyramid:
     try:
-        picture = read_image(path, MAX_PLAIN_PIXELS, mpp)
+        header = read_header(path, MAX_PLAIN_PIXELS)
+        pixels = header.decode(mpp=1).pixels  # Its own scale is judged later.
     except InputError as error:
         if error.code != "too_large":
             raise
         raise InputError(
             "too_large",
             f"An image of this kind is decoded whole, and this one is over the limit of {MAX_PLAIN_PIXELS // 10**6} "
-            "megapixels. A tiled 8-bit RGB TIFF has no limit: export it as one, as QuPath can.",
+            "megapixels. A tiled RGB TIFF has no limit: export it as one, as QuPath can.",
         ) from error
-    return Pyramid([pixel_level(picture.pixels, 1.0)], (picture.mpp, picture.mpp) if picture.mpp else None)
+    scale = header.scale
+    if isinstance(scale, tuple) and is_transposed(header.orientation):
+        scale = scale[::-1]
+    return Pyramid([pixel_level(pixels, 1.0)], scale)

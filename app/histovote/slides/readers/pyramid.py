@@ -3,20 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-from PIL import Image
-
 from histovote.arrays import Pixels
-from histovote.errors import InputError
+from histovote.imaging.resolution import Scale
 
 CACHE_BYTES = 128 * 2**20
 """Holds the file's own tiles from one row of ours to the next, so that each is decoded once."""
 
 Box = tuple[int, int, int, int]
 """x, y, width and height."""
-
-StatedMpp = tuple[float, float] | InputError | None
-"""The scale that a file states, across and down, or why it can't be used."""
 
 
 @dataclass(frozen=True)
@@ -34,19 +28,14 @@ class Level:
 class Pyramid:
     levels: list[Level]
     """Finest first, with the downsamples that the file implies."""
-    mpp: StatedMpp
+    mpp: Scale
     bounds: Box | None = None
     """The scanned part of level 0, where that is not all of it."""
+    separate: bool = False
+    """Whether its colours are three grey channels."""
 
 
 def pixel_level(pixels: Pixels, downsample: float) -> Level:
     """A level that is held in memory."""
     height, width = pixels.shape[:2]
     return Level(width, height, downsample, lambda box: pixels[box[1] : box[1] + box[3], box[0] : box[0] + box[2]])
-
-
-def on_white(image: Image.Image) -> Pixels:
-    """The RGB pixels of an RGBA image. What a scanner left out is transparent, and stands for glass."""
-    if image.getchannel("A").getextrema()[0] != 255:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    return np.frombuffer(image.tobytes("raw", "RGB"), np.uint8).reshape(image.height, image.width, 3)

@@ -1,19 +1,25 @@
-"""Which of a TIFF's images are scenes. A scene is one scanned area; the rest are labels, overviews and levels."""
+"""Listing a TIFF's images, and telling its scenes, the scanned areas, from labels, overviews and levels."""
 
+import itertools
 import math
 import re
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
+from xml.etree import ElementTree
 
-import numpy as np
 import tifffile
+from tifffile import TiffPage
 
-from histovote.imaging import errors
-from histovote.imaging.formats.tiff import DARK_FIELD
+from histovote.errors import InputError
+from histovote.imaging.formats.tiff_metadata import read_metadata, rgb_order
+from histovote.imaging.resolution import Scale
 from histovote.slides.errors import unclear_layout
 from histovote.slides.readers.level_check import detailed_windows, matching_ratio
-from histovote.slides.readers.pyramid import Level
 from histovote.slides.readers.tiff import Planes, TiffReader, is_streamable
-from histovote.slides.readers.tiff_images import TiffImage, list_images
+
+MAX_PAGES = 4096
+"""More than a tissue microarray has, with a pyramid for each core."""
 
 OVERVIEW_MPP = 0.8
 """An image this coarse (10x or less), in a file whose finest is 2.5 times as fine, was taken to find the tissue."""
@@ -22,6 +28,91 @@ _SAME_TEXTURE = 0.25
 """A stricter limit on the mismatch than a marked level needs, since two sections of one block have the same outline."""
 
 _NOT_A_SCAN = re.compile(r"\b(label|macro|overview|thumbnail|preview|barcode)( image)?\W*\d*\W*$", re.IGNORECASE)
+
+
+@dataclass(eq=False)
+class TiffImage:
+    planes: Planes
+    name: str
+    mpp: Scale
+    reduced: list[Planes] = field(default_factory=list)
+
+    @property
+    def page(self) -> TiffPage:
+        return self.planes[0]
+
+    @property
+    def area(self) -> int:
+        return _area(self.page)
+
+
+def list_images(tiff: tifffile.TiffFile) -> list[TiffImage]:
+    """The full-size images, in the file's order. tifffile's `series` is not used: it opens other files."""
+    pages = [page for page in _pages(tiff.pages) if not page.is_mask]
+    description, largest = pages[0].description, max(pages, key=_area)
+    if tiff.is_svs:
+        # Its thumbnail, label and photograph are untiled.
+        levels: list[Planes] = [[page] for page in pages[1:] if page.is_tiled]
+        return [TiffImage(pages[:1], "", _stated_mpp(description, pages[0]), levels)]
+    full = [page for page in pages if not page.is_reduced or page is largest]
+    try:
+        images = list(_ome_images(description, full)) if description.rstrip().endswith("OME>") else []
+    except (ElementTree.ParseError, ValueError) as error:
+        damaged = InputError("no_mpp", f"The slide's scale can't be read, as its OME-XML is damaged ({error}).", "mpp")
+        images = [TiffImage([page], "", damaged) for page in full]
+    images = images or [
+        TiffImage([page], page.description, _stated_mpp(description if page is largest else "", page)) for page in full
+    ]
+    for image in images:
+        image.reduced += zip(*(_pages(page.pages or ()) for page in image.planes), strict=False)
+    for page in pages:
+        if page.is_reduced and page is not largest:
+            earlier = [image for image in images if image.page.index < page.index and image.area > _area(page)]
+            (earlier[-1] if earlier else max(images, key=lambda image: image.area)).reduced.append([page])
+    return images
+
+
+def _pages(pages: tifffile.TiffPages | tuple[()]) -> list[TiffPage]:
+    found = [page.aspage() for page in itertools.islice(pages, MAX_PAGES + 1)]
+    if len(found) > MAX_PAGES:
+        raise unclear_layout(f"The file has over {MAX_PAGES:,} pages")
+    return found
+
+
+def _area(page: TiffPage) -> int:
+    return page.imagewidth * page.imagelength
+
+
+def _ome_images(description: str, pages: Sequence[TiffPage]) -> Iterator[TiffImage]:
+    """Each image of the XML takes the next pages of its size. An image with none is in another file."""
+    root, free = ElementTree.fromstring(description), list(pages)
+    for image in root.iterfind("{*}Image"):
+        if (pixels := image.find("{*}Pixels")) is None:
+            continue
+        width, height, depth, times = (int(pixels.get(f"Size{axis}", 1)) for axis in "XYZT")
+        own = [page for page in free if (page.imagewidth, page.imagelength) == (width, height)]
+        if not own:
+            continue
+        count = depth * times * max(1, int(pixels.get("SizeC", 1)) // own[0].samplesperpixel)
+        planes, free = own[:count], [page for page in free if page not in own[:count]]
+        mpp = _stated_mpp(_alone(image), planes[0])
+        if len(planes) == 3 and depth == times == 1:
+            channels = read_metadata(_alone(image), height, width, (0, 0), None).channels
+            planes = [planes[channel] for channel in rgb_order(channels)]
+        elif len(planes) == 3:
+            raise unclear_layout("The file holds three focal planes or time points")
+        yield TiffImage(planes, image.get("Name", ""), mpp)
+
+
+def _alone(image: ElementTree.Element) -> str:
+    return f"<OME>{ElementTree.tostring(image, 'unicode')}</OME>"
+
+
+def _stated_mpp(description: str, page: TiffPage) -> Scale:
+    try:
+        return read_metadata(description, page.imagelength, page.imagewidth, page.resolution, page.resolutionunit).scale
+    except (ValueError, TypeError, ArithmeticError) as error:
+        return InputError("no_mpp", f"The slide's scale can't be read ({error}).", "mpp")
 
 
 def list_scenes(tiff: tifffile.TiffFile) -> list[TiffImage]:
@@ -55,7 +146,7 @@ def list_scenes(tiff: tifffile.TiffFile) -> list[TiffImage]:
         if not all(image in scales for image in scenes):
             raise unclear_layout(f"{held}, and without a scale for each, a scan can't be told from an overview")
         if not all(is_streamable(image.planes) for image in scenes):
-            raise unclear_layout(f"{held}, and not all are single 8-bit colour images")
+            raise unclear_layout(f"{held}, and not all are single colour images")
     return scenes
 
 
@@ -105,12 +196,3 @@ def scene_levels(scene: TiffImage) -> list[Planes]:
         if _may_be_level(scene, planes) and is_streamable(planes) and (planes[0].is_tiled or not scene.page.is_tiled)
     ]
     return [scene.planes, *sorted(usable, key=lambda planes: -planes[0].imagewidth)]
-
-
-def check_brightfield(level: Level) -> None:
-    """Three separate channels may be fluorescence. Then nothing is bright, but for the black that fills gaps."""
-    wide, tall = min(64, level.width), min(64, level.height)
-    xs, ys = (np.linspace(0, room, 4).astype(int).tolist() for room in (level.width - wide, level.height - tall))
-    brightness = [level.read((x, y, wide, tall)).max(2).mean() for x in xs for y in ys]
-    if any(brightness) and np.median([each for each in brightness if each]) < DARK_FIELD:
-        raise errors.multi_channel("3 separate channels on a dark field")

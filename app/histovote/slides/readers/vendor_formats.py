@@ -4,10 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import openslide
+from PIL import Image
 
 from histovote.arrays import Pixels
-from histovote.slides.readers.pyramid import CACHE_BYTES, Box, Level, Pyramid, on_white
+from histovote.slides.readers.pyramid import CACHE_BYTES, Box, Level, Pyramid
 
 
 def open_with_openslide(path: Path) -> openslide.OpenSlide:
@@ -38,6 +40,10 @@ def _level(slide: openslide.OpenSlide, number: int) -> Level:
 
     def read(box: Box) -> Pixels:
         # OpenSlide wants the corner in level 0, and blurs unless that falls on a whole pixel of the level.
-        return on_white(slide.read_region((round(box[0] * downsample), round(box[1] * downsample)), number, box[2:]))
+        image = slide.read_region((round(box[0] * downsample), round(box[1] * downsample)), number, box[2:])
+        # What a scanner left out is transparent, and stands for glass.
+        if image.getchannel("A").getextrema()[0] != 255:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+        return np.frombuffer(image.tobytes("raw", "RGB"), np.uint8).reshape(image.height, image.width, 3)
 
     return Level(*slide.level_dimensions[number], downsample, read)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -64,11 +65,11 @@ def cut_tiles(
         if scale is not None:
             check_mpp(scale)
     if not 0 < min_cover <= 1:
-        raise UsageError("bad_share", f"--min-cover is a share above 0 and up to 1, not {min_cover:g}.")
+        raise UsageError("bad_share", f"{min_cover:g} is no share.", "min_cover", "Give {} above 0 and up to 1.")
     paths, out = find_slides(slides), Path(out)
     if len(paths) > 1 and not Path(annotations).is_dir():
         raise UsageError(
-            "one_file", "For several slides, --annotations is a folder of files that are named after them."
+            "one_file", "There are several slides.", "annotations", "Give {} a folder of files named after them."
         )
     training_set.check_folder(out)
 
@@ -98,7 +99,7 @@ def cut_tiles(
                 raise file
             results.append(cut(scene, file))
         except InputError as error:
-            results.append(CutResult(scene.path, error=InputError(error.code, error.message), scene=scene.number))
+            results.append(CutResult(scene.path, error=copy(error), scene=scene.number))
         if report:
             report(results[-1])
     return results
@@ -143,8 +144,9 @@ def _check_found(tiles: dict[str, list[Tile]], file: Path, side: tuple[int, int]
     if not any(tiles.values()):
         raise InputError(
             "no_tiles",
-            f"No annotation in {file} has room for a tile, which is {side[0]} x {side[1]} pixels of this slide. "
-            "Draw larger ones, or lower --min-cover.",
+            f"No annotation in {file} has room for a tile, which is {side[0]} x {side[1]} pixels of this slide.",
+            "min_cover",
+            "Draw larger ones, or lower {}.",
         )
 
 

@@ -1,4 +1,4 @@
-"""Pillow images: those that a caller passes, and those that hold a file's header."""
+"""NumPy arrays and Pillow images. A Pillow image is one that a caller passes, or holds a file's header."""
 
 import struct
 
@@ -6,17 +6,18 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from histovote.arrays import Pixels
+from histovote.errors import InputError
 from histovote.imaging import errors
 from histovote.imaging.formats.tiff_metadata import read_metadata
-from histovote.imaging.picture import Header, check_size
+from histovote.imaging.picture import MIN_SIDE, Header, check_size
 from histovote.imaging.resolution import Scale, density_mpp
-from histovote.imaging.to_rgb import Alpha, to_rgb
+from histovote.imaging.to_rgb import Alpha, Samples, to_rgb
 
 _Tag = ExifTags.Base
 _ALPHA: dict[str, Alpha] = {"RGB": "none", "RGBX": "none", "CMYK": "none", "RGBA": "straight", "RGBa": "premultiplied"}
 
 
-def read_header(image: Image.Image, max_pixels: int) -> Header:
+def pillow_header(image: Image.Image, max_pixels: int) -> Header:
     """An image keeps its file's scale only as it was opened: Pillow copies the dpi unchanged to a resized image."""
     check_size(image.height, image.width, max_pixels)
     check_colour(image)
@@ -64,3 +65,21 @@ def find_orientation(image: Image.Image) -> int:
         return int(exif.get(_Tag.Orientation, 1))
     except (SyntaxError, ValueError, TypeError, struct.error):
         return 1
+
+
+def array_header(array: Samples, max_pixels: int) -> Header:
+    """Take `[H,W,C]` or `[C,H,W]`, alone or as a batch of one. No side is as short as C, so the two never clash."""
+    samples = np.asarray(array[0] if array.ndim == 4 and len(array) == 1 else array)
+    if samples.ndim == 2:
+        raise errors.greyscale()
+    if samples.ndim != 3:
+        raise InputError(
+            "bad_pixels",
+            f"An array of shape {array.shape} is not one image of height, width and RGB. Pass several as a list.",
+        )
+    if samples.shape[0] < MIN_SIDE <= samples.shape[2]:
+        samples = samples.transpose(1, 2, 0)
+    height, width, channels = samples.shape
+    check_size(height, width, max_pixels)
+    errors.check_channels(channels)
+    return Header(height, width, lambda: to_rgb(samples))
