@@ -46,14 +46,16 @@ def test_a_plan_covers_every_tile_with_little_padding(count):
     assert len(plan) <= count // 128 + 3
 
 
-@pytest.mark.parametrize("capture", [True, False])
-def test_any_number_of_tiles_gets_the_cpus_answers(load, model, capture):
+@pytest.mark.parametrize(("capture", "large"), [(True, False), (False, False), (True, True)])
+def test_any_number_of_tiles_gets_the_cpus_answers(load, model, monkeypatch, capture, large):
+    if large:
+        monkeypatch.setattr(cuda, "LARGE_BYTES", 0)
     members = load(capture=capture)
     for count in (0, 1, 5, 33, 160, 2):
         tiles = TILES[::-1][:count] if count % 2 else TILES[:count]
         assert_like_the_cpu(members.run(tiles, range(3), OUTPUTS), model, tiles)
     assert_like_the_cpu(members.run(TILES[:3], [2], OUTPUTS), model, TILES[:3], [2])
-    assert members.captured == {size: [capture] * 3 for size in Tuning.sizes}
+    assert members.captured == [capture and not large] * 3
 
 
 def test_threads_may_run_one_model_while_another_loads(load, model):
@@ -67,17 +69,17 @@ def test_threads_may_run_one_model_while_another_loads(load, model):
 
 
 def test_a_batch_size_that_does_not_fit_is_given_up(load, model, monkeypatch, caplog):
-    real, threads = cuda._Batch, set()
+    real, threads = cuda._Network._session, set()
 
-    def small_gpu(paths, shape, tuning):
+    def small_gpu(network, size):
         threads.add(threading.current_thread())
-        if shape[0] > 32:
+        if size > 32:
             raise MemoryError("out of memory")
-        return real(paths, shape, tuning)
+        return real(network, size)
 
-    monkeypatch.setattr(cuda, "_Batch", small_gpu)
+    monkeypatch.setattr(cuda._Network, "_session", small_gpu)
     assert_like_the_cpu(load().run(TILES, range(3), OUTPUTS), model, TILES)
-    assert "can't run batches of 128 tiles" in caplog.text
+    assert "can't run batches of 128 tiles" in caplog.text and "out of memory" in caplog.text
     assert len(threads) == 1
 
 

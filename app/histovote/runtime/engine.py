@@ -62,7 +62,7 @@ def on_device(load: Callable[[Device], Loaded], choice: DeviceChoice) -> Loaded:
         try:
             return load("cuda")
         except DeviceError as error:
-            problem = str(error.__cause__)
+            problem = error.message.removeprefix("CUDA failed: ")
     if choice == "cuda":
         raise DeviceError("no_gpu", f"Can't use the GPU: {problem}. To run without it, choose the device cpu or auto.")
     if why_no_gpu() is None:
