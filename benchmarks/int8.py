@@ -70,8 +70,7 @@ def untrained(backbone: str, sample: Pixels) -> tuple[onnx.ModelProto, onnx.Mode
     """A backbone's float32 graph, and our int8 one."""
     from histovote_train.config.settings import MemberSettings
     from histovote_train.export.convert import convert, trace
-    from histovote_train.export.int8.quantise import Quantiser
-    from histovote_train.export.int8.steps import integer_steps
+    from histovote_train.export.int8 import Quantiser, integer_steps
     from histovote_train.networks.classifier import build_classifier
 
     network = build_classifier(MemberSettings(backbone=backbone, weights="random"), sample.shape[1], 8)

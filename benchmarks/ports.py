@@ -14,7 +14,7 @@ import numpy as np
 
 from histovote.arrays import Floats
 from histovote_train.config.settings import MemberSettings
-from histovote_train.networks.backbones.table import BACKBONES
+from histovote_train.networks.backbones import BACKBONES
 from histovote_train.networks.classifier import add_backbone
 from histovote_train.networks.timm_weights import TimmWeights
 

@@ -32,10 +32,9 @@ def _rates(member: str, plain: bool, work: Path) -> tuple[float, float]:
     import keras
 
     from histovote_train.config.recipe import load_recipe
-    from histovote_train.fitting.allocator import keep_freed_memory
     from histovote_train.fitting.examples import Examples
-    from histovote_train.fitting.loop import fit
-    from histovote_train.networks.batch_norm import BatchNorm
+    from histovote_train.fitting.loop import fit, keep_freed_memory
+    from histovote_train.networks.blocks import BatchNorm
     from histovote_train.networks.classifier import build_classifier
 
     if plain:

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 from histovote.model.fusion import softmax
 from histovote.registry.onnx_import.settings import PREPROCESSING
 from histovote_train.encoders.add import add_encoder
-from histovote_train.encoders.options import EncoderOptions
+from histovote_train.encoders.conversion import EncoderOptions
 
 SIZE = 16
 RNG = np.random.default_rng(0)

@@ -1,7 +1,7 @@
 import pytest
 
-from histovote_train.assembly import coverage_warning
 from histovote_train.config.recipe import load_recipe
+from histovote_train.pipeline import coverage_warning
 
 
 @pytest.mark.parametrize(("tiles", "coverage"), [(98, 0.95), (19, 0.95), (18, 0.9), (4, 0.8)])

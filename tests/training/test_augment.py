@@ -2,9 +2,7 @@ import keras
 import numpy as np
 import pytest
 
-from histovote_train.augment import augment
-from histovote_train.augment.geometry import crop
-from histovote_train.augment.random_values import RandomValues
+from histovote_train.augment import RandomValues, augment, crop
 from histovote_train.config.settings import Augment
 from tests.synthetic import make_tiles
 

@@ -159,7 +159,7 @@ def test_what_the_data_lacks_is_said_before_training_and_ctrl_c_says_how_to_carr
     def interrupted(run):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("histovote_train.assembly.find_method", lambda name: interrupted)
+    monkeypatch.setattr("histovote_train.pipeline.find_method", lambda name: interrupted)
     done = run(*command, "--set", "coverage=0.99")
     assert done.exit_code == 130
     for advice in ("--mpp", "--group-by", "--set coverage=0.95", "run the same command"):

@@ -58,8 +58,8 @@ class GraphBuilder:
 
     def copy(self, *, nodes: bool = True) -> "GraphBuilder":
         """One to add to. Without `nodes`, it is the start of a rewritten graph."""
-        lists = list(self.inputs), list(self.outputs), list(self.nodes) if nodes else []
-        return replace(self, inputs=lists[0], outputs=lists[1], nodes=lists[2], constants=dict(self.constants))
+        copy = replace(self, inputs=list(self.inputs), outputs=list(self.outputs), constants=dict(self.constants))
+        return replace(copy, nodes=list(self.nodes) if nodes else [])
 
     def input(self, name: str, shape: Dimensions, dtype: DTypeLike = np.float32, default: Array | None = None) -> str:
         """An input with a default need not be fed."""
@@ -126,9 +126,10 @@ class GraphBuilder:
         tensors = [*(numpy_helper.from_array(v, name) for name, v in kept.constants.items()), *kept.stored.values()]
         graph = helper.make_graph(kept.nodes, "graph", self.inputs, self.outputs, tensors)
         graph.sparse_initializer.extend(self.sparse)
-        versions = {node.domain: 1 for node in kept.nodes if node.domain == RUNTIME_DOMAIN} | self.opsets
-        opsets = [helper.make_opsetid(*each) for each in versions.items()]
-        # The oldest format that will do, since a runtime refuses any that is newer than itself.
+        # Only the operator sets in use and the oldest format that will do, since a runtime refuses newer ones.
+        parts = (part for whole in (*kept.nodes, *self.functions) for part in submessages(whole))
+        used = {"", *(part.domain for part in parts if isinstance(part, onnx.NodeProto))} - {"ai.onnx"}
+        opsets = [helper.make_opsetid(domain, self.opsets.get(domain, 1)) for domain in sorted(used)]
         oldest = max(8, helper.find_min_ir_version_for(opsets, ignore_unknown=True))
         model = helper.make_model(graph, opset_imports=opsets, functions=self.functions, ir_version=oldest)
         for part in submessages(model):

@@ -4,7 +4,6 @@ import pytest
 from onnx import TensorProto
 
 from histovote.errors import HistovoteError, ModelError
-from histovote.registry.onnx_import import network
 from histovote.registry.onnx_import.publish import import_onnx
 from histovote.registry.onnx_import.settings import PREPROCESSING, ImportSettings, Preprocessing
 from histovote.runtime.cpu import run_graph
@@ -161,7 +160,8 @@ def test_weights_elsewhere_are_not_read(empty, tmp_path, location):
         imported(empty, (tmp_path / "net.onnx").rename(inner / "net.onnx"))
 
 
-def test_the_size_limit_counts_external_weights(empty, tmp_path, monkeypatch):
-    monkeypatch.setattr(network, "MAX_BYTES", 5000)
-    with pytest.raises(ModelError, match="limit is 5,000"):
-        imported(empty, write_network(tmp_path / "net.onnx", save_as_external_data=True))
+def test_weights_that_are_cut_short_are_named(empty, tmp_path):
+    path = write_network(tmp_path / "net.onnx", save_as_external_data=True, location="net.data")
+    (tmp_path / "net.data").write_bytes(bytes(100))
+    with pytest.raises(ModelError, match="cut short"):
+        imported(empty, path)

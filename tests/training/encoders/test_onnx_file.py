@@ -16,7 +16,15 @@ from histovote.registry.encoder import lowest_cosine
 from histovote.registry.graphs import read_graph
 from histovote.runtime.cpu import CpuGraph
 from histovote_train.encoders.int8 import quantise_weights
-from tests.registry.networks import SIZE, add_transformer, features, tokens, write_network, write_transformer
+from tests.registry.networks import (
+    SIZE,
+    TOKEN_WEIGHTS,
+    add_transformer,
+    features,
+    tokens,
+    write_network,
+    write_transformer,
+)
 from tests.synthetic import make_tiles, write_dataset
 
 TILES = make_tiles(2, size=SIZE, seed=7)[0][:7]
@@ -101,6 +109,14 @@ def test_cheaper_precisions_need_real_tiles_and_stay_close(tmp_path):
         assert operator in {node.op_type for node in read_graph(encoder.folder / f"{precision}.onnx").graph.node}
     # The CPU's runtime would mend a graph whose types don't agree, and a GPU's would not.
     onnx.shape_inference.infer_shapes(onnx.load(encoder.folder / "float16.onnx"), check_type=True, strict_mode=True)
+
+
+def test_a_graph_that_overflows_float16_is_not_kept_in_it(tmp_path, monkeypatch):
+    # Each weight fits float16, and so do the inputs and the result. Only the hidden layer's values don't.
+    for name, factor in {"up": 5e4, "down": 2e-5}.items():
+        monkeypatch.setitem(TOKEN_WEIGHTS, name, TOKEN_WEIGHTS[name] * np.float32(factor))
+    encoder = add_transformer(Registry(tmp_path / "registry"), tmp_path, tiles=write_dataset(tmp_path / "tiles", 3))
+    assert set(encoder.record.graphs) == {"float32", "int8"} and not list(encoder.folder.glob("float16*"))
 
 
 @given(st.integers(1, 70), st.integers(0, 1000), st.sampled_from([0, 1e-6, 1, 1e4]))

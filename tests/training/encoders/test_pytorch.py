@@ -20,7 +20,7 @@ from histovote.registry import Registry
 from histovote.registry.encoder import lowest_cosine
 from histovote.runtime.cpu import CpuGraph
 from histovote_train.encoders.add import add_encoder
-from histovote_train.encoders.options import EncoderOptions
+from histovote_train.encoders.conversion import EncoderOptions
 from histovote_train.encoders.presets import PRESETS, preset_for_folder
 from histovote_train.encoders.pytorch.timm_models import TimmNetwork
 from tests.synthetic import make_tile, make_tiles, write_dataset

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from histovote_train.export.convert import convert, trace
-from histovote_train.export.int8.quantise import Quantiser
-from histovote_train.export.int8.steps import integer_steps
+from histovote_train.export.int8 import Quantiser, integer_steps
 from tests.training.export.networks import HELD_OUT, TILES, network
 
 pytestmark = pytest.mark.skipif(

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from histovote_train.export.int8.rounding import round_filters, weight_steps
+from histovote_train.export.int8 import round_filters, weight_steps
 
 
 def in_steps(weights):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from histovote_train.config.settings import MemberSettings
 from histovote_train.fitting.examples import Batches, Examples
-from histovote_train.fitting.optimizer import plateau_rate
+from histovote_train.fitting.learner import plateau_rate
 
 
 def drawn(labels, groups=None, seed=0, epoch=0, **settings):

@@ -4,8 +4,7 @@ import pytest
 from keras import layers
 
 from histovote_train.config.settings import MemberSettings
-from histovote_train.fitting.learner import Learner
-from histovote_train.fitting.optimizer import shrink_batch
+from histovote_train.fitting.learner import Learner, shrink_batch
 
 
 class Side(layers.Layer):

@@ -5,7 +5,7 @@ import pytest
 from histovote_train.config.recipe import load_recipe
 from histovote_train.fitting.examples import Examples
 from histovote_train.methods import deepcon
-from histovote_train.methods.deepcon.decomposition import decompose, subclasses
+from histovote_train.methods.deepcon import decompose, subclasses
 from histovote_train.networks.classifier import backbone_layers
 from histovote_train.run import Run
 from tests.training.methods.made import make_run

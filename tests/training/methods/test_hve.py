@@ -3,7 +3,7 @@ import pytest
 
 from histovote_train.config.recipe import load_recipe
 from histovote_train.fitting import checkpoint
-from histovote_train.fitting.baselines import probabilities
+from histovote_train.fitting.loop import probabilities
 from histovote_train.methods import hve
 from histovote_train.networks.plain import build_plain
 from tests.training.methods.made import make_run, same_weights
@@ -15,7 +15,7 @@ CHANGES = ("epochs=4", "options.last=[2,3]")
 def in_float32():
     """Then an epoch's loss identifies its weights."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("histovote_train.fitting.precision._gains_on_cpu", lambda _: False)
+        patch.setattr("histovote_train.fitting.learner._gains_on_cpu", lambda _: False)
         yield
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from histovote.errors import InputError
 from histovote_train.config.settings import MemberSettings
-from histovote_train.networks.backbones.applications import MOBILENET_V1, XCEPTION
+from histovote_train.networks.backbones import MOBILENET_V1, XCEPTION
 from histovote_train.networks.classifier import build_classifier
 from tests.synthetic import make_tiles
 

@@ -5,9 +5,9 @@ import pytest
 
 from histovote.errors import InputError
 from histovote.registry import Registry
+from histovote.runtime.graph_builder import GraphBuilder
 from histovote_train.config.settings import MemberSettings
-from histovote_train.export.draft import Draft
-from histovote_train.networks.batch_norm import BatchNorm
+from histovote_train.networks.blocks import BatchNorm
 from histovote_train.networks.classifier import build_classifier
 from histovote_train.networks.exported_weights import unfold_batch_norms
 from tests.synthetic import make_tiles
@@ -25,7 +25,7 @@ def build(member, **settings):
 
 @pytest.mark.parametrize(("member", "stages"), [("mobilenetv2", 4), ("resnet18", 3)])
 def test_a_network_starts_with_the_published_answers_in_both_modes(member, stages):
-    expected = Draft.read(onnx.load(graph(member))).run(TILES)["probabilities"]
+    expected = GraphBuilder.read(onnx.load(graph(member))).run(TILES)["probabilities"]
     network, tiles = build(member, stages=stages, freeze=1), TILES.astype(np.float32)
     unfold_batch_norms(network, tiles)
     for training in (False, True):

@@ -106,12 +106,6 @@ def bad_settings(error: ValidationError) -> UsageError:
     key = ".".join(map(str, first["loc"]))
     if first["type"] != "extra_forbidden":
         return UsageError("bad_recipe", f"Recipe setting {key}: {first['msg']}, not {first['input']!r}.")
-    if first["loc"][-1] == "abstain":
-        return UsageError(
-            "bad_recipe",
-            "The setting abstain is gone: members no longer abstain. Remove it, and give that member the recolouring "
-            "of the others.",
-        )
     near = difflib.get_close_matches(str(first["loc"][-1]), _KEYS, n=1, cutoff=0.7)
     guess = f" Did you mean {_KEYS[near[0]]}?" if near and first["loc"][0] != "options" else ""
     return UsageError("bad_recipe", f"Recipe setting {key}: no such setting.{guess}")

@@ -2,10 +2,10 @@
 
 import importlib.util
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from histovote.arrays import Floats, Pixels
 from histovote.errors import ModelError, UsageError
@@ -16,20 +16,18 @@ from histovote.registry import Registry
 from histovote.registry.encoder import EncoderGraph, EncoderRecord, StoredEncoder, lowest_cosine
 from histovote.registry.graphs import read_graph
 from histovote.registry.version import runtime_errors
-from histovote.runtime.cpu import CpuGraph
+from histovote.runtime.cpu import CpuGraph, run_graphs
+from histovote.runtime.graph_builder import GraphBuilder, store_weights
 from histovote.runtime.threads import cpu_budget
 from histovote_train.encoders import int8
-from histovote_train.encoders.conversion import FLOAT32_GRAPH, Conversion
-from histovote_train.encoders.float16 import to_float16
+from histovote_train.encoders.conversion import FLOAT32_GRAPH, Conversion, EncoderOptions
 from histovote_train.encoders.onnx_file import convert_onnx
-from histovote_train.encoders.options import EncoderOptions
-from histovote_train.weight_files import write_graph
+from histovote_train.float16 import to_float16
 
 MAX_ERROR = 0.01
 """How far the float32 graph's embedding may lie from the source's, as a share of its length: a cosine of 0.99995."""
 USEFUL_COSINE = 0.98
 """A cheaper precision that is further from float32 than this is not kept."""
-
 
 _EXTRA_MODULES = ("huggingface_hub", "onnxscript", "skimage", "timm", "torch", "transformers")
 
@@ -40,7 +38,6 @@ def add_encoder(
     """Add an ONNX file, or a timm or Transformers model by its folder, its name on the hub or its preset's name."""
     registry.encoders.check_addable(name)
     convert = _converter(source)
-
     chosen, step = options or EncoderOptions(), (progress or Progress()).step
 
     def fill(folder: Path) -> EncoderRecord:
@@ -50,16 +47,7 @@ def add_encoder(
         exact = _check_float32(folder / FLOAT32_GRAPH, conversion, step("Checking float32", len(tiles)))
         graphs: dict[Precision, EncoderGraph] = {"float32": EncoderGraph(file=FLOAT32_GRAPH)}
         if len(tiles) > TEST_TILES:  # Only real tiles show what a cheaper precision loses.
-            # int8 is calibrated on half of the tiles, and judged on the others.
-            advance = step("Making int8 and float16", 2 * len(tiles[1::2]))
-            for precision, model in _cheaper_graphs(folder, tiles[::2]).items():
-                write_graph(model, path := folder / f"{precision}.onnx")
-                cosine = _cosine_of(path, tiles[1::2], exact[1::2], advance)
-                if cosine >= USEFUL_COSINE:
-                    graphs[precision] = EncoderGraph(file=path.name, cosine=round(cosine, 5))
-                else:
-                    for file in folder.glob(f"{precision}.*"):
-                        file.unlink()
+            graphs |= _cheaper_graphs(folder, tiles, exact, step("Making int8 and float16", 2 * len(tiles[1::2])))
         return EncoderRecord(
             name=name,
             description=conversion.description,
@@ -91,7 +79,7 @@ def _converter(source: str) -> Callable[[str, Path, EncoderOptions], Conversion]
 def _embed(graph: CpuGraph, tiles: Pixels, advance: Advance) -> Floats:
     parts = []
     for start in range(0, len(tiles), cpu_budget()):
-        parts.append(graph.run(tiles[start : start + cpu_budget()])["embedding"])
+        parts.append(run_graphs([graph], tiles[start : start + cpu_budget()], ["embedding"])[0]["embedding"])
         advance(len(parts[-1]))
     return np.concatenate(parts)
 
@@ -101,8 +89,8 @@ def _check_float32(path: Path, conversion: Conversion, advance: Advance) -> Floa
     with runtime_errors("the converted graph"):
         graph = CpuGraph(path)
         found = _embed(graph, conversion.tiles, advance)
-        together = dict(zip(graph.outputs, graph.session.run(None, {"tiles": conversion.tiles[:3]}), strict=True))
-    expected = conversion.embeddings
+        together = graph.feed({"tiles": conversion.tiles[:3]}, ["embedding"])
+    expected = found if conversion.embeddings is None else conversion.embeddings
     if not np.isfinite(expected).all() or not np.ptp(expected, axis=0).any():
         raise ModelError("bad_encoder", "It gives NaN, or one embedding for every tile. Check its weights and --mean.")
     for ours, theirs in ((found, expected), (together["embedding"], expected[:3])):
@@ -114,27 +102,27 @@ def _check_float32(path: Path, conversion: Conversion, advance: Advance) -> Floa
                 "The converted graph does not give the source's embeddings, so it was not kept. "
                 "A network whose answer is random, or depends on the other tiles in a batch, can't be an encoder.",
             )
-    # A GPU's buffers are made from the declared shapes.
-    model = read_graph(path)
-    for output in model.graph.output:
-        shape = ["N", *together[output.name].shape[1:]]
-        output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, onnx.TensorProto.FLOAT, shape))
-    write_graph(model, path)
     return found
 
 
-def _cheaper_graphs(folder: Path, calibration_tiles: Pixels) -> dict[Precision, onnx.ModelProto]:
-    """For a transformer, its int8 and float16 graphs."""
-    model = read_graph(folder / FLOAT32_GRAPH)
-    if not (inputs := int8.measure_inputs(model, folder, calibration_tiles)):
+def _cheaper_graphs(folder: Path, tiles: Pixels, exact: Floats, advance: Advance) -> dict[Precision, EncoderGraph]:
+    """A transformer's int8 and float16 graphs, if they are close. Half of the tiles calibrate, and the others judge."""
+    source = GraphBuilder.read(read_graph(folder / FLOAT32_GRAPH))
+    if not (inputs := int8.measure_inputs(source, folder, tiles[::2])):
         return {}
-    return {"int8": int8.to_int8(model, folder, inputs), "float16": to_float16(model)}
-
-
-def _cosine_of(path: Path, tiles: Pixels, exact: Floats, advance: Advance) -> float:
-    """The lowest cosine to the exact embeddings, or 0 for a graph that the runtime refuses."""
-    try:
-        with runtime_errors(path.name):
-            return lowest_cosine(_embed(CpuGraph(path), tiles, advance), exact)
-    except ModelError:
-        return 0
+    quantised = store_weights([int8.to_int8(source, folder, inputs)], folder / "int8.weights")[0]
+    halved = [to_float16(source, ("Conv", "Gemm", "MatMul"), emulate=emulate) for emulate in (False, True)]
+    candidates: dict[Precision, list[GraphBuilder]] = {"int8": [quantised, quantised], "float16": halved}
+    kept = {}
+    for precision, (graph, emulation) in candidates.items():
+        emulation.write(path := folder / f"{precision}.onnx")
+        cosine = 0.0
+        with suppress(ModelError), runtime_errors(path.name):  # A graph that the runtime refuses is not kept either.
+            cosine = lowest_cosine(_embed(CpuGraph(path), tiles[1::2], advance), exact[1::2])
+        if cosine >= USEFUL_COSINE:
+            graph.write(path)
+            kept[precision] = EncoderGraph(file=path.name, cosine=round(cosine, 5))
+        else:
+            for file in folder.glob(f"{precision}.*"):
+                file.unlink()
+    return kept

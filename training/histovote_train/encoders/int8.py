@@ -9,24 +9,20 @@ Plain int8 moves a transformer's embedding too far, since a few channels hold va
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import helper
 from scipy.linalg import hadamard
 
 from histovote.arrays import Floats, Pixels
-from histovote.registry.onnx_import.wrap import GraphBuilder
 from histovote.runtime.cpu import CpuGraph
-from histovote_train.weight_files import append_weights, read_weights, without_nodes, write_graph
-
-WEIGHTS = "int8.weights"
+from histovote.runtime.graph_builder import RUNTIME_DOMAIN, GraphBuilder, stored_values
+from histovote_train.encoders.conversion import FLOAT32_WEIGHTS
 
 _BLOCK = 32
-_RUNTIME_DOMAIN = "com.microsoft"
 
 
 @dataclass(frozen=True)
@@ -37,15 +33,14 @@ class Channels:
     root_mean_square: Floats
 
 
-def measure_inputs(model: onnx.ModelProto, folder: Path, tiles: Pixels) -> dict[str, Channels]:
+def measure_inputs(source: GraphBuilder, folder: Path, tiles: Pixels) -> dict[str, Channels]:
     """The statistics of each sequence of tokens that a linear layer reads. A CNN has none."""
-    if not (names := list(_linear_layers(model))):
+    if not (names := list(_linear_layers(source))):
         return {}
-    probe = onnx.ModelProto()
-    probe.CopyFrom(model)
-    known = {output.name for output in model.graph.output}
-    probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in known)
-    write_graph(probe, path := folder / "inputs.onnx")
+    probe = source.copy()
+    for name in names:
+        probe.output(name, name)
+    probe.write(path := folder / "inputs.onnx")
     graph = CpuGraph(path)
     path.unlink()
     moments = defaultdict(list)
@@ -57,40 +52,33 @@ def measure_inputs(model: onnx.ModelProto, folder: Path, tiles: Pixels) -> dict[
     return {name: Channels(mean, np.sqrt(square)) for name, (mean, square) in means.items()}
 
 
-def to_int8(source: onnx.ModelProto, folder: Path, inputs: dict[str, Channels]) -> onnx.ModelProto:
-    """Rewrite the layers that read `inputs`, and write their weights into `folder`."""
-    model = without_nodes(source)
-    model.graph.name = "int8"
-    if _RUNTIME_DOMAIN not in {opset.domain for opset in model.opset_import}:
-        model.opset_import.append(helper.make_opsetid(_RUNTIME_DOMAIN, 1))
-    add = GraphBuilder(model.graph)
-    tensors = {tensor.name: tensor for tensor in source.graph.initializer}
-    layers = {name: nodes for name, nodes in _linear_layers(source).items() if name in inputs}
-    for node in source.graph.node:
-        readers = layers.get(node.input[0], []) if node.op_type == "MatMul" else []
+def to_int8(source: GraphBuilder, folder: Path, inputs: dict[str, Channels]) -> GraphBuilder:
+    """Rewrite the layers that read `inputs`. The source's weights lie in `folder`."""
+    graph = replace(source.copy(nodes=False), prefix="int8/")
+    layers = _linear_layers(source)
+    for node in source.nodes:
+        readers = layers[node.input[0]] if node.op_type == "MatMul" and node.input[0] in inputs else []
         if node not in readers:
-            model.graph.node.append(node)
+            graph.nodes.append(node)
         elif node == readers[0]:
-            weights = [read_weights(tensors[reader.input[1]], folder) for reader in readers]
-            _add_layers(add, readers, weights, inputs[node.input[0]], folder / WEIGHTS)
-    return model
+            weights = [stored_values(source.stored[reader.input[1]], folder / FLOAT32_WEIGHTS) for reader in readers]
+            _add_layers(graph, readers, weights, inputs[node.input[0]])
+    return graph
 
 
-def _linear_layers(model: onnx.ModelProto) -> dict[str, list[onnx.NodeProto]]:
+def _linear_layers(graph: GraphBuilder) -> dict[str, list[onnx.NodeProto]]:
     """The products with a matrix of weights, by the tensor that they read."""
-    matrices = {t.name for t in model.graph.initializer if len(t.dims) == 2 and t.data_type == onnx.TensorProto.FLOAT}
+    matrices = {name for name, t in graph.stored.items() if len(t.dims) == 2 and t.data_type == onnx.TensorProto.FLOAT}
     layers = defaultdict(list)
-    for node in model.graph.node:
+    for node in graph.nodes:
         if node.op_type == "MatMul" and node.input[1] in matrices:
             layers[node.input[0]].append(node)
     return layers
 
 
-def _add_layers(
-    add: GraphBuilder, layers: list[onnx.NodeProto], weights: list[Floats], channels: Channels, path: Path
-) -> None:
+def _add_layers(graph: GraphBuilder, layers: list[onnx.NodeProto], weights: list[Floats], channels: Channels) -> None:
     """Add the layers that read one tensor, `[N,tokens,channels]`, which is quantised once for all of them."""
-    tokens, width = layers[0].input[0], len(channels.mean)
+    add, tokens, width = graph.add, layers[0].input[0], len(channels.mean)
     weight_norms = np.sqrt(sum(np.square(matrix).sum(1) for matrix in weights))
     smoothing = np.sqrt(_floored(weight_norms) / _floored(channels.root_mean_square))
     block = math.gcd(width, _BLOCK)
@@ -99,7 +87,7 @@ def _add_layers(
     blocks = add("Reshape", add("Mul", tokens, smoothing), [-1, block])
     rotated = add("Reshape", add("MatMul", blocks, rotation), add("Shape", tokens))
     step = add("Add", add("Mul", add("GlobalMaxPool", add("Abs", rotated)), 1 / 127), 1e-20)
-    zero = add("Constant", value=helper.make_tensor("zero", onnx.TensorProto.UINT8, [], [128]))
+    zero = np.uint8(128)
     integers = add("QuantizeLinear", add("Div", rotated, step), 1.0, zero)
     first = add("Slice", tokens, [0], [1], [1])
     rest, rest_step = (add("Slice", name, [1], [2**31 - 1], [1]) for name in (integers, step))
@@ -108,9 +96,7 @@ def _add_layers(
     for layer, matrix in zip(layers, weights, strict=True):
         turned = (rotation.T @ (matrix / smoothing[:, None]).reshape(width // block, block, -1)).reshape(width, -1)
         rounded, weight_step = quantise_weights(turned, mean)
-        stored = append_weights(path, f"{layer.output[0]}.int8", rounded)
-        add.graph.initializer.append(stored)
-        product = add("MatMulIntegerToFloat", rest, stored.name, rest_step, weight_step, zero, domain=_RUNTIME_DOMAIN)
+        product = add("MatMulIntegerToFloat", rest, rounded, rest_step, weight_step, zero, domain=RUNTIME_DOMAIN)
         add("Concat", add("MatMul", first, layer.input[1]), product, axis=1, named=layer.output[0])
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from histovote.errors import UsageError
 from histovote.registry.onnx_import.settings import PREPROCESSING, Preprocessing
-from histovote_train.encoders.options import Pooling
+from histovote_train.encoders.conversion import Pooling
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,9 @@ import tensorflow as tf
 import tf2onnx
 
 from histovote.errors import ModelError
+from histovote.runtime.graph_builder import OPSET, GraphBuilder
 from histovote.runtime.graph_file import session_options
-from histovote_train.export.class_maps import class_maps, dense_head
-from histovote_train.export.draft import OPSET, Draft
-from histovote_train.export.node_fusion import fuse_nodes
-from histovote_train.export.pixel_scaling import vectorise_pixel_scaling
+from histovote_train.export.rewrites import fuse_nodes, vectorise_pixel_scaling
 
 
 def trace(network: keras.Model) -> Any:
@@ -37,7 +35,7 @@ def trace(network: keras.Model) -> Any:
     return tf.function(outputs, input_signature=signature, autograph=False)
 
 
-def convert(traced: Any, name: str) -> Draft:
+def convert(traced: Any, name: str) -> GraphBuilder:
     """The graph of `trace`'s function. `name` is the member's, for messages."""
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
     model, _ = tf2onnx.convert.from_function(traced, traced.input_signature, opset=OPSET)
@@ -46,16 +44,16 @@ def convert(traced: Any, name: str) -> Draft:
         raise ModelError("export_failed", f"Member {name} uses operations that ONNX lacks: {', '.join(unknown)}")
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "N"
-    simple = _simplify(_round_scales_up(Draft.read(model)).model())
-    return vectorise_pixel_scaling(fuse_nodes(Draft.read(simple)))
+    simple = _simplify(_round_scales_up(GraphBuilder.read(model)).model())
+    return vectorise_pixel_scaling(fuse_nodes(GraphBuilder.read(simple)))
 
 
-def _round_scales_up(draft: Draft) -> Draft:
+def _round_scales_up(graph: GraphBuilder) -> GraphBuilder:
     """A Resize's size is its input's times a float32, rounded down: 150 x float32(96 / 150) would give 95."""
-    for name in {node.input[2] for node in draft.nodes if node.op_type == "Resize"} & draft.constants.keys():
-        scales = draft.constants[name]
-        draft.constants[name] = np.where(scales * 4096 % 1 == 0, scales, np.nextafter(scales, np.float32(np.inf)))
-    return draft
+    for name in {node.input[2] for node in graph.nodes if node.op_type == "Resize"} & graph.constants.keys():
+        scales = graph.constants[name]
+        graph.constants[name] = np.where(scales * 4096 % 1 == 0, scales, np.nextafter(scales, np.float32(np.inf)))
+    return graph
 
 
 def _simplify(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -67,3 +65,51 @@ def _simplify(model: onnx.ModelProto) -> onnx.ModelProto:
         options.optimized_model_filepath = str(path)
         onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
         return onnx.load(path)
+
+
+# Grad-CAM (Selvaraju et al., arXiv:1610.02391) for every class, with no backward pass through the backbone.
+#
+# Grad-CAM weighs each channel of the feature map by the mean gradient of a class's logit. Where the map is averaged
+# and then meets only Dense layers and ReLUs, that gradient is the product of the kernels, less the units that are off.
+
+
+def dense_head(network: keras.Model) -> list[keras.Layer] | None:
+    """The layers from `features` to the logits, or None unless there is a feature map and they are such a stack."""
+    if "feature_map" not in {layer.name for layer in network.layers}:
+        return None
+    makers = {id(layer.output): layer for layer in network.layers}
+    head: list[keras.Layer] = []
+    layer = makers.get(id(network.outputs[0]))
+    while layer is not None and layer.name != "features":
+        if not _is_piecewise_linear(layer):
+            return None
+        head.insert(0, layer)
+        layer = makers.get(id(layer.input))
+    return head if layer is not None and head and isinstance(head[-1], keras.layers.Dense) else None
+
+
+def _is_piecewise_linear(layer: keras.Layer) -> bool:
+    if type(layer) in (keras.layers.Dense, keras.layers.Activation):
+        return layer.activation in (keras.activations.linear, keras.activations.relu)
+    if type(layer) is keras.layers.ReLU:
+        return layer.max_value is None and not layer.negative_slope and not layer.threshold
+    return type(layer) in (keras.layers.Dropout, keras.layers.Identity)
+
+
+def _rectifies(layer: keras.Layer) -> bool:
+    return isinstance(layer, keras.layers.ReLU) or getattr(layer, "activation", None) is keras.activations.relu
+
+
+def class_maps(head: list[keras.Layer], feature_map: Any, results: list[Any]) -> Any:
+    """`[N,h,w,C]`, before Grad-CAM's ReLU. `results` holds what each layer of `head` gave."""
+    _, height, width, channels = feature_map.shape
+    classes = head[-1].units
+    # The gradient of each logit, [C,units], or [N,C,units] once a ReLU has made it depend on the tile.
+    gradient = tf.eye(classes) / (height * width)
+    for layer, result in zip(head[::-1], results[::-1], strict=True):
+        if _rectifies(layer):
+            gradient = gradient * tf.cast(result > 0, tf.float32)[:, None, :]
+        if isinstance(layer, keras.layers.Dense):
+            gradient = tf.matmul(gradient, tf.convert_to_tensor(layer.kernel), transpose_b=True)
+    maps = tf.matmul(tf.reshape(feature_map, [-1, height * width, channels]), gradient, transpose_b=True)
+    return tf.reshape(maps, [-1, height, width, classes])

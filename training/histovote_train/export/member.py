@@ -1,27 +1,54 @@
 """Exports one member: convert, check against Keras, derive the cheaper graphs, and keep those that pass the gate."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from histovote.arrays import Indices, Pixels, evenly
+from histovote.arrays import Floats, Indices, Pixels, evenly
 from histovote.errors import ModelError
-from histovote.model.card import Graph, Member
+from histovote.model.card import Gate, Graph, Member
 from histovote.names import Precision
-from histovote.runtime.cpu import CpuGraph, Outputs
-from histovote.training.precision_gate import passes
+from histovote.runtime.cpu import Outputs
+from histovote.runtime.graph_builder import GraphBuilder
+from histovote.training.precision_gate import compare_labels, passes
 from histovote_train.export.convert import convert, trace
-from histovote_train.export.draft import Draft
-from histovote_train.export.float16 import to_float16
-from histovote_train.export.int8.quantise import Quantiser
-from histovote_train.export.int8.steps import integer_steps
-from histovote_train.export.precision_check import Classifier, precision_check
+from histovote_train.export.int8 import Quantiser, integer_steps
 from histovote_train.export.storage import round_weights, write_graphs
+from histovote_train.float16 import to_float16
+
+ENOUGH_LABELS = 4000
+"""Among a few hundred labels, 0.3 points is one near tie, and chance would decide. Among these it is twelve."""
+
+Classifier = Callable[[Pixels], Floats]
+
+
+def precision_check(exact: Classifier, tiles: Pixels, labels: Indices) -> Callable[[Classifier], Gate]:
+    """A function that compares a classifier with `exact` on these held-out tiles.
+
+    If any label differs, the tiles are also compared turned and mirrored, which keeps their class, and all count.
+    """
+
+    def classify(classifier: Classifier, view: int) -> Indices:
+        turned = np.rot90(tiles, view, axes=(1, 2))
+        probabilities = classifier(turned[:, ::-1] if view >= 4 else turned)
+        return np.where(np.isfinite(probabilities).all(axis=1), probabilities.argmax(axis=1), -1)
+
+    expect = cache(lambda view: classify(exact, view))
+
+    def measure(cheap: Classifier) -> Gate:
+        first = classify(cheap, 0)
+        views = 1 if np.array_equal(first, expect(0)) else min(8, -(-ENOUGH_LABELS // len(tiles)))
+        found = np.stack([first, *(classify(cheap, view) for view in range(1, views))])
+        expected = np.stack([expect(view) for view in range(views)])
+        return compare_labels(found, expected, labels)
+
+    return measure
+
 
 log = logging.getLogger(__name__)
 
@@ -63,24 +90,24 @@ def export_member(
     compact = round_weights(exact)
     if not np.abs(_classifier(compact)(spaced) - expected["probabilities"]).max() <= ROUNDING_TOLERANCE:
         compact = exact
-    drafts: dict[Precision, Draft] = {"float32": compact}
-    graphs: dict[Precision, Graph] = {"float32": Graph(file=f"{name}.float32.onnx")}
+    graphs: dict[Precision, GraphBuilder] = {"float32": compact}
+    entries: dict[Precision, Graph] = {"float32": Graph(file=f"{name}.float32.onnx")}
     judge = precision_check(_classifier(compact), held_out, labels)
-    for precision, draft, emulation in _cheaper_graphs(compact, precisions, sample):
-        if precision == "int8" and _depends_on_batch(draft, spaced):
+    for precision, graph, emulation in _cheaper_graphs(compact, precisions, sample):
+        if precision == "int8" and _depends_on_batch(graph, spaced):
             log.warning("%s is not served in int8: a tile's answer would depend on the tiles beside it", name)
             continue
         gate = judge(_classifier(emulation))
         if passes(gate):
-            drafts[precision], graphs[precision] = draft, Graph(file=f"{name}.{precision}.onnx", gate=gate)
+            graphs[precision], entries[precision] = graph, Graph(file=f"{name}.{precision}.onnx", gate=gate)
         else:
             log.warning(
                 "%s is not served in %s: %.1f%% of labels agree on %d tiles and their turns; accuracy %+.2f points",
                 *(name, precision, 100 * gate.agreement, gate.tiles, 100 * gate.accuracy_change),
             )
     folder.mkdir(parents=True, exist_ok=True)
-    write_graphs({folder / graphs[key].file: draft for key, draft in drafts.items()}, folder / f"{name}.weights")
-    return Member(name=name, graphs=graphs)
+    write_graphs({folder / entries[key].file: graph for key, graph in graphs.items()}, folder / f"{name}.weights")
+    return Member(name=name, graphs=entries)
 
 
 def _run_keras(traced: Any, tiles: Pixels) -> Outputs:
@@ -97,21 +124,21 @@ def _check_parity(name: str, expected: Outputs, found: Outputs) -> None:
             raise ModelError("export_mismatch", f"Member {name} in ONNX doesn't match Keras: its {output} {cause}.")
 
 
-def _depends_on_batch(draft: Draft, tiles: Pixels) -> bool:
+def _depends_on_batch(graph: GraphBuilder, tiles: Pixels) -> bool:
     """ONNX Runtime picks some float kernels by the batch size, and a last bit that differs can move an integer."""
-    run = partial(CpuGraph(draft.model().SerializeToString()).session.run, ["features"])
+    run = partial(graph.load().session.run, ["features"])
     alone = np.concatenate([run({"tiles": tile[None]})[0] for tile in tiles])
     together = np.concatenate([run({"tiles": tiles[start : start + 4]})[0] for start in range(0, len(tiles), 4)])
     return bool(np.abs(alone - together).max() > 1e-5 * np.abs(together).max())
 
 
-def _classifier(draft: Draft) -> Classifier:
-    return lambda tiles: draft.run(tiles, ["probabilities"])["probabilities"]
+def _classifier(graph: GraphBuilder) -> Classifier:
+    return lambda tiles: graph.run(tiles, ["probabilities"])["probabilities"]
 
 
 def _cheaper_graphs(
-    source: Draft, precisions: Sequence[Precision], sample: Pixels
-) -> Iterator[tuple[Precision, Draft, Draft]]:
+    source: GraphBuilder, precisions: Sequence[Precision], sample: Pixels
+) -> Iterator[tuple[Precision, GraphBuilder, GraphBuilder]]:
     """Each precision, its graph, and the graph that shows on a CPU what it answers."""
     if not (steps := integer_steps(source)):
         return
@@ -119,7 +146,7 @@ def _cheaper_graphs(
         # Square roots weigh a change in a small probability as well as in a large one (Hellinger's distance).
         roots = np.sqrt(_classifier(source)(sample))
         candidates = map(Quantiser(source, steps, sample).graph, RANGE_SHARES)
-        best = min(candidates, key=lambda draft: float(np.square(np.sqrt(_classifier(draft)(sample)) - roots).sum()))
+        best = min(candidates, key=lambda graph: float(np.square(np.sqrt(_classifier(graph)(sample)) - roots).sum()))
         yield "int8", best, best
     if "float16" in precisions:
-        yield "float16", to_float16(source), to_float16(source, emulate=True)
+        yield "float16", to_float16(source, ["Conv"]), to_float16(source, ["Conv"], emulate=True)

@@ -1,58 +1,36 @@
 """Writes a member's graphs, with one weights file that they share."""
 
-import hashlib
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from onnx import TensorProto
 
-from histovote_train.export.draft import Array, Draft
-from histovote_train.weight_files import ALIGNMENT, external_tensor
-
-_LARGE = 256
-"""Constants with fewer values than this stay inside their graph, at full precision."""
+from histovote.runtime.graph_builder import LARGE, Array, GraphBuilder, store_weights
 
 
-def round_weights(source: Draft) -> Draft:
+def round_weights(source: GraphBuilder) -> GraphBuilder:
     """With its kernels rounded to float16, which `write_graphs` stores in half the space."""
     with np.errstate(over="ignore"):
         rounded = {
             name: value.astype(np.float16).astype(np.float32)
             for name, value in source.constants.items()
-            if value.dtype == np.float32 and value.size >= _LARGE and value.ndim > 1
+            if value.dtype == np.float32 and value.size >= LARGE and value.ndim > 1
         }
     return replace(source, constants=source.constants | rounded)
 
 
-def write_graphs(drafts: dict[Path, Draft], weights_path: Path) -> None:
-    """Write each draft to its path, in `weights_path`'s folder. No value changes, and equal tensors are stored once."""
-    offsets: dict[bytes, int] = {}
-    weights = bytearray()
-
-    def store(name: str, value: Array) -> TensorProto:
-        data = value.astype(value.dtype.newbyteorder("<")).tobytes()
-        key = hashlib.sha256(data).digest()
-        if key not in offsets:
-            weights.extend(bytes(-len(weights) % ALIGNMENT))
-            offsets[key] = len(weights)
-            weights.extend(data)
-        return external_tensor(name, value, weights_path.name, offsets[key])
-
-    for path, source in drafts.items():
-        draft, tensors = replace(source, nodes=[], constants={}), []
+def write_graphs(graphs: dict[Path, GraphBuilder], weights_path: Path) -> None:
+    """Write each graph to its path, with one file of weights beside them all. No value changes."""
+    compact = [source.copy(nodes=False) for source in graphs.values()]
+    for graph, source in zip(compact, graphs.values(), strict=True):
         for name, value in source.constants.items():
-            if value.size < _LARGE:
-                draft.constants[name] = value
-            elif _fits_float16(value):
-                tensors.append(store(f"{name}.stored", value.astype(np.float16)))
-                draft.add("Cast", [tensors[-1].name], name, to=TensorProto.FLOAT)
-            else:
-                tensors.append(store(name, value))
-        draft.nodes += source.nodes
-        path.write_bytes(draft.model(tensors).SerializeToString())
-    if weights:
-        weights_path.write_bytes(weights)
+            if value.size >= LARGE and _fits_float16(value):
+                graph.add("Cast", graph.constants.pop(name).astype(np.float16), named=name, to=TensorProto.FLOAT)
+        graph.nodes += source.nodes
+    weights_path.unlink(missing_ok=True)
+    for path, graph in zip(graphs, store_weights(compact, weights_path), strict=True):
+        graph.write(path)
 
 
 def _fits_float16(value: Array) -> bool:

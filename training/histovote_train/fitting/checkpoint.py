@@ -18,8 +18,8 @@ History = list[dict[str, float]]
 def save(path: Path, variables: Sequence[keras.Variable], history: History) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     values = {str(place): np.array(variable.numpy(), order="C") for place, variable in enumerate(variables)}
-    with replacing(path) as draft:
-        save_file(values, draft, {"history": json.dumps(history)})
+    with replacing(path) as part:
+        save_file(values, part, {"history": json.dumps(history)})
 
 
 def restore(path: Path, variables: Sequence[keras.Variable]) -> History:

@@ -1,6 +1,10 @@
 """Fits a network, saving each epoch, so that a killed run carries on where it stopped."""
 
+import ctypes
 import math
+import platform
+import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,17 +14,18 @@ import keras
 import numpy as np
 
 from histovote.arrays import Floats
-from histovote.data.tile_store import AnyArray, DiskArray
+from histovote.data.tile_store import AnyArray, DiskArray, in_batches
 from histovote.errors import ModelError
+from histovote.evaluation.predictions import Predictions
+from histovote.imaging.stain import StainTarget, normalise
+from histovote.model.fusion import softmax
+from histovote.progress import Progress
 from histovote_train.augment import augment
 from histovote_train.config.settings import Augment, MemberSettings
 from histovote_train.fitting import checkpoint
 from histovote_train.fitting.checkpoint import History
 from histovote_train.fitting.examples import Batches, Examples
-from histovote_train.fitting.learner import Learner
-from histovote_train.fitting.optimizer import plateau_rate, shrink_batch
-from histovote_train.fitting.precision import mixed_precision
-from histovote_train.fitting.progress import EpochLog, say, terminal_progress
+from histovote_train.fitting.learner import Learner, mixed_precision, plateau_rate, shrink_batch
 from histovote_train.networks.exported_weights import is_exported, unfold_batch_norms
 
 _FORWARD_BATCH = 32
@@ -123,3 +128,67 @@ def as_features(frozen: keras.Model, examples: Examples, path: Path, name: str) 
         say(f"{name}: computing the frozen features of {len(examples):,} tiles")
         DiskArray.write(path, forward(frozen, examples.inputs, name))
     return replace(examples, inputs=DiskArray(path))
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def terminal_progress() -> Progress:
+    return Progress(quiet=not sys.stderr.isatty())
+
+
+class EpochLog(keras.callbacks.Callback):  # type: ignore[misc]
+    # Lets Keras queue the next step without waiting for this one's figures.
+    async_safe = True
+
+    def __init__(self, name: str, epochs: int, progress: Progress) -> None:
+        super().__init__()
+        self.name, self.epochs, self.progress = name, epochs, progress
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.started = time.monotonic()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.progress.advance()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        minutes, seconds = divmod(round((time.monotonic() - self.started) * (self.epochs - epoch - 1)), 60)
+        self.progress.say(
+            f"{self.name}: epoch {epoch + 1}/{self.epochs}, loss {logs['loss']:.3f}, validation loss "
+            f"{logs['val_loss']:.3f} and accuracy {logs['val_accuracy']:.1%}, {minutes}:{seconds:02} left"
+        )
+
+
+def probabilities(network: keras.Model, inputs: AnyArray, name: str) -> Floats:
+    return softmax(np.concatenate(list(forward(network, inputs, name))))
+
+
+def with_baselines(
+    predictions: Predictions, baselines: dict[str, keras.Model], tiles: AnyArray, stain: StainTarget | None
+) -> Predictions:
+    """Adds a predictor `baseline:NAME` for each network, run by Keras. `tiles` are its own, not yet normalised."""
+    if not baselines:
+        return predictions
+    parts = []
+    for batch in in_batches(tiles):
+        seen = normalise(batch, stain) if stain else batch
+        parts.append(np.stack([probabilities(network, seen, name) for name, network in baselines.items()], axis=1))
+    for name, answers in zip(baselines, np.concatenate(parts).swapaxes(0, 1), strict=True):
+        predictions = predictions.with_predictor(f"baseline:{name}", answers)
+    return predictions
+
+
+# Keeps freed memory in the process while a network trains on the CPU.
+#
+# By default glibc maps each large tensor afresh and unmaps it after the step, which takes about half of the time.
+
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
+"""Options of `mallopt`, from malloc.h."""
+
+
+def keep_freed_memory() -> None:
+    """Call it before TensorFlow starts its threads: each would get an arena, which holds no more than 64 MB."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_ARENA_MAX, 1), (_MMAP_MAX, 0), (_TRIM_THRESHOLD, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(option, value)

@@ -13,7 +13,7 @@ from histovote.errors import UsageError
 from histovote.model.fusion import FLOOR, floored_log, fuse
 from histovote.records import Record
 from histovote_train.fitting import checkpoint
-from histovote_train.fitting.baselines import probabilities
+from histovote_train.fitting.loop import probabilities
 from histovote_train.networks.plain import build_plain
 from histovote_train.run import Run
 

@@ -96,7 +96,7 @@ def add(source: str, name: str, registry: Path | None, **options: Any) -> None:
     from histovote.progress import Progress
     from histovote.registry import Registry
     from histovote_train.encoders.add import add_encoder
-    from histovote_train.encoders.options import EncoderOptions
+    from histovote_train.encoders.conversion import EncoderOptions
 
     preprocessing = read_preprocessing(*(options.pop(key) for key in ("preprocess", "mean", "std", "bgr")))
     models, chosen = Registry(registry), EncoderOptions(preprocessing=preprocessing, **options)

@@ -1,4 +1,4 @@
-"""Publish imported classifiers as the members of one version."""
+"""Find the class scores and features of imported classifiers, and publish them as the members of one version."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -7,20 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from histovote.arrays import Floats, Pixels
-from histovote.errors import HistovoteError, ModelError, UsageError
+from histovote.arrays import Floats
+from histovote.errors import HistovoteError, UsageError
 from histovote.files import hash_file
 from histovote.imaging.resample import check_mpp
 from histovote.model.card import Card, Graph, Member
-from histovote.model.fusion import softmax
 from histovote.model.integrity import seal, self_test_tiles
-from histovote.registry.onnx_import.network import load_network
-from histovote.registry.onnx_import.outputs import ClassScores, find_scores
-from histovote.registry.onnx_import.settings import ImportSettings
-from histovote.registry.onnx_import.wrap import wrap
+from histovote.registry.onnx_import.network import OnnxNetwork
+from histovote.registry.onnx_import.settings import ImportSettings, ScoreKind
 from histovote.registry.registry import Registry
-from histovote.registry.version import Version, runtime_errors
-from histovote.runtime.cpu import CpuGraph
+from histovote.registry.version import Version
+from histovote.runtime.graph_builder import GraphBuilder, attributes
+
+_AFTER_LAST_LAYER = {"Add", "Cast", "Flatten", "Identity", "LogSoftmax", "Reshape", "Sigmoid", "Softmax", "Squeeze"}
 
 
 def import_onnx(registry: Registry, paths: Sequence[Path], name: str, settings: ImportSettings) -> Version:
@@ -57,56 +56,74 @@ def import_onnx(registry: Registry, paths: Sequence[Path], name: str, settings: 
 
 def _write_member(path: Path, target: Path, settings: ImportSettings) -> dict[str, Any]:
     """Write the wrapped graph, and return what the card should remember of it."""
-    network = load_network(path, settings)
+    network = OnnxNetwork.read(path, target, settings.tile_size, settings.preprocessing)
     tiles = self_test_tiles(network.tile_size)
-    original = find_scores(network, tiles, settings)
-    # A batch size is often fixed only in the declared shapes, and such a network is faster without the loop.
-    # The loop also serves a network that claims any size, but fails on larger batches or mixes their tiles.
-    for looped in (False, True):
-        wrapped = wrap(network, original, looped=looped).SerializeToString()
-        try:
-            with runtime_errors("it"):
-                _check_parity(wrapped, tiles, original)
-            break
-        except ModelError:
-            if looped:
-                raise
-    target.write_bytes(wrapped)
+    inner = {value.name: _last_layer_input(network.graph, value.name) for value in network.graph.outputs}
+    found = network.run(tiles, sorted({name for name in inner.values() if name and name not in inner}))
+    rows = {name: values.reshape(len(tiles), -1) for name, values in found.items()}
+    output = _pick_output({name: rows[name].shape[1] for name in inner if name in rows}, settings)
+    wanted = {name: rows[name] for name in (output, inner[output]) if name in rows}
+    graph, (scores, *features), looped = network.wrap(tiles, wanted)
+    kind, (width, *widths) = _kind(rows[output], settings.scores), (values.shape[1] for values in wanted.values())
+    graph.output("probabilities", _add_probabilities(graph, scores, width, kind), ["N", max(2, width)])
+    if features:
+        graph.output("features", features[0], ["N", *widths])
+    graph.write(target)
     return {
         "sha256": hash_file(path),
         "tile_size": network.tile_size,
         "layout": "NCHW" if network.channels_first else "NHWC",
         "preprocessing": asdict(network.preprocessing),
-        "output": original.output,
-        "scores": original.kind,
-        "batch": (network.batch or 1) if looped else None,
+        "output": output,
+        "scores": kind,
+        "batch": network.batch if looped else None,
     }
 
 
-def _check_parity(wrapped: bytes, tiles: Pixels, original: ClassScores) -> None:
-    """Each tile must get the original's answer, alone or among others."""
-    session = CpuGraph(wrapped).session  # The engine would cut these batches up as it saw fit.
-
-    def run(batch: Pixels) -> Floats:
-        return np.asarray(session.run(["probabilities"], {"tiles": batch})[0])
-
-    found, expected = run(tiles), _probabilities(original)
-    same = found.shape == expected.shape and np.allclose(found, expected, rtol=0.05, atol=1e-3)
-    if not same or not all(
-        np.allclose(run(tiles[chosen]), found[chosen], rtol=1e-3, atol=1e-5) for chosen in ([3, 0, 2], [1], [2, 2])
-    ):
-        raise ModelError(
-            "bad_graph",
-            "Its answer for a tile changes from run to run, or with the other tiles in the batch. "
-            "Was it exported in training mode?",
-        )
+def _add_probabilities(graph: GraphBuilder, scores: str, width: int, kind: ScoreKind) -> str:
+    """One score stands for the second of two classes."""
+    add = graph.add
+    if width == 1:
+        second = add("Sigmoid", scores) if kind == "logits" else add("Clip", scores, 0.0, 1.0)
+        return add("Concat", add("Sub", [1.0], second), second, axis=1)
+    if kind == "logits":
+        return add("Softmax", scores, axis=1)
+    # A half-precision or quantised softmax sums to 1 only roughly.
+    return add("Div", scores, add("MatMul", scores, np.ones((width, 1))))
 
 
-def _probabilities(original: ClassScores) -> Floats:
-    scores = original.scores
-    if scores.shape[1] == 1:
-        scores = np.hstack([0 * scores if original.kind == "logits" else 1 - scores, scores])
-    if original.kind == "logits":
-        return softmax(scores)
-    probabilities: Floats = scores / scores.sum(1, keepdims=True)
-    return probabilities
+def _pick_output(widths: dict[str, int], settings: ImportSettings) -> str:
+    count = len(settings.classes)
+    fitting = [name for name, width in widths.items() if width == count or (width, count) == (1, 2)]
+    fitting = [name for name in fitting if settings.output in (None, name)]
+    if len(fitting) > 1:
+        raise UsageError("bad_output", f"Its outputs {fitting} could each be the class scores. Name one with --output.")
+    if not fitting:
+        which = f"no output {settings.output!r}" if settings.output else "no output"
+        raise UsageError("bad_output", f"It has {which} for {count} classes. Numbers for each tile: {widths}.")
+    return fitting[0]
+
+
+def _kind(scores: Floats, asked: ScoreKind | None) -> ScoreKind:
+    in_range = bool(((scores >= 0) & (scores <= 1.001)).all())
+    single = scores.shape[1] == 1
+    sum_to_one = in_range and not single and np.allclose(scores.sum(1), 1, atol=0.02)
+    if asked == "probabilities" and not (sum_to_one or (single and in_range)):
+        raise UsageError("bad_scores", "Its scores are not probabilities that sum to 1. Are they --scores logits?")
+    if asked == "logits" and sum_to_one:
+        raise UsageError("bad_scores", "Its scores sum to 1, so they are probabilities, not logits.")
+    if asked is None and in_range and not sum_to_one:
+        raise UsageError("bad_scores", "Its scores lie in 0..1. Say what they are: --scores logits|probabilities.")
+    return asked or ("probabilities" if sum_to_one else "logits")
+
+
+def _last_layer_input(graph: GraphBuilder, output: str) -> str | None:
+    """What the last dense layer before an output reads: the features."""
+    makers = {name: node for node in graph.nodes if node.op_type != "Constant" for name in node.output}
+    node = makers.get(output)
+    while node and node.op_type in _AFTER_LAST_LAYER:
+        sources = [makers[name] for name in node.input[: 2 if node.op_type == "Add" else 1] if name in makers]
+        node = sources[0] if len(sources) == 1 else None
+    if node is None or node.op_type not in ("Gemm", "MatMul") or node.input[0] not in makers:
+        return None
+    return None if attributes(node).get("transA") else str(node.input[0])

@@ -5,21 +5,25 @@ import logging
 import warnings
 from pathlib import Path
 
-import onnx
 import onnx_ir
 import torch
 
 from histovote.errors import HistovoteError, ModelError, UsageError
-from histovote.registry.graphs import read_graph, submessages
+from histovote.registry.graphs import read_graph
 from histovote.registry.onnx_import.settings import Preprocessing
+from histovote.runtime.graph_builder import GraphBuilder, rename
 from histovote.runtime.threads import cpu_budget
-from histovote_train.encoders.conversion import FLOAT32_GRAPH, FLOAT32_WEIGHTS, Conversion
-from histovote_train.encoders.options import DEFAULT_SIZE, EncoderOptions
+from histovote_train.encoders.conversion import (
+    DEFAULT_SIZE,
+    FLOAT32_GRAPH,
+    FLOAT32_WEIGHTS,
+    Conversion,
+    EncoderOptions,
+    check_tiles,
+)
 from histovote_train.encoders.presets import PRESETS
 from histovote_train.encoders.pytorch.network import Features, TorchNetwork
 from histovote_train.encoders.pytorch.sources import ModelFiles, find_source
-from histovote_train.encoders.tiles import check_tiles
-from histovote_train.weight_files import write_graph
 
 OPSET = 20
 
@@ -128,17 +132,7 @@ def _export(encoder: _Encoder, example: torch.Tensor, folder: Path) -> None:
         )
     assert program is not None
     onnx_ir.save(program.model, folder / FLOAT32_GRAPH, external_data=FLOAT32_WEIGHTS)
-    _name_outputs(folder / FLOAT32_GRAPH, outputs)
-
-
-def _name_outputs(path: Path, outputs: list[str]) -> None:
-    """The exporter names inner values after their operators, and one operator is called `embedding`."""
-    names = {name: f"inner.{name}" for name in outputs} | {f"output.{name}": name for name in outputs}
-    model = read_graph(path)
-    for part in submessages(model.graph):
-        if isinstance(part, onnx.NodeProto):
-            part.input[:] = [names.get(name, name) for name in part.input]
-            part.output[:] = [names.get(name, name) for name in part.output]
-        elif isinstance(part, onnx.ValueInfoProto | onnx.TensorProto) and part.name in names:
-            part.name = names[part.name]
-    write_graph(model, path)
+    # The exporter names inner values after their operators, and one operator is called `embedding`.
+    model = read_graph(folder / FLOAT32_GRAPH)
+    rename(model, {name: f"inner.{name}" for name in outputs} | {f"output.{name}": name for name in outputs})
+    GraphBuilder.read(model).write(folder / FLOAT32_GRAPH)

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from histovote.errors import UsageError
-from histovote_train.encoders.conversion import count_prefix_tokens
-from histovote_train.encoders.options import Pooling
+from histovote_train.encoders.conversion import Pooling, count_prefix_tokens
 
 DEPTHS = 4
 

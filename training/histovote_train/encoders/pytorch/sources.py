@@ -11,7 +11,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 
 from histovote.errors import ModelError, NotFoundError, UsageError
 from histovote.registry.disk import reading
-from histovote_train.encoders.options import EncoderOptions
+from histovote_train.encoders.conversion import EncoderOptions
 from histovote_train.encoders.presets import PRESETS, Preset, get_preset, preset_for_folder, preset_for_repository
 
 

@@ -8,7 +8,7 @@ from timm.models._hub import load_state_dict_from_path
 
 from histovote.errors import ModelError
 from histovote.registry.onnx_import.settings import Preprocessing
-from histovote_train.encoders.options import Pooling
+from histovote_train.encoders.conversion import Pooling
 from histovote_train.encoders.presets import PRESETS
 from histovote_train.encoders.pytorch.network import Features, TorchNetwork, as_map, pool_tokens, spread_depths
 from histovote_train.encoders.pytorch.sources import ModelFiles

@@ -8,7 +8,7 @@ import transformers
 
 from histovote.errors import ModelError, UsageError
 from histovote.registry.onnx_import.settings import Preprocessing
-from histovote_train.encoders.options import Pooling
+from histovote_train.encoders.conversion import Pooling
 from histovote_train.encoders.pytorch.network import Features, TorchNetwork, as_map, pool_tokens, spread_depths
 from histovote_train.encoders.pytorch.sources import ModelFiles
 

@@ -6,20 +6,40 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Annotated
 
 import keras
 import numpy as np
 from keras import ops
+from pydantic import Field, PositiveFloat, PositiveInt
 
 from histovote.arrays import Flags, Pixels
 from histovote.errors import InputError
 from histovote.imaging.stain import fit_target
+from histovote.records import Record
 from histovote.training.dataset import sample
 from histovote_train.fitting.examples import Examples
 from histovote_train.methods.ecnet.masks import Pair, cut_patches, find_pairs, read_pair, split_patients
-from histovote_train.methods.ecnet.options import Options
 from histovote_train.networks.nuclei import Haematoxylin, build_srcn, edge_window, srcn_segmenter, threshold_segmenter
 from histovote_train.run import Run, short_hash
+
+Magnification = Annotated[float, Field(ge=2, le=100)]
+
+
+class Options(Record):
+    """The `[options]` of the method `ecnet`."""
+
+    masks: str | None = None
+    """A folder of images/ and masks/ to train SrCN on."""
+    magnification: Magnification = 20
+    """Of the model's tiles. It sets the edge step's window."""
+    mask_magnification: Magnification = 40
+    """Of the images with masks, which are resampled to the tiles'."""
+    patches: PositiveInt = 2048
+    """How many patches SrCN trains on, however many images there are."""
+    srcn_width: PositiveInt = 16
+    ridge: PositiveFloat = 1.0
+
 
 Reader = Callable[[Pair], tuple[Pixels, Flags]]
 

@@ -8,12 +8,16 @@ import keras
 import numpy as np
 from keras import ops
 from pydantic import Field, PositiveFloat, PositiveInt
+from sklearn.cluster import KMeans
+from sklearn.decomposition import PCA
+from sklearn.pipeline import Pipeline, make_pipeline
 
+from histovote.arrays import Floats, Indices, evenly
+from histovote.data.tile_store import AnyArray, in_batches
 from histovote.errors import UsageError
 from histovote.records import Record
 from histovote_train.config.settings import MemberSettings
 from histovote_train.fitting.examples import Examples
-from histovote_train.methods.deepcon.decomposition import decompose, subclasses
 from histovote_train.networks.classifier import backbone_layers, build_classifier
 from histovote_train.run import Run
 
@@ -92,3 +96,27 @@ def _decomposed(run: Run, options: Options, tuning: str, settings: MemberSetting
     listed = ", ".join(f"{name} {'+'.join(map(str, row))}" for name, row in zip(run.classes, sizes, strict=True))
     run.notes.append(f"Training tiles by subclass, for {tuning} tuning of {settings.backbone}: {listed}.")
     return replace(run.train, labels=train), replace(run.validation, labels=validation)
+
+
+_SAMPLE = 2000
+"""The most tiles of one class that its clusters are fitted on."""
+
+
+def fit_clusters(features: Floats, count: int, variance: float, seed: int) -> Pipeline:
+    """Up to `count` clusters, on the fewest principal axes that explain that share of the variance."""
+    distinct = len(np.unique(features, axis=0))
+    reduce = PCA(variance, svd_solver="full") if distinct > 1 and variance < 1 else "passthrough"
+    return make_pipeline(reduce, KMeans(min(count, distinct), n_init=20, random_state=seed)).fit(features)
+
+
+def decompose(train: Examples, count: int, variance: float, seed: int) -> list[Pipeline]:
+    """Each class's clusters, from the features of training tiles."""
+    members = (np.flatnonzero(train.labels == label) for label in range(train.labels.max() + 1))
+    return [fit_clusters(train.inputs[rows[evenly(len(rows), _SAMPLE)]], count, variance, seed) for rows in members]
+
+
+def subclasses(features: AnyArray, labels: Indices, clusters: list[Pipeline], count: int) -> Indices:
+    """Class `c` becomes the nearest of `c * count` to `c * count + count - 1`."""
+    parts = [np.column_stack([each.predict(batch) for each in clusters]) for batch in in_batches(features)]
+    nearest: Indices = np.concatenate(parts)[np.arange(len(labels)), labels]
+    return labels * count + nearest

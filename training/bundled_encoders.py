@@ -1,4 +1,4 @@
-"""Makes the encoders in `models/encoders/`: python -m histovote_train.bundled_encoders KATHER_2016_FOLDER
+"""Makes the encoders in `models/encoders/`: python training/bundled_encoders.py KATHER_2016_FOLDER
 
 Two are the backbones of `kather-crc@1`, and read its weights files. The third is timm's ImageNet EfficientNet-B0 (Tan
 and Le, 2019). An embedding holds each channel's mean and standard deviation at several depths. `feature_map` says
@@ -7,14 +7,13 @@ what each 32 px cell of the tile adds to those, so its mean over the cells is th
 
 import shutil
 import sys
-from dataclasses import replace
 from itertools import accumulate, count
 from pathlib import Path
 
 import numpy as np
 import onnx
 from huggingface_hub import hf_hub_download
-from onnx import TensorProto, helper
+from onnx import TensorProto
 from safetensors.numpy import load_file
 
 from histovote.arrays import Floats, Pixels, evenly
@@ -23,8 +22,9 @@ from histovote.heads.views import make_view
 from histovote.imaging.decode import read_image
 from histovote.imaging.resample import resize
 from histovote.registry.encoder import EncoderGraph, EncoderRecord, lowest_cosine, write_encoder_record
+from histovote.registry.graphs import read_graph
 from histovote.registry.registry import BUNDLED
-from histovote_train.export.draft import Array, Draft, attributes
+from histovote.runtime.graph_builder import Array, GraphBuilder, attributes
 from histovote_train.export.storage import round_weights, write_graphs
 
 _KATHER = "kather-crc/1"
@@ -35,10 +35,12 @@ _SIZE, _SAMPLE = 224, 256
 
 def make_kather(member: str, tiles: Pixels) -> None:
     folder, weights = _empty_folder(f"kather-{member}"), f"{member}.weights"
-    exact, quantised = (Draft.read(onnx.load(BUNDLED / _KATHER / f"{member}.{p}.onnx")) for p in ("float32", "int8"))
+    exact, quantised = (
+        GraphBuilder.read(onnx.load(BUNDLED / _KATHER / f"{member}.{p}.onnx")) for p in ("float32", "int8")
+    )
     depths = _mobilenet_depths(exact) if member == "mobilenetv2" else _activations(exact)[2:]
-    exact, quantised = (_with_new_input(draft) for draft in (exact, quantised))
-    integers = [quantised.add("Cast", [f"{name}.uint8"], f"{name}.float", to=TensorProto.FLOAT) for name in depths]
+    exact, quantised = (_with_new_input(graph) for graph in (exact, quantised))
+    integers = [quantised.add("Cast", f"{name}.uint8", named=f"{name}.float", to=TensorProto.FLOAT) for name in depths]
     exact, quantised = _pooled(exact, depths), _pooled(quantised, integers)
 
     # Each uint8 channel has a scale of its own. One line for each value of the embedding maps it to float32's.
@@ -48,12 +50,10 @@ def make_kather(member: str, tiles: Pixels) -> None:
     quantised = _with_outputs(quantised, gain, shift)
     cosine = lowest_cosine(found * gain + shift, wanted)
 
-    for precision, draft in (("float32", _with_outputs(exact)), ("int8", quantised)):
-        source = onnx.load(BUNDLED / _KATHER / f"{member}.{precision}.onnx", load_external_data=False)
-        stored = [each for each in source.graph.initializer if each.external_data and each.name in draft.constants]
-        for tensor in stored:
-            del draft.constants[tensor.name]
-        (folder / f"{precision}.onnx").write_bytes(draft.model(stored).SerializeToString())
+    for precision, graph in (("float32", _with_outputs(exact)), ("int8", quantised)):
+        graph.stored = GraphBuilder.read(read_graph(BUNDLED / _KATHER / f"{member}.{precision}.onnx")).stored
+        graph.constants = {name: value for name, value in graph.constants.items() if name not in graph.stored}
+        graph.write(folder / f"{precision}.onnx")
     record = EncoderRecord(
         name=folder.name,
         description=f"kather-crc@1's {member}, trained on colorectal tissue in many labs' colours",
@@ -68,14 +68,14 @@ def make_kather(member: str, tiles: Pixels) -> None:
 
 def make_efficientnet(tiles: Pixels) -> None:
     folder = _empty_folder("imagenet-efficientnet-b0")
-    draft = _pooled(*_efficientnet(load_file(hf_hub_download(_EFFICIENTNET, "model.safetensors"))))
-    write_graphs({folder / "float32.onnx": _with_outputs(round_weights(draft))}, folder / "efficientnet.weights")
+    graph = _pooled(*_efficientnet(load_file(hf_hub_download(_EFFICIENTNET, "model.safetensors"))))
+    write_graphs({folder / "float32.onnx": _with_outputs(round_weights(graph))}, folder / "efficientnet.weights")
     record = EncoderRecord(
         name=folder.name,
         description="EfficientNet-B0, trained on ImageNet's photographs",
         source=_EFFICIENTNET,
         licence="Apache-2.0. Weights by Ross Wightman (timm), trained on ImageNet-1k",
-        embedding_size=_embed(draft, tiles[:1]).shape[1],
+        embedding_size=_embed(graph, tiles[:1]).shape[1],
         graphs={"float32": EncoderGraph(file="float32.onnx")},
     )
     write_encoder_record(folder, record)
@@ -88,37 +88,38 @@ def _empty_folder(name: str) -> Path:
     return folder
 
 
-def _scaled_pixels(output: str) -> Draft:
+def _scaled_pixels(output: str) -> GraphBuilder:
     """From tiles of any size to channels first, less ImageNet's mean and over its deviation."""
-    draft = Draft([helper.make_tensor_value_info("tiles", TensorProto.UINT8, ["N", "side", "side", 3])], [], [], {})
+    graph = GraphBuilder()
+    graph.input("tiles", ["N", "side", "side", 3], np.uint8)
     mean, deviation = 255 * np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)[..., None, None]
-    x = draft.add("Cast", [draft.add("Transpose", ["tiles"], "planes", perm=[0, 3, 1, 2])], "pixels", to=1)
-    draft.add("Mul", [draft.add("Sub", [x, mean], "centred"), 1 / deviation], output)
-    return draft
+    x = graph.add("Cast", graph.add("Transpose", "tiles", named="planes", perm=[0, 3, 1, 2]), named="pixels", to=1)
+    graph.add("Mul", graph.add("Sub", x, mean, named="centred"), 1 / deviation, named=output)
+    return graph
 
 
-def _with_new_input(member: Draft) -> Draft:
+def _with_new_input(member: GraphBuilder) -> GraphBuilder:
     """A member's graph takes one tile size, up to its first transposition."""
     first = next(node for node in member.nodes if node.op_type == "Transpose")
     start = _scaled_pixels(first.output[0])
     rest = [node for node in member.nodes if node is not first]
-    return Draft(start.inputs, [], start.nodes + rest, member.constants | start.constants)
+    return GraphBuilder(start.inputs, [], start.nodes + rest, member.constants | start.constants, prefix="encoder/")
 
 
-def _activations(draft: Draft) -> list[str]:
-    return [node.output[0] for node in draft.nodes if node.op_type in ("Relu", "Clip")]
+def _activations(graph: GraphBuilder) -> list[str]:
+    return [node.output[0] for node in graph.nodes if node.op_type in ("Relu", "Clip")]
 
 
-def _mobilenet_depths(draft: Draft) -> list[str]:
+def _mobilenet_depths(graph: GraphBuilder) -> list[str]:
     """The depthwise convolution that opens each of five groups of blocks, the last block, and the last layer."""
-    activations = _activations(draft)
-    last = [node for node in draft.nodes if node.op_type == "Conv"][-1]
+    activations = _activations(graph)
+    last = [node for node in graph.nodes if node.op_type == "Conv"][-1]
     return [*(activations[2 * block + 1] for block in accumulate((1, 2, 3, 4, 3))), last.input[0], activations[-1]]
 
 
-def _efficientnet(weights: dict[str, Array]) -> tuple[Draft, list[str]]:
+def _efficientnet(weights: dict[str, Array]) -> tuple[GraphBuilder, list[str]]:
     """The network, and the same depths as MobileNetV2's."""
-    draft, depths = _scaled_pixels("scaled"), []
+    graph, depths = _scaled_pixels("scaled"), []
 
     def conv(x: str, name: str, norm: str | None, stride: int = 1) -> str:
         kernel, bias = weights[f"{name}.weight"], weights.get(f"{name}.bias", np.zeros(1))
@@ -127,10 +128,10 @@ def _efficientnet(weights: dict[str, Array]) -> tuple[Draft, list[str]]:
             kernel = kernel * gain[:, None, None, None]
             bias = weights[f"{norm}.bias"] - gain * weights[f"{norm}.running_mean"]
         groups, pad = len(kernel) if kernel.shape[1] == 1 else 1, kernel.shape[2] // 2
-        return draft.add("Conv", [x, kernel, bias], name, strides=[stride] * 2, pads=[pad] * 4, group=groups)
+        return graph.add("Conv", x, kernel, bias, named=name, strides=[stride] * 2, pads=[pad] * 4, group=groups)
 
     def gated(x: str, gate: str) -> str:
-        return draft.add("Mul", [x, draft.add("Sigmoid", [gate], f"{gate}.sigmoid")], f"{gate}.gated")
+        return graph.add("Mul", x, graph.add("Sigmoid", gate, named=f"{gate}.sigmoid"), named=f"{gate}.gated")
 
     def silu(x: str) -> str:
         return gated(x, x)
@@ -145,52 +146,55 @@ def _efficientnet(weights: dict[str, Array]) -> tuple[Draft, list[str]]:
             y = silu(conv(y, f"{name}.conv_dw", next(norms), 1 if index else stride))
             if 1 <= group <= 5 and not index:
                 depths.append(y)
-            squeezed = silu(conv(draft.add("GlobalAveragePool", [y], f"{name}.se"), f"{name}.se.conv_reduce", None))
+            squeezed = silu(conv(graph.add("GlobalAveragePool", y, named=f"{name}.se"), f"{name}.se.conv_reduce", None))
             y = gated(y, conv(squeezed, f"{name}.se.conv_expand", None))
             y = conv(y, f"{name}.conv_pwl" if group else f"{name}.conv_pw", next(norms))
-            x = draft.add("Add", [x, y], name) if index else y
-    return draft, [*depths, x, silu(conv(x, "conv_head", "bn2"))]
+            x = graph.add("Add", x, y, named=name) if index else y
+    return graph, [*depths, x, silu(conv(x, "conv_head", "bn2"))]
 
 
-def _pooled(draft: Draft, depths: list[str]) -> Draft:
+def _pooled(graph: GraphBuilder, depths: list[str]) -> GraphBuilder:
     """Adds `cells`, `[N,K,h,w]`: the mean at every depth, then the share of the deviation at all but the last."""
-    strides = {draft.inputs[0].name: 1}
-    for node in draft.nodes:
+    strides = {graph.inputs[0].name: 1}
+    for node in graph.nodes:
         known = [strides[name] for name in node.input if name in strides]
         strides[node.output[0]] = max(known, default=1) * attributes(node).get("strides", [1])[0]
 
     def in_cells(x: str, stride: int) -> str:
         side = [32 // stride] * 2
-        return draft.add("AveragePool", [x], f"{x}.cells", kernel_shape=side, strides=side, ceil_mode=1)
+        return graph.add("AveragePool", x, named=f"{x}.cells", kernel_shape=side, strides=side, ceil_mode=1)
 
     means = [in_cells(x, strides[x]) for x in depths]
-    squares = [in_cells(draft.add("Mul", [x, x], f"{x}.squared"), strides[x]) for x in depths[:-1]]
-    local, square = draft.add("Concat", means[:-1], "means", axis=1), draft.add("Concat", squares, "squares", axis=1)
-    mean = draft.add("GlobalAveragePool", [local], "mean")
+    squares = [in_cells(graph.add("Mul", x, x, named=f"{x}.squared"), strides[x]) for x in depths[:-1]]
+    local, square = (
+        graph.add("Concat", *means[:-1], named="means", axis=1),
+        graph.add("Concat", *squares, named="squares", axis=1),
+    )
+    mean = graph.add("GlobalAveragePool", local, named="mean")
     # A cell's mean squared distance from the tile's mean is square + mean * (mean - 2 * local).
-    gap = draft.add("Sub", [mean, draft.add("Add", [local, local], "twice")], "gap")
-    spread = draft.add("Add", [square, draft.add("Mul", [mean, gap], "cross")], "spread")
-    variance = draft.add("Max", [draft.add("GlobalAveragePool", [spread], "variance"), np.float32(1e-4)], "positive")
-    shares = draft.add("Div", [spread, draft.add("Sqrt", [variance], "deviation")], "shares")
-    draft.add("Concat", [local, means[-1], shares], "cells", axis=1)
-    return draft
+    gap = graph.add("Sub", mean, graph.add("Add", local, local, named="twice"), named="gap")
+    spread = graph.add("Add", square, graph.add("Mul", mean, gap, named="cross"), named="spread")
+    variance = graph.add(
+        "Max", graph.add("GlobalAveragePool", spread, named="variance"), np.float32(1e-4), named="positive"
+    )
+    shares = graph.add("Div", spread, graph.add("Sqrt", variance, named="deviation"), named="shares")
+    graph.add("Concat", local, means[-1], shares, named="cells", axis=1)
+    return graph
 
 
-def _with_outputs(source: Draft, gain: Floats | None = None, shift: Floats | None = None) -> Draft:
-    draft, x = replace(source, nodes=list(source.nodes), constants=dict(source.constants)), "cells"
+def _with_outputs(source: GraphBuilder, gain: Floats | None = None, shift: Floats | None = None) -> GraphBuilder:
+    graph, x = source.copy(), "cells"
     if gain is not None and shift is not None:
-        x = draft.add("Add", [draft.add("Mul", [x, gain[:, None, None]], "gained"), shift[:, None, None]], "shifted")
-    draft.add("Flatten", [draft.add("GlobalAveragePool", [x], "pooled")], "embedding")
-    draft.add("Transpose", [x], "feature_map", perm=[0, 2, 3, 1])
-    draft.outputs = [
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
-        for name, shape in (("embedding", ["N", "D"]), ("feature_map", ["N", "cells", "cells", "D"]))
-    ]
-    return draft.pruned()
+        x = graph.add(
+            "Add", graph.add("Mul", x, gain[:, None, None], named="gained"), shift[:, None, None], named="shifted"
+        )
+    graph.output("embedding", graph.add("Flatten", graph.add("GlobalAveragePool", x)), ["N", "D"])
+    graph.output("feature_map", graph.add("Transpose", x, perm=[0, 2, 3, 1]), ["N", "cells", "cells", "D"])
+    return graph.pruned()
 
 
-def _embed(draft: Draft, tiles: Pixels) -> Floats:
-    return _with_outputs(draft).run(tiles, ["embedding"])["embedding"]
+def _embed(graph: GraphBuilder, tiles: Pixels) -> Floats:
+    return _with_outputs(graph).run(tiles, ["embedding"])["embedding"]
 
 
 if __name__ == "__main__":

@@ -1,1 +1,0 @@
-"""The backbones, and the table that names them."""
