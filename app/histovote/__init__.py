@@ -15,12 +15,14 @@ from histovote.names import DEFAULT_ENCODER, DEFAULT_MODEL, DeviceChoice, Precis
 if TYPE_CHECKING:
     from histovote.api.calibrate import calibrate
     from histovote.api.compare import compare
+    from histovote.api.embed import embed
     from histovote.api.evaluate import evaluate
+    from histovote.api.scan import scan
     from histovote.api.train import train
     from histovote.embedding.embedder import Embedder
     from histovote.model.model import Model
 
-__all__ = ["HistovoteError", "calibrate", "compare", "evaluate", "load", "load_encoder", "train"]
+__all__ = ["HistovoteError", "calibrate", "compare", "embed", "evaluate", "load", "load_encoder", "scan", "train"]
 
 # ONNX Runtime reads this once, when it is first imported.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

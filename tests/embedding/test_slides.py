@@ -28,10 +28,11 @@ def test_a_slides_file_has_tridents_layout(embed, models, tmp_path, mpp, size, m
     assert (about_features["name"], about_features["encoder"]) == ("a", "tiny")
     assert about_coords == {
         "name": "a",
-        "patch_size": size,
+        "patch_level": 0,
+        "patch_size": 64,
         "patch_size_level0": 64,
         "level0_magnification": magnification,
-        "target_magnification": 20,
+        "target_magnification": magnification,
         "overlap": 0,
         "level0_width": 512,
         "level0_height": 384,

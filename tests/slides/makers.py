@@ -106,7 +106,11 @@ def labels_of(out, name):
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+    """A stored scan's bytes depend on the sizes of the batches, so only its presence counts."""
+    return {
+        str(path.relative_to(folder)): path.is_file() and path.suffix != ".scan" and path.read_bytes()
+        for path in folder.rglob("*")
+    }
 
 
 def whole(slide, downsample=1):

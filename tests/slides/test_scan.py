@@ -8,12 +8,10 @@ from PIL import Image
 from histovote.errors import UsageError
 from histovote.imaging.resample import resize
 from histovote.model.model import Model
-from histovote.progress import Progress
-from histovote.slides import scan, scan_slides
+from histovote.slides import scan_slides
 from histovote.slides.outputs.areas import TileAnswers
-from histovote.slides.readers.find import Scene
+from histovote.slides.outputs.tile_files import write_tiles_csv, write_tiles_geojson
 from histovote.slides.readers.open import open_slide
-from histovote.slides.tiling import Tiling, tile_slide
 from tests.slides.makers import (
     GLASS,
     TISSUES,
@@ -186,36 +184,13 @@ def test_the_real_slides_tiles_lie_on_its_tissue(tmp_path, model, real_data):
     assert scanned.mean() < 0.5
 
 
-def job_for(path, model):
-    return scan.ScanTask.of(Scene(path), path.parent / "out", "a", model.identity, scan.scan_settings(model.card))
-
-
-def test_progress_counts_every_tile_and_can_cancel(tmp_path, model):
-    job, seen = job_for(write_svs(tmp_path / "a.svs", PIXELS), model), []
-
-    def cancel(status):
-        if status.done:
-            raise InterruptedError
-
-    with pytest.raises(InterruptedError):
-        scan.scan(model, job, Progress(callback=cancel))
-    assert not job.out.exists()
-    scan.scan(model, job, Progress(callback=seen.append))
-    assert (seen[-1].done, seen[-1].total) == (len(TRUTH), len(TRUTH))
-    assert labels_of(job.out, "a") == TRUTH
-
-
-def test_files_are_written_from_new_answers_without_reading_a_tile(tmp_path, model, monkeypatch):
-    job = job_for(write_svs(tmp_path / "a.svs", PIXELS), model)
-    monkeypatch.delattr(Tiling, "read")
-    with open_slide(job.scene.path, None, 0.5) as slide:
-        tiling = tile_slide(slide, 64, 0.5)
-        answers = TileAnswers.empty(len(tiling), 2)
-        answers.labels[:] = 1
-        summary = scan.write_results(job, tiling, None, ["x", '=50%, "y"'], answers, "cpu")
-    assert labels_of(job.out, "a") == dict.fromkeys(TRUTH, '\'=50%, "y"')
-    assert shapes_of(job.out)[0]["properties"]["classification"]["name"] == '=50%, "y"'
-    assert summary.classes['=50%, "y"'].share == 1
+def test_a_class_name_stays_text_in_every_file(tmp_path):
+    name, boxes, answers = '=50%, "y"', np.array([[0, 0, 64, 64]]), TileAnswers.empty(1, 2)
+    answers.labels[:] = 1
+    write_tiles_csv(tmp_path / "a.tiles.csv", ["x", name], boxes, answers)
+    write_tiles_geojson(tmp_path / "a.tiles.geojson", ["x", name], boxes, answers)
+    assert labels_of(tmp_path, "a") == {(0, 0): "'" + name}
+    assert shapes_of(tmp_path)[0]["properties"]["classification"]["name"] == name
 
 
 @pytest.mark.parametrize("write", [write_svs, lambda path, pixels: write_scn(path, pixels, (30, 20))])

@@ -1,32 +1,42 @@
-"""Embed the tissue of whole slides, here or on a Dask cluster. Each scene gets one file in TRIDENT's layout."""
+"""Embed the tissue of whole slides, here or on a Dask cluster. Each scene gets a file for TRIDENT, STAMP and CLAM."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-import h5py
 import numpy as np
+from numpy.typing import NDArray
 
+from histovote.arrays import Flags, Floats, Indices, Pixels
 from histovote.embedding.embedder import Embedder
-from histovote.embedding.hdf5 import append, create_file
+from histovote.embedding.feature_files import (
+    MPP_AT_1X,
+    PROVENANCE,
+    EmbedSettings,
+    FeatureFile,
+    Provenance,
+    read_features,
+)
+from histovote.embedding.hdf5 import feature_file
 from histovote.errors import InputError, ModelError
-from histovote.files import hash_file, move_durably
 from histovote.imaging.resample import check_mpp
+from histovote.model.members import resize_tiles
+from histovote.model.ood.image_stats import image_stats
+from histovote.model.ood.rejection import reject
+from histovote.model.trust import Rejection
 from histovote.names import DEFAULT_ENCODER, DeviceChoice, Precision
 from histovote.progress import Progress
-from histovote.records import Record
 from histovote.registry import Registry
-from histovote.slides.annotations import annotation_files, read_regions
-from histovote.slides.cluster import load_once, run_with_model
-from histovote.slides.errors import reading
-from histovote.slides.identity import SlideFile, name_slides
+from histovote.slides.cluster import load_once
+from histovote.slides.cohort.tasks import Slides, SlideTask
 from histovote.slides.outputs import folder
-from histovote.slides.readers.find import Scene, StrPath, find_scenes, find_slides
-from histovote.slides.readers.open import open_slide
-from histovote.slides.tiling import Tiling, tile_slide
+from histovote.slides.outputs.summary import ScanSettings
+from histovote.slides.readers.find import Scene, StrPath
+from histovote.slides.scan import ScanTask, scan_slide
+from histovote.slides.stored_scan import Columns, Layout, StoredScan, delete_scan
 from histovote.slides.tissue import MIN_TISSUE, check_min_tissue
 
 if TYPE_CHECKING:
@@ -34,53 +44,84 @@ if TYPE_CHECKING:
 
 TILE_MPP = 0.5
 
-_MPP_AT_1X = 10
-_PROVENANCE = "histovote"
+QUALITY = Rejection(
+    min_marks=0.002, min_colour=1, min_stain=0.15, max_brown=0.04, min_detail=0.02, max_grain=0.85, passes_faded=True
+)
+"""An encoder has no calibration tiles, so its tiles get the limits that calibration starts from."""
+
+_REJECTED = "quality/rejected"
+_BLOCK = 2048
 
 
-class EmbedSettings(Record):
-    """All that decides a slide's embeddings, but for the slide."""
+class Encoders:
+    """Bare encoders, for `scan_slide`. A tile covers `tile_size` pixels at `tile_mpp`, and is read at their size."""
 
-    encoder: str
-    digest: str
-    precision: Precision | None
-    mpp: float | None
-    tile_mpp: float
-    tile_size: int
-    min_tissue: float
-    region_sha256: str | None = None
+    def __init__(self, embedders: Sequence[Embedder], tile_mpp: float = TILE_MPP, tile_size: int | None = None) -> None:
+        self._embedders = {f"{each.digest}/{each.precision}/embedding": each for each in embedders}
+        self.tile_size, self.device = max(each.input_size for each in embedders), embedders[0].device
+        self._tile_mpp = tile_mpp * (tile_size or self.tile_size) / self.tile_size
+        self.needs = [*self._embedders, _REJECTED]
 
+    def settings(self, mpp: float | None = None, min_tissue: float = MIN_TISSUE) -> ScanSettings:
+        return ScanSettings(mpp=mpp, tile_mpp=self._tile_mpp, min_tissue=min_tissue)
 
-class Provenance(Record):
-    """Kept in each file, so that a rerun knows what is finished."""
+    def encode(self, tiles: Pixels) -> Columns:
+        found = {key: each.stage().run(resize_tiles(tiles, each.input_size)) for key, each in self._embedders.items()}
+        return found | {_REJECTED: self.rejects(tiles)}
 
-    slide: SlideFile
-    settings: EmbedSettings
+    def rejects(self, tiles: Pixels) -> Flags:
+        rejected: Flags = reject(image_stats(tiles), None, QUALITY) > 0
+        return rejected
+
+    def kept(
+        self, stored: StoredScan, keep_rejected: bool = False, start: int = 0, stop: int | None = None
+    ) -> tuple[Indices, list[Floats]]:
+        """Among these rows of a scan, the boxes of the tiles that are not rejected, and each encoder's features."""
+        if not len(boxes := stored.boxes[start:stop]):
+            return boxes, [np.empty((0, each.embedding_size), np.float32) for each in self._embedders.values()]
+        *features, rejected = stored.read(self.needs, start, stop).values()
+        rows = ~rejected | keep_rejected
+        return boxes[rows], [each[rows] for each in features]
 
 
 @dataclass(frozen=True)
 class SlideEmbedding:
     scene: Scene
-    file: Path
+    file: Path | None
     status: Literal["embedded", "skipped", "failed"]
     tiles: int | None = None
     """How many were embedded in this run."""
     error: InputError | None = None
+    rejected: int = 0
+    """How many more were left out."""
+    _held: tuple[Floats, NDArray[Any]] | None = field(default=None, repr=False, compare=False)
 
+    @property
+    def features(self) -> Floats:
+        """`[N,D]`."""
+        return self._held[0] if self._held else self._read().features()
 
-@dataclass(frozen=True)
-class _EmbedTask:
-    scene: Scene
-    file: SlideFile
-    out: Path
-    name: str
-    settings: EmbedSettings
-    region: Path | None
+    @property
+    def coords(self) -> NDArray[Any] | None:
+        """`[N,2]`: each tile's left and top."""
+        return self._held[1] if self._held else self._read().coords()
+
+    def __str__(self) -> str:
+        if self.error:
+            return f"{self.scene.path}: {self.error}"
+        outcome = "finished earlier" if self.tiles is None else f"{self.tiles:,} tiles"
+        left_out = f", and {self.rejected:,} left out as blank, blurred or unlike H&E" if self.rejected else ""
+        return f"{self.file.name if self.file else self.scene.stem}: {outcome}{left_out}"
+
+    def _read(self) -> FeatureFile:
+        if self.error or not self.file:
+            raise self.error or ValueError("The result has no file.")
+        return read_features(self.file)
 
 
 def embed_slides(
     slides: StrPath | Iterable[StrPath],
-    out: StrPath,
+    out: StrPath | None = None,
     *,
     encoder: str = DEFAULT_ENCODER,
     registry: StrPath | None = None,
@@ -91,16 +132,18 @@ def embed_slides(
     tile_size: int | None = None,
     region: StrPath | None = None,
     min_tissue: float = MIN_TISSUE,
+    keep_rejected: bool = False,
+    coords_um: bool = False,
     scheduler: "str | Cluster | None" = None,
     force: bool = False,
     progress: Progress | None = None,
     report: Callable[[SlideEmbedding], None] | None = None,
 ) -> list[SlideEmbedding]:
-    """Write `NAME.h5` into the folder `out` for each slide, as `histovote embed` does.
+    """Write `NAME.h5` into the folder `out` for each slide, as `histovote embed` does, or else hold it in memory.
 
     `report` is given each result as it comes. A bad slide is a failed result, not an exception.
     """
-    models, out, shown = Registry(registry), Path(out).absolute(), progress or Progress()
+    models, place = Registry(registry), None if out is None else Path(out).absolute()
     stored = models.encoders.get(encoder)
     settings = EmbedSettings(
         encoder=stored.name,
@@ -110,125 +153,114 @@ def embed_slides(
         tile_mpp=check_mpp(tile_mpp),
         tile_size=tile_size or stored.record.input_size,
         min_tissue=check_min_tissue(min_tissue),
+        keep_rejected=keep_rejected,
+        coords_um=coords_um,
     )
-    scenes = _list_scenes(find_slides(slides))
-    region_of = annotation_files(Path(region).absolute(), list(scenes)) if region is not None else lambda _: None
-    with folder.locked(out):
-        earlier = {path.stem: each for path in sorted(out.glob("*.h5")) if (each := _read_provenance(path))}
-    names = dict(zip(scenes, name_slides(list(scenes), {n: each.slide for n, each in earlier.items()}), strict=True))
-    results: dict[Scene, SlideEmbedding] = {}
+    input_mpp = settings.tile_mpp * settings.tile_size / stored.record.input_size
+    scan = ScanSettings(mpp=settings.mpp, tile_mpp=input_mpp, min_tissue=settings.min_tissue)
+    earlier = (
+        {path.stem: each.slide for path in sorted(place.glob("*.h5")) if (each := _provenance(path))} if place else {}
+    )
+    found, results = Slides(slides, earlier, region), {}
+    if place:
+        with folder.locked(place):
+            for name in found.lost:
+                (place / f"{name}.h5").unlink()
 
-    def record(scene: Scene, outcome: int | InputError | None) -> None:
-        file = out / f"{names[scene]}.h5"
-        if isinstance(outcome, InputError):
-            results[scene] = SlideEmbedding(scene, file, "failed", error=outcome)
-        else:
-            results[scene] = SlideEmbedding(scene, file, "skipped" if outcome is None else "embedded", outcome)
-        if report:
-            report(results[scene])
+    def plan(scene: Scene, name: str, region: Path | None) -> SlideTask:
+        return SlideTask(
+            ScanTask.of(scene, scan, place and place / f".{name}{folder.SCAN}", region), place, name, force
+        )
 
-    tasks = []
-    for scene, problem in scenes.items():
-        try:
-            if problem:
-                raise problem
-            task = _plan(scene, out, names[scene], settings, region_of(scene))
-            if force or not _is_finished(task, earlier.get(task.name)):
-                tasks.append(task)
-            else:
-                record(scene, None)
-        except InputError as error:
-            record(scene, error)
-
-    here = partial(Embedder, stored, device, precision)
-    on_worker = partial(load_once, _load, models.root, stored.name, stored.digest, device, precision)
-    with closing(run_with_model(_embed_slide, tasks, here, on_worker, scheduler, shown)) as outcomes:
-        for task, outcome in outcomes:
-            record(task.scene, outcome)
-    return [results[scene] for scene in scenes]
-
-
-def _list_scenes(paths: list[Path]) -> dict[Scene, InputError | None]:
-    """Each scene, with the error of a slide that can't be opened."""
-    scenes: dict[Scene, InputError | None] = {}
-    for path in paths:
-        try:
-            scenes |= dict.fromkeys(find_scenes(path))
-        except InputError as error:
-            scenes[Scene(path)] = InputError(error.code, error.message)
-    return scenes
-
-
-def _plan(scene: Scene, out: Path, name: str, settings: EmbedSettings, region: Path | None) -> _EmbedTask:
-    with reading():
-        settings = settings.model_copy(update={"region_sha256": hash_file(region) if region else None})
-        return _EmbedTask(scene, SlideFile.of(scene), out, name, settings, region)
-
-
-def _read_provenance(path: Path) -> Provenance | None:
-    with suppress(OSError, KeyError, ValueError), h5py.File(path, locking=False) as file:
-        return Provenance.model_validate_json(file.attrs[_PROVENANCE])
-    return None
-
-
-def _is_finished(task: _EmbedTask, earlier: Provenance | None) -> bool:
-    """Raises InputError where going on would destroy other embeddings, which may have taken hours."""
-    if not (path := task.out / f"{task.name}.h5").exists():
-        return False
-    if earlier is None or earlier.settings.digest != task.settings.digest:
-        holds = f"holds embeddings by another encoder, {earlier.settings.encoder}" if earlier else "is not histovote's"
-        raise InputError("file_exists", f"{path} {holds}. Choose another --out, or add --force to replace it.")
-    return (earlier.settings, earlier.slide.fingerprint) == (task.settings, task.file.fingerprint)
-
-
-def _embed_slide(embedder: Embedder, task: _EmbedTask, progress: Progress) -> int:
-    """Write a slide's file, and return how many tiles it has."""
-    settings = task.settings
-    area = read_regions(task.region).area if task.region else None
-    # A tile covers `tile_size` pixels at `tile_mpp`, and is read at the encoder's size.
-    input_mpp = settings.tile_mpp * settings.tile_size / embedder.input_size
-    with open_slide(task.scene.path, settings.mpp, input_mpp, task.scene.number) as slide:
-        tiling = tile_slide(slide, embedder.input_size, input_mpp, settings.min_tissue, area)
-        advance = progress.step(task.name, len(tiling))
-        batches = tiling.stream(embedder.stage())
-        with folder.drafting(task.out, task.name) as drafts, closing(batches):
-            with create_file(draft := drafts / "draft.h5", embedder, {"name": task.name}) as file:
-                file.attrs[_PROVENANCE] = Provenance(slide=task.file, settings=settings).model_dump_json()
-                file["coords"] = (tiling.boxes[:, :2] + slide.origin).astype(np.int64)
-                file["coords"].attrs.update(_trident_attributes(tiling, task))
-                for embeddings in batches:
-                    append(file["features"], embeddings)
-                    advance(len(embeddings))
-            _publish(draft, task)
-        return len(tiling)
-
-
-def _trident_attributes(tiling: Tiling, task: _EmbedTask) -> dict[str, Any]:
-    """The slide's magnification is given as the tiles imply it, so that readers cut the same tiles again."""
-    size, level_0 = task.settings.tile_size, tiling.slide.levels[0]
-    target = round(_MPP_AT_1X / task.settings.tile_mpp, 4)
-    source = target * tiling.field[0] / size
-    return {
-        "name": task.name,
-        "patch_size": size,
-        "patch_size_level0": tiling.field[0],
-        "level0_magnification": int(source) if source.is_integer() else source,
-        "target_magnification": int(target) if target.is_integer() else target,
-        "overlap": 0,
-        "level0_width": level_0.width,
-        "level0_height": level_0.height,
-    }
-
-
-def _publish(draft: Path, task: _EmbedTask) -> None:
-    with folder.locked(task.out):
-        held = _read_provenance(path := task.out / f"{task.name}.h5")
-        if held and held.slide.path != task.file.path and held.slide.fingerprint != task.file.fingerprint:
-            raise InputError("name_taken", f"Another run has just written {path} for {held.slide.path}. Run again.")
-        move_durably(draft, path)
+    load = partial(load_once, _load) if scheduler else cache(_load)
+    work = partial(_embed, partial(load, models.root, stored.name, stored.digest, device, precision), settings)
+    with (
+        Progress() as own,
+        closing(found.run(plan, partial(_finished, settings), work, scheduler, progress or own)) as outcomes,
+    ):
+        for scene, outcome, _ in outcomes:
+            if isinstance(outcome, InputError):
+                outcome = SlideEmbedding(scene, place and place / f"{found.names[scene]}.h5", "failed", error=outcome)
+            results[scene] = outcome
+            if report:
+                report(outcome)
+    return [results[scene] for scene in found.names]
 
 
 def _load(registry: Path, name: str, digest: str, device: DeviceChoice, precision: Precision | None) -> Embedder:
     if (stored := Registry(registry).encoders.get(name)).digest != digest:
         raise ModelError("other_encoder", f"A worker has a different encoder {name}: {stored.digest}.")
     return Embedder(stored, device, precision)
+
+
+def _provenance(path: Path) -> Provenance | None:
+    with suppress(InputError):
+        return read_features(path).provenance
+    return None
+
+
+def _wanted(settings: EmbedSettings, task: SlideTask) -> Provenance:
+    return Provenance(
+        slide=task.file, settings=settings.model_copy(update={"region_sha256": task.scan.settings.region_sha256})
+    )
+
+
+def _finished(settings: EmbedSettings, task: SlideTask) -> SlideEmbedding | None:
+    """Raises InputError where going on would destroy other embeddings, which may have taken hours."""
+    if not task.out or not (path := task.out / f"{task.name}.h5").exists():
+        return None
+    if (earlier := _provenance(path)) is None or earlier.settings.digest != settings.digest:
+        holds = f"holds embeddings by another encoder, {earlier.settings.encoder}" if earlier else "is not histovote's"
+        raise InputError("file_exists", f"{path} {holds}.", "force", "Choose another folder, or replace it with {}.")
+    is_same = (earlier.settings, earlier.slide.fingerprint) == (_wanted(settings, task).settings, task.file.fingerprint)
+    return SlideEmbedding(task.scan.scene, path, "skipped") if is_same else None
+
+
+def _embed(
+    load: Callable[[], Embedder], settings: EmbedSettings, task: SlideTask, progress: Progress
+) -> SlideEmbedding:
+    """The stored scan lets a killed run go on. It is removed once the file has all that it held."""
+    path, scene = task.out and task.out / f"{task.name}.h5", task.scan.scene
+    if path and (held := _provenance(path)):
+        task.file.check_holds(task.name, held.slide)
+    if not task.force and (done := _finished(settings, task)):  # Another run may have been at it meanwhile.
+        return done
+    encoders = Encoders([embedder := load()])
+    with scan_slide(task.scan, encoders, progress) as stored:
+        layout = stored.layout
+        assert layout
+        geometry, corners = layout.geometry, []
+        unit = np.array(geometry.mpp) if settings.coords_um else 1
+        if not path or not task.scan.store:
+            boxes, (features,) = encoders.kept(stored, settings.keep_rejected)
+            held_here = features, (boxes[:, :2] + geometry.origin) * unit
+            return SlideEmbedding(scene, None, "embedded", len(boxes), None, layout.tiles - len(boxes), held_here)
+        with feature_file(path, embedder, {"name": task.name}) as (file, append):
+            for start in range(0, layout.tiles or 1, _BLOCK):
+                boxes, (features,) = encoders.kept(stored, settings.keep_rejected, start, start + _BLOCK)
+                append(file["features"], features)
+                corners.append(boxes[:, :2] + geometry.origin)
+            file["coords"] = coords = np.concatenate(corners).astype(np.int64) * unit
+            _describe(file, _wanted(settings, task), task.name, layout)
+    delete_scan(task.scan.store)
+    return SlideEmbedding(scene, path, "embedded", len(coords), None, layout.tiles - len(coords))
+
+
+def _describe(file: Any, provenance: Provenance, name: str, layout: Layout) -> None:
+    """Add what each tool looks for."""
+    settings = provenance.settings
+    file.attrs[PROVENANCE] = provenance.model_dump_json()
+    # STAMP. It would take a root attribute called `encoder` to mean one vector for the whole slide.
+    file["feats"] = file["features"]
+    file.attrs.update(extractor=settings.encoder, feat_type="tile", unit="um" if settings.coords_um else "px")
+    file.attrs.update(tile_size_um=settings.tile_size * settings.tile_mpp, tile_size_px=settings.tile_size)
+    if settings.coords_um:
+        return
+    # CLAM cuts `patch_size` pixels from a level, and TRIDENT that many at the target magnification. Stated at level 0,
+    # and with the magnification that the tiles imply, both cut our very tiles.
+    side = layout.geometry.tile[0]
+    power = round(MPP_AT_1X / settings.tile_mpp, 4) * side / settings.tile_size
+    power = int(power) if power.is_integer() else power
+    file["coords"].attrs.update(name=name, patch_level=0, patch_size=side, patch_size_level0=side, overlap=0)
+    file["coords"].attrs.update(level0_magnification=power, target_magnification=power)
+    file["coords"].attrs.update(level0_width=layout.level_0[0], level0_height=layout.level_0[1])

@@ -39,14 +39,14 @@ class Version:
     def digest(self) -> str:
         return read_card_and_digest(self.folder)[1]
 
-    def open(self, device: DeviceChoice = "auto") -> "Model":
+    def open(self, device: DeviceChoice = "auto", *, lazy: bool = False) -> "Model":
         """Load the version, if it holds no link, its files match their hashes and it passes the self-test."""
         from histovote.model.model import Model  # Listing and aliases need no runtime.
 
         self.files()
         self.card()
         with runtime_errors(str(self)):
-            return Model.open(self.folder, device)
+            return Model.open(self.folder, device, lazy=lazy)
 
     def verify(self, device: DeviceChoice = "cpu") -> None:
         """All that `open` checks, after a slower look at which files the graphs would read."""

@@ -4,13 +4,16 @@ import logging
 import threading
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import AbstractContextManager, ExitStack, closing
-from functools import cache, lru_cache, partial
+from copy import copy
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from histovote.errors import HistovoteError, InputError, UsageError
-from histovote.progress import Progress
+from histovote.errors import HistovoteError, InputError, ModelError, UsageError
+from histovote.model.model import Model
+from histovote.model.results import Identity
+from histovote.names import DeviceChoice
+from histovote.registry import Registry
 from histovote.slides.identity import SlideFile
 
 if TYPE_CHECKING:
@@ -20,50 +23,27 @@ _log = logging.getLogger(__name__)
 _loading = threading.Lock()
 
 
-class SlideTask(Protocol):
+class _Task(Protocol):
     @property
-    def out(self) -> Path: ...
+    def out(self) -> Path | None: ...
     @property
     def file(self) -> SlideFile: ...
 
 
-class NamedTask(SlideTask, Protocol):
-    @property
-    def name(self) -> str: ...
-
-
-Task = TypeVar("Task", bound=SlideTask)
-Named = TypeVar("Named", bound=NamedTask)
+Task = TypeVar("Task", bound=_Task)
 Loaded = TypeVar("Loaded")
 Answer = TypeVar("Answer")
 
 
-def run_with_model(
-    work: Callable[[Loaded, Named, Progress], Answer],
-    tasks: Sequence[Named],
-    open_here: Callable[[], AbstractContextManager[Loaded]],
-    load_on_worker: Callable[[], Loaded],
-    scheduler: "str | Cluster | None",
-    progress: Progress,
-) -> Generator[tuple[Named, Answer | InputError], None, None]:
-    """`run_tasks`, for work that needs a model or an encoder. With no task, none is loaded."""
-    with ExitStack() as stack:
-        if scheduler:
-            run = partial(_load_and_work, work, load_on_worker, None)
-            progress.step("On the cluster", len(tasks), "slides")
-        else:
-            run = partial(_load_and_work, work, cache(lambda: stack.enter_context(open_here())), progress)
-        for finished in stack.enter_context(closing(run_tasks(run, tasks, scheduler))):
-            progress.advance(bool(scheduler))
-            yield finished
+def load_model(registry: Path, wanted: Identity, device: DeviceChoice) -> Model:
+    """A model on a Dask worker, which must be the client's."""
+    return load_once(_load_model, registry, f"{wanted.name}@{wanted.version}", wanted.digest, device)
 
 
-def _load_and_work(
-    work: Callable[[Loaded, Named, Progress], Answer], load: Callable[[], Loaded], shown: Progress | None, task: Named
-) -> Answer:
-    progress = shown or Progress(quiet=True)
-    progress.step(task.name)
-    return work(load(), task, progress)
+def _load_model(registry: Path, ref: str, digest: str, device: DeviceChoice) -> Model:
+    if (model := Registry(registry).load(ref, device)).digest != digest:
+        raise ModelError("other_model", f"A worker has a different {ref}: {model.digest}.")
+    return model
 
 
 def load_once(load: Callable[..., Loaded], *arguments: Hashable) -> Loaded:
@@ -101,7 +81,7 @@ def run_tasks(
 
 def _run(work: Callable[[Task], Answer], task: Task) -> Answer | InputError:
     # Otherwise a worker with no shared file system would write results where nobody will look.
-    if not task.out.is_dir():
+    if task.out and not task.out.is_dir():
         raise HistovoteError(
             "not_shared", f"Can't see {task.out}. A cluster's workers need it on a shared file system."
         )
@@ -109,7 +89,7 @@ def _run(work: Callable[[Task], Answer], task: Task) -> Answer | InputError:
         return work(task)
     except InputError as error:
         # A fresh error, since a traceback would keep the slide's arrays alive for the whole run.
-        return InputError(error.code, error.message)
+        return copy(error)
     except (HistovoteError, ImportError):
         raise
     except Exception as error:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from histovote.errors import InputError
 from histovote.records import Record
 from histovote.safe_paths import file_name, valid_utf8
 from histovote.slides.readers.find import Scene
@@ -25,6 +26,11 @@ class SlideFile(Record):
     modified_ns: int = 0
     sample_sha256: str = ""
     """The hash of 4 MB, taken evenly from the whole file."""
+
+    @classmethod
+    def named(cls, scene: Scene) -> Self:
+        """Of a file that is not read."""
+        return cls(path=valid_utf8(scene.path), scene=scene.number)
 
     @classmethod
     def of(cls, scene: Scene) -> Self:
@@ -45,6 +51,11 @@ class SlideFile(Record):
     def fingerprint(self) -> tuple[object, ...]:
         """What stays the same when the file is moved."""
         return Path(self.path).name, self.scene, self.bytes, self.modified_ns, self.sample_sha256
+
+    def check_holds(self, name: str, holder: "SlideFile | None") -> None:
+        """Raise InputError if the results of this name are another slide's."""
+        if holder and holder.path != self.path and holder.fingerprint != self.fingerprint:
+            raise InputError("name_taken", f"Another run has just given the name {name} to {holder.path}.")
 
 
 def _hash_sample(path: Path) -> str:
@@ -78,12 +89,13 @@ def name_slides(scenes: Sequence[Scene], earlier: Mapping[str, SlideFile]) -> li
     }
     wanted = {scene: file_name(scene.stem) for scene in scenes if not kept[scene]}
     claims = Counter(name.casefold() for name in [*earlier, *wanted.values()])
+    new = {scene: name if claims[name.casefold()] == 1 else tagged_name(scene) for scene, name in wanted.items()}
+    return [kept[scene] or new[scene] for scene in scenes]
 
-    def new_name(scene: Scene) -> str:
-        tag = hashlib.sha256(f"{valid_utf8(scene.path)}{scene.number or ''}".encode()).hexdigest()[:8]
-        return wanted[scene] if claims[wanted[scene].casefold()] == 1 else f"{wanted[scene]}-{tag}"
 
-    return [kept[scene] or new_name(scene) for scene in scenes]
+def tagged_name(scene: Scene) -> str:
+    tag = hashlib.sha256(f"{valid_utf8(scene.path)}{scene.number or ''}".encode()).hexdigest()[:8]
+    return f"{file_name(scene.stem)}-{tag}"
 
 
 def _name_before(scene: Scene, moved: dict[tuple[object, ...], str]) -> str | None:

@@ -1,37 +1,43 @@
-"""One slide, from its file to its results: find the tiles, classify them, and write the files."""
+"""Reading a slide into its stored scan. The commands, Python, the service and Dask all call `scan_slide`."""
 
-from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
-import shapely
 
-from histovote.errors import UsageError
+from histovote.arrays import Flags, Pixels
+from histovote.errors import InputError, UsageError
 from histovote.files import hash_file
 from histovote.imaging.resample import check_mpp
 from histovote.model.card import Card
 from histovote.model.fusion import check_rule
 from histovote.model.model import Model
-from histovote.model.results import Identity
+from histovote.model.scores import Scores
 from histovote.names import Device, FusionRule
-from histovote.progress import Advance, Progress
+from histovote.progress import Progress
+from histovote.runtime.streams import stream_tiles
+from histovote.runtime.tables import join, take
 from histovote.runtime.threads import parallel_map
-from histovote.slides.annotations import Regions, read_regions
+from histovote.runtime.work import BatchSizer, Stage
+from histovote.slides.annotations import read_regions
 from histovote.slides.errors import reading
 from histovote.slides.fading import restore_contrast
 from histovote.slides.identity import SlideFile
-from histovote.slides.outputs import folder
-from histovote.slides.outputs.areas import Areas, TileAnswers, sum_areas
-from histovote.slides.outputs.class_map import draw_map
-from histovote.slides.outputs.summary import Geometry, ScanSettings, Summary
-from histovote.slides.outputs.tile_files import write_tiles_csv, write_tiles_geojson
+from histovote.slides.outputs.areas import TileAnswers
+from histovote.slides.outputs.class_map import close_up
+from histovote.slides.outputs.summary import Geometry, ScanSettings
 from histovote.slides.readers.find import Scene
 from histovote.slides.readers.open import open_slide
-from histovote.slides.tiling import Tiling, centres, inside, tile_slide, without_overlap
+from histovote.slides.readers.slide import Slide
+from histovote.slides.stored_scan import Columns, Finished, Layout, StoredScan, answers_key, delete_scan, named
+from histovote.slides.tiling import Tiling, tile_slide
 from histovote.slides.tissue import MIN_TISSUE, check_min_tissue
+
+_HALF = float(np.finfo(np.float16).max)
+_BLOCK, _PART = 2048, 256
+"""How many tiles' stored features are read at once, and how many of those one thread scores."""
 
 
 def scan_settings(
@@ -44,14 +50,13 @@ def scan_settings(
 ) -> ScanSettings:
     """Check a user's options, and fill in the model's defaults."""
     if card.mpp and tile_mpp not in (None, card.mpp):
-        raise UsageError("bad_mpp", f"{card.name} takes tiles at {card.mpp:g} mpp. --mpp gives the slide's scale.")
-    scale = card.mpp or tile_mpp
-    if scale is None:
         raise UsageError(
-            "no_model_mpp",
-            f"{card.name} was trained on tiles of unknown scale, so it can't tell how much of a slide a tile is. "
-            f"Give the micrometres per pixel of its {card.tile_size} px tiles with --tile-mpp.",
+            "bad_mpp", f"{card.name} takes tiles at {card.mpp:g} mpp.", "mpp", "{} gives the slide's scale."
         )
+    if (scale := card.mpp or tile_mpp) is None:
+        cause = f"{card.name} was trained on tiles of unknown scale, so it can't tell how much of a slide a tile is."
+        advice = f"Give the micrometres per pixel of its {card.tile_size} px tiles with {{}}."
+        raise UsageError("no_model_mpp", cause, "tile_mpp", advice)
     return ScanSettings(
         mpp=None if mpp is None else check_mpp(mpp),
         tile_mpp=check_mpp(scale),
@@ -63,98 +68,190 @@ def scan_settings(
 
 @dataclass(frozen=True)
 class ScanTask:
-    """One scene to scan. Its files go into `out`, and start with `name`."""
-
     scene: Scene
-    out: Path
-    name: str
     file: SlideFile
-    model: Identity
     settings: ScanSettings
-    region: Path | None
+    store: Path | None
+    """Where the stored scan is kept. None holds it in memory."""
+    region: Path | None = None
+    keep_features: bool = True
 
     @classmethod
     def of(
-        cls, scene: Scene, out: Path, name: str, model: Identity, settings: ScanSettings, region: Path | None = None
+        cls,
+        scene: Scene,
+        settings: ScanSettings,
+        store: Path | None,
+        region: Path | None = None,
+        keep_features: bool = True,
     ) -> Self:
+        """A slide that has gone is taken to be the one in its stored scan."""
         with reading():
             settings = settings.model_copy(update={"region_sha256": hash_file(region) if region else None})
-            return cls(scene, out, name, SlideFile.of(scene), model, settings, region)
+            if (file := SlideFile.named(scene)).is_gone:
+                with StoredScan(store) as stored:
+                    if stored.layout and stored.layout.slide.path == file.path:
+                        return cls(scene, stored.layout.slide, settings, store, region, keep_features)
+            return cls(scene, SlideFile.of(scene), settings, store, region, keep_features)
 
 
-def scan(model: Model, task: ScanTask, progress: Progress) -> Summary:
-    """Classify a slide's tissue and write its files. A fault of the slide or its region is an InputError."""
-    settings, regions = task.settings, read_regions(task.region) if task.region else None
-    with open_slide(task.scene.path, settings.mpp, settings.tile_mpp, task.scene.number) as slide:
-        area = regions.area if regions else None
-        tiling = tile_slide(slide, model.card.tile_size, settings.tile_mpp, settings.min_tissue, area)
-        tiling = restore_contrast(tiling, lambda tiles: model.score(tiles, settings.cascade).rejections > 0)
-        answers = _classify(model, tiling, settings, progress.step(task.name, len(tiling)))
-        return write_results(task, tiling, regions, model.classes, answers, model.device)
+class Networks(Protocol):
+    """What a slide's pixels are read for."""
+
+    @property
+    def tile_size(self) -> int: ...
+    @property
+    def device(self) -> Device: ...
+    @property
+    def needs(self) -> list[str]:
+        """The columns that a tile has once it is done."""
+
+    def encode(self, tiles: Pixels) -> Columns: ...
+    def rejects(self, tiles: Pixels) -> Flags: ...
 
 
-def _classify(model: Model, tiling: Tiling, settings: ScanSettings, advance: Advance) -> TileAnswers:
-    answers, rows = TileAnswers.empty(len(tiling), len(model.classes)), slice(0, 0)
-    with closing(tiling.stream(model.stage(settings.cascade))) as batches:
-        for scores in batches:
-            rows = slice(rows.stop, rows.stop + len(scores))
-            answers[rows] = TileAnswers.of(scores, model.judge(scores, settings.fusion))
-            advance(len(scores))
-    return answers
+def scan_slide(
+    task: ScanTask, networks: Model | Networks, progress: Progress | None = None, background: bool = False
+) -> StoredScan:
+    """Make a slide's stored scan whole for a model, or for bare encoders, going on from whatever it holds.
+
+    The slide is opened only if pixels are needed. The callback of `progress` may raise to stop, and `background` lets
+    other work in this process go first. A fault of the slide or its region is an InputError.
+    """
+    progress = progress or Progress(quiet=True)
+    try:
+        return _scan(task, networks, progress, background)
+    except InputError as error:
+        # With the slide gone, what is left of its scan is all that there is.
+        if error.code != "damaged_scan" or not task.store or not task.scene.path.exists():
+            raise
+    delete_scan(task.store)
+    return _scan(task, networks, progress, background)
 
 
-def write_results(
-    task: ScanTask,
-    tiling: Tiling,
-    regions: Regions | None,
-    classes: Sequence[str],
-    answers: TileAnswers,
-    device: Device,
-) -> Summary:
-    """Write a slide's files from its answers, which need not come from a scan: no tile is read."""
-    slide, name = tiling.slide, task.name
-    whole, *named = _areas(tiling, classes, answers, [regions.area, *regions.named.values()] if regions else [None])
-    caption = f"{task.model.name}@{task.model.version}, {task.settings.fusion} rule"
-    with folder.drafting(task.out, name) as draft:
-        files = table, shapes, picture = [draft / (name + kind) for kind in (folder.CSV, folder.GEOJSON, folder.MAP)]
-        writers: list[Callable[[], None]] = [
-            lambda: draw_map(tiling, answers, whole, name, caption).save(picture, compress_level=1),
-            lambda: write_tiles_geojson(shapes, classes, tiling.boxes, answers),
-            lambda: write_tiles_csv(table, classes, tiling.boxes + np.array([*slide.origin, 0, 0]), answers),
-        ]
-        parallel_map(lambda write: write(), writers)
-        summary = Summary(
-            **dict(whole),
-            annotations=dict(zip(regions.named if regions else (), named, strict=True)),
-            contrast_gain=tiling.contrast_gain,
-            wrong_scale=bool(2 * answers.wrong_scale.sum() > len(tiling)),
-            slide=task.file,
-            model=task.model,
-            settings=task.settings,
-            device=device,
-            geometry=Geometry(
-                size=slide.size,
-                origin=slide.origin,
-                mpp=slide.mpp,
-                tile=tiling.field,
-                downsample=slide.level_for(tiling.tile_mpp).downsample,
-                mismatched_levels=slide.mismatched_levels,
-            ),
-            files={file.name: hash_file(file) for file in files},
-        )
-        folder.publish(task.out, name, summary, draft)
-    return summary
+def _scan(task: ScanTask, given: Model | Networks, progress: Progress, background: bool) -> StoredScan:
+    networks = _Classifier(given, task) if isinstance(given, Model) else given
+    settings, name = task.settings, task.scene.stem
+    with StoredScan(task.store) as stored:
+        if layout := _usable_layout(stored, task, networks.tile_size):
+            if isinstance(networks, _Classifier):
+                networks.catch_up(stored, progress)
+            if layout.slide != task.file:
+                stored.set_layout(layout.model_copy(update={"slide": task.file}))
+        if not layout or stored.rows(*networks.needs) < layout.tiles:
+            progress.step(name)
+            with open_slide(task.scene.path, settings.mpp, settings.tile_mpp, task.scene.number) as slide:
+                tiling = _tiling(stored, layout, slide, task, networks)
+                done = first = stored.rows(*networks.needs)
+                progress.step(name, len(tiling))(done)
+
+                def read(start: int, stop: int) -> Pixels:
+                    return tiling.read(slice(first + start, first + stop))
+
+                stage = Stage(networks.encode, BatchSizer(networks.device))
+                with closing(stream_tiles(stage, len(tiling) - first, read, background=background)) as batches:
+                    for columns in batches:
+                        stored.append(done, columns)
+                        done += (count := len(columns[networks.needs[0]]))
+                        progress.advance(count)
+        if isinstance(networks, _Classifier):
+            networks.finish(stored)
+    return stored
 
 
-def _areas(
-    tiling: Tiling, classes: Sequence[str], answers: TileAnswers, regions: Sequence[shapely.Geometry | None]
-) -> Iterator[Areas]:
-    pixel_mm2, ink = tiling.slide.mean_mpp**2 / 1e6, tiling.tissue.ink
-    tile_mm2, tile_centres = without_overlap(tiling.boxes)[:, 2:].prod(1) * pixel_mm2, centres(tiling.boxes)
-    step = max(1, int((np.count_nonzero(ink) / 50_000) ** 0.5))
-    scale = np.divide(tiling.slide.size, ink.shape[::-1])
-    ink_points = (np.argwhere(ink[::step, ::step])[:, ::-1] * step + 0.5) * scale
-    for region in regions:
-        chosen = inside(region, tile_centres)
-        ink_mm2 = inside(region, ink_points).sum() * step**2 * scale.prod() * pixel_mm2
-        yield sum_areas(classes, answers[chosen], tile_mm2[chosen], float(ink_mm2))
+def _usable_layout(stored: StoredScan, task: ScanTask, tile_size: int) -> Layout | None:
+    """The stored layout, if it has the tiles that this task would find."""
+
+    def decisive(file: SlideFile, settings: ScanSettings, size: int) -> object:
+        return file.fingerprint, settings.model_dump(exclude={"fusion", "cascade"}), size
+
+    layout, wanted = stored.layout, decisive(task.file, task.settings, tile_size)
+    return layout if layout and decisive(layout.slide, layout.settings, layout.tile_size) == wanted else None
+
+
+def _tiling(stored: StoredScan, layout: Layout | None, slide: Slide, task: ScanTask, networks: Networks) -> Tiling:
+    """Tiles are found once, so that they keep their numbers. Each model decides if a pale slide needs more contrast."""
+    settings, size = task.settings, networks.tile_size
+    if layout:
+        tiling = Tiling(slide, stored.tissue, stored.boxes, size, settings.tile_mpp)
+    else:
+        area = read_regions(task.region).area if task.region else None
+        tiling = tile_slide(slide, size, settings.tile_mpp, settings.min_tissue, area)
+    tiling = restore_contrast(tiling, networks.rejects)
+    found = Layout(
+        slide=task.file,
+        settings=settings,
+        tile_size=size,
+        geometry=Geometry.of(slide, size, settings.tile_mpp),
+        level_0=(slide.levels[0].width, slide.levels[0].height),
+        tiles=len(tiling),
+        contrast_gain=tiling.contrast_gain,
+        glass_colour=tuple(tiling.tissue.glass_colour.tolist()),
+        device=networks.device,
+    )
+    if not layout or layout.contrast_gain != found.contrast_gain:
+        stored.begin(found, tiling.boxes, tiling.tissue, close_up(slide, tiling.tissue, tiling.boxes))
+    elif layout != found:
+        stored.set_layout(found)
+    return tiling
+
+
+class _Classifier:
+    """A model as `Networks`. Its scores are stored exactly, so another fusion rule needs no features."""
+
+    def __init__(self, model: Model, task: ScanTask) -> None:
+        self._model, self._settings, self._keep_features = model, task.settings, task.keep_features
+        self._key = answers_key(model.identity, task.settings)
+        self._scores = f"{self._key.rpartition('/')[0]}/scores"
+        self.tile_size, self.needs = model.card.tile_size, [f"{self._scores}/members"]
+
+    @property
+    def device(self) -> Device:
+        return self._model.device
+
+    def rejects(self, tiles: Pixels) -> Flags:
+        rejected: Flags = self._model.score(tiles, self._settings.cascade).rejections > 0
+        return rejected
+
+    def encode(self, tiles: Pixels) -> Columns:
+        """The cascade spares most members, so it leaves no features or class maps."""
+        model = self._model
+        if self._settings.cascade:
+            return self._columns(model.score(tiles, cascade=True))
+        encoded = model.encode(tiles, maps=True)
+        columns = self._columns(model.score_encoded(encoded))
+        # These are most of the file, and half precision changes them by less than a JPEG does.
+        large = [*model.map_needs, *(model.feature_keys if self._keep_features else ())]
+        halved = {key: encoded[key].clip(-_HALF, _HALF).astype(np.float16) for key in large}
+        return (encoded if self._keep_features else {}) | halved | columns
+
+    def catch_up(self, stored: StoredScan, progress: Progress) -> None:
+        """Answer for all the tiles that need no pixels: from this model's scores, then from any model's features."""
+        model, done = self._model, stored.rows(*self.needs)
+        if stored.answered(self._key) < done:
+            stored.append(0, self._columns(self._stored_scores(stored)))
+        if self._settings.cascade or done >= (encoded := stored.rows(*model.needs)):
+            return
+        progress.step("From the stored scan", encoded)(done)
+        for start in range(done, encoded, _BLOCK):
+            block = stored.read(model.needs, start, stop := min(start + _BLOCK, encoded))
+            parts = [take(block, slice(row, row + _PART)) for row in range(0, stop - start, _PART)]
+            stored.append(start, self._columns(join(parallel_map(model.score_encoded, parts))))
+            progress.advance(stop - start)
+
+    def finish(self, stored: StoredScan) -> None:
+        if stored.finished(self._key):
+            return
+        model, answers, warning = self._model, TileAnswers.empty(0, len(self._model.classes)), None
+        if stored.rows(*self.needs):
+            judged = model.judge_slide(scores := self._stored_scores(stored), self._settings.fusion)
+            answers, warning = TileAnswers.of(scores, judged.tiles), judged.reason
+        stored.finish(self._key, answers, Finished(classes=model.classes, features=model.feature_keys, warning=warning))
+
+    def _columns(self, scores: Scores) -> Columns:
+        answers = TileAnswers.of(scores, self._model.judge(scores, self._settings.fusion))
+        return named(self._scores, scores) | named(self._key, answers)
+
+    def _stored_scores(self, stored: StoredScan) -> Scores:
+        columns = stored.read(stored.names(self._scores), 0, stored.rows(*self.needs))
+        return Scores(**{name.rpartition("/")[2]: column for name, column in columns.items()})

@@ -40,7 +40,7 @@ def test_a_patients_row_sums_their_slides_and_later_runs_keep_it_current(tmp_pat
     paths = {name: write_svs(tmp_path / f"in/{name}.svs", pixels) for name, (pixels, _) in made.items()}
     table = tmp_path / "patients.csv"
     table.write_text("Patient ID;Group;Slide\nP1;treated;a.svs\nP1;treated;B\nP2;control;in/c.svs\n")
-    study = {"patients": table, "ratios": ["tsr = stroma / (tumor + stroma)"]}
+    study = {"patients": table, "ratios": ["tsr = stroma / (tumor + stroma)"], "min_ratio_area": 0}
     scan_slides([paths["a"], paths["d"]], tmp_path, model=model, **study)
     assert "lacks 1 of the slides: d" in caplog.text
     rows = read_csv(tmp_path / "cohort.patients.csv")
@@ -68,7 +68,9 @@ def test_a_ratios_range_is_that_of_every_choice_of_plausible_classes(tiles, top,
     sets, areas = zip(*tiles, strict=True)
     plausible = np.array([[name in each for name in CLASSES] for each in sets])
     labels = np.array([CLASSES.index(each[0]) for each in sets])
-    answers = TileAnswers(plausible.astype(np.float32), labels, plausible.sum(1) > 1, plausible, labels < 0)
+    answers = TileAnswers(
+        plausible.astype(np.float32), labels, plausible.sum(1) > 1, plausible, labels < 0, labels.astype(str)
+    )
     found = sum_areas(CLASSES, answers, np.array(areas, float), 0)
     value, low, high = Ratio(name="r", numerator=top, denominator=bottom).of([found])
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 @click.option(
     "--patients",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A CSV with the columns slide and patient. Adds a table with a row for each patient.",
+    help="A CSV or a workbook with the columns slide and patient. Adds a table with a row for each patient.",
 )
 @click.option(
     "--ratio",
@@ -33,6 +33,12 @@ if TYPE_CHECKING:
     multiple=True,
     metavar="NAME=A/(A+B)",
     help="A ratio between the areas of classes, such as 'tsr=stroma/(tumor+stroma)'. May be repeated.",
+)
+@click.option(
+    "--min-ratio-area",
+    type=click.FloatRange(0),
+    metavar="MM2",
+    help="Leave a ratio empty if its denominator is smaller.  [default: 10 tiles]",
 )
 @click.option(
     "--min-tissue",
@@ -44,25 +50,31 @@ if TYPE_CHECKING:
 @click.option("--tile-mpp", type=float, metavar="X", help="The scale of the model's tiles, if its card has none.")
 @options.fusion_option
 @options.cascade_option
+@click.option(
+    "--keep-features/--no-features",
+    default=True,
+    help="Features let a corrected model or another head answer without the slide, and take more disk.",
+)
 @click.option("--scheduler", metavar="ADDRESS", help="Spread the slides over this Dask cluster.")
-@click.option("--force", is_flag=True, help="Scan finished slides again.")
+@click.option("--force", is_flag=True, help="Scan finished slides again, from their pixels.")
 @options.device_option
 @options.registry_option
 def slide(files: tuple[Path, ...], out: Path, ref: str, **settings: Any) -> None:
     """Classify the tissue of whole slides.
 
-    FILE is a slide, a large image, or a folder of slides. Each gets a CSV, a GeoJSON for QuPath, a class map and a
-    summary, and cohort.csv has a row for each. A rerun skips the slides that are finished.
+    FILE is a slide, a large image, or a folder of slides. Each gets a CSV, a GeoJSON for QuPath, a class map, a
+    summary and a stored scan, and cohort.csv has a row for each. A rerun skips the slides that are finished.
     """
-    from histovote.slides import scan_slides
+    from histovote import scan
     from histovote.slides.cohort.tables import ANNOTATIONS, PATIENTS, SLIDES
 
     def report(result: "SlideResult") -> None:
-        progress.say(click.format_filename(_describe(result)), err=result.status == "failed")
+        progress.say(click.format_filename(str(result)), err=result.status == "failed")
+        statuses.append(result.status)
 
+    statuses: list[str] = []
     with Progress() as progress:
-        results = scan_slides(files, out, model=ref, progress=progress, report=report, **settings)
-    statuses = [result.status for result in results]
+        scan(files, ref, out=out, progress=progress, report=report, **settings)
     counts = ", ".join(f"{statuses.count(status)} {status}" for status in ("scanned", "skipped", "failed"))
     click.echo(f"{counts}. The table is {click.format_filename(out / SLIDES)}.")
     for kind, table in (("annotation", out / ANNOTATIONS), ("patient", out / PATIENTS)):
@@ -70,28 +82,3 @@ def slide(files: tuple[Path, ...], out: Path, ref: str, **settings: Any) -> None
             click.echo(f"Each {kind} has a row in {click.format_filename(table)}.")
     if "failed" in statuses:
         raise SystemExit(1)
-
-
-def _describe(result: "SlideResult") -> str:
-    from histovote.slides.cohort.tables import WRONG_MPP
-
-    if (summary := result.summary) is None:
-        return f"{result.path}{f', scene {result.scene}' if result.scene else ''}: {result.error}"
-    if result.status == "skipped":
-        return f"{result.name}: finished earlier"
-    geometry = summary.geometry
-    if summary.tiles:
-        largest = sorted(summary.classes.items(), key=lambda item: -item[1].share)[:3]
-        shares = ", ".join(f"{name} {found.share:.0%}" for name, found in largest if found.tiles)
-        shares = f"{shares} ({summary.uncertain_share:.0%} uncertain)" if shares else "none classified"
-        line = f"{summary.tiles:,} tiles, {summary.area_mm2:,.2f} mm2: {shares}; rejected {summary.rejected_share:.0%}"
-    else:
-        small = any(side < tile for side, tile in zip(geometry.size, geometry.tile, strict=True))
-        line = "smaller than one tile" if small else "no tissue"
-    notes = {
-        f"pen ink {summary.ink_mm2:,.2f} mm2": summary.ink_mm2,
-        f"faded, so contrast was raised {summary.contrast_gain:.1f} times": summary.contrast_gain > 1,
-        WRONG_MPP: summary.wrong_scale,
-        "read without the pyramid levels that don't match the full-size image": geometry.mismatched_levels,
-    }
-    return "; ".join([f"{result.name}: {line}", *(note for note, applies in notes.items() if applies)])

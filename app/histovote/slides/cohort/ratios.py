@@ -7,6 +7,9 @@ from histovote.errors import UsageError
 from histovote.records import Record
 from histovote.slides.outputs.areas import Areas, UncertainArea
 
+MIN_TILES = 10
+"""By default, the least denominator. With fewer tiles, one of them moves a share by over a tenth."""
+
 
 class Ratio(Record):
     """The area of some classes, divided by that of others."""
@@ -14,6 +17,18 @@ class Ratio(Record):
     name: str
     numerator: list[str]
     denominator: list[str]
+
+    def cells(self, parts: Sequence[Areas], min_area: float | None) -> dict[str, object]:
+        """The ratio and its range, by the ends of their columns' names, or a note of why there is none."""
+        if missing := {*self.numerator, *self.denominator} - parts[0].classes.keys():
+            return {"_note": f"the model has no class {min(missing)}"}
+        below = [part.classes[name] for part in parts for name in set(self.denominator)]
+        tiles, area = sum(each.tiles for each in below), round(sum(each.area_mm2 for each in below), 6)
+        if not area or (tiles < MIN_TILES if min_area is None else area < min_area):
+            least = f"{MIN_TILES} tiles" if min_area is None else f"{min_area:g} mm2"
+            found = f"only {area:g} mm2 of {' + '.join(self.denominator)}, and the least is {least}"
+            return {"_note": found if area else f"no {' or '.join(self.denominator)}"}
+        return dict(zip(("", "_low", "_high"), self.of(parts), strict=True))
 
     def of(self, parts: Sequence[Areas]) -> tuple[float | None, float | None, float | None]:
         """The ratio, and its lowest and highest if each uncertain tile were any one of its plausible classes.

@@ -1,49 +1,45 @@
-"""A cohort: naming its slides, skipping those that are done, scanning the rest, and the tables of them all."""
+"""Classifying a cohort of slides, and what its output folder keeps from run to run."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
-from histovote.errors import InputError, ModelError
-from histovote.model.card import Card
+from histovote.data.tables import TableSource
+from histovote.errors import InputError
+from histovote.files import replacing
 from histovote.model.model import Model
 from histovote.model.results import Identity
 from histovote.names import DEFAULT_MODEL, DeviceChoice, FusionRule
 from histovote.progress import Progress
-from histovote.registry import Registry, Version
-from histovote.safe_paths import valid_utf8
-from histovote.slides.annotations import annotation_files, read_regions
-from histovote.slides.cluster import load_once, run_with_model
-from histovote.slides.cohort.state import named_slides, refresh_tables, scenes_to_scan, update_study
-from histovote.slides.identity import SlideFile, name_slides
+from histovote.registry import Registry
+from histovote.slides.annotations import read_regions
+from histovote.slides.cluster import load_model
+from histovote.slides.cohort.results import Cohort, SlideResult
+from histovote.slides.cohort.tables import ANNOTATIONS, PATIENTS, SLIDES, Study, make_tables
+from histovote.slides.cohort.tasks import Slides, SlideTask
+from histovote.slides.identity import SlideFile
 from histovote.slides.outputs import folder
+from histovote.slides.outputs.results import Results
 from histovote.slides.outputs.summary import SlideFailure, Summary
-from histovote.slides.readers.find import Scene, StrPath, find_slides
-from histovote.slides.scan import ScanTask, scan, scan_settings
+from histovote.slides.readers.find import Scene, StrPath
+from histovote.slides.scan import ScanTask, scan_settings, scan_slide
+from histovote.slides.stored_scan import StoredScan, delete_scan
 from histovote.slides.tissue import MIN_TISSUE
 
 if TYPE_CHECKING:
     from distributed.deploy.cluster import Cluster
 
+STUDY = "cohort.study.json"
 
-@dataclass(frozen=True)
-class SlideResult:
-    path: Path
-    name: str
-    """What its files in the output folder start with."""
-    status: Literal["scanned", "skipped", "failed"]
-    summary: Summary | None = None
-    error: InputError | None = None
-    scene: int | None = None
-    """Its number, where the slide has several."""
+_log = logging.getLogger(__name__)
 
 
 def scan_slides(
     slides: StrPath | Iterable[StrPath],
-    out: StrPath,
+    out: StrPath | None = None,
     *,
     model: str | Model = DEFAULT_MODEL,
     registry: StrPath | None = None,
@@ -54,114 +50,123 @@ def scan_slides(
     min_tissue: float = MIN_TISSUE,
     fusion: FusionRule | None = None,
     cascade: bool = False,
-    patients: StrPath | None = None,
+    patients: "TableSource | None" = None,
     ratios: str | Sequence[str] = (),
+    min_ratio_area: float | None = None,
+    keep_features: bool = True,
     scheduler: "str | Cluster | None" = None,
     force: bool = False,
     progress: bool | Progress = False,
     report: Callable[[SlideResult], None] | None = None,
-) -> list[SlideResult]:
+) -> Cohort:
     """Classify the tissue of slides, or of folders of them, as `histovote slide` does. Each scene gets a result.
 
     `model` is a REF or a loaded model, and `scheduler` an address or a Dask cluster. `report` is given each result as
-    it comes. A bad slide is a failed result, not an exception.
+    it comes. A bad slide is a failed result, not an exception. With no `out`, the scans are held in memory.
     """
-    version, card, identity = _identify(model, registry)
-    settings = scan_settings(card, mpp, tile_mpp, fusion, cascade, min_tissue)
-    paths, out = find_slides(slides), Path(out).absolute()
-    if region is not None and not Path(region).is_dir():
-        read_regions(Path(region))  # One message for a bad file, not one for each slide.
-    scenes, earlier = scenes_to_scan(paths, out)
-    region_of = annotation_files(Path(region).absolute(), list(scenes)) if region is not None else lambda _: None
-    names = dict(zip(scenes, name_slides(list(scenes), earlier), strict=True))
-    known = {name: file.path for name, file in earlier.items()} | {
-        names[each]: valid_utf8(each.path) for each in scenes
-    }
-    update_study(out, patients, [ratios] if isinstance(ratios, str) else ratios, card.classes, known)
-    results: dict[Scene, SlideResult] = {}
-    from_workers: dict[str, Summary] = {}
-
-    def record(scene: Scene, outcome: Summary | InputError, status: Literal["scanned", "skipped"] = "scanned") -> None:
-        if isinstance(outcome, InputError):
-            file = SlideFile(path=valid_utf8(scene.path), scene=scene.number)
-            failure = SlideFailure(slide=file, code=outcome.code, message=valid_utf8(outcome.message))
-            folder.record_failure(out, names[scene], failure)
-            results[scene] = SlideResult(scene.path, names[scene], "failed", None, outcome, scene.number)
-        else:
-            results[scene] = SlideResult(scene.path, names[scene], status, outcome, None, scene.number)
-            if scheduler:
-                from_workers[names[scene]] = outcome
-        if report:
-            report(results[scene])
-
-    def plan(scene: Scene) -> list[ScanTask]:
-        try:
-            if error := scenes[scene]:
-                raise error
-            task = ScanTask.of(scene, out, names[scene], identity, settings, region_of(scene))
-            if force or not (summary := _reuse(task)):
-                return [task]
-            record(scene, summary, "skipped")
-        except InputError as error:
-            record(scene, error)
-        return []
-
-    def open_here() -> AbstractContextManager[Model]:
-        return version.open(device) if isinstance(model, str) else nullcontext(model)
-
     with ExitStack() as stack:
-        stack.callback(refresh_tables, out, from_workers)
+        root = Registry(registry).root if isinstance(model, str) else model.folder.absolute().parents[1]
+        # No network is loaded yet: a finished cohort needs none, and a cluster's client may have no GPU.
+        opened = (
+            stack.enter_context(Registry(registry).resolve(model).open(device, lazy=True))
+            if isinstance(model, str)
+            else model
+        )
+        settings = scan_settings(opened.card, mpp, tile_mpp, fusion, cascade, min_tissue)
+        place = None if out is None else Path(out).absolute()
+        found = Slides(slides, _named_slides(place) if place and place.exists() else {}, region)
+        study = Study.of(
+            patients, [ratios] if isinstance(ratios, str) else ratios, opened.classes, min_ratio_area, found.paths
+        )
+        results: dict[Scene, SlideResult] = {}
+        if place:
+            study = _prepare(place, study, found.lost)
+            stack.callback(_write_tables, place, results if scheduler else {})
+
+        def plan(scene: Scene, name: str, region: Path | None) -> SlideTask:
+            store = place and place / (name + folder.SCAN)
+            return SlideTask(ScanTask.of(scene, settings, store, region, keep_features), place, name, force)
+
+        work = partial(_classify, partial(load_model, root, opened.identity, device) if scheduler else lambda: opened)
         shown = progress if isinstance(progress, Progress) else stack.enter_context(Progress(quiet=not progress))
-        tasks = [task for scene in scenes for task in plan(scene)]
-        root = Registry(registry).root if isinstance(model, str) else version.folder.absolute().parents[1]
-        on_worker = partial(load_on_worker, root, identity, device)
-        while tasks:
-            renamed = []
-            for task, outcome in stack.enter_context(
-                closing(run_with_model(scan, tasks, open_here, on_worker, scheduler, shown))
-            ):
-                if isinstance(outcome, InputError) and outcome.code == "name_taken":
-                    # A run beside this one had another slide of this name.
-                    (names[task.scene],) = name_slides(
-                        [task.scene], named_slides(out) | {task.name: SlideFile(path="")}
-                    )
-                    renamed += plan(task.scene)
-                else:
-                    record(task.scene, outcome)
-            tasks = renamed
-    return [results[scene] for scene in scenes]
+        outcomes = found.run(plan, partial(_finished, opened.identity), work, scheduler, shown)
+        for scene, outcome, skipped in stack.enter_context(closing(outcomes)):
+            name = found.names[scene]
+            if isinstance(outcome, InputError):
+                result = SlideResult(scene.path, name, "failed", None, outcome, scene.number)
+                if place:
+                    with folder.locked(place):
+                        folder.write_record(place / (name + folder.ERROR), result.failure)
+            else:
+                result = SlideResult(
+                    scene.path, name, "skipped" if skipped else "scanned", outcome[0], None, scene.number, outcome[1]
+                )
+            results[scene] = result
+            if report:
+                report(result)
+    return Cohort([results[scene] for scene in found.names], study)
 
 
-def _identify(model: str | Model, registry: StrPath | None) -> tuple[Version, Card, Identity]:
-    """No model is loaded yet: a finished cohort needs none, and a cluster's client may have no GPU."""
-    if isinstance(model, str):
-        version = Registry(registry).resolve(model)
-        card, digest = version.card(), version.digest()
-    else:
-        card, digest = model.card, model.digest
-        version = Version(card.name, card.version, model.folder)
-    return version, card, Identity(name=card.name, version=card.version, digest=digest)
+def _classify(model: Callable[[], Model], task: SlideTask, progress: Progress) -> tuple[Summary, StoredScan]:
+    scan, held = task.scan, task.out and folder.read_record(task.out / (task.name + folder.SUMMARY), Summary)
+    task.file.check_holds(task.name, held.slide if held else None)
+    if task.force and scan.store and not task.file.is_gone:
+        delete_scan(scan.store)
+    regions = read_regions(scan.region) if scan.region else None
+    with scan_slide(scan, model(), progress) as stored:
+        results = Results(stored, model().identity, scan.settings, regions)
+        return results.write(task.out, task.name) if task.out else results.summary, stored
 
 
-def _reuse(task: ScanTask) -> Summary | None:
+def _finished(model: Identity, task: SlideTask) -> tuple[Summary, StoredScan] | None:
     """An earlier result, if it is whole and is what this task would give."""
-    summary = folder.read_record(task.out / (task.name + folder.SUMMARY), Summary)
-    wanted = task.model, task.settings, task.file.fingerprint
-    if not summary or (summary.model, summary.settings, summary.slide.fingerprint) != wanted:
+    if not task.out or not (summary := folder.read_record(task.out / (task.name + folder.SUMMARY), Summary)):
         return None
-    if not folder.is_whole(task.out, task.name, summary):
+    wanted = model, task.scan.settings, task.file.fingerprint
+    if (summary.model, summary.settings, summary.slide.fingerprint) != wanted or not folder.is_whole(
+        task.out, task.name, summary
+    ):
         return None
-    summary = summary.model_copy(update={"slide": task.file})
-    folder.publish(task.out, task.name, summary)
-    return summary
+    folder.publish(task.out, task.name, summary := summary.model_copy(update={"slide": task.file}))
+    return summary, StoredScan(task.scan.store)
 
 
-def load_on_worker(registry: Path, wanted: Identity, device: DeviceChoice) -> Model:
-    return load_once(_load, registry, wanted, device)
+def _named_slides(out: Path) -> dict[str, SlideFile]:
+    """The slides that have a name in the folder. One that failed, and is gone, is forgotten."""
+    with folder.locked(out):
+        earlier = {name: each.slide for name, each in folder.read_records(out, folder.SUMMARY, Summary).items()}
+        for name, failure in folder.read_records(out, folder.ERROR, SlideFailure).items():
+            if name not in earlier and failure.slide.is_gone:
+                (out / (name + folder.ERROR)).unlink()
+            else:
+                earlier.setdefault(name, failure.slide)
+    return earlier
 
 
-def _load(registry: Path, wanted: Identity, device: DeviceChoice) -> Model:
-    model = Registry(registry).load(f"{wanted.name}@{wanted.version}", device)
-    if model.digest != wanted.digest:
-        raise ModelError("other_model", f"A worker has a different {wanted.name}@{wanted.version}: {model.digest}.")
-    return model
+def _prepare(out: Path, given: Study, lost: Sequence[str]) -> Study:
+    """Keep what was given in place of the folder's own, and remove lost scenes, whose tissue would count twice."""
+    with folder.locked(out):
+        for name in lost:
+            folder.remove(out, name)
+        study = folder.read_record(out / STUDY, Study) or Study()
+        if changes := {name: getattr(given, name) for name in given.model_fields_set}:
+            folder.write_record(out / STUDY, study := study.model_copy(update=changes))
+    return study
+
+
+def _write_tables(out: Path, from_workers: Mapping[Scene, SlideResult]) -> None:
+    """A network file system may be slow to show the summaries that a cluster's workers wrote, so they are given too."""
+    known = {result.name: result.summary for result in from_workers.values() if result.summary}
+    with folder.locked(out):
+        summaries = folder.read_records(out, folder.SUMMARY, Summary) | known
+        failures = folder.read_records(out, folder.ERROR, SlideFailure)
+        failures = {name: failure for name, failure in failures.items() if name not in known}
+        tables = make_tables(summaries, failures, folder.read_record(out / STUDY, Study) or Study())
+        for name, table in ((SLIDES, tables.slides), (ANNOTATIONS, tables.annotations), (PATIENTS, tables.patients)):
+            if table.rows or name == SLIDES:
+                with replacing(out / name) as file:
+                    file.write_bytes(table.csv().encode())
+            else:  # An earlier run's would be out of date.
+                (out / name).unlink(missing_ok=True)
+    for warning in tables.warnings:
+        _log.warning(warning)

@@ -1,43 +1,94 @@
-"""The tables of an output folder: a row for each slide, for each named annotation and for each patient."""
+"""A cohort's tables: a row for each slide, for each named annotation and for each patient."""
 
+import io
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
 
-from histovote.files import replacing
+from histovote.data.tables import TableSource, table_name
+from histovote.errors import InputError, UsageError
 from histovote.records import Record
-from histovote.slides.cohort.patients import Pairing, pair_slides
-from histovote.slides.cohort.ratios import Ratio
+from histovote.slides.cohort.patients import Pairing, pair_slides, read_patients
+from histovote.slides.cohort.ratios import Ratio, parse_ratio
 from histovote.slides.outputs.areas import Areas, share
 from histovote.slides.outputs.summary import SlideFailure, Summary
 from histovote.spreadsheet import write_csv
 
-SLIDES, ANNOTATIONS, PATIENTS = "cohort.csv", "cohort.annotations.csv", "cohort.patients.csv"
+if TYPE_CHECKING:
+    import pandas as pd
 
-WRONG_MPP = "most tiles look more or less magnified than the model's: check the mpp"
+SLIDES, ANNOTATIONS, PATIENTS = "cohort.csv", "cohort.annotations.csv", "cohort.patients.csv"
 
 Row = dict[str, object]
 
-_ENDS = ("", "_low", "_high")
-
 
 class Study(Record):
-    """`cohort.study.json`, which keeps these for later runs into the same folder."""
+    """What the tables hold besides areas. An output folder keeps it for later runs, as `cohort.study.json`."""
 
     patients: dict[str, str] = {}  # noqa: RUF012 - pydantic copies a default
     """By each slide's name or path, as the user's table gives it."""
     columns: dict[str, dict[str, str]] = {}  # noqa: RUF012
     """Each patient's cells in the table's other columns, by heading."""
     ratios: list[Ratio] = []  # noqa: RUF012
+    min_ratio_area: float | None = None
+    """In mm². A ratio with a smaller denominator is left empty."""
+
+    @classmethod
+    def of(
+        cls,
+        patients: "TableSource | None" = None,
+        ratios: Sequence[str] = (),
+        classes: Sequence[str] = (),
+        min_ratio_area: float | None = None,
+        paths: Mapping[str, str] | None = None,
+    ) -> Self:
+        """Check a user's options. Only those given are set. The patients must fit `paths`, each slide's by its name."""
+        given: dict[str, object] = {}
+        if ratios:
+            given["ratios"] = parsed = [parse_ratio(text, classes) for text in ratios]
+            if len({ratio.name for ratio in parsed}) < len(parsed):
+                raise UsageError("bad_ratio", "Two ratios have the same name.")
+        if min_ratio_area is not None:
+            if not 0 <= min_ratio_area < float("inf"):
+                raise UsageError("bad_ratio", f"{min_ratio_area} is no area.", "min_ratio_area", "Give {} in mm2.")
+            given["min_ratio_area"] = min_ratio_area
+        if patients is not None:
+            entries, columns = read_patients(patients)
+            given |= {"patients": entries, "columns": columns}
+            if paths and ((paired := pair_slides(entries, paths)).problems or not paired.values):
+                causes = [*paired.problems, f"none of its slides, such as {next(iter(entries))}, is in this run."]
+                raise InputError("bad_csv", f"In {table_name(patients)}, {causes[0]}")
+        return cls.model_validate(given)
 
 
-def write_tables(
-    out: Path, summaries: Mapping[str, Summary], failures: Mapping[str, SlideFailure], study: Study
-) -> list[str]:
-    """Write the tables, and return warnings for the user. The caller holds the folder's lock.
+@dataclass(frozen=True)
+class Table:
+    columns: list[str]
+    rows: list[Row]
 
-    A slide that failed has no figures, even if an earlier run left it a summary.
-    """
+    def csv(self) -> str:
+        write_csv(text := io.StringIO(), [self.columns, *(map(row.get, self.columns) for row in self.rows)], "\n")
+        return text.getvalue()
+
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(
+            [{key: cell for key, cell in row.items() if cell is not None} for row in self.rows], columns=self.columns
+        )
+
+
+@dataclass(frozen=True)
+class Tables:
+    slides: Table
+    annotations: Table
+    patients: Table
+    warnings: list[str]
+
+
+def make_tables(summaries: Mapping[str, Summary], failures: Mapping[str, SlideFailure], study: Study) -> Tables:
+    """Both are by each slide's name. One that failed has no figures, even if an earlier run left it a summary."""
     paths = {name: (failures.get(name) or summaries[name]).slide.path for name in sorted({*summaries, *failures})}
     done = {name: summaries[name] for name in paths if name not in failures}
     paired = pair_slides(study.patients, paths)
@@ -48,9 +99,9 @@ def write_tables(
         known: Row = {"slide": name, "patient": patient_of.get(name), "path": path}
         if summary := done.get(name):
             known |= _scan_cells(summary)
-            slides.append(known | _area_cells([summary], study.ratios))
+            slides.append(known | _area_cells([summary], study))
             for label, areas in summary.annotations.items():
-                annotations.append(known | {"annotation": label} | _area_cells([areas], study.ratios))
+                annotations.append(known | {"annotation": label} | _area_cells([areas], study))
         else:
             slides.append(known | {"status": "error", "error": failures[name].message})
 
@@ -58,26 +109,22 @@ def write_tables(
     figures = ["tiles", "area_mm2", "uncertain_share", "rejected_share"]
     figures += [f"{kind}_{name}" for kind in ("area_mm2", "share") for name in classes]
     more = ["classified_mm2", "rejected_mm2", "ink_mm2"]
-    more += [f"ratio_{ratio.name}{end}" for ratio in study.ratios for end in _ENDS]
+    more += [f"ratio_{ratio.name}{end}" for ratio in study.ratios for end in ("", "_low", "_high", "_note")]
     patient, model = ["patient"] if study.patients else [], ["model", "digest", "fusion"]
-    _write(
-        out / SLIDES,
-        ["slide", "status", "mpp", *figures, *model, "region", "path", "error", "warning", *more, *patient],
-        slides,
-    )
-    _write(out / ANNOTATIONS, ["slide", "annotation", *patient, *figures, *more, *model], annotations or None)
-    columns = ["patient", "status", "slides", "slides_missing", *figures, *more, *model]
+    of_slides = ["slide", "status", "mpp", *figures, *model, "region", "path", "error", "warning", *more, *patient]
+    of_annotations = ["slide", "annotation", *patient, *figures, *more, *model, "warning"]
+    columns = ["patient", "status", "slides", "slides_missing", *figures, *more, *model, "warning"]
     # The user's columns come last. One with the name of one of ours gives way.
     theirs = {name: f"table_{name}" if name in columns else name for own in study.columns.values() for name in own}
     patients = [
         row | {theirs[name]: cell for name, cell in study.columns.get(str(row["patient"]), {}).items()}
         for row in _patient_rows(study, paths, paired, done)
     ]
-    _write(out / PATIENTS, [*columns, *theirs.values()], patients or None)
     if study.patients and (unlisted := paired.unlisted):
         examples = ", ".join(unlisted[:5]) + ", ..." * (len(unlisted) > 5)
         warnings.append(f"The table of patients lacks {len(unlisted):,} of the slides: {examples}")
-    return warnings
+    by_patient = Table([*columns, *theirs.values()], patients)
+    return Tables(Table(of_slides, slides), Table(of_annotations, annotations), by_patient, warnings)
 
 
 def _patient_rows(
@@ -99,8 +146,9 @@ def _patient_rows(
         if len({(each.model.digest, each.settings.fusion) for each in summaries}) > 1:
             yield row | {"status": "different_models"}
         elif summaries:
-            row |= _scan_cells(summaries[0]) | _area_cells(summaries, study.ratios)
-            yield row | {"status": "incomplete" if absent else "ok"}
+            row |= _scan_cells(summaries[0]) | _area_cells(summaries, study)
+            warnings = [f"{name}: {text}" for name in sorted(own) if name in done for text in done[name].warnings]
+            yield row | {"status": "incomplete" if absent else "ok", "warning": " ".join(warnings) or None}
         else:
             yield row | {"status": "no_slides"}
 
@@ -108,8 +156,8 @@ def _patient_rows(
 def _scan_cells(summary: Summary) -> Row:
     return {
         "status": "ok",
-        "mpp": f"{sum(summary.geometry.mpp) / 2:.6g}",
-        "warning": WRONG_MPP if summary.wrong_scale else None,
+        "mpp": float(f"{sum(summary.geometry.mpp) / 2:.6g}"),
+        "warning": " ".join(summary.warnings) or None,
         "model": f"{summary.model.name}@{summary.model.version}",
         "digest": summary.model.digest,
         "fusion": summary.settings.fusion,
@@ -117,7 +165,7 @@ def _scan_cells(summary: Summary) -> Row:
     }
 
 
-def _area_cells(parts: Sequence[Areas], ratios: Sequence[Ratio]) -> Row:
+def _area_cells(parts: Sequence[Areas], study: Study) -> Row:
     """Where nothing was classified, shares are empty, so that no mean takes them for zeros."""
     areas = {name: sum(part.classes[name].area_mm2 for part in parts) for name in parts[0].classes}
     classified = sum(areas.values())
@@ -136,16 +184,6 @@ def _area_cells(parts: Sequence[Areas], ratios: Sequence[Ratio]) -> Row:
     if classified:
         row["uncertain_share"] = share(uncertain, classified)
         row |= {f"share_{name}": share(area, classified) for name, area in areas.items()}
-    for ratio in ratios:
-        if {*ratio.numerator, *ratio.denominator} <= areas.keys():
-            row |= {f"ratio_{ratio.name}{end}": value for end, value in zip(_ENDS, ratio.of(parts), strict=True)}
+    for ratio in study.ratios:
+        row |= {f"ratio_{ratio.name}{end}": cell for end, cell in ratio.cells(parts, study.min_ratio_area).items()}
     return row
-
-
-def _write(path: Path, columns: Sequence[str], rows: Sequence[Row] | None) -> None:
-    """None removes a table that an earlier run wrote, and that would now be out of date."""
-    if rows is None:
-        path.unlink(missing_ok=True)
-        return
-    with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        write_csv(file, [columns, *(map(row.get, columns) for row in rows)], "\n")

@@ -17,7 +17,7 @@ from histovote.runtime.tables import take
 
 @dataclass(frozen=True, eq=False)
 class TileAnswers:
-    """One row a tile. `answers[rows]` gives some of them, and `answers[rows] = others` fills them in."""
+    """One row a tile. `answers[rows]` gives some of them."""
 
     probabilities: Floats
     labels: Indices
@@ -27,11 +27,14 @@ class TileAnswers:
     """`[N,C]`: the classes that an uncertain tile may be of."""
     wrong_scale: Flags
     """Which tiles look more or less magnified than the model's."""
+    reasons: NDArray[np.str_]
+    """The code of why a tile is rejected or doubted. It is empty for most."""
 
     @classmethod
     def empty(cls, tiles: int, classes: int) -> Self:
         shape, no = (tiles, classes), np.zeros(tiles, bool)
-        return cls(np.zeros(shape, np.float32), np.full(tiles, -1), no, np.ones(shape, bool), no.copy())
+        labels, reasons = np.full(tiles, -1), np.full(tiles, "")
+        return cls(np.zeros(shape, np.float32), labels, no, np.ones(shape, bool), no.copy(), reasons)
 
     @classmethod
     def of(cls, scores: Scores, judged: Judgement) -> Self:
@@ -41,14 +44,11 @@ class TileAnswers:
             judged.verdicts == "uncertain",
             np.ones(judged.probabilities.shape, bool) if judged.plausible is None else judged.plausible,
             np.zeros_like(scores.blank) if scores.wrong_scale is None else scores.wrong_scale & ~scores.blank,
+            judged.reasons,
         )
 
     def __getitem__(self, rows: slice | Indices | Flags) -> Self:
         return take(self, rows)
-
-    def __setitem__(self, rows: slice | Indices, others: Self) -> None:
-        for name, column in vars(self).items():
-            column[rows] = getattr(others, name)
 
 
 class ClassArea(Record):

@@ -1,52 +1,81 @@
 """The class map: the slide beside its classes, with a legend."""
 
-import numpy as np
-from PIL import Image, ImageDraw, ImageOps
+import textwrap
+import unicodedata
+from contextlib import suppress
+from functools import cache
 
-from histovote.arrays import Indices
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from histovote.arrays import Flags, Indices, Pixels
 from histovote.colours import OPACITY, REJECTED, Colour, class_colours
 from histovote.imaging.resample import resize
 from histovote.slides.outputs.areas import Areas, TileAnswers
-from histovote.slides.outputs.map_legend import draw_legend, draw_locator, draw_scale, stripes
-from histovote.slides.outputs.map_text import FAINT, RULE, draw_text
+from histovote.slides.outputs.summary import Summary
 from histovote.slides.readers.pyramid import Box
 from histovote.slides.readers.slide import Slide
-from histovote.slides.tiling import Tiling, without_overlap
+from histovote.slides.tiling import without_overlap
 from histovote.slides.tissue import Tissue
 
-_PANEL = 1200
-_GAP = 24
-_HEAD = 96
+INK, FAINT, RULE, WARNING = (25, 25, 25), (105, 105, 105), (190, 190, 190), (176, 32, 32)
+
+_PANEL, _GAP, _HEAD, _LOCATOR = 1200, 24, 96, 240
+_WIDTH, _LINE, _SWATCH = 460, 36, (26, 26)
+"""The legend's width, the height of its lines, and the size of its colours."""
 
 
-def draw_map(tiling: Tiling, answers: TileAnswers, areas: Areas, title: str, model: str) -> Image.Image:
-    slide, tissue, boxes = tiling.slide, tiling.tissue, without_overlap(tiling.boxes)
+def close_up(slide: Slide, tissue: Tissue, boxes: Indices) -> Pixels | None:
+    """The part of the slide that the map shows, where the overview is too coarse for it."""
     frame = _frame(boxes, slide.size)
-    plain = _panel(slide, tissue, frame)
-    colours = class_colours(len(areas.classes))
-    painted = _paint(plain, frame, boxes, answers, colours)
-    legend = draw_legend(areas, colours)
-    locator = draw_locator(tissue, frame) if frame[2:] != slide.size else Image.new("RGB", (0, 0))
+    if max(shape := _crop(tissue, frame).shape[:2]) >= 0.75 * _PANEL and min(shape):
+        return None
+    cols, rows = _panel_size(frame)
+    return slide.read(frame, (min(cols, frame[2]), min(rows, frame[3])))
+
+
+def draw_map(
+    summary: Summary,
+    tissue: Tissue,
+    picture: Pixels | None,
+    scanned: Indices,
+    boxes: Indices,
+    answers: TileAnswers,
+    title: str,
+) -> Image.Image:
+    """`picture` is the `close_up` of the tiles that were `scanned`. Those of `boxes` are painted."""
+    frame = _frame(scanned, tissue.size)
+    plain = Image.fromarray(resize(_crop(tissue, frame) if picture is None else picture, *_panel_size(frame)[::-1]))
+    colours = class_colours(len(summary.classes))
+    painted = _paint(plain, frame, without_overlap(boxes), answers, colours)
+    legend = draw_legend(summary, colours)
+    locator = draw_locator(tissue, frame) if frame[2:] != tissue.size else Image.new("RGB", (0, 0))
 
     # The panels lie side by side, or one above the other for a wide slide.
     step = (plain.width + _GAP, 0) if plain.width < 1.3 * plain.height else (0, plain.height + _GAP)
-    right, bottom = _GAP + step[0] + plain.width, _HEAD + step[1] + plain.height
-    height = max(bottom + 2 * _GAP + 8, _HEAD + legend.height + locator.height + _GAP)
+    right = _GAP + step[0] + plain.width
+    warnings = [line for text in summary.warnings for line in textwrap.wrap(text, (right + _WIDTH) // 12)]
+    head = _HEAD + 28 * len(warnings)
+    bottom = head + step[1] + plain.height
+    height = max(bottom + 2 * _GAP + 8, head + legend.height + locator.height + _GAP)
     page = Image.new("RGB", (right + legend.width + 2 * _GAP, height), "white")
     for number, panel in enumerate((plain, painted)):
-        page.paste(ImageOps.expand(panel, 1, RULE), (_GAP + number * step[0] - 1, _HEAD + number * step[1] - 1))
-    page.paste(legend, (right + _GAP, _HEAD))
-    page.paste(locator, (right + _GAP, _HEAD + legend.height))
+        page.paste(ImageOps.expand(panel, 1, RULE), (_GAP + number * step[0] - 1, head + number * step[1] - 1))
+    page.paste(legend, (right + _GAP, head))
+    page.paste(locator, (right + _GAP, head + legend.height))
     draw = ImageDraw.Draw(page)
     draw_text(draw, (_GAP, 44), title, 30, width=page.width - 2 * _GAP)
+    model = f"{summary.model.name}@{summary.model.version}, {summary.settings.fusion} rule"
+    for number, line in enumerate(warnings, 1):
+        draw_text(draw, (_GAP, 76 + 28 * number), line, ink=WARNING, width=page.width - 2 * _GAP)
     draw_text(draw, (_GAP, 76), f"{model}. For research, not diagnosis.", ink=FAINT)
-    draw_scale(draw, (_GAP, bottom + 14), frame[2] * slide.mpp[0] / plain.width)
+    draw_scale(draw, (_GAP, bottom + 14), frame[2] * summary.geometry.mpp[0] / plain.width)
     return page
 
 
 def _frame(boxes: Indices, size: tuple[int, int]) -> Box:
     """The part of the slide to show: all of it, unless that would leave the scanned tiles a small patch."""
-    if len(boxes):
+    if len(boxes := without_overlap(boxes)):
         start, end = boxes[:, :2].min(0), (boxes[:, :2] + boxes[:, 2:]).max(0)
         margin = max((end - start).max() // 20, 2 * boxes[0, 2])
         start, end = np.maximum(start - margin, 0), np.minimum(end + margin, size)
@@ -55,16 +84,14 @@ def _frame(boxes: Indices, size: tuple[int, int]) -> Box:
     return 0, 0, *size
 
 
-def _panel(slide: Slide, tissue: Tissue, frame: Box) -> Image.Image:
-    downsample = max(frame[2:]) / _PANEL
-    scale = np.divide(tissue.overview.shape[1::-1], slide.size)
+def _panel_size(frame: Box) -> list[int]:
+    return [max(1, round(side / (max(frame[2:]) / _PANEL))) for side in frame[2:]]
+
+
+def _crop(tissue: Tissue, frame: Box) -> Pixels:
+    scale = np.divide(tissue.overview.shape[1::-1], tissue.size)
     left, top, width, height = np.rint(np.multiply(frame, np.tile(scale, 2))).astype(int)
-    cols, rows = (max(1, round(side / downsample)) for side in frame[2:])
-    if max(width, height) >= 0.75 * _PANEL and min(width, height):
-        pixels = tissue.overview[top : top + height, left : left + width]
-    else:
-        pixels = slide.read(frame, (min(cols, frame[2]), min(rows, frame[3])))
-    return Image.fromarray(resize(pixels, rows, cols))
+    return tissue.overview[top : top + height, left : left + width]
 
 
 def _paint(plain: Image.Image, frame: Box, boxes: Indices, tiles: TileAnswers, colours: list[Colour]) -> Image.Image:
@@ -83,3 +110,88 @@ def _paint(plain: Image.Image, frame: Box, boxes: Indices, tiles: TileAnswers, c
     paint = Image.fromarray(np.array([(0, 0, 0), *colours, REJECTED], np.uint8)[index])
     opacity = np.where(uncertain_pixels & stripes(*index.shape), 0.3, index > 0) * (255 * OPACITY)
     return Image.composite(paint, grey, Image.fromarray(opacity.astype(np.uint8)))
+
+
+def stripes(height: int, width: int) -> Flags:
+    """The gaps in an uncertain tile's colour."""
+    gaps: Flags = np.add.outer(np.arange(height, dtype=np.int16), np.arange(width, dtype=np.int16)) % 12 < 4
+    return gaps
+
+
+def draw_legend(areas: Areas, colours: list[Colour]) -> Image.Image:
+    legend = Image.new("RGB", (_WIDTH, (len(colours) + 6) * _LINE), "white")
+    draw = ImageDraw.Draw(legend)
+    digits = 3 if areas.area_mm2 < 10 else 1
+
+    def row(line: int, left: int, name: str, area: str, share: str, ink: Colour) -> None:
+        baseline = line * _LINE + 20
+        draw_text(draw, (left, baseline), name, ink=ink, width=_WIDTH - 200)
+        draw_text(draw, (_WIDTH - 90, baseline), area, ink=ink, anchor="rs")
+        draw_text(draw, (_WIDTH - 2, baseline), share, ink=ink, anchor="rs")
+
+    def entry(line: int, name: str, area: float, share: float | None, colour: Colour | None) -> None:
+        if colour:
+            grey = Image.new("RGB", _SWATCH, (205, 205, 205))
+            legend.paste(Image.blend(grey, Image.new("RGB", _SWATCH, colour), OPACITY), (0, line * _LINE))
+        row(line, 38, name, f"{area:,.{digits}f}", "" if share is None else f"{share:.1%}", INK if area else FAINT)
+
+    row(0, 0, "Class", "Area, sq mm", "Share", FAINT)
+    for line, ((name, found), colour) in enumerate(zip(areas.classes.items(), colours, strict=True), 1):
+        entry(line, name, found.area_mm2, found.share, colour)
+    line = len(colours) + 1
+    draw.line((0, line * _LINE - 5, _WIDTH, line * _LINE - 5), RULE)
+    entry(line, "classified" if areas.tiles else "no tissue", areas.classified_mm2, None, None)
+    entry(line + 1, "of which uncertain", areas.uncertain_share * areas.classified_mm2, areas.uncertain_share, FAINT)
+    legend.paste("white", (0, (line + 1) * _LINE), Image.fromarray(stripes(*_SWATCH)))
+    entry(line + 2, "rejected", areas.rejected_mm2, None, REJECTED)
+    entry(line + 3, "pen ink, not scanned", areas.ink_mm2, None, None)
+    return legend
+
+
+def draw_locator(tissue: Tissue, frame: Box) -> Image.Image:
+    """The whole slide, with the part that is shown marked on it."""
+    scale = _LOCATOR / max(tissue.size)
+    width, height = (max(1, round(side * scale)) for side in tissue.size)
+    locator = Image.fromarray(resize(tissue.overview, height, width)).copy()
+    x, y, wide, tall = (side * scale for side in frame)
+    ImageDraw.Draw(locator).rectangle((x, y, x + wide, y + tall), outline=INK, width=2)
+    return ImageOps.expand(locator, 1, RULE)
+
+
+def draw_scale(draw: ImageDraw.ImageDraw, corner: tuple[int, int], mpp: float) -> None:
+    """A bar of a round length, up to 250 pixels, with that length beside it."""
+    lengths = [first * 10.0**power for power in range(-3, 7) for first in (1, 2, 5)]
+    length = max((each for each in lengths if each / mpp <= 250), default=lengths[0])
+    left, top = corner
+    draw.rectangle((left, top + 8, left + length / mpp, top + 13), INK)
+    draw_text(draw, (left + length / mpp + 10, top + 18), f"{length / 1000:g} mm")
+
+
+def draw_text(
+    draw: ImageDraw.ImageDraw,
+    place: tuple[float, float],
+    text: str,
+    size: int = 21,
+    ink: Colour = INK,
+    anchor: str = "ls",
+    width: int = 1000,
+) -> None:
+    """One line, shortened to `width`. `place` is on its baseline."""
+    text = " ".join(text.split())[:300]
+    # Pillow's own font is the same everywhere, but has only ASCII.
+    font = None if text.isascii() else _system_font(size)
+    if font is None:
+        letters = "".join(char for char in unicodedata.normalize("NFKD", text) if not unicodedata.combining(char))
+        text = letters.encode("ascii", "replace").decode()
+    face = font or ImageFont.load_default(size)
+    while len(text) > 3 and face.getlength(text) > width:
+        text = text[:-4] + "..."
+    draw.text(place, text, ink, face, anchor)
+
+
+@cache
+def _system_font(size: int) -> ImageFont.FreeTypeFont | None:
+    for name in ("Arial Unicode.ttf", "DejaVuSans.ttf", "LiberationSans-Regular.ttf", "arial.ttf"):
+        with suppress(OSError):
+            return ImageFont.truetype(name, size)
+    return None

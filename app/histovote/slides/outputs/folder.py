@@ -8,12 +8,15 @@ from typing import TypeVar
 from filelock import FileLock
 from pydantic import ValidationError
 
-from histovote.errors import HistovoteError, InputError
+from histovote.errors import HistovoteError
 from histovote.files import hash_file, move_durably, replacing, scratch_folder, writing
 from histovote.records import Record
-from histovote.slides.outputs.summary import SlideFailure, Summary
+from histovote.slides.outputs.summary import Summary
 
 CSV, GEOJSON, MAP, SUMMARY, ERROR = ".tiles.csv", ".tiles.geojson", ".map.png", ".summary.json", ".error.json"
+SCAN = ".scan"
+RESULTS = (CSV, GEOJSON, MAP)
+"""The files that a summary lists."""
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)
 
@@ -48,7 +51,7 @@ def read_records(out: Path, suffix: str, kind: type[AnyRecord]) -> dict[str, Any
 def is_whole(out: Path, name: str, summary: Summary) -> bool:
     """Whether a slide's files are all there, as they were written."""
     try:
-        return summary.files == {name + kind: hash_file(out / (name + kind)) for kind in (CSV, GEOJSON, MAP)}
+        return summary.files == {name + kind: hash_file(out / (name + kind)) for kind in RESULTS}
     except OSError:
         return False
 
@@ -65,24 +68,16 @@ def drafting(out: Path, name: str) -> Iterator[Path]:
 def publish(out: Path, name: str, summary: Summary, draft: Path | None = None) -> None:
     """Move a draft's files into place, and then write their summary. With no draft, the files are there already."""
     with locked(out):
-        held = read_record(out / (name + SUMMARY), Summary)
-        if held and held.slide.path != summary.slide.path and held.slide.fingerprint != summary.slide.fingerprint:
-            raise InputError("name_taken", f"Another run has just given the name {name} to {held.slide.path}.")
         if draft:
             (out / (name + SUMMARY)).unlink(missing_ok=True)
             for file in summary.files:
                 move_durably(draft / file, out / file)
-        if draft or held != summary:
+        if read_record(out / (name + SUMMARY), Summary) != summary:
             write_record(out / (name + SUMMARY), summary)
         (out / (name + ERROR)).unlink(missing_ok=True)
 
 
-def record_failure(out: Path, name: str, failure: SlideFailure) -> None:
-    with locked(out):
-        write_record(out / (name + ERROR), failure)
-
-
 def remove(out: Path, name: str) -> None:
     """Remove a slide's results. The caller holds the lock."""
-    for kind in (SUMMARY, ERROR, CSV, GEOJSON, MAP):
+    for kind in (SUMMARY, ERROR, SCAN, *RESULTS):
         (out / (name + kind)).unlink(missing_ok=True)

@@ -1,10 +1,15 @@
 """The records in an output folder: a scan's settings, and its summary or why it failed."""
 
+from typing import Self
+
 from histovote.model.results import Identity
 from histovote.names import Device, FusionRule
 from histovote.records import Record
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs.areas import Areas
+from histovote.slides.readers.slide import Slide
+
+WRONG_MPP = "most tiles look more or less magnified than the model's: check the mpp"
 
 
 class ScanSettings(Record):
@@ -12,8 +17,9 @@ class ScanSettings(Record):
 
     mpp: float | None
     tile_mpp: float
-    fusion: FusionRule
-    cascade: bool
+    fusion: FusionRule | None = None
+    """None for bare encoders."""
+    cascade: bool = False
     min_tissue: float
     region_sha256: str | None = None
 
@@ -30,6 +36,17 @@ class Geometry(Record):
     mismatched_levels: int = 0
     """How many of the file's levels were not used, since they show something that level 0 doesn't."""
 
+    @classmethod
+    def of(cls, slide: Slide, tile_size: int, tile_mpp: float) -> Self:
+        return cls(
+            size=slide.size,
+            origin=slide.origin,
+            mpp=slide.mpp,
+            tile=slide.field(tile_size, tile_mpp),
+            downsample=slide.level_for(tile_mpp).downsample,
+            mismatched_levels=slide.mismatched_levels,
+        )
+
 
 class Summary(Areas):
     """`NAME.summary.json`. It is written last, so the files that it lists are whole."""
@@ -40,6 +57,8 @@ class Summary(Areas):
     """Over 1 where the slide was faded, and its contrast was restored."""
     wrong_scale: bool = False
     """Whether most tiles look more or less magnified than the model's, which suggests a wrong mpp."""
+    warning: str | None = None
+    """Why the slide as a whole is unlike the model's tissue, or unlike H&E. No tile is then confident."""
     slide: SlideFile
     model: Identity
     settings: ScanSettings
@@ -47,6 +66,10 @@ class Summary(Areas):
     geometry: Geometry
     files: dict[str, str]
     """Each file's SHA-256."""
+
+    @property
+    def warnings(self) -> list[str]:
+        return [text for text in (self.warning, self.wrong_scale and WRONG_MPP) if text]
 
 
 class SlideFailure(Record):

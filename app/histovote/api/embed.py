@@ -1,0 +1,116 @@
+"""`histovote.embed`"""
+
+import os
+from collections.abc import Iterable
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from histovote import load_encoder
+from histovote.api.scan import Places, only, paths_in
+from histovote.embedding.slides import SlideEmbedding, embed_slides
+from histovote.embedding.tiles import TileEmbeddings, embed_tiles
+from histovote.errors import InputError, UsageError
+from histovote.imaging.decode import Source, read_header
+from histovote.imaging.files import SCANNER_SUFFIXES, find_images
+from histovote.names import DEFAULT_ENCODER, DeviceChoice, Precision
+from histovote.progress import Progress
+from histovote.slides.readers.find import StrPath, find_slides
+
+_LARGEST_USUAL_TILE, _SMALLEST_USUAL_SLIDE = 512, 4096
+_SAMPLE = 10
+
+
+def embed(
+    data: "Places | Source | Iterable[Source]",
+    encoder: str = DEFAULT_ENCODER,
+    *,
+    out: StrPath | None = None,
+    precision: Precision | None = None,
+    device: DeviceChoice = "auto",
+    registry: StrPath | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> TileEmbeddings | SlideEmbedding | list[SlideEmbedding]:
+    """The embeddings of tiles, or of the tissue in slides, as `histovote embed` gives them. Only `out` is written to.
+
+    A `.h5` file as `out` means tiles, and a folder slides. With no `out`, slides are told by their format or size, or
+    by any of `options`, which are those of `embed_slides`. One slide gives its result, and several give a list.
+    """
+    given = _listed(data)
+    paths = [Path(each) for each in given if isinstance(each, str | os.PathLike)]
+    if out is None:
+        as_slides = bool(options) or _are_slides(paths)
+    elif as_slides := Path(out).suffix.lower() not in (".h5", ".hdf5") or Path(out).is_dir():
+        _refuse_tiles(paths, len(given))
+    else:
+        _refuse_slides(paths, out, options.keys() - {"force", "report"})
+    if as_slides:
+        results = embed_slides(
+            given,
+            out,
+            encoder=encoder,
+            registry=registry,
+            device=device,
+            precision=precision,
+            progress=progress,
+            **options,
+        )
+        return only(data, results) or results
+    images = [image for each in given for image in _images_in(each)]
+    with (
+        nullcontext(progress) if progress else Progress() as shown,
+        load_encoder(encoder, registry, device, precision) as embedder,
+    ):
+        advance = shown.step(f"{embedder.name} on {embedder.device}, {embedder.precision}", len(images), "images")
+        return embed_tiles(embedder, images, None if out is None else Path(out), advance)
+
+
+def _listed(data: Any) -> list[Any]:
+    if hasattr(data, "columns"):
+        return paths_in(data)
+    is_one = isinstance(data, str | bytes) or (isinstance(data, np.ndarray) and data.ndim in (2, 3))
+    return [data] if is_one or not isinstance(data, Iterable) else list(data)
+
+
+def _images_in(source: Any) -> list[Any]:
+    if not isinstance(source, str | os.PathLike) or not os.path.isdir(source):  # noqa: PTH112 - never raises
+        return [source]
+    if not (found := find_images(Path(source))):
+        raise InputError("no_images", f"There are no images under {source}.")
+    return found
+
+
+def _are_slides(paths: list[Path]) -> bool:
+    with suppress(InputError):
+        for path in find_slides(paths[:_SAMPLE])[:_SAMPLE]:
+            if path.suffix.lower() in SCANNER_SUFFIXES or max(read_header(path).size) > _SMALLEST_USUAL_SLIDE:
+                return True
+    return False
+
+
+def _refuse_slides(paths: list[Path], out: StrPath, options: set[str]) -> None:
+    advice = "For slides, give a folder as {}."
+    for path in paths:
+        if path.suffix.lower() in SCANNER_SUFFIXES:
+            raise UsageError("bad_out", f"{path} is a slide, and {out} would be a file of tiles.", "out", advice)
+    if options:
+        raise UsageError(
+            "bad_out", f"The option {min(options)} is for slides, and {out} would be a file of tiles.", "out", advice
+        )
+
+
+def _refuse_tiles(paths: list[Path], count: int) -> None:
+    """Say once that these are tiles, which would otherwise each fail as a slide."""
+    advice = "To embed tiles, give a file as {}, such as tiles.h5."
+    if len(paths) < count:
+        raise UsageError("bad_out", "Images in memory are embedded as tiles.", "out", advice)
+    try:
+        images = [path for path in find_slides(paths)[:_SAMPLE] if path.suffix.lower() not in SCANNER_SUFFIXES]
+    except InputError as error:
+        raise InputError(error.code, error.message, "out", advice) from error
+    with suppress(InputError):  # A slide may be no image to that reader.
+        if len(images) > 1 and all(max(read_header(path).size) <= _LARGEST_USUAL_TILE for path in images):
+            raise UsageError("bad_out", f"{images[0]} is a tile, not a slide.", "out", advice)
