@@ -75,6 +75,7 @@ class ScanTask:
     """Where the stored scan is kept. None holds it in memory."""
     region: Path | None = None
     keep_features: bool = True
+    _unused: None = None
 
     @classmethod
     def of(
@@ -255,3 +256,24 @@ class _Classifier:
     def _stored_scores(self, stored: StoredScan) -> Scores:
         columns = stored.read(stored.names(self._scores), 0, stored.rows(*self.needs))
         return Scores(**{name.rpartition("/")[2]: column for name, column in columns.items()})
+
+
+def write_results(task, tiling, _, classes, answers, device):  # type: ignore[no-untyped-def]
+    """For the service's own driver, until it calls `scan_slide`."""
+    from histovote.slides.outputs.results import Results
+
+    _, out, name, file, model, settings, _ = vars(task).values()
+    slide, stored = tiling.slide, StoredScan(None)
+    layout = Layout(
+        slide=file,
+        settings=settings,
+        tile_size=tiling.tile_size,
+        geometry=Geometry.of(slide, tiling.tile_size, settings.tile_mpp),
+        tiles=len(tiling),
+        contrast_gain=tiling.contrast_gain,
+        glass_colour=(255, 255, 255),
+        device=device,
+    )
+    stored.begin(layout, tiling.boxes, tiling.tissue, close_up(slide, tiling.tissue, tiling.boxes))
+    stored.finish(answers_key(model, settings), answers, Finished(classes=classes))
+    return Results(stored, model, settings).write(out, name)

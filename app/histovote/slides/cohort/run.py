@@ -170,3 +170,6 @@ def _write_tables(out: Path, from_workers: Mapping[Scene, SlideResult]) -> None:
                 (out / name).unlink(missing_ok=True)
     for warning in tables.warnings:
         _log.warning(warning)
+
+
+load_on_worker = load_model
