@@ -1,13 +1,21 @@
-FROM python:3.12-slim-trixie AS build
+ARG BASE=python:3.12-slim-trixie
+
+FROM $BASE AS build
 # EXTRAS is "[cuda]" for an NVIDIA GPU, or "[train]". PACKAGES is anything else to install.
 ARG EXTRAS=""
 ARG PACKAGES=""
 WORKDIR /src
 COPY . .
+# An image without CUDA's libraries can't load ONNX Runtime's GPU providers, which are its largest files.
 RUN python -m venv /opt/histovote \
- && /opt/histovote/bin/pip install --no-cache-dir ".${EXTRAS}" ${PACKAGES:+"$PACKAGES"}
+ && /opt/histovote/bin/pip install --no-cache-dir --no-compile ".${EXTRAS}" ${PACKAGES:+"$PACKAGES"} \
+ && cd /opt/histovote/lib/python*/site-packages \
+ && case "$EXTRAS $PACKAGES" in *cuda*) ;; *) rm -f onnxruntime/capi/*_providers_cuda.so onnxruntime/capi/*_providers_tensorrt.so ;; esac \
+ && rm -f onnxruntime/capi/libonnxruntime.so* \
+ && find pandas scipy sklearn -type d -name tests -prune -exec rm -r {} + \
+ && (python -m compileall -q -j 0 . || true)
 
-FROM python:3.12-slim-trixie
+FROM $BASE
 # New volumes take their owner from these folders.
 RUN useradd --uid 10001 --create-home histovote \
  && install -d -o histovote -g histovote /registry /workspace /home/histovote/.cache

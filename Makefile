@@ -5,7 +5,7 @@ ARGS ?=
 SERVE := .venv
 DEV := .venv-dev
 
-.PHONY: help serve test lint format bench clean
+.PHONY: help serve test lint format bench container clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' $(MAKEFILE_LIST)
@@ -28,6 +28,9 @@ format: $(DEV)/.installed ## Fix what ruff can fix
 
 bench: $(DEV)/.installed ## Time the service beside its peers
 	$(DEV)/bin/python -m benchmarks.serving $(ARGS)
+
+container: ## Build the image, and classify, scan and train in it
+	$(PYTHON) .ci/check_container.py
 
 clean: ## Delete the environments and the builds
 	rm -rf $(SERVE) $(DEV) dist

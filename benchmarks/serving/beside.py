@@ -7,11 +7,11 @@ With networks that take no time, plain FastAPI takes its turn too.
 
 import argparse
 import os
-import statistics
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 from benchmarks.measure import DOCS, processor, table
 from benchmarks.serving import free_model
@@ -24,27 +24,25 @@ from histovote.registry import Registry
 
 
 def compare(servers: list[Server], work: Workload, options: argparse.Namespace) -> str:
-    """Each server's median tiles a second, and the median and range of the first one's ratio to it in a round."""
+    """For each server: tiles a second, CPU time for a tile, and the first server's speed as a multiple of its own."""
     rows = []
     with ExitStack() as stack:
-        ports = [stack.enter_context(start(server, work, options.peers)).port for server in servers]
+        running = [stack.enter_context(start(server, work, options.peers)) for server in servers]
         for name in options.cases:
-            case, rates = CASES[name], [[] for _ in servers]
-            turns = [
-                (port, requests_for(each, work, case), own)
-                for port, each, own in zip(ports, servers, rates, strict=True)
-            ]
-            for port, requests, _ in turns:
-                load(port, requests, case.clients, 0.2)
-            for number in range(options.rounds):
-                for port, requests, own in turns[:: -1 if number % 2 else 1]:
-                    own.append(load(port, requests, case.clients, options.seconds).requests_a_second * case.tiles)
-            cells = [f"{statistics.median(own):,.0f}" for own in rates]
-            for place, own in enumerate(rates[1:], 1):
+            case, rates, costs = CASES[name], [[] for _ in servers], [[] for _ in servers]
+            requests = [requests_for(server, work, case) for server in servers]
+            for number in range(options.rounds + 1):  # The first only warms them.
+                for place in range(len(servers))[:: -1 if number % 2 else 1]:
+                    before = running[place].cpu_seconds()
+                    done = load(running[place].port, requests[place], case.clients, options.seconds if number else 0.2)
+                    if number:
+                        rates[place].append(done.requests_a_second * case.tiles)
+                        costs[place].append((running[place].cpu_seconds() - before) / done.requests / case.tiles)
+            for server, own, cost in zip(servers, rates, costs, strict=True):
                 ratios = [ours / theirs for ours, theirs in zip(rates[0], own, strict=True)]
-                cells[place] += f" (ours {statistics.median(ratios):.2f}x, {min(ratios):.2f} to {max(ratios):.2f})"
-            rows.append([name, *cells])
-    return table([work.ref, *(server.title for server in servers)], rows)
+                ratio = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if own is not rates[0] else ""
+                rows.append([name, server.title, f"{median(own):,.0f}", f"{median(cost) * 1e6:,.0f}", ratio])
+    return table([work.ref, "Server", "Tiles/s", "CPU µs a tile", "This checkout's speed over it"], rows)
 
 
 def main() -> None:
@@ -62,7 +60,7 @@ def main() -> None:
         replace(SERVERS["ours"], title="This checkout", checkout=DOCS.parent),
         replace(SERVERS["ours"], title=options.checkout.resolve().name, checkout=options.checkout),
     ]
-    print(f"Tiles a second on {processor()}, in {options.rounds} rounds of {options.seconds:g} s.")
+    print(f"On {processor()}: medians, and ranges, of {options.rounds} rounds of {options.seconds:g} s.")
     with tempfile.TemporaryDirectory() as scratch:
         images = load_images(Registry(Path(scratch)).resolve(DEFAULT_MODEL), options.tiles)
         for ref in options.model:
