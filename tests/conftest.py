@@ -10,7 +10,7 @@ from histovote.model.model import Model
 from histovote.registry import Registry
 from tests.synthetic import write_version
 
-pytest_plugins = ["tests.serving"]
+pytest_plugins = ["tests.runtime.stand_in", "tests.serving"]
 
 settings.register_profile("histovote", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("histovote")

@@ -11,6 +11,7 @@ import time
 from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import groupby
@@ -299,7 +300,7 @@ class Pipeline:
         with self._lock:
             if isinstance(error, InputError) and image.tiles is None:
                 # A new error, since this one's traceback holds the image.
-                image.run.errors[image.number] = image.name, InputError(error.code, error.message)
+                image.run.errors[image.number] = image.name, copy(error)
                 image.run.unfinished -= 1
                 self._release([image])
             else:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -136,5 +137,5 @@ class Finished(Generic[Table]):
     def only(self: "Finished[list[Row]]") -> Row:
         """The answer for a submission of one image. Raises its InputError."""
         for _, error in self.errors.values():
-            raise InputError(error.code, error.message)
+            raise copy(error)
         return self.rows[0]

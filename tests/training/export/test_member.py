@@ -10,6 +10,7 @@ from histovote.errors import ModelError
 from histovote.runtime.cpu import CpuGraph, run_graph
 from histovote_train.export import export_member
 from histovote_train.export import member as exporting
+from tests.runtime import stand_in
 from tests.training.export.networks import HELD_OUT, HELD_OUT_LABELS, SIZE, TILES, TRUNKS, network
 
 
@@ -157,3 +158,9 @@ def test_a_diverged_network_is_refused(tmp_path):
 def test_an_operation_that_onnx_lacks_is_named(tmp_path):
     with pytest.raises(ModelError, match="operations that ONNX lacks: Lgamma"):
         export(tiny(keras.layers.Lambda(tf.math.lgamma, output_shape=lambda shape: shape)), tmp_path)
+
+
+def test_every_exported_graph_runs_through_the_cuda_provider(exported, on_stand_in):
+    paths = [files.get("float16", files["float32"]) for files in exported.values()]
+    runs = on_stand_in(stand_in.use_graphs, paths, SIZE)
+    assert len(runs) >= 2 * len(paths) and all(run["replays"] and "probabilities" in run["outputs"] for run in runs)
