@@ -7,8 +7,8 @@ import pytest
 import shapely
 
 from histovote.errors import InputError
+from histovote.slides import annotation_formats, polygons
 from histovote.slides.annotations import annotation_files, read_annotations, read_regions
-from histovote.slides.geojson import objects, outlines
 from histovote.slides.readers.find import Scene
 from tests.slides.makers import feature, ring, write_geojson
 
@@ -158,9 +158,9 @@ PAST_A_LIMIT = {
     "lattice": lambda: [feature(ring(*box)) for n in range(0, 3000, 3) for box in ((n, -9, 1, 3100), (-9, n, 3100, 1))],
     "pile": lambda: [feature(SQUARE, label=str(number)) for number in range(5000)],
     "names": lambda: [feature(ring(3 * number, 0, 2, 2), name=str(number)) for number in range(2001)],
-    "points": lambda: feature([[1, 2]] * (outlines.MAX_POINTS + 1)),
-    "lists": lambda: "[" * (objects.MAX_LISTS + 1),
-    "values": lambda: "," * (objects.MAX_VALUES + 1),
+    "points": lambda: feature([[1, 2]] * (polygons.MAX_POINTS + 1)),
+    "lists": lambda: "[" * (annotation_formats.MAX_LISTS + 1),
+    "values": lambda: "," * (annotation_formats.MAX_VALUES + 1),
 }
 CAPPED = """
 import pathlib, resource, sys
@@ -199,5 +199,5 @@ def test_crossings_are_counted(monkeypatch, seed):
     edges = shapely.linestrings(np.concatenate(ends))
     crossings = shapely.crosses(edges[:, None], edges).sum() // 2
     for limit, refused in ((crossings - 1, True), (crossings, False)):
-        monkeypatch.setattr(outlines, "MAX_CROSSINGS", limit)
-        assert outlines.cross_too_often(shapes) == refused
+        monkeypatch.setattr(polygons, "MAX_CROSSINGS", limit)
+        assert polygons.cross_too_often(shapes) == refused

@@ -4,8 +4,9 @@ import tifffile
 from PIL import Image
 
 from histovote.data.labelled import read_labelled
+from histovote.data.tile_store import MAX_TILE_SIZE
 from histovote.errors import InputError
-from histovote.training.dataset import MAX_TILE_SIZE, store_dataset
+from histovote.training.dataset import store_dataset
 from histovote.training.splitting import make_splits
 from histovote_train.config.recipe import load_recipe
 from histovote_train.run import start_run

@@ -10,12 +10,11 @@ from histovote.arrays import Indices, Pixels
 from histovote.data.duplicates.search import link_copies
 from histovote.data.grouping import group_members
 from histovote.data.labelled import LabelledTiles
-from histovote.data.tile_store import LISTED, read_each, shortened
+from histovote.data.tile_store import LISTED, measure_tiles, read_each, shortened
 from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile
 from histovote.progress import Progress
 
-_TILE_SIZE = 150
 _CONFLICTS = 20
 _READING, _SEARCHING = "Reading the tiles", "Looking for copies"
 
@@ -37,9 +36,11 @@ def count_lines(data: LabelledTiles) -> list[str]:
 
 def copy_lines(data: LabelledTiles, progress: Progress, listed: int = LISTED) -> list[str]:
     """Reads every tile, and names some sets of copies. Raises InputError if any tile is unreadable."""
+    # These are the tiles that training makes, so the two find the same copies.
+    data, tile_size, mpp, _ = measure_tiles(data, progress.step("Measuring the images", len(data)))
 
-    def read(path: Path, mpp: float | None) -> Pixels:
-        return to_tile(read_image(path, mpp=mpp), _TILE_SIZE, None)
+    def read(path: Path, own_mpp: float | None) -> Pixels:
+        return to_tile(read_image(path, mpp=own_mpp), tile_size, mpp, own_mpp)
 
     def batches() -> Iterator[Pixels]:
         yield from map(np.stack, read_each(data, read, progress=progress.step(_READING, len(data)), listed=listed))

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ from histovote.arrays import Pixels
 from histovote.data.labelled import LabelledTiles
 from histovote.errors import InputError
 from histovote.files import replacing, writing
-from histovote.imaging.decode import read_image
+from histovote.imaging.decode import read_header, read_image
 from histovote.imaging.windows import to_tile
 from histovote.model.ood.image_stats import ImageStats, image_stats
 from histovote.progress import Advance, ignore
@@ -29,6 +29,8 @@ from histovote.runtime.threads import parallel_map
 _T = TypeVar("_T")
 _BATCH_BYTES = 16 << 20
 _READ_BATCH = 64
+MAX_TILE_SIZE = 256
+"""Larger images are reduced to this, unless a tile size is given."""
 LISTED = 5
 """How many tiles a message names."""
 
@@ -151,19 +153,19 @@ def unusable(problems: Sequence[Unreadable], total: int, listed: int = LISTED) -
     by_cause = defaultdict(list)
     for problem in problems:
         by_cause[problem.code].append(problem)
-    lines = [
-        f"{len(problems):,} of {total:,} tiles can't be used. Repair or remove them, or leave them out with --exclude."
-    ]
+    lines = [f"{len(problems):,} of {total:,} tiles can't be used."]
     for code, alike in by_cause.items():
         first = alike[0]
         cause = (
-            "They are greyscale. If they are masks, use --exclude; else export them as RGB."
+            "They are greyscale. Unless they are masks, export them as RGB."
             if code == "greyscale" and len(alike) > 1
             else first.message
         )
         lines.append(f"  {len(alike):,} like this: {cause}" if len(alike) > 1 else f"  {first.path}: {cause}")
         lines += shortened([problem.path for problem in alike], listed, "    ") if len(alike) > 1 else []
-    return InputError("unreadable_tiles", "\n".join(lines))
+    return InputError(
+        "unreadable_tiles", "\n".join([*lines, "Repair or remove them,"]), "exclude", "or leave them out with {}."
+    )
 
 
 def shortened(lines: Sequence[str], listed: int, indent: str) -> list[str]:
@@ -186,6 +188,33 @@ def store_tiles(
         return to_tile(read_image(source, mpp=own_mpp), tile_size, mpp, own_mpp, assumed)
 
     return DiskArray.write(path, map(np.stack, read_each(data, read, progress=progress)))
+
+
+def measure_tiles(
+    data: LabelledTiles, progress: Advance = ignore, tile_size: int | None = None
+) -> tuple[LabelledTiles, int, float | None, float | None]:
+    """The tile size and scale that show the typical image whole, and the images' own scale where that differs.
+
+    They follow the data, in which each image has a scale if most do.
+    """
+
+    def side_and_scale(path: Path, mpp: float | None) -> tuple[float, float]:
+        try:
+            header = read_header(path)
+            return min(header.size), mpp or header.mpp or np.nan
+        except InputError:  # Decoding will list it, with the files whose pixels are damaged.
+            return MAX_TILE_SIZE, mpp or np.nan
+
+    sides, scales = np.concatenate(list(read_each(data, side_and_scale, progress=progress))).T
+    known, mpp = ~np.isnan(scales), None
+    if known.mean() > 0.5:
+        mpp = float(np.quantile(scales[known], 0.5, method="lower"))
+        scales = np.where(known, scales, mpp)
+        sides = sides * scales / mpp
+        data = replace(data, mpp=tuple(scales.tolist()))
+    side = round(float(np.quantile(sides, 0.5, method="lower")))
+    tile_size = tile_size or min(side, MAX_TILE_SIZE)
+    return data, tile_size, mpp and round(mpp * side / tile_size, 6), mpp if side != tile_size else None
 
 
 def stored_image_stats(tiles: AnyArray) -> ImageStats:

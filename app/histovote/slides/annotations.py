@@ -1,20 +1,26 @@
-"""The annotations that QuPath exports as GeoJSON, and the regions that they mark."""
+"""The annotations that people draw on slides, and the areas that they mark."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import shapely
+from shapely.affinity import translate
 
 from histovote.errors import InputError
-from histovote.slides.geojson import outlines
-from histovote.slides.geojson.objects import REJECTED, kind_of, qupath_class, read_objects, too_large, was_reclassified
+from histovote.slides import polygons
+from histovote.slides.annotation_formats import (
+    IGNORE,
+    is_rejected,
+    kind_of,
+    qupath_class,
+    read_objects,
+    too_large,
+    was_reclassified,
+)
 from histovote.slides.readers.find import Scene
-
-IGNORE = "ignore*"
-"""QuPath's class for what no analysis should see."""
 
 MAX_ANNOTATIONS = 200_000
 MAX_NAMES = 2_000
@@ -22,7 +28,7 @@ MAX_NAMES = 2_000
 TileChoice = Literal["none", "reclassified", "all"]
 """Which of a file's tile objects count as annotations."""
 
-_SUFFIXES = (".geojson", ".json", ".tiles.geojson")
+_SUFFIXES = (".geojson", ".json", ".tiles.geojson", ".xml")
 _EMPTY = shapely.Polygon()
 _SHAPE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
@@ -34,6 +40,10 @@ class Annotation:
     name: str | None = None
     reclassified: bool = False
     """Whether it is a tile of `histovote slide` that someone gave another class."""
+    layer: str | None = None
+    """In XML, which of the file's layers it is in."""
+    negative: bool = False
+    """Whether it is cut out of its layer's other annotations."""
 
     @property
     def ignored(self) -> bool:
@@ -74,13 +84,16 @@ def annotation_files(place: Path, slides: Sequence[Scene]) -> Callable[[Scene], 
                 if claims[name] > 1:
                     raise InputError("no_annotations", f"Several slides have the name of {file}. Give each by itself.")
                 return file
-        raise InputError("no_annotations", f"There is no {slide.stem}.geojson in {place}.")
+        raise InputError("no_annotations", f"There is no {slide.stem}.geojson or {slide.stem}.xml in {place}.")
 
     return find
 
 
-def read_annotations(file: Path, tiles: TileChoice = "none") -> list[Annotation]:
-    """The areas that someone drew. Points, lines, TMA cores, cells and other detections are left out."""
+def read_annotations(file: Path, tiles: TileChoice = "none", origin: Sequence[int] = (0, 0)) -> list[Annotation]:
+    """The areas that someone drew. Points, lines, TMA cores, cells and other detections are left out.
+
+    `origin` is where the slide's scanned area starts. QuPath counts from there, and XML from the corner of the glass.
+    """
     drawn: list[Annotation] = []
     left_out: set[str] = set()
     points = 0
@@ -90,27 +103,40 @@ def read_annotations(file: Path, tiles: TileChoice = "none") -> list[Annotation]
             if isinstance(found, str):
                 left_out.add(found)
                 continue
-            annotation, polygons = found
-            if (points := points + sum(len(ring) for rings in polygons for ring in rings)) > outlines.MAX_POINTS:
-                raise too_large(file, f"over {outlines.MAX_POINTS:,} points")
-            drawn.append(replace(annotation, area=outlines.to_shape(polygons)))
+            annotation, parts = found
+            if (points := points + sum(len(ring) for rings in parts for ring in rings)) > polygons.MAX_POINTS:
+                raise too_large(file, f"over {polygons.MAX_POINTS:,} points")
+            area = polygons.to_shape(parts)
+            drawn.append(
+                replace(annotation, area=area if annotation.layer is None else translate(area, -origin[0], -origin[1]))
+            )
         except (*_SHAPE_ERRORS, shapely.errors.ShapelyError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)[:120].rstrip(".")
-            raise InputError(
-                "bad_geojson", f"{file}: object {number} is not a valid GeoJSON shape: {cause}."
-            ) from error
+            raise InputError("bad_geojson", f"{file}: object {number} is not a valid shape: {cause}.") from error
         if len(drawn) > MAX_ANNOTATIONS:
             raise too_large(file, f"over {MAX_ANNOTATIONS:,} annotations")
-    if drawn and outlines.cross_too_often([each.area for each in drawn]):
-        raise too_large(file, f"outlines that cross or overlap over {outlines.MAX_CROSSINGS:,} times")
-    annotations = [replace(each, area=area) for each in drawn if (area := outlines.repair(each.area)).area]
+    if drawn and polygons.cross_too_often([each.area for each in drawn]):
+        raise too_large(file, f"outlines that cross or overlap over {polygons.MAX_CROSSINGS:,} times")
+    repaired = [replace(each, area=polygons.repair(each.area)) for each in drawn]
+    annotations = [each for each in _without_negatives(repaired) if each.area.area]
     if not annotations:
         raise _nothing_found(file, left_out | ({"shapes with no area"} if drawn else set()), tiles)
     return annotations
 
 
-def read_regions(file: Path) -> Regions:
-    annotations = read_annotations(file)
+def _without_negatives(drawn: list[Annotation]) -> Iterator[Annotation]:
+    """What is drawn inside a negative outline is an island, and stays."""
+    negatives = [each for each in drawn if each.negative]
+    tree = shapely.STRtree([each.area for each in negatives])
+    for each in drawn:
+        if not each.negative:
+            near = (negatives[number] for number in tree.query(each.area))
+            holes = [hole.area for hole in near if hole.layer == each.layer and not hole.area.covers(each.area)]
+            yield replace(each, area=each.area.difference(shapely.union_all(holes))) if holes else each
+
+
+def read_regions(file: Path, origin: Sequence[int] = (0, 0)) -> Regions:
+    annotations = read_annotations(file, origin=origin)
     wanted = [each for each in annotations if not each.ignored]
     ignored = shapely.STRtree([each.area for each in annotations if each.ignored])
     by_name = defaultdict(list)
@@ -148,13 +174,14 @@ def _select(feature: Any, tiles: TileChoice) -> tuple[Annotation, list[Any]] | s
     reclassified = was_reclassified(properties, label)
     # A model's answer stays one when a script turns its tile into an annotation.
     is_tile = kind == "tile" or (tiles != "none" and reclassified is not None)
-    wanted = {"none": False, "reclassified": reclassified, "all": label != REJECTED}
+    wanted = {"none": False, "reclassified": reclassified, "all": not is_rejected(properties, label)}
     if is_tile and not wanted[tiles]:
         return "tiles"
     geometry = feature if "coordinates" in feature or "geometries" in feature else feature["geometry"]
-    polygons = list(outlines.polygons_of(geometry)) if geometry else []
+    parts = list(polygons.polygons_of(geometry)) if geometry else []
     name = qupath_class(properties.get("name"))
-    return (Annotation(_EMPTY, label, name, bool(reclassified)), polygons) if polygons else "points or lines"
+    layer, negative = properties.get("xml_layer"), bool(properties.get("xml_negative"))
+    return (Annotation(_EMPTY, label, name, bool(reclassified), layer, negative), parts) if parts else "points or lines"
 
 
 def _nothing_found(file: Path, left_out: set[str], tiles: TileChoice) -> InputError:
@@ -162,8 +189,9 @@ def _nothing_found(file: Path, left_out: set[str], tiles: TileChoice) -> InputEr
         return InputError(
             "no_annotations",
             f"{file} has no annotation, and no tile whose class is known to differ from the model's answer. Set the "
-            "class of wrong tiles in QuPath, and export them with their measurements. If you have checked every tile, "
-            "add --all-tiles.",
+            "class of wrong tiles in QuPath, and export them with their measurements.",
+            "all_tiles",
+            "If you have checked every tile, add {}.",
         )
     kinds = sorted(left_out - {"roots"})
     found = f"only {', '.join(kinds)}" if kinds else "no objects"

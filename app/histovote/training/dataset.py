@@ -8,17 +8,14 @@ import numpy as np
 from histovote.arrays import Indices, Pixels, evenly
 from histovote.data.check import conflict_lines
 from histovote.data.labelled import LabelledTiles
-from histovote.data.tile_store import AnyArray, DiskArray, fingerprint, in_batches, read_each
+from histovote.data.tile_store import AnyArray, DiskArray, fingerprint, in_batches, measure_tiles, read_each
 from histovote.errors import InputError, UsageError
 from histovote.evaluation.tile_properties import TileProperties, image_id, tile_properties
-from histovote.imaging.decode import read_header, read_image
+from histovote.imaging.decode import read_image
 from histovote.imaging.stain import StainTarget, fit_target
 from histovote.imaging.windows import to_tile
 from histovote.progress import Progress
 from histovote.training.recipe import BaseRecipe
-
-MAX_TILE_SIZE = 256
-"""Larger images are reduced to this, unless the recipe gives a tile size."""
 
 MEASURING, READING, SEARCHING = "Measuring the images", "Reading the tiles", "Looking for copies"
 
@@ -52,19 +49,7 @@ def store_dataset(data: LabelledTiles, recipe: BaseRecipe, folder: Path, progres
         )
     if recipe.mpp:
         data = data.at_scale(recipe.mpp)
-    measured = read_each(data, _side_and_scale, progress=progress.step(MEASURING, len(data)))
-    sides, scales = np.concatenate(list(measured)).T
-    known = ~np.isnan(scales)
-    mpp = None
-    if known.mean() > 0.5:
-        mpp = float(np.quantile(scales[known], 0.5, method="lower"))
-        scales = np.where(known, scales, mpp)
-        sides = sides * scales / mpp
-        data = replace(data, mpp=tuple(scales.tolist()))
-    side = round(float(np.quantile(sides, 0.5, method="lower")))
-    tile_size = recipe.tile_size or min(side, MAX_TILE_SIZE)
-    # A tile shows the typical image whole, however many pixels it is given.
-    model_mpp = mpp and round(mpp * side / tile_size, 6)
+    data, tile_size, model_mpp, image_mpp = measure_tiles(data, progress.step(MEASURING, len(data)), recipe.tile_size)
     dataset = store_at_scale(data, tile_size, model_mpp, folder, progress)
 
     progress.say(f"{len(data):,} tiles of {', '.join(data.classes)}")
@@ -80,7 +65,7 @@ def store_dataset(data: LabelledTiles, recipe: BaseRecipe, folder: Path, progres
             "No slide or patient is given for the tiles. If several come from one slide, the measured accuracy will "
             "be too high: give --group-by."
         )
-    return replace(dataset, image_mpp=mpp if side != tile_size else None)
+    return replace(dataset, image_mpp=image_mpp)
 
 
 def store_at_scale(
@@ -120,11 +105,3 @@ def fit_stain(dataset: Dataset, recipe: BaseRecipe, rows: Indices) -> StainTarge
 
 def sample(tiles: AnyArray, most: int) -> Pixels:
     return tiles[evenly(len(tiles), most)]
-
-
-def _side_and_scale(path: Path, mpp: float | None) -> tuple[float, float]:
-    try:
-        header = read_header(path)
-        return min(header.size), mpp or header.mpp or np.nan
-    except InputError:  # Decoding will list it, with the files whose pixels are damaged.
-        return MAX_TILE_SIZE, mpp or np.nan

@@ -106,3 +106,18 @@ def test_a_disk_with_no_room_for_a_temporary_folder_is_named(tiles, monkeypatch)
     monkeypatch.setattr("tempfile.gettempdir", refuse)
     with pytest.raises(HistovoteError, match="Can't write to the temporary folder"):
         find_copies(tiles)
+
+
+def test_edges_of_tissue_on_glass_are_not_copies_of_each_other():
+    tiles = make_tiles(20, ("tumor", "stroma"), SIZE)[0].copy()
+    rng, (y, x) = np.random.default_rng(0), np.indices((SIZE, SIZE)) - SIZE // 2
+    for tile, angle, distance in zip(tiles, rng.uniform(0, 6.3, 40), rng.uniform(10, 45, 40), strict=True):
+        tile[x * np.cos(angle) + y * np.sin(angle) < distance] = 242
+    found = find_copies(np.concatenate([tiles, tiles[:1, ::-1]]))
+    assert (len(set(found)), found[0]) == (len(tiles), found[-1])
+
+
+@pytest.mark.parametrize("size", [150, 256])
+def test_real_edges_are_not_copies(real_data, size):
+    images = [Image.open(path).resize((size, size)) for path in (real_data.parent / "faults/tiles").iterdir()]
+    assert len(set(find_copies(np.stack(images)))) == 2

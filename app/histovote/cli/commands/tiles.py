@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     "--annotations",
     required=True,
     type=click.Path(exists=True, path_type=Path),
-    help="QuPath's GeoJSON export, or a folder of them named after the slides.",
+    help="QuPath's GeoJSON, Aperio's or ASAP's XML, or a folder of them named after the slides.",
 )
 @click.option(
     "--out", default="tiles", type=click.Path(file_okay=False, path_type=Path), help="The training set to add to."
@@ -62,7 +62,7 @@ def tiles(
         card = Registry(registry).resolve(ref).card()
         tile_size, tile_mpp = tile_size or card.tile_size, card.mpp if tile_mpp is None else tile_mpp
         if tile_mpp is None:
-            raise UsageError("no_model_mpp", f"{card.name} states no scale. Give --tile-mpp.")
+            raise UsageError("no_model_mpp", f"{card.name} states no scale.", "tile_mpp")
     results = cut_tiles(slides, annotations, out, tile_size=tile_size, tile_mpp=tile_mpp, report=_report, **settings)
     if total := sum(result.added for result in results):
         click.echo(

@@ -28,6 +28,9 @@ _FLAT = 2.0
 """Grey levels. Fainter texture is sensor noise and JPEG blocks, which blank tiles share."""
 _MIN_WAVES = 30
 """A texture made of fewer waves (stripes, a grid, one straight edge) is like too many others."""
+_MIN_SPREAD = 0.22
+"""Mean square, squared, over mean fourth power: about 0.33 where texture fills the circles. With less, a few samples
+decide the correlation, as at the edge of a section on glass, and any two such edges match."""
 _BANDS = 5
 _HARMONICS = slice(2, 14)
 DESCRIPTION = _BANDS * (_BANDS - 1) // 2 * (_HARMONICS.stop - _HARMONICS.start)
@@ -73,7 +76,10 @@ def correlate(first: Floats, second: Floats, zooms: Indices) -> Floats:
     zooms = np.clip(zooms, -MAX_ZOOM, MAX_ZOOM)[:, None]
     pairs, shared = np.arange(len(first))[:, None], np.arange(_SHARED)
     left, right = first[pairs, shared + np.maximum(zooms, 0)], second[pairs, shared + np.maximum(-zooms, 0)]
-    norms = np.sqrt((left**2).sum(axis=(1, 2)) * (right**2).sum(axis=(1, 2))) + 1e-6
+    powers = np.stack([left, right]) ** 2
+    energies = powers.sum(axis=(2, 3))
+    spread = energies**2 / ((powers**2).sum(axis=(2, 3)) * _SHARED * _ANGLES + 1e-6)
+    norms = np.where(spread.min(axis=0) >= _MIN_SPREAD, np.sqrt(energies.prod(axis=0)), np.inf)
     ours, theirs = fft.rfft(left), fft.rfft(right)
     products = np.stack([(ours * theirs.conj()).sum(axis=1), (ours * theirs).sum(axis=1)])
     finer = 4

@@ -11,6 +11,7 @@ import numpy as np
 
 from histovote.arrays import Indices
 from histovote.colours import REJECTED, Colour, class_colours
+from histovote.slides.annotation_formats import rejected_class
 from histovote.slides.outputs.areas import TileAnswers
 from histovote.spreadsheet import csv_text
 
@@ -50,7 +51,7 @@ def write_tiles_geojson(path: Path, classes: Sequence[str], boxes: Indices, answ
     templates = [feature(name, colour, verdict) for name, colour in colours for verdict in _VERDICTS]
     edges = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
     rings = edges[:, [0, 1, 2, 1, 2, 3, 0, 3, 0, 1]]
-    lines = _lines(templates, feature("rejected", REJECTED, "rejected"), rings, answers)
+    lines = _lines(templates, feature(rejected_class(classes), REJECTED, "rejected"), rings, answers)
     with path.open("w", encoding="utf-8", newline="") as file:
         file.write('{"type":"FeatureCollection","features":[' + next(lines, "")[1:])
         file.writelines(lines)

@@ -56,7 +56,7 @@ def find_edit(tile: Tile, copies: Sequence[str], label: str | None) -> tuple[Til
     before = normalise_name(folder_of(tile.path or ""))
     moved = [path for path in copies if normalise_name(folder_of(path)) != before]
     found = next(iter(moved or [path for path in copies if path == tile.path] or copies), None)
-    wanted, label = found, label and label.removeprefix("'")
+    wanted = found
     if (
         found
         and label

@@ -57,7 +57,7 @@ def cut_tiles(
 ) -> list[CutResult]:
     """Add the tiles of classified annotations to the training set in `out`, as `histovote tiles` does.
 
-    `annotations` is a GeoJSON file for one slide, or a folder of them named after the slides. Of a scan's tiles in
+    `annotations` is one slide's GeoJSON or XML, or a folder of them named after the slides. Of a scan's tiles in
     it, only the reclassified ones count, unless `all_tiles`. A slide that was cut before replaces its own tiles, but
     for those that the user corrected. A bad slide is a result with an error, not an exception.
     """
@@ -74,8 +74,8 @@ def cut_tiles(
     training_set.check_folder(out)
 
     def cut(scene: Scene, file: Path) -> CutResult:
-        drawn = read_annotations(file, "all" if all_tiles else "reclassified")
         with open_slide(scene.path, mpp, tile_mpp, scene.number) as slide:
+            drawn = read_annotations(file, "all" if all_tiles else "reclassified", slide.origin)
             check_on_slide(shapely.GeometryCollection([each.area for each in drawn]).envelope, slide.size)
             side = slide.field(tile_size, tile_mpp)
             chosen = choose_tiles(drawn, find_tissue(slide), side, min_cover)

@@ -1,1 +1,0 @@
-"""Reading QuPath's GeoJSON, within limits on time and memory."""
