@@ -8,6 +8,7 @@ from histovote.data.tile_store import DiskArray
 from histovote.errors import UsageError
 from histovote.model.fusion import softmax
 from histovote.model.model import Model
+from histovote.model.scores import Scores
 from histovote.names import FUSION_RULES
 from tests.synthetic import CLASSES, make_tiles
 
@@ -113,9 +114,9 @@ def test_few_tiles_get_verdicts_at_the_coverage_that_they_support(model, tmp_pat
 def test_probabilities_alone_can_be_calibrated(model):
     tiles, labels = make_tiles(50)
     members = model.score(tiles).members
-    sure = fit_calibration(members, labels, "product").rules["product"]
+    sure = fit_calibration(Scores.of(members), labels, "product").rules["product"]
     members[::5] = np.roll(members[::5], 1, axis=2)
-    unsure = fit_calibration(members, labels, "product").rules["product"]
+    unsure = fit_calibration(Scores.of(members), labels, "product").rules["product"]
     assert unsure.temperature > 2 * sure.temperature
 
 

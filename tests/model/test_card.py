@@ -3,7 +3,9 @@ import json
 import pytest
 
 from histovote.errors import ModelError
+from histovote.evaluation.report import stored_page
 from histovote.model.card import card_bytes, parse_card, read_card
+from histovote.registry import Registry
 
 # Every field of format 1. It must open for ever, so never edit it: add a new one for a new format.
 FORMAT_1 = {
@@ -61,7 +63,14 @@ def parse(**changes):
 
 
 def test_format_1_opens_whole_and_is_written_in_the_latest_format():
-    assert parse().model_dump(mode="json", exclude_unset=True) == FORMAT_1
+    def as_given(found, given):
+        if isinstance(given, list):
+            return [as_given(*pair) for pair in zip(found, given, strict=True)]
+        return {key: as_given(found[key], given[key]) for key in given} if isinstance(given, dict) else found
+
+    card = parse()
+    assert as_given(card.model_dump(mode="json"), FORMAT_1) == FORMAT_1
+    assert not card.trust.geometric_mean and not card.trust.rejection.passes_faded
     assert parse_card(card_bytes(parse())) == parse().model_copy(update={"format": 3})
 
 
@@ -69,6 +78,23 @@ def test_format_1_opens_whole_and_is_written_in_the_latest_format():
 def test_only_format_1_says_in_its_recipe_which_members_abstain(format, abstain, abstains):
     recipe = {"members": {FORMAT_1["members"][0]["name"]: {"abstain": abstain}}}
     assert parse(format=format, recipe=recipe).members[0].abstains == abstains
+
+
+def test_an_older_card_knows_its_glass_by_name_and_a_newer_one_as_it_states():
+    classes = ["tumor", "Background", "leer"]
+    assert parse(classes=classes).glass_classes == ["Background"]
+    assert parse(classes=classes, format=3, glass_classes=["leer"]).glass_classes == ["leer"]
+
+
+def test_version_2_keeps_its_digest_and_is_read_and_reported_with_its_warnings():
+    version = Registry().resolve("kather-crc@2")
+    assert version.digest() == "sha256:f3e18d5a63ddd3ee2948752cddd8db0a4caeb88482d2c2993b1c76bb68fe30c6"
+    card = version.card()
+    (nct,) = (warning for warning in card.warnings if "NCT-CRC" in warning)
+    assert "86.7% right" in nct and "Colour alone scores 88.3%" in nct
+    assert parse_card(card_bytes(card)).warnings == card.warnings
+    page = stored_page(version.folder / "report", card).decode()
+    assert all(words in page for words in ("no class for muscle", "blur into each other", "83.0%", "scores 88.3%"))
 
 
 def test_a_later_format_asks_for_an_upgrade_whatever_else_it_holds():

@@ -4,11 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic_core import to_json
 
+from histovote.model.legacy import abstentions
 from histovote.model.ood.reasons import REASON_CODES, REASONS, WRONG_SCALE
 from histovote.model.regions import SMALL_TISSUE
 from histovote.model.result_dicts import ResultBuilder
 from histovote.model.results import Result
-from histovote.model.scores import Scores, find_abstentions
+from histovote.model.scores import Scores
 from histovote.model.trust import Calibration
 from histovote.runtime.tables import join
 from histovote.runtime.work import PreparedImage
@@ -25,7 +26,14 @@ def answer(model, windows, size=None, mpp=None, card=None):
     reasons = [REASON_CODES.index(rest[-1]) if rest and rest[-1] in REASONS else 0 for _, *rest in windows]
     members = np.repeat(np.array(rows, np.float32)[:, None], 3, axis=1)
     glass, scale = (np.array([word in rest for _, *rest in windows]) for word in ("glass", "scale"))
-    scores = Scores(members, np.uint8(reasons), glass, glass & False, find_abstentions(card, members), scale)
+    scores = Scores(
+        members,
+        np.uint8(reasons),
+        glass,
+        glass & False,
+        abstentions([each.abstains for each in card.members], members),
+        scale,
+    )
     image = PreparedImage(0, None, model.prepare(np.zeros((*(size or (64, 64 * len(rows))), 3), np.uint8), mpp))
     return Result.model_validate(ResultBuilder("", card.fusion, True, card)([image], scores)[0])
 

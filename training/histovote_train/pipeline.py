@@ -154,4 +154,5 @@ def _sentence(name: str, figures: dict[str, Any]) -> str:
         + (f" (95% interval {interval[0]:.1%} to {interval[1]:.1%})" if interval else "")
         + f". {figures['confident']:.1%} are confident"
         + ("." if right is None else f", and {right:.1%} of those are right.")
+        + "".join(f" {caveat}" for caveat in figures["caveats"] if caveat.startswith("Colour alone"))
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from histovote.arrays import Flags, Floats, Indices, Pixels
+from histovote.arrays import Floats, Indices, Pixels
 from histovote.calibration.cascade import MIN_CASCADE_TILES, cascade_scores, fit_cascade
 from histovote.calibration.conformal import COVERAGES, fit_threshold, supported_coverage, tiles_needed
 from histovote.calibration.ood.fit import MIN_TILES, PASSES, fit_ood, joined, reference_rows
@@ -17,7 +17,8 @@ from histovote.imaging.stain import normalise
 from histovote.model.card import Card
 from histovote.model.model import Model
 from histovote.model.ood.rejection import reject
-from histovote.model.scores import Scores, find_abstentions
+from histovote.model.scores import Scores
+from histovote.model.scoring import Scorer
 from histovote.model.trust import Calibration, Probes, Rejection, Trust
 from histovote.model.verdicts import calibrated
 from histovote.names import FUSION_RULES, FusionRule
@@ -56,10 +57,10 @@ def fit_trust(
     answers, known = [], []
     for batch in in_batches(tiles):
         outputs = run(batch)
-        answers.append(np.stack([output["probabilities"] for output in outputs], axis=1))
+        answers.append([{"probabilities": output["probabilities"]} for output in outputs])
         known.append(take(joined([outputs]), wanted[start : start + len(batch)]))
         start += len(batch)
-    members, has_mpp = np.concatenate(answers), card.mpp is not None
+    has_mpp = card.mpp is not None
     rejection, scale = fit_ood(
         run, tiles, labels, stats, join(known), folder, has_mpp=has_mpp, groups=numbers, seed=seed, passes=passes
     )
@@ -68,49 +69,32 @@ def fit_trust(
         earlier = (card.trust and card.trust.rejection) or Rejection()
         min_marks = None if rejection.min_marks is None else earlier.min_marks
         rejection = rejection.model_copy(update={"min_marks": min_marks})
-    rejected = reject(stats, None, rejection) > 0
-    return fit_calibration(
-        members,
-        labels,
-        card.fusion,
-        coverage,
-        rejection=rejection,
-        scale=scale,
-        rejected=rejected,
-        abstained=find_abstentions(card, members),
-    )
+    unchecked = Scorer(folder, card.model_copy(update={"trust": None}))
+    scores = unchecked.from_outputs([join(member) for member in zip(*answers, strict=True)], stats)
+    scores.rejections[:] = reject(stats, None, rejection)
+    return fit_calibration(scores, labels, card.fusion, coverage, rejection=rejection, scale=scale)
 
 
 def fit_calibration(
-    members: Floats,
+    scores: Scores,
     labels: Indices,
     fusion: FusionRule,
     coverage: float | None = None,
     *,
     rejection: Rejection | None = None,
     scale: Probes | None = None,
-    rejected: Flags | None = None,
-    abstained: Flags | None = None,
 ) -> Trust:
-    """Temperatures, conformal thresholds and the cascade, from `[N,M,C]` held-out or out-of-fold probabilities.
+    """Temperatures, conformal thresholds and the cascade, from held-out or out-of-fold scores.
 
-    `rejection` and `scale` are recorded as they are. Tiles that are `rejected` never stop at the first member.
+    `rejection` and `scale` are recorded as they are.
     """
     coverage = supported_coverage(len(labels)) if coverage is None else coverage
     tiles_needed(coverage)
-    rules = dict.fromkeys(FUSION_RULES, Calibration())
-    trust = Trust(
-        tiles=len(labels), coverage=coverage, rules=rules, rejection=rejection, scale=scale, geometric_mean=True
-    )
-    none = np.zeros(len(labels), np.bool_)
-    rejections = (none if rejected is None else rejected).astype(np.uint8)
-    scores = Scores(members.astype(np.float32), rejections, blank=none, cascaded=none, abstained=abstained)
-
-    rules = {rule: Calibration(temperature=fit_temperature(scores.fused(rule).logits, labels)) for rule in trust.rules}
-    trust, cascaded = trust.model_copy(update={"rules": rules}), None
+    rules = {rule: Calibration(temperature=fit_temperature(scores.fused(rule).logits, labels)) for rule in FUSION_RULES}
+    trust, cascaded = Trust(tiles=len(labels), coverage=coverage, rules=rules, rejection=rejection, scale=scale), None
     # There is no cascade if only the members that it skips can detect outliers.
     first_detects = not (rejection and rejection.probes) or rejection.probes.first_limit is not None
-    if members.shape[1] > 1 and len(labels) >= MIN_CASCADE_TILES and first_detects:
+    if scores.members.shape[1] > 1 and len(labels) >= MIN_CASCADE_TILES and first_detects:
         cascade = fit_cascade(scores, labels, calibrated(scores, fusion, trust), coverage)
         trust, cascaded = trust.model_copy(update={"cascade": cascade}), cascade_scores(scores, cascade)
     rules = {

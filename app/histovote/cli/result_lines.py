@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from histovote.cli.terminal import printable
-from histovote.model.results import Grid, Result, Window
+from histovote.model.result_tables import columns, rows
+from histovote.model.results import Grid, Result
 from histovote.spreadsheet import csv_text
 
 Style = tuple[str | None, Callable[[Result], str]]
@@ -58,42 +59,9 @@ def _class_map(grid: Grid, width: int) -> list[str]:
 
 
 def csv_lines(classes: Sequence[str], grid: bool) -> Style:
-    """One row an image. With `grid`, its windows' rows follow it, and only they have a position."""
-    columns = [
-        *("source", "status", "verdict", "label", "plausible"),
-        *(f"prob_{name}" for name in classes),
-        *(f"share_{name}" for name in classes),
-        *("rejected_share", "mpp", "mpp_source", "windows", "reason", "error_code", "error_message"),
-        *(("x", "y", "width", "height") if grid else ()),
-    ]
+    header = columns(classes, grid)
 
-    def row(fields: dict[str, object]) -> str:
-        return _csv_row(fields.get(column) for column in columns)
+    def lines(table: Iterable[Sequence[object]]) -> str:
+        return "\n".join(csv_text([row]).removesuffix("\r\n") for row in table)
 
-    def lines(result: Result) -> str:
-        fields = _cells(result) | _prefixed("share", result.composition)
-        if result.scale:
-            fields |= {"mpp": result.scale.mpp, "mpp_source": result.scale.source, "windows": result.scale.windows}
-        if result.error:
-            fields |= {"error_code": result.error.code, "error_message": result.error.message}
-        origin = {"source": result.source, "status": result.status}
-        windows = result.grid.windows if result.grid else []
-        parts = (origin | _cells(window) for window in windows)
-        return "\n".join(map(row, (fields, *parts)))
-
-    return _csv_row(columns), lines
-
-
-def _cells(answer: Result | Window) -> dict[str, object]:
-    """What was rejected gets no probabilities: they mean nothing, and would count in a column's average."""
-    if answer.verdict == "rejected":
-        return vars(answer) | {"plausible": None}
-    return vars(answer) | {"plausible": ";".join(answer.plausible or ())} | _prefixed("prob", answer.probabilities)
-
-
-def _prefixed(prefix: str, values: dict[str, float] | None) -> dict[str, object]:
-    return {f"{prefix}_{name}": value for name, value in (values or {}).items()}
-
-
-def _csv_row(values: Iterable[object]) -> str:
-    return csv_text([values]).removesuffix("\r\n")
+    return lines([header]), lambda result: lines(rows(result, header))

@@ -21,10 +21,7 @@ def out_of_fold_predictions(
     for fold in range(folds.count):
         tested, fold_card = folds.of_tile == fold, card
         if card.trust and np.sum(~tested) >= tiles_needed(card.trust.coverage):
-            others = scores[~tested]
-            trust = fit_calibration(
-                others.members, labels[~tested], card.fusion, card.trust.coverage, abstained=others.abstained
-            )
+            trust = fit_calibration(scores[~tested], labels[~tested], card.fusion, card.trust.coverage)
             fold_card = card.model_copy(update={"trust": card.trust.model_copy(update={"rules": trust.rules})})
         parts.append(
             predictions_from_scores(

@@ -140,13 +140,12 @@ class _Trainer:
         heads = [head.times(factors) for head, factors in zip(heads, weights.T, strict=True)]
         scores = self._scores(heads, rows, folds.of_tile)
         trust = fit_calibration(
-            scores.members,
+            scores,
             labels,
             recipe.fusion,
             recipe.coverage,
             rejection=self.fitted.rejection,
             scale=self.fitted.scale,
-            rejected=scores.rejections > 0,
         )
         members = [
             write_member(self.folder, self.embedders[n], head, self._gate(n, head, rows, folds))
@@ -175,7 +174,7 @@ class _Trainer:
         """Only once, on the first run's training tiles."""
         members = list(zip(self.embedders, map(Scaler.fit, own), self.plain, strict=True))
         passes = _passes([embedder.encoder for embedder in self.embedders], len(self.dataset.data))
-        advance = self.progress.step(_REJECTION, passes + 1)
+        advance = self.progress.step(_REJECTION, passes)
         self.fitted = fit_rejection(self.dataset, rows, members, self.folder, seed=seed, passes=passes, advance=advance)
         for embedder in self.embedders:
             embedder.unload()

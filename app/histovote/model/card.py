@@ -1,11 +1,13 @@
 """The card, `card.json`: all that is needed to run and judge a version.
 
-Every release opens all earlier formats. So a field may be added only with a new format number, its default must
-give an older card's behaviour, and no field may change its meaning. `metrics`, `recipe` and `data` are free-form.
+Every release opens all earlier formats. So a field may be added only with a new format number, its default or
+`legacy.py` must give an older card's behaviour, and no field may change its meaning. `metrics`, `recipe` and `data`
+are free-form.
 """
 
 import hashlib
 import json
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -14,6 +16,7 @@ from pydantic import AwareDatetime, Field, StringConstraints, ValidationError, m
 
 from histovote.errors import ModelError
 from histovote.imaging.stain import StainTarget
+from histovote.model.legacy import upgrade
 from histovote.model.trust import Trust
 from histovote.names import FusionRule, Precision
 from histovote.records import Record
@@ -24,6 +27,10 @@ FORMAT = 3
 
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Name = Annotated[str, StringConstraints(min_length=1)]
+
+
+def named_as_glass(classes: Iterable[str]) -> list[str]:
+    return [name for name in classes if name.lower() in ("empty", "background", "back", "glass", "blank")]
 
 
 class Gate(Record):
@@ -87,6 +94,8 @@ class Card(Record):
     created: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
     classes: list[Name] = Field(min_length=2)
     """In the order of every graph's probabilities."""
+    glass_classes: list[Name] = Field(default_factory=lambda card: named_as_glass(card.get("classes", ())))
+    """Those that are not tissue. Training finds them from their tiles; without tiles, they are told by name."""
     ordinal: bool = False
     """Whether the classes are grades, listed from the lowest to the highest."""
     organ: str | None = None
@@ -120,6 +129,12 @@ class Card(Record):
         if unknown := [name for name in self.class_descriptions if name not in self.classes]:
             raise ValueError(f"{unknown[0]!r} has a description, but the classes are {self.classes}")
         return self
+
+    @property
+    def warnings(self) -> list[str]:
+        """What a user should know before trusting the version or its figures."""
+        caveats = self.metrics.get("caveats")
+        return [str(each) for each in caveats] if isinstance(caveats, list) else []
 
     @property
     def graph_files(self) -> list[str]:
@@ -181,16 +196,4 @@ def parse_card(data: bytes, where: str = CARD_FILE) -> Card:
     except ValidationError as error:
         faults = [f"{'.'.join(map(str, fault['loc'])) or 'card'}: {fault['msg']}" for fault in error.errors()[:3]]
         raise ModelError("bad_card", f"{where} is not a valid card: {'; '.join(faults)}.") from error
-    return _from_format_1(card) if card.format == 1 else card
-
-
-def _from_format_1(card: Card) -> Card:
-    """Format 1 says which members abstain only in its copy of the recipe."""
-
-    def migrated(member: Member) -> Member:
-        match card.recipe.get("members"):
-            case {member.name: {"abstain": True}}:
-                return member.model_copy(update={"abstains": True})
-        return member
-
-    return card.model_copy(update={"members": [migrated(member) for member in card.members]})
+    return card if card.format == FORMAT else Card.model_validate(upgrade(card.model_dump(), digest_of(data)))

@@ -1,11 +1,12 @@
 """A loaded version. Its methods give the pipeline each step: prepare an image, score its tiles, build its answer."""
 
+import html
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import fields
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -23,6 +24,7 @@ from histovote.model.integrity import check_files, self_test
 from histovote.model.members import Encoded, Heads, Members, class_maps_of
 from histovote.model.ood.image_stats import ImageStats, image_stats
 from histovote.model.result_dicts import ResultBuilder, ResultDict, with_failures
+from histovote.model.result_tables import Results
 from histovote.model.results import Identity, Result
 from histovote.model.scores import Scores
 from histovote.model.scoring import ClassMaps, Scorer
@@ -42,7 +44,7 @@ class Model:
 
     def __init__(self, folder: Path, card: Card, device: DeviceChoice = "auto", digest: str | None = None) -> None:
         """A draft in training, whose files are not checked. `open` is for published versions, which have a digest."""
-        self.folder = folder
+        self.folder = folder.absolute()
         self.card = card
         self.digest = digest or digest_of(card_bytes(card))
         self.identity = Identity(name=card.name, version=card.version, digest=self.digest)
@@ -105,6 +107,27 @@ class Model:
         where = f" on {self._engine.device}" if self._engine else ""
         return f"<Model {self.card.name}@{self.card.version}{where}: {', '.join(self.classes)}>"
 
+    def _repr_html_(self) -> str:
+        card, accuracy = self.card, self.card.metrics.get("accuracy")
+        facts = {
+            "For": card.organ,
+            "Classes": ", ".join(card.classes),
+            "Tiles": f"{card.tile_size} px" + (f" at {card.mpp:.3g} mpp" if card.mpp else ", with no scale"),
+            "Members": f"{', '.join(member.name for member in card.members)}, by the {card.fusion} rule",
+            "Device": self._engine.device if self._engine else None,
+            "Accuracy": f"{accuracy:.1%} in its own test" if isinstance(accuracy, float) else None,
+            "Warnings": "\n".join(card.warnings),
+        }
+        row = '<tr><th>{}</th><td style="text-align: left; white-space: pre-line">{}</td></tr>'
+        rows = "".join(row.format(name, html.escape(text)) for name, text in facts.items() if text)
+        return f"<b>{html.escape(card.name)}@{card.version}</b><table>{rows}</table>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle names the version's folder, which the process that loads it must see too."""
+        if self._hashes is None:
+            return Model, (self.folder, self.card, self._choice)
+        return _unpickled, (self.folder, self.digest, self._choice)
+
     def predict(
         self,
         sources: Source | Iterable[Source],
@@ -113,14 +136,17 @@ class Model:
         mpp: float | None = None,
         cascade: bool = False,
         grid: bool = False,
-    ) -> list[Result]:
+    ) -> Results:
         """A result for each image, in order: always a list, for one image too.
 
-        An image is a path, encoded bytes, a Pillow image or an RGB array; an `[N,H,W,3]` array is N images. One that
-        can't be used gets a result with an `error`. `mpp` overrides the files' own scale, `cascade` lets the
-        cheapest member answer alone when it is sure, and `grid` adds each window's answer.
+        An image is a path, encoded bytes, a Pillow image or an RGB array. Many are any iterable of those, a folder, an
+        `[N,H,W,3]` array, or a data frame with the column `path`. One that can't be used gets a result with an
+        `error`. `mpp` overrides the files' own scale, `cascade` lets the cheapest member answer alone when it is sure,
+        and `grid` adds each window's answer.
         """
-        return list(self.stream(sources, fusion=fusion, mpp=mpp, cascade=cascade, grid=grid))
+        found = list(self.stream(sources, fusion=fusion, mpp=mpp, cascade=cascade, grid=grid))
+        index: Any = getattr(sources, "index", None) if hasattr(sources, "iloc") else None
+        return Results(found, self.classes, index if index is not None and len(index) == len(found) else None)
 
     def stream(
         self,
@@ -135,7 +161,9 @@ class Model:
         finish, mpp = self.result_builder(fusion, grid), None if mpp is None else check_mpp(mpp)
 
         def results() -> Iterator[ResultDict]:
-            outcomes = stream_images(self.stage(cascade), sources, lambda _, image: self.prepare(image, mpp), finish)
+            outcomes = stream_images(
+                self.stage(cascade), sources, lambda _, image: self.prepare(image, mpp), finish, folders=True
+            )
             with closing(outcomes):
                 for outcome in outcomes:
                     yield from with_failures(outcome)
@@ -230,6 +258,21 @@ class Model:
     def evidence_builder(self, label: str | None, fusion: FusionRule | None) -> EvidenceBuilder:
         check_choice(self.card, label)
         return EvidenceBuilder(self.card, self.identity, self.rule(fusion), label)
+
+
+def _unpickled(folder: Path, digest: str, device: DeviceChoice) -> Model:
+    """A model of its own, which can be closed, on networks that a worker loads once for all its tasks."""
+    model = object.__new__(Model)
+    vars(model).update(vars(_loaded(folder, digest, device)))
+    return model
+
+
+@lru_cache(maxsize=2)
+def _loaded(folder: Path, digest: str, device: DeviceChoice) -> Model:
+    model = Model.open(folder, device)
+    if model.digest != digest:
+        raise ModelError("model_changed", f"The version in {folder} is not the one that was pickled.")
+    return model
 
 
 class _ClosedEngine:

@@ -29,9 +29,6 @@ MIN_READ = 0.9
 MIN_FOREIGN = 0.1
 """The least share of an image that can get all of it rejected, so that a speck on bare glass does not."""
 
-GLASS_CLASSES = frozenset({"empty", "background", "back", "glass", "blank"})
-"""The names of a class for glass. Under any other name, only windows that look blank count as glass."""
-
 SMALL_TISSUE = "It is glass with a piece of tissue that is too small to classify."
 
 _MAY_BE_TISSUE = ("blur", "unfamiliar")
@@ -100,7 +97,7 @@ def answer_images(
     counts = np.array([len(image) for image in images])
     starts = counts.cumsum() - counts
     answers = take(each_window, starts)
-    glass_classes = np.array([name.lower() in GLASS_CLASSES for name in card.classes])
+    glass_classes = np.array([name in card.glass_classes for name in card.classes])
     for row in np.flatnonzero(counts > 1).tolist():
         own = slice(starts[row], starts[row] + counts[row])
         image = _Image(take(each_window, own), windows.reasons[own], scores.blank[own], glass_classes)

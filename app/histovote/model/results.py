@@ -1,6 +1,7 @@
 """What a model says of an image: the same records in Python, on the command line and over HTTP."""
 
-from typing import Literal
+from collections.abc import KeysView, Mapping
+from typing import Any, Literal
 
 from histovote.errors import HistovoteError
 from histovote.imaging.windows import MppSource
@@ -89,8 +90,18 @@ class Result(Record):
     grid: Grid | None = None
     """Only on request."""
     reason: str | None = None
-    """Why the image was rejected. Or why it is not `confident`: part of it is unread, or its scale looks wrong."""
+    """Why the image was rejected. Or why it is not `confident`: it is partly unread, at the wrong scale or unlike."""
     error: Failure | None = None
+
+    def keys(self) -> KeysView[str]:
+        return vars(self).keys()
+
+    def __getitem__(self, key: str) -> Any:
+        return vars(self)[key]
+
+
+# So that `pandas.DataFrame(results)` has a column for each field.
+Mapping.register(Result)
 
 
 class Identity(Record):

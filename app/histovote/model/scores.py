@@ -7,13 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histovote.arrays import Flags, Floats, Indices
-from histovote.model.card import Card
 from histovote.model.fusion import Fused, fuse
 from histovote.names import FusionRule
 from histovote.runtime.tables import take
-
-_LEAST_OPINION = 1.04
-"""A member that can abstain has done so unless its highest probability is over this many times its lowest."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +31,12 @@ class Scores:
     novelty: Floats | None = None
     """How unlike the calibration tiles each is: see `ood/novelty.py`. None for a model with no such check."""
 
+    @classmethod
+    def of(cls, members: Floats) -> Self:
+        """The scores of `[N,M,C]` probabilities alone, with nothing rejected."""
+        none = np.zeros(len(members), np.bool_)
+        return cls(members.astype(np.float32), none.astype(np.uint8), blank=none, cascaded=none.copy())
+
     def __len__(self) -> int:
         return len(self.members)
 
@@ -55,11 +57,3 @@ class Scores:
         """Which tiles the cascade's first member answered alone."""
         alone: Flags = self.cascaded & ~self.members[:, -1].any(1)
         return alone
-
-
-def find_abstentions(card: Card, members: Floats) -> Flags | None:
-    """Only the card says which members can abstain: any other that gives every class the same is just unsure."""
-    if not any(able := [member.abstains for member in card.members]):
-        return None
-    flat: Flags = members.max(2) <= _LEAST_OPINION * members.min(2)
-    return flat & able

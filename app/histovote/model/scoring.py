@@ -13,10 +13,11 @@ from histovote.errors import InputError
 from histovote.imaging.stain import normalise
 from histovote.model.card import Card
 from histovote.model.fusion import floored_log, softmax
+from histovote.model.legacy import abstentions
 from histovote.model.ood.image_stats import ImageStats, image_stats
 from histovote.model.ood.novelty import Features
 from histovote.model.ood.rejection import Checks
-from histovote.model.scores import Scores, find_abstentions
+from histovote.model.scores import Scores
 from histovote.model.trust import Cascade, Rejection
 from histovote.runtime.cpu import Outputs
 from histovote.runtime.engine import Engine
@@ -59,7 +60,7 @@ class Scorer:
             checks.rejections(stats, features),
             stats.blank,
             np.zeros_like(stats.blank),
-            find_abstentions(self._card, members),
+            abstentions([member.abstains for member in self._card.members], members),
             checks.wrong_scale(stats, features),
             checks.novelty(features),
         )

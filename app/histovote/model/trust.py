@@ -59,7 +59,7 @@ class Rejection(Record):
     max_brown: float | None = None
     min_detail: float | None = None
     max_grain: float | None = None
-    passes_faded: bool = False
+    passes_faded: bool = True
     """Whether pale, pink or purple tiles are spared the test of their stain, which fading upsets."""
     probes: Probes | None = None
     """None where no member has features, or there were too few tiles."""
@@ -78,7 +78,7 @@ class Trust(Record):
     cascade: Cascade | None = None
     scale: Probes | None = None
     """Probes for tissue that is more or less magnified than the model's. None for a model with no mpp."""
-    geometric_mean: bool = False
+    geometric_mean: bool = True
     """Whether overlapping windows that agree are pooled by their geometric mean. The plain one is underconfident."""
 
     @model_validator(mode="after")

@@ -67,6 +67,7 @@ def describe_version(registry: Registry, version: Version) -> list[tuple[str, st
         ("fusion", card.fusion),
         ("trust", f"fitted on {trust.tiles:,} tiles for {trust.coverage:.1%} coverage" if trust else "not calibrated"),
         *_scalars(card.metrics, "metrics"),
+        *(("warning", warning) for warning in card.warnings),
         *_scalars(card.data, "data"),
         ("folder", str(version.folder)),
         *(("report", str(version.folder / name)) for name in card.files if name.endswith("report.html")),

@@ -6,15 +6,17 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from itertools import islice
+from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from histovote.arrays import Pixels
-from histovote.errors import InputError
+from histovote.errors import InputError, UsageError
 from histovote.imaging.decode import Source, read_header
+from histovote.imaging.files import find_images
 from histovote.imaging.picture import Header, Picture
 from histovote.runtime.pipeline import pipeline
 from histovote.runtime.tables import Table
@@ -29,14 +31,14 @@ SUBMISSIONS_AHEAD = 3
 
 
 def stream_images(
-    stage: Stage, sources: Source | Iterable[Source], prepare: Prepare, finish: Finish[Table]
+    stage: Stage, sources: Source | Iterable[Source], prepare: Prepare, finish: Finish[Table], *, folders: bool = False
 ) -> Generator[Finished[Table], None, None]:
-    """The outcome of every image, some at a time. Images are numbered from 0."""
+    """The outcome of every image, some at a time, numbered from 0. With `folders`, a folder is its images."""
 
     def submissions() -> Iterator[Submission[Table]]:
         queue, first, held = Queue(stage), 0, 0
         inputs: list[Input] = []
-        for source in _each(sources):
+        for source in chain.from_iterable(map(_opened, _each(sources))) if folders else _each(sources):
             kept = _own_copy(source, reused=isinstance(sources, Iterator))
             inputs.append((source_name(source), kept))
             if (held := held + _size(kept)) >= SUBMISSION_BYTES or len(inputs) >= _submission_size(stage):
@@ -105,12 +107,32 @@ def _submission_size(stage: Stage) -> int:
 
 def _each(sources: Source | Iterable[Source]) -> Iterable[Source]:
     if isinstance(sources, np.ndarray):
+        if sources.dtype.kind in "OU":
+            return list(sources.ravel().tolist())
         return sources if sources.ndim == 4 else [sources]
+    if hasattr(sources, "columns"):
+        return _paths_of(sources)
     if isinstance(sources, bytearray | memoryview):
         return [bytes(sources)]
     if isinstance(sources, io.IOBase):
         raise TypeError("An open file is not an image. Give its path, or its bytes.")
     return sources if isinstance(sources, Iterable) and not isinstance(sources, bytes | str) else [sources]
+
+
+def _paths_of(frame: Any) -> Iterable[Source]:
+    """A data frame's column `path`, or its only one."""
+    named = [name for name in frame.columns if str(name).lower() == "path"] or list(frame.columns)
+    if len(named) != 1:
+        raise UsageError("no_paths", "The data frame has no column `path`. Give the column that holds the images.")
+    return list(frame[named[0]])
+
+
+def _opened(source: Source) -> Iterable[Source]:
+    """A folder that has no images, or can't be read, stays as it is and gets an error of its own."""
+    if isinstance(source, str | os.PathLike) and os.path.isdir(source):  # noqa: PTH112 - never raises
+        with suppress(InputError):
+            return find_images(Path(source)) or [source]
+    return [source]
 
 
 def _own_copy(source: Source, *, reused: bool) -> Source | InputError:

@@ -9,14 +9,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from histovote.arrays import evenly
 from histovote.data.splits.partition import Split
 from histovote.errors import UsageError
 from histovote.evaluation.outcome import Evaluation
 from histovote.evaluation.predictions import Predictions
 from histovote.evaluation.report import REPORT_FOLDER, write_report
 from histovote.imaging.stain import StainTarget
-from histovote.model.card import Card, Member
+from histovote.model.card import Card, Member, named_as_glass
 from histovote.model.model import Model
+from histovote.model.ood.image_stats import image_stats
 from histovote.registry import Registry, Version
 from histovote.training.dataset import Dataset
 from histovote.training.recipe import BaseRecipe
@@ -129,6 +131,7 @@ def draft_card(
     return Card(
         name=name,
         classes=list(data.classes),
+        glass_classes=_glass_classes(dataset),
         ordinal=data.ordinal,
         organ=recipe.organ,
         class_descriptions=recipe.class_descriptions,
@@ -147,6 +150,17 @@ def draft_card(
             "groups": data.groups and len(set(data.groups)),
         },
     )
+
+
+def _glass_classes(dataset: Dataset) -> list[str]:
+    """Those whose tiles are nearly all blank, as only some of fat's are, or whose name says so."""
+    found = []
+    for label, name in enumerate(dataset.data.classes):
+        rows = np.flatnonzero(dataset.data.labels == label)
+        sample = dataset.tiles[rows[evenly(len(rows), 64)]]
+        if named_as_glass([name]) or (len(rows) and image_stats(sample, blank_only=True).blank.mean() > 0.8):
+            found.append(name)
+    return found
 
 
 def _without_folders(value: Any) -> Any:

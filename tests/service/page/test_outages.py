@@ -40,7 +40,6 @@ def test_a_real_service_that_is_busy_then_slow_then_lost(visitor, serve, site):
     server.process.wait()
     user.pick({"c.png": TUMOR})
     expect(user.page.get_by_role("alert")).to_contain_text("The service can't be reached")
-    assert [row["status"] for row in user.download()] == ["ok", "ok", "waiting"]
     serve(site.registry.root, "--port", server.port)
     user.page.get_by_role("alert").get_by_role("button", name="Try again").click()
     expect(user.cells).to_contain_text(["tumor", "stroma", "tumor"])

@@ -90,7 +90,6 @@ def _fit_limits(stats: ImageStats, labels: Indices) -> Rejection:
         max_brown=ceiling(stats.brown, 0.04),
         min_detail=floor(stats.detail, 0.02),
         max_grain=ceiling(stats.grain, 0.85),
-        passes_faded=True,
     )
 
 

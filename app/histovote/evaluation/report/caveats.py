@@ -9,7 +9,7 @@ from histovote.evaluation.predictions import COLOUR, MODEL, Predictions
 _FEW_UNITS = 10
 _FEW_CLASS_GROUPS = 3
 _FEW_TILES = 100
-_COLOUR_MARGIN = 0.03
+_NEARLY_AS_ACCURATE = 0.9
 
 
 def list_caveats(
@@ -79,7 +79,7 @@ def _size(predictions: Predictions, units: int) -> str | None:
 
 def _colour(predictions: Predictions, model: Metrics, colour: Metrics | None) -> str | None:
     ours, theirs = model.accuracy.value or 0, (colour.accuracy.value or 0) if colour else 0
-    if not colour or theirs < ours - _COLOUR_MARGIN:
+    if not colour or theirs < _NEARLY_AS_ACCURATE * ours:
         return None
     fit = "" if predictions.trained.any() else " when cross-validated on these tiles"
     return (

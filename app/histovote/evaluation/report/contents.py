@@ -99,8 +99,7 @@ class Report(Record):
         """With what the model's card says of it."""
         if card is None:
             return self
-        caveats = card.metrics.get("caveats")
-        others = [str(each) for each in caveats if each not in self.caveats] if isinstance(caveats, list) else []
+        others = [each for each in card.warnings if each not in self.caveats]
         return self.model_copy(
             update={"organ": card.organ, "class_descriptions": card.class_descriptions, "card_caveats": others}
         )

@@ -9,10 +9,11 @@ from histovote.calibration.conformal import fit_threshold
 from histovote.calibration.fit import fit_calibration
 from histovote.data.tile_store import DiskArray
 from histovote.heads.folds import row_batches
+from histovote.model.legacy import abstentions
 from histovote.model.model import Model
 from histovote.model.ood.image_stats import ImageStats
 from histovote.model.ood.rejection import probe_scores, read_probes, reject, stain_penalty
-from histovote.model.scores import Scores, find_abstentions
+from histovote.model.scores import Scores
 from histovote.model.trust import Calibration, Rejection, Trust
 from histovote.model.verdicts import calibrated
 
@@ -32,18 +33,15 @@ def adapt_trust(
     card, earlier = parent.card, parent.card.trust
     rejection, outlier_scores, notes = _loosened_rejection(parent, features, stats, labels)
     rejections = reject(stats, outlier_scores, rejection)
-    scores = Scores(members, rejections, stats.blank, np.zeros_like(stats.blank), find_abstentions(card, members))
-    scale = earlier.scale if earlier else None
-    trust = fit_calibration(
+    scores = Scores(
         members,
-        labels,
-        card.fusion,
-        coverage,
-        rejection=rejection,
-        scale=scale,
-        rejected=rejections > 0,
-        abstained=scores.abstained,
+        rejections,
+        stats.blank,
+        np.zeros_like(stats.blank),
+        abstentions([each.abstains for each in card.members], members),
     )
+    scale = earlier.scale if earlier else None
+    trust = fit_calibration(scores, labels, card.fusion, coverage, rejection=rejection, scale=scale)
     if earlier and not np.isin(np.arange(len(card.classes)), labels).all():
         trust = _no_more_confident(trust, earlier, scores, labels)
     if rejected := np.count_nonzero(rejections):

@@ -1,16 +1,21 @@
 """Classifying uploaded images."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Path, Query, Request, Response
+from pydantic import Field
 from pydantic_core import to_json
 
-from histovote.model.results import Prediction
+from histovote.model.result_tables import columns, rows
+from histovote.model.results import Prediction, Result
+from histovote.records import Record
 from histovote.service.errors import ErrorBody, openapi_errors
+from histovote.service.json_bodies import read_json
 from histovote.service.options import Options
 from histovote.service.routes.examples import PREDICTION
 from histovote.service.service import service_of
 from histovote.service.uploads import UPLOADS_OPENAPI, read_uploads
+from histovote.spreadsheet import csv_text
 
 router = APIRouter(prefix="/api/v1", tags=["Classify"])
 
@@ -50,3 +55,28 @@ async def predict_with(request: Request, ref: Ref, options: Annotated[Options, Q
     prediction = {"model": model.identity, "fusion": model.rule(options.fusion), "results": results}
     status = 200 if any(result["status"] == "ok" for result in results) else 422
     return Response(to_json(prediction), status, media_type="application/json")
+
+
+class _HeldResult(Result):
+    """What a row needs of a result. One that has not come yet is `waiting`."""
+
+    status: Literal["ok", "error", "waiting"]  # type: ignore[assignment]
+    plausible: Annotated[list[str], Field(fail_fast=True)] | None = None
+    members: None = None
+    fused: None = None
+    grid: None = None
+
+
+class _CsvRequest(Record):
+    classes: list[str] = Field(max_length=1000, fail_fast=True)
+    results: list[_HeldResult] = Field(max_length=200, fail_fast=True)
+    header: bool = True
+
+
+@router.post("/csv", include_in_schema=False)
+async def results_as_csv(request: Request) -> Response:
+    """For the page: results that it holds, as the rows of `histovote predict --format csv`."""
+    wanted = await read_json(request, _CsvRequest, "bad_results", "Send `classes` and `results`.")
+    header = columns(wanted.classes)
+    table = [row for result in wanted.results for row in rows(result, header)]
+    return Response(csv_text([header, *table] if wanted.header else table), media_type="text/csv")

@@ -98,6 +98,13 @@ function agreement(result) {
   const agreeing = votes.filter(({ label }) => label === result.label).length;
   if (members.length === 1) return "";
   if (!votes.length) return "No member has an opinion on it.";
+  // Each window has a vote of its own, and a member's answer is its mean over them. The two can differ.
+  if (result.scale.windows > 1 && agreeing < votes.length) {
+    const windows = count(result.scale.windows, "window");
+    return agreeing
+      ? `Averaged over its ${windows}, ${agreeing} of ${votes.length} members put it first.`
+      : `It leads window by window, though no member's average over the ${windows} puts it first.`;
+  }
   if (votes.length < members.length)
     return `Of the members with an opinion, ${agreeing} of ${votes.length} voted for it.`;
   if (agreeing === votes.length) return `${votes.length === 2 ? "Both" : `All ${votes.length}`} members agree.`;

@@ -8,9 +8,9 @@ import { labelImages, watchLabels } from "../corrections/labels.js";
 import { offerSelection } from "../corrections/panel.js";
 import { showDetail } from "../detail/detail.js";
 import { showLeftOut } from "../intake/sorting.js";
+import { request } from "../client/api.js";
 import { addSlides } from "../slides/slides.js";
 import { Batches } from "./batches.js";
-import { toCsv } from "./csv.js";
 import { arrange, offerClasses, watchFilters } from "./filters.js";
 import { Gallery } from "./gallery.js";
 
@@ -148,10 +148,7 @@ $("undo-clear").onclick = () => {
   start();
   gallery.focus();
 };
-$("download").onclick = () => {
-  const { card, query } = choice;
-  save(`${card.name}-${card.version}-${query.fusion}.csv`, toCsv(gallery.items, card.classes), "text/csv");
-};
+$("download").onclick = saveCsv;
 $("select-all").onclick = () => gallery.selectAll();
 $("as-slide").onclick = () => addSlides([gallery.selected.file]);
 $("previous").onclick = () => gallery.step(-1);
@@ -162,3 +159,28 @@ $("detail").onkeydown = ({ key }) => {
   closeView();
   gallery.focus();
 };
+
+/** The service writes the rows, as `histovote predict` does, a few at a time. An image with no result is `waiting`. */
+async function saveCsv() {
+  const { card, query } = choice;
+  const unused = { members: null, fused: null, grid: null };
+  const held = gallery.items.map(({ name, result }, index) => ({
+    status: "waiting",
+    ...result,
+    ...unused,
+    index,
+    source: name,
+  }));
+  const step = Math.ceil(1000 / (10 + card.classes.length));
+  // Without the byte order mark, Excel reads names in a local code page.
+  const parts = ["\ufeff"];
+  try {
+    for (let start = 0; start < held.length; start += step) {
+      const body = JSON.stringify({ classes: card.classes, results: held.slice(start, start + step), header: !start });
+      parts.push((await request("csv", { body, type: "text/csv" })).blob);
+    }
+    save(`${card.name}-${card.version}-${query.fusion}.csv`, new Blob(parts), "text/csv");
+  } catch (error) {
+    showProblem(error.message, saveCsv);
+  }
+}
