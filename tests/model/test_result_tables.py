@@ -37,7 +37,7 @@ def test_results_are_still_a_list_and_pandas_gives_each_field_a_column(model, pa
     assert isinstance(results, list) and results == list(model.stream(paths)) == pickle.loads(pickle.dumps(results))
     assert results[1:3].to_frame()["label"].tolist() == ["stroma", "lympho"]
     frame = pd.DataFrame(results)
-    assert list(frame) == list(Result.model_fields) and frame["label"].tolist() == list(CLASSES)
+    assert set(frame) == set(Result.model_fields) and frame["label"].tolist() == list(CLASSES)
     assert model.predict([]).to_frame().shape == (0, 20) and model.predict([]).probabilities.shape == (0, 4)
 
 

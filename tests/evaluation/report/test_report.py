@@ -102,6 +102,14 @@ def test_caveats(tmp_path, fields, caveat):
     assert caveat in page if caveat else "Read this first" not in page
 
 
+@pytest.mark.parametrize(("colour", "warned"), [(93, True), (80, False)])
+def test_colour_alone_is_a_warning_when_it_scores_nearly_as_well(tmp_path, colour, warned):
+    predictions = make_predictions(groups=20, grouped=True)
+    wrong = np.arange(200)[:, None] >= 2 * np.array([99, 99, 99, 99, colour])
+    predictions.labels[:] = (predictions.truth[:, None] + wrong) % 3
+    assert (f"Colour alone scores {colour}.0%" in " ".join(report(tmp_path, predictions)[0]["caveats"])) == warned
+
+
 def test_backticks_in_a_note_become_code_and_nothing_else_does(tmp_path):
     _, _, page = report(tmp_path, make_predictions(), notes=["No `<b>` is <i>confident</i>."])
     assert "No <code>&lt;b&gt;</code> is &lt;i&gt;confident" in page
