@@ -3,11 +3,11 @@ import math
 import pytest
 
 from histovote.errors import InputError
-from histovote.slides import annotation_formats
+from histovote.slides import annotation_formats, scan_slides
 from histovote.slides.annotation_formats import rejected_class
-from histovote.slides.annotations import annotation_files, read_annotations, read_regions
+from histovote.slides.annotations import annotation_files, read_annotations, read_areas
 from histovote.slides.readers.find import Scene
-from tests.slides.makers import feature, ring, write_geojson
+from tests.slides.makers import feature, labels_of, mosaic, ring, write_geojson, write_scn
 
 
 def aperio(points, **attributes):
@@ -47,7 +47,7 @@ def test_asap_groups_are_classes_counted_from_the_corner_of_the_glass(tmp_path):
     ]
     file = write(tmp_path, f"<ASAP_Annotations><Annotations>{''.join(shapes)}</Annotations></ASAP_Annotations>")
     assert annotation_files(tmp_path, [scene := Scene(tmp_path / "a.mrxs")])(scene) == file
-    found = read_regions(file, (100, 200))
+    found = read_areas(file, (100, 200))
     assert (found.area.bounds, found.area.area, list(found.named)) == ((0, 0, 100, 100), 9900, ["Tumor"])
 
 
@@ -71,7 +71,7 @@ def test_bad_xml_names_the_cause(tmp_path, monkeypatch, text, cause):
 
 @pytest.mark.parametrize("name", ["aperio.xml", "asap.xml"])
 def test_real_xml(real_data, name):
-    found = read_regions(real_data.parent / "faults/annotations" / name)
+    found = read_areas(real_data.parent / "faults/annotations" / name, (0, 0))
     assert (found.area.bounds, list(found.named)) == ((300, 300, 1200, 750), ["Tumor"])
 
 
@@ -92,3 +92,9 @@ def test_a_class_called_rejected_is_not_that_of_rejected_tiles(tmp_path):
     )
     found = [(each.label, each.reclassified) for each in read_annotations(file, "all")]
     assert found == [("rejected", False), ("rejected", True), ("rejected", True)]
+
+
+def test_xml_marks_the_same_tiles_where_the_scanned_area_starts_elsewhere(tmp_path, model):
+    file = write(tmp_path, f"<ASAP_Annotations>{asap(ring(428, 328, 64, 64), 'Tumor')}</ASAP_Annotations>")
+    scan_slides(write_scn(tmp_path / "a.scn", mosaic()[0], (300, 200)), tmp_path, model=model, region=file)
+    assert list(labels_of(tmp_path, "a")) == [(128, 128)]

@@ -8,7 +8,7 @@ import shapely
 
 from histovote.errors import InputError
 from histovote.slides import annotation_formats, polygons
-from histovote.slides.annotations import annotation_files, read_annotations, read_regions
+from histovote.slides.annotations import annotation_files, read_annotations, read_areas
 from histovote.slides.readers.find import Scene
 from tests.slides.makers import feature, ring, write_geojson
 
@@ -111,8 +111,8 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, text, message):
 
 def test_a_region_leaves_out_what_is_to_be_ignored(tmp_path):
     ignored = feature(ring(0, 0, 50, 100), label="Ignore*")
-    regions = read_regions(write_geojson(tmp_path / "a.geojson", feature(SQUARE, label="Region*"), ignored))
-    assert (regions.area.area, regions.named) == (5000, {})
+    areas = read_areas(write_geojson(tmp_path / "a.geojson", feature(SQUARE, label="Region*"), ignored), (0, 0))
+    assert (areas.area.area, areas.named) == (5000, {})
 
 
 def test_a_folder_of_annotations_is_matched_by_name_and_never_by_guess(tmp_path):
@@ -138,13 +138,13 @@ def test_regions_are_known_by_name_or_else_by_class(tmp_path):
         feature(ring(400, 0, 10, 10)),
         feature(ring(0, 0, 10, 10), name="fold", label="Ignore*"),
     ]
-    regions = read_regions(write_geojson(tmp_path / "a.geojson", *features))
-    assert [(name, area.area) for name, area in regions.named.items()] == [
+    areas = read_areas(write_geojson(tmp_path / "a.geojson", *features), (0, 0))
+    assert [(name, area.area) for name, area in areas.named.items()] == [
         ("Margin", 9900),
         ("Core", 200),
         ("Stroma", 300),
     ]
-    assert regions.area.area == 10_400
+    assert areas.area.area == 10_400
 
 
 def circle(points, wobble=0.0):
@@ -165,13 +165,13 @@ PAST_A_LIMIT = {
 CAPPED = """
 import pathlib, resource, sys
 from histovote.errors import InputError
-from histovote.slides.annotations import read_regions
+from histovote.slides.annotations import read_areas
 mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**29,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 for file in pathlib.Path(sys.argv[1]).iterdir():
     try:
-        read_regions(file)
+        read_areas(file, (0, 0))
     except InputError as error:
         print(file.name, error.code)
 """

@@ -51,7 +51,7 @@ def list_tiles(
     check_no_slides([row.path for row in rows])
     check_no_masks(root, [row.path for row in rows])
     if exclude:
-        notes.append(f"Images that --exclude leaves out: {sum(map(is_excluded, images())):,}.")
+        notes.append(f"Images that are excluded: {sum(map(is_excluded, images())):,}.")
     return root, rows, notes
 
 

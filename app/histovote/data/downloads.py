@@ -51,7 +51,9 @@ def get_set(public: PublicSet, folder: Path, source: str | None = None, progress
     archive = folder.with_name(f".{folder.name}.{public.sha256[:8]}.part") if remote else Path(source).expanduser()
     try:
         if folder.exists() and any(folder.iterdir()):
-            raise UsageError("not_empty", f"{folder} is not empty, so nothing was fetched. Choose another with --out.")
+            raise UsageError(
+                "not_empty", f"{folder} is not empty, so nothing was fetched.", "out", "Choose another with {}."
+            )
         folder.parent.mkdir(parents=True, exist_ok=True)
         if remote:
             _download(source, archive, public.size, progress.step("Downloading", public.size, "bytes"))

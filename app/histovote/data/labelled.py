@@ -131,7 +131,7 @@ def read_labelled(
     if group_by is not None:
         groups = _find_groups([relative_name(row.path, root) for row in rows], group_by)
         if any(row.group for row in rows):
-            notes.append("--group-by gives the slides or patients, in place of the CSV's.")
+            notes.append("The pattern gives the slides or patients, in place of the table's.")
         rows = [replace(row, group=group) for row, group in zip(rows, groups, strict=True)]
     classes, names, naming = name_classes(
         ((row.label, row.part) for row in rows), {row.label for row in rows if row.verbatim}

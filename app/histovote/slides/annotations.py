@@ -56,7 +56,7 @@ class Annotation:
 
 
 @dataclass(frozen=True)
-class Regions:
+class AnnotatedAreas:
     area: shapely.Geometry
     """All that the annotations cover, less those of the class Ignore*. With those alone, all the rest."""
     named: dict[str, shapely.Geometry]
@@ -135,7 +135,7 @@ def _without_negatives(drawn: list[Annotation]) -> Iterator[Annotation]:
             yield replace(each, area=each.area.difference(shapely.union_all(holes))) if holes else each
 
 
-def read_regions(file: Path, origin: Sequence[int] = (0, 0)) -> Regions:
+def read_areas(file: Path, origin: Sequence[int]) -> AnnotatedAreas:
     annotations = read_annotations(file, origin=origin)
     wanted = [each for each in annotations if not each.ignored]
     ignored = shapely.STRtree([each.area for each in annotations if each.ignored])
@@ -151,7 +151,7 @@ def read_regions(file: Path, origin: Sequence[int] = (0, 0)) -> Regions:
         return area.difference(shapely.union_all(ignored.geometries[ignored.query(area)]))
 
     whole = join([each.area for each in wanted] or [shapely.box(0, 0, 2**31, 2**31)])
-    return Regions(whole, {name: join(areas) for name, areas in by_name.items()})
+    return AnnotatedAreas(whole, {name: join(areas) for name, areas in by_name.items()})
 
 
 def check_on_slide(area: shapely.Geometry, size: tuple[int, int]) -> None:

@@ -21,7 +21,7 @@ from histovote.runtime.streams import stream_tiles
 from histovote.runtime.tables import join, take
 from histovote.runtime.threads import parallel_map
 from histovote.runtime.work import BatchSizer, Stage
-from histovote.slides.annotations import read_regions
+from histovote.slides.annotations import read_areas
 from histovote.slides.errors import reading
 from histovote.slides.fading import restore_contrast
 from histovote.slides.identity import SlideFile
@@ -176,7 +176,7 @@ def _tiling(stored: StoredScan, layout: Layout | None, slide: Slide, task: ScanT
     if layout:
         tiling = Tiling(slide, stored.tissue, stored.boxes, size, settings.tile_mpp)
     else:
-        area = read_regions(task.region).area if task.region else None
+        area = read_areas(task.region, slide.origin).area if task.region else None
         tiling = tile_slide(slide, size, settings.tile_mpp, settings.min_tissue, area)
     tiling = restore_contrast(tiling, networks.rejects)
     found = Layout(

@@ -60,15 +60,15 @@ def tile_slide(
     tile_size: int,
     tile_mpp: float,
     min_tissue: float = MIN_TISSUE,
-    region: shapely.Geometry | None = None,
+    area: shapely.Geometry | None = None,
 ) -> Tiling:
-    """Find the tiles that hold enough tissue and, given a region, have their centre in it."""
-    if region is not None:
-        check_on_slide(region, slide.size)
+    """Find the tiles that hold enough tissue and, given an area, have their centre in it."""
+    if area is not None:
+        check_on_slide(area, slide.size)
     tissue = find_tissue(slide)
     boxes = grid(slide.size, slide.field(tile_size, tile_mpp))
     boxes = boxes[tissue.fills(boxes, min_tissue)]
-    return Tiling(slide, tissue, boxes[inside(region, centres(boxes))], tile_size, tile_mpp)
+    return Tiling(slide, tissue, boxes[inside(area, centres(boxes))], tile_size, tile_mpp)
 
 
 def grid(size: tuple[int, int], field: tuple[int, int]) -> Indices:
@@ -95,13 +95,13 @@ def centres(boxes: Indices) -> NDArray[np.float64]:
     return np.asarray(boxes[:, :2] + boxes[:, 2:] / 2, np.float64)
 
 
-def inside(region: shapely.Geometry | None, points: NDArray[np.float64]) -> Flags:
-    """Which `[x, y]` lie in a region. With no region, all do."""
-    if region is None:
+def inside(area: shapely.Geometry | None, points: NDArray[np.float64]) -> Flags:
+    """Which `[x, y]` lie in an area. With no area, all do."""
+    if area is None:
         return np.ones(len(points), bool)
-    left, top, right, bottom = region.bounds
+    left, top, right, bottom = area.bounds
     x, y = points.T
     found: Flags = (x >= left) & (x <= right) & (y >= top) & (y <= bottom)
-    shapely.prepare(region)
-    found[found] = shapely.intersects_xy(region, points[found])
+    shapely.prepare(area)
+    found[found] = shapely.intersects_xy(area, points[found])
     return found

@@ -15,7 +15,7 @@ from histovote.model.results import Identity
 from histovote.names import DEFAULT_MODEL, DeviceChoice, FusionRule
 from histovote.progress import Progress
 from histovote.registry import Registry
-from histovote.slides.annotations import read_regions
+from histovote.slides.annotations import read_areas
 from histovote.slides.cluster import load_model
 from histovote.slides.cohort.results import Cohort, SlideResult
 from histovote.slides.cohort.tables import ANNOTATIONS, PATIENTS, SLIDES, Study, make_tables
@@ -112,9 +112,10 @@ def _classify(model: Callable[[], Model], task: SlideTask, progress: Progress) -
     task.file.check_holds(task.name, held.slide if held else None)
     if task.force and scan.store and not task.file.is_gone:
         delete_scan(scan.store)
-    regions = read_regions(scan.region) if scan.region else None
     with scan_slide(scan, model(), progress) as stored:
-        results = Results(stored, model().identity, scan.settings, regions)
+        assert stored.layout
+        annotated = read_areas(scan.region, stored.layout.geometry.origin) if scan.region else None
+        results = Results(stored, model().identity, scan.settings, annotated)
         return results.write(task.out, task.name) if task.out else results.summary, stored
 
 

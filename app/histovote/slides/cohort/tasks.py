@@ -15,7 +15,7 @@ from histovote.errors import HistovoteError, InputError, UsageError
 from histovote.files import writing
 from histovote.progress import Progress
 from histovote.safe_paths import valid_utf8
-from histovote.slides.annotations import annotation_files, read_regions
+from histovote.slides.annotations import annotation_files, read_areas
 from histovote.slides.cluster import run_tasks
 from histovote.slides.identity import SlideFile, name_slides, tagged_name
 from histovote.slides.readers.find import Scene, StrPath, find_scenes, find_slides
@@ -65,7 +65,7 @@ class Slides:
         self.paths = {name: file.path for name, file in kept.items()}
         self.paths |= {name: valid_utf8(scene.path) for scene, name in self.names.items()}
         if region is not None and not Path(region).is_dir():
-            read_regions(Path(region))  # One message for a bad file, not one for each slide.
+            read_areas(Path(region), (0, 0))  # One message for a bad file, not one for each slide.
         self._region_of = annotation_files(Path(region).absolute(), scenes) if region is not None else lambda _: None
 
     def run(

@@ -13,7 +13,7 @@ from histovote.errors import InputError
 from histovote.files import hash_file
 from histovote.model.results import Identity
 from histovote.runtime.threads import parallel_map
-from histovote.slides.annotations import Regions, check_on_slide
+from histovote.slides.annotations import AnnotatedAreas, check_on_slide
 from histovote.slides.outputs import folder
 from histovote.slides.outputs.areas import Areas, sum_areas
 from histovote.slides.outputs.class_map import draw_map
@@ -24,29 +24,29 @@ from histovote.slides.tiling import centres, inside, without_overlap
 
 
 class Results:
-    """One model's answers in a stored scan that it has finished. With `regions`, only the tiles inside them count."""
+    """One model's answers in a stored scan that it has finished. With `annotated`, only the tiles inside them count."""
 
     def __init__(
-        self, stored: StoredScan, model: Identity, settings: ScanSettings, regions: Regions | None = None
+        self, stored: StoredScan, model: Identity, settings: ScanSettings, annotated: AnnotatedAreas | None = None
     ) -> None:
         key = answers_key(model, settings)
         layout, finished, answers = stored.layout, stored.finished(key), stored.answers(key)
         if not (layout and finished and answers):
             cause = f"{stored.path} is missing, or lacks these answers."
             raise InputError("no_stored_scan", cause, "force", "Scan the slide again, with {}.")
-        if regions:
-            check_on_slide(regions.area, layout.geometry.size)
-        self.stored, self.model, self.settings, self.regions = stored, model, settings, regions
+        if annotated:
+            check_on_slide(annotated.area, layout.geometry.size)
+        self.stored, self.model, self.settings, self.annotated = stored, model, settings, annotated
         self.layout, self.finished, self.tissue, boxes = layout, finished, stored.tissue, stored.boxes
-        self.rows = inside(regions.area if regions else None, centres(boxes))
+        self.rows = inside(annotated.area if annotated else None, centres(boxes))
         """Which of the stored tiles count."""
         self.boxes, self.answers, self._all_boxes = boxes[self.rows], answers[self.rows], boxes
 
     @cached_property
     def summary(self) -> Summary:
         """It lists no files."""
-        layout, named = self.layout, self.regions.named if self.regions else {}
-        whole, *parts = self._areas([self.regions.area if self.regions else None, *named.values()])
+        layout, named = self.layout, self.annotated.named if self.annotated else {}
+        whole, *parts = self._areas([self.annotated.area if self.annotated else None, *named.values()])
         return Summary(
             **dict(whole),
             annotations=dict(zip(named, parts, strict=True)),
@@ -90,7 +90,7 @@ class Results:
             folder.publish(out, name, summary := summary.model_copy(update={"files": files}), draft)
         return summary
 
-    def _areas(self, regions: list[shapely.Geometry | None]) -> list[Areas]:
+    def _areas(self, outlines: list[shapely.Geometry | None]) -> list[Areas]:
         geometry, ink, classes = self.layout.geometry, self.tissue.ink, self.finished.classes
         pixel_mm2 = geometry.mpp[0] * geometry.mpp[1] / 1e6
         tile_mm2, tile_centres = without_overlap(self.boxes)[:, 2:].prod(1) * pixel_mm2, centres(self.boxes)
@@ -98,18 +98,20 @@ class Results:
         scale = np.divide(geometry.size, ink.shape[::-1])
         ink_points = (np.argwhere(ink[::step, ::step])[:, ::-1] * step + 0.5) * scale
         areas = []
-        for region in regions:
-            chosen = inside(region, tile_centres)
-            ink_mm2 = inside(region, ink_points).sum() * step**2 * scale.prod() * pixel_mm2
+        for outline in outlines:
+            chosen = inside(outline, tile_centres)
+            ink_mm2 = inside(outline, ink_points).sum() * step**2 * scale.prod() * pixel_mm2
             areas.append(sum_areas(classes, self.answers[chosen], tile_mm2[chosen], float(ink_mm2)))
         return areas
 
 
-def summarise(stored: StoredScan, model: Identity, settings: ScanSettings, regions: Regions | None = None) -> Summary:
-    return Results(stored, model, settings, regions).summary
+def summarise(
+    stored: StoredScan, model: Identity, settings: ScanSettings, annotated: AnnotatedAreas | None = None
+) -> Summary:
+    return Results(stored, model, settings, annotated).summary
 
 
 def write_results(
-    stored: StoredScan, model: Identity, settings: ScanSettings, regions: Regions | None, out: Path, name: str
+    stored: StoredScan, model: Identity, settings: ScanSettings, annotated: AnnotatedAreas | None, out: Path, name: str
 ) -> Summary:
-    return Results(stored, model, settings, regions).write(out, name)
+    return Results(stored, model, settings, annotated).write(out, name)

@@ -44,7 +44,10 @@ def check_folder(out: Path) -> None:
     ours = (out / LABELS).exists() or (out / _SLIDES).exists()
     if not ours and out.is_dir() and any(image.parent != out for image in find_images(out)):
         raise HistovoteError(
-            "not_a_set", f"{out} holds images but no {LABELS}, so a new one would leave them out. Use another --out."
+            "not_a_set",
+            f"{out} holds images but no {LABELS}, so a new one would leave them out.",
+            "out",
+            "Use another {}.",
         )
 
 
@@ -134,7 +137,7 @@ def _read_record(file: Path, kind: TypeAdapter[_T]) -> _T | None:
     try:
         return kind.validate_json(file.read_bytes()) if file.exists() else None
     except ValidationError as error:
-        raise HistovoteError("not_a_set", f"{file} is damaged. Delete it, or use another --out.") from error
+        raise HistovoteError("not_a_set", f"{file} is damaged.", "out", "Delete it, or use another {}.") from error
 
 
 class LabelList:
