@@ -3,7 +3,6 @@
 import ctypes
 import math
 import platform
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -29,6 +28,8 @@ from histovote_train.fitting.learner import Learner, mixed_precision, plateau_ra
 from histovote_train.networks.exported_weights import is_exported, unfold_batch_norms
 
 _FORWARD_BATCH = 32
+
+say = Progress().say
 
 
 def fit(
@@ -80,7 +81,7 @@ def fit(
         checkpoint.save(latest, state, history)
         batches.start_epoch(epoch + 1)
 
-    progress = terminal_progress()
+    progress = Progress()
     progress.step(name, len(batches) * (settings.epochs - len(history)), "steps")
     callbacks = [EpochLog(name, settings.epochs, progress), keras.callbacks.LambdaCallback(on_epoch_end=end_epoch)]
     if settings.schedule == "plateau":
@@ -104,7 +105,7 @@ def fit(
 def forward(network: keras.Model, inputs: AnyArray, name: str) -> Iterator[Floats]:
     """The network's outputs, a batch at a time."""
     size = min(len(inputs), _FORWARD_BATCH)
-    with terminal_progress() as progress:
+    with Progress() as progress:
         advance = progress.step(name, len(inputs))
         for start in range(0, len(inputs), size):
             batch = inputs[start : start + size].astype(np.float32)
@@ -130,15 +131,9 @@ def as_features(frozen: keras.Model, examples: Examples, path: Path, name: str) 
     return replace(examples, inputs=DiskArray(path))
 
 
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
-def terminal_progress() -> Progress:
-    return Progress(quiet=not sys.stderr.isatty())
-
-
 class EpochLog(keras.callbacks.Callback):  # type: ignore[misc]
+    """Prints a line for each epoch."""
+
     # Lets Keras queue the next step without waiting for this one's figures.
     async_safe = True
 

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import onnx
 from keras import layers, ops
-from onnx import numpy_helper
 
 from histovote.arrays import Floats
-from histovote.errors import InputError
+from histovote.errors import InputError, ModelError
+from histovote.registry.graphs import external_tensors, read_graph
+from histovote.runtime.graph_builder import GraphBuilder, stored_values
+from histovote.runtime.graph_file import locate
 from histovote_train.networks.blocks import Tensor
 
 _CONVOLUTIONS = (layers.Conv2D, layers.DepthwiseConv2D)
@@ -68,13 +69,15 @@ def unfold_batch_norms(network: keras.Model, tiles: Tensor) -> None:
 def _read_layers(path: Path) -> list[tuple[Floats, Floats]]:
     """The kernel and bias of each convolution and dense layer, in the order in which they run."""
     try:
-        graph = onnx.load(path).graph
-    except Exception as error:  # onnx raises its own, protobuf's and the system's errors.
+        model = read_graph(path)
+        graph = GraphBuilder.read(model)
+        places = external_tensors(model)
+        values = graph.constants | {each.name: stored_values(each, locate(path.parent, file)) for file, each in places}
+    except (ModelError, OSError, ValueError) as error:
         raise InputError("wrong_weights", f"Can't read {path} as an ONNX file: {error}") from error
-    values = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    casts = [node for node in graph.node if node.op_type == "Cast" and node.input[0] in values]
+    casts = [node for node in graph.nodes if node.op_type == "Cast" and node.input[0] in values]
     values |= {node.output[0]: values[node.input[0]].astype(np.float32) for node in casts}
-    weighted = [node.input[1:] for node in graph.node if node.op_type in ("Conv", "Gemm") and len(node.input) == 3]
+    weighted = [node.input[1:] for node in graph.nodes if node.op_type in ("Conv", "Gemm") and len(node.input) == 3]
     return [(values[kernel], values[bias]) for kernel, bias in weighted if kernel in values and bias in values]
 
 
