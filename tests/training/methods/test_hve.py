@@ -5,7 +5,7 @@ from histovote_train.config.recipe import load_recipe
 from histovote_train.fitting import checkpoint
 from histovote_train.fitting.loop import probabilities
 from histovote_train.methods import hve
-from histovote_train.networks.plain import build_plain
+from histovote_train.methods.hve import build_plain
 from tests.training.methods.made import make_run, same_weights
 
 CHANGES = ("epochs=4", "options.last=[2,3]")

@@ -2,24 +2,27 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
+from onnx import TensorProto
 
 from histovote.arrays import Floats, Indices, Pixels, evenly
 from histovote.errors import ModelError
 from histovote.model.card import Gate, Graph, Member
 from histovote.names import Precision
 from histovote.runtime.cpu import Outputs
-from histovote.runtime.graph_builder import GraphBuilder
+from histovote.runtime.graph_builder import LARGE, Array, GraphBuilder, store_weights
 from histovote.training.precision_gate import compare_labels, passes
 from histovote_train.export.convert import convert, trace
 from histovote_train.export.int8 import Quantiser, integer_steps
-from histovote_train.export.storage import round_weights, write_graphs
 from histovote_train.float16 import to_float16
+
+log = logging.getLogger(__name__)
 
 ENOUGH_LABELS = 4000
 """Among a few hundred labels, 0.3 points is one near tie, and chance would decide. Among these it is twelve."""
@@ -49,8 +52,6 @@ def precision_check(exact: Classifier, tiles: Pixels, labels: Indices) -> Callab
 
     return measure
 
-
-log = logging.getLogger(__name__)
 
 PARITY_TILES = 32
 PARITY_TOLERANCE = 1e-3
@@ -150,3 +151,32 @@ def _cheaper_graphs(
         yield "int8", best, best
     if "float16" in precisions:
         yield "float16", to_float16(source, ["Conv"]), to_float16(source, ["Conv"], emulate=True)
+
+
+def round_weights(source: GraphBuilder) -> GraphBuilder:
+    """With its kernels rounded to float16, which `write_graphs` stores in half the space."""
+    with np.errstate(over="ignore"):
+        rounded = {
+            name: value.astype(np.float16).astype(np.float32)
+            for name, value in source.constants.items()
+            if value.dtype == np.float32 and value.size >= LARGE and value.ndim > 1
+        }
+    return replace(source, constants=source.constants | rounded)
+
+
+def write_graphs(graphs: dict[Path, GraphBuilder], weights_path: Path) -> None:
+    """Write each graph to its path, with one file of weights beside them all. No value changes."""
+    compact = [source.copy(nodes=False) for source in graphs.values()]
+    for graph, source in zip(compact, graphs.values(), strict=True):
+        for name, value in source.constants.items():
+            if value.size >= LARGE and _fits_float16(value):
+                graph.add("Cast", graph.constants.pop(name).astype(np.float16), named=name, to=TensorProto.FLOAT)
+        graph.nodes += source.nodes
+    weights_path.unlink(missing_ok=True)
+    for path, graph in zip(graphs, store_weights(compact, weights_path), strict=True):
+        graph.write(path)
+
+
+def _fits_float16(value: Array) -> bool:
+    with np.errstate(over="ignore"):
+        return value.dtype == np.float32 and np.array_equal(value.astype(np.float16), value)

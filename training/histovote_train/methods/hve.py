@@ -6,15 +6,15 @@ from typing import Annotated
 
 import keras
 import numpy as np
-from keras import ops
+from keras import layers, ops
 from pydantic import Field, PositiveInt
 
 from histovote.errors import UsageError
 from histovote.model.fusion import FLOOR, floored_log, fuse
 from histovote.records import Record
+from histovote_train.config.settings import MemberSettings
 from histovote_train.fitting import checkpoint
 from histovote_train.fitting.loop import probabilities
-from histovote_train.networks.plain import build_plain
 from histovote_train.run import Run
 
 
@@ -68,3 +68,25 @@ def _voting(networks: list[keras.Model]) -> keras.Model:
     tiles = keras.Input(networks[0].input_shape[1:])
     votes = ops.stack([ops.softmax(network(tiles)) for network in networks])
     return keras.Model(tiles, ops.log(ops.mean(votes, axis=0) + float(FLOOR)))
+
+
+# The twelve-layer CNN of the horizontal voting paper. Its table of layers is lost, so the widths are ours.
+
+_WIDTHS = (16, 32, 32, 32)
+_MIN_SIZE = 46
+"""What four unpadded convolutions and pools reduce to one pixel."""
+
+
+def build_plain(settings: MemberSettings, tile_size: int, classes: int) -> keras.Model:
+    """Four convolutions with their max pools, a flattening, the hidden dense layers, and the logits."""
+    tiles = keras.Input((tile_size, tile_size, 3), name="tiles")
+    x = layers.Rescaling(1 / 127.5, offset=-1)(tiles)
+    if (size := max(settings.input_size or tile_size, _MIN_SIZE)) != tile_size:
+        x = layers.Resizing(size, size)(x)
+    for width in _WIDTHS:
+        x = layers.MaxPooling2D(2)(layers.Conv2D(width, 3, activation="relu")(x))
+    x = layers.Flatten(name="features")(x)
+    for width in settings.hidden:
+        x = layers.Dense(width, activation="relu")(x)
+    x = layers.Dropout(settings.dropout)(x) if settings.dropout else x
+    return keras.Model(tiles, layers.Dense(classes, name="logits")(x))
