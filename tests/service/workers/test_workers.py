@@ -70,6 +70,22 @@ def test_answers_metrics_and_limits_are_those_of_one_service(start, registry):
         assert [client.post(URL, content=bytes(300_000)).status_code for client in server.clients] == [503] * 3
 
 
+def test_the_main_process_gives_up_its_client_while_workers_are_busy(start):
+    server, many = start(), form([TILE] * 20)
+
+    def clients_of_main():
+        return [each for each in psutil.Process(server.process.pid).net_connections() if each.raddr]
+
+    def ask(client):
+        return len(client.post(URL, files=many).json()["results"])
+
+    assert ask(server.client) == 20 and len(clients_of_main()) == 1
+    with ThreadPoolExecutor(3) as threads:
+        wait_for(lambda: list(threads.map(ask, server.clients)) == [20] * 3 and not clients_of_main())
+    assert ask(server.client) == 20
+    assert sum(len(worker.net_connections()) for worker in workers(server)) == 3
+
+
 def test_a_swap_is_made_once_and_no_worker_lags(start, registry, publish):
     publish(seed=1)
     server = start()

@@ -25,6 +25,7 @@ MAX_HEADER_BYTES = 64 * 1024
 
 _CHUNK_FRAME_BYTES = 16
 _MAX_PIPELINED = 32
+_HELD_BYTES = 512 * 1024
 
 
 class Connection(HttpToolsProtocol):
@@ -86,7 +87,11 @@ class Connection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._allowance = min(self._allowance + len(body) + _CHUNK_FRAME_BYTES, MAX_HEADER_BYTES)
-        super().on_body(body)
+        if len(self.cycle.body) > _HELD_BYTES:
+            return super().on_body(body)
+        # Uvicorn would stop reading, and start again, for each 64 kB: which is less than one tile.
+        self.cycle.body += body
+        return self.cycle.message_event.set()
 
     def on_message_complete(self) -> None:
         self._allowance = MAX_HEADER_BYTES

@@ -1,6 +1,5 @@
 """`histovote serve`: take the port, load the default model, and serve from this process or from workers."""
 
-import asyncio
 import ipaddress
 import logging
 import socket
@@ -38,7 +37,7 @@ def run(settings: Settings) -> None:
             server.on_signal = supervisor.stop
         else:
             server = HttpServer(build_app(Service(settings, models, metrics), jobs), started)
-        asyncio.run(server.serve([listener]))
+        server.run([listener])
         log("stopped")
 
 

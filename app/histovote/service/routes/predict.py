@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Path, Query, Request, Response
-from pydantic import Field
+from fastapi import APIRouter, Path, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import Field, ValidationError
 from pydantic_core import to_json
 
 from histovote.model.result_tables import columns, rows
@@ -21,10 +22,15 @@ router = APIRouter(prefix="/api/v1", tags=["Classify"])
 
 Ref = Annotated[str, Path(description="`name`, `name@3` or `name@alias`.")]
 
+_PARAMETERS = [
+    {"name": name, "in": "query", "required": False, "schema": schema, "description": schema["description"]}
+    for name, schema in Options.model_json_schema()["properties"].items()
+]
+
 _OPERATION: dict[str, Any] = {
     "description": "Send one or many images in the multipart field `files`, or one image as the body. "
     "Results keep the order of the files, and a file that can't be used gets an `error` in its own result.",
-    "openapi_extra": UPLOADS_OPENAPI,
+    "openapi_extra": {**UPLOADS_OPENAPI, "parameters": _PARAMETERS},
     "response_model": Prediction,
     "responses": {
         200: {
@@ -41,13 +47,13 @@ _OPERATION: dict[str, Any] = {
 
 
 @router.post("/predict", summary="Classify images with the default model", **_OPERATION)
-async def predict(request: Request, options: Annotated[Options, Query()]) -> Response:
-    return await predict_with(request, service_of(request).models.default_ref, options)
+async def predict(request: Request) -> Response:
+    return await predict_with(request, service_of(request).models.default_ref)
 
 
 @router.post("/models/{ref}/predict", summary="Classify images with a named model", **_OPERATION)
-async def predict_with(request: Request, ref: Ref, options: Annotated[Options, Query()]) -> Response:
-    service = service_of(request)
+async def predict_with(request: Request, ref: Ref) -> Response:
+    service, options = service_of(request), _read_options(request)
     with service.admit(request) as reservation:
         uploads = await read_uploads(request, reservation, service.settings)
         async with service.use_model(request, reservation, ref, len(uploads)) as model:
@@ -80,3 +86,11 @@ async def results_as_csv(request: Request) -> Response:
     header = columns(wanted.classes)
     table = [row for result in wanted.results for row in rows(result, header)]
     return Response(csv_text([header, *table] if wanted.header else table), media_type="text/csv")
+
+
+def _read_options(request: Request) -> Options:
+    """FastAPI would take a third of a small request's time on the event loop to do this."""
+    try:
+        return Options.model_validate(dict(request.query_params))
+    except ValidationError as error:
+        raise RequestValidationError([each | {"loc": ("query", *each["loc"])} for each in error.errors()]) from None

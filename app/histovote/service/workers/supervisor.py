@@ -38,6 +38,7 @@ _GPU_TILES = 128
 _TIMING_SECONDS = 0.05
 _METRICS_SECONDS = 2
 _RESTART_SECONDS = 1
+_FLUSH_SECONDS = 0.002
 _COMMAND = [sys.executable, "-P", "-c", "from histovote.service.workers.worker import main; main()"]
 
 
@@ -119,15 +120,32 @@ class Supervisor:
             worker.process.send_signal(number if worker.is_ready else signal.SIGKILL)
 
     def protocol(self) -> type[Connection]:
-        """The main process keeps one connection, so a lone client's tiles never cross to another process."""
-        pass_on = self._pass_on
+        """The main process serves a lone client itself, so that its tiles never cross to another process."""
+        pass_on, workers_tiles = self._pass_on, self._counters.queue_tiles[: self._count]
 
         class Shared(Connection):
             def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
                 super().connection_made(transport)
-                if len(self.connections) > 1 and pass_on(transport.get_extra_info("socket").fileno()):
+                if len(self.connections) > 1 or any(workers_tiles):
+                    self._leave()
+
+            def on_response_complete(self) -> None:
+                super().on_response_complete()
+                idle = self.cycle.response_complete and not (self.cycle.more_body or self._in_head)
+                if idle and any(workers_tiles) and not self.transport.is_closing():
+                    self.flow.pause_reading()
+                    self._leave()
+
+            def _leave(self) -> None:
+                if self.transport.is_closing():
+                    return
+                if self.transport.get_write_buffer_size():
+                    self.loop.call_later(_FLUSH_SECONDS, self._leave)
+                elif pass_on(self.transport.get_extra_info("socket").fileno()):
                     self.connections.discard(self)
-                    transport.abort()
+                    self.transport.abort()
+                else:
+                    self.flow.resume_reading()
 
         return Shared
 

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from prometheus_client import Metric
+from uvicorn.loops.auto import auto_loop_factory
 
 from histovote.service.admission import Admission
 from histovote.service.app import build_app
@@ -119,4 +120,5 @@ async def _work(channel_end: int, connections_end: int, memory: int) -> None:
 def main() -> None:
     """The arguments are file descriptors."""
     set_malloc_thresholds()
-    asyncio.run(_work(*map(int, sys.argv[1:])))
+    with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
+        runner.run(_work(*map(int, sys.argv[1:])))
