@@ -1,6 +1,6 @@
 """Whether a model notices tissue that it never saw, and what that costs on its own.
 
-    python -m benchmarks.novelty DATA SLIDE... [--folds 3]
+    python -m benchmarks.novelty DATA SLIDE... [--folds 3] [--merge grade3,grade4]
 
 DATA is labelled tiles with their slides. For each fold, the default recipe is trained on the other slides. Each
 held-out slide's tiles are then judged together, and so is each SLIDE, an image of other tissue that is cut into tiles.
@@ -51,7 +51,8 @@ def counts(model: Model, scores: Scores) -> list[int]:
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.argument("slides", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option("--folds", default=3)
-def main(data: Path, slides: tuple[Path, ...], folds: int) -> None:
+@click.option("--merge", default="", help="Classes to count as one.")
+def main(data: Path, slides: tuple[Path, ...], folds: int, merge: str) -> None:
     labelled = read_labelled(data)
     if not labelled.groups:
         raise click.UsageError("DATA must say which slide each tile is from.")
@@ -61,6 +62,7 @@ def main(data: Path, slides: tuple[Path, ...], folds: int) -> None:
         for fold in range(folds):
             known, held = labelled.subset(np.flatnonzero(fold_of != fold)), np.flatnonzero(fold_of == fold)
             names = [known.classes[label] for label in known.labels]
+            names = [merge if name in merge.split(",") else name for name in names]
             model = histovote.train(known.paths, labels=names, groups=known.groups, registry=registry).model
             side = model.card.tile_size
             own = scored(model, np.stack([resize(read_image(labelled.paths[n]).pixels, side, side) for n in held]))

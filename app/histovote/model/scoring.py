@@ -63,6 +63,7 @@ class Scorer:
             abstentions([member.abstains for member in self._card.members], members),
             checks.wrong_scale(stats, features),
             checks.novelty(features),
+            checks.dab(stats),
         )
 
     def check_probes(self, engine: Engine) -> None:

@@ -57,6 +57,8 @@ class Rejection(Record):
     min_colour: float | None = None
     min_stain: float | None = None
     max_brown: float | None = None
+    knows_dab: bool = False
+    """Whether the calibration tiles had DAB, so that a slide with it is not reported as unlike H&E."""
     min_detail: float | None = None
     max_grain: float | None = None
     passes_faded: bool = True

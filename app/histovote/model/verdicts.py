@@ -21,7 +21,7 @@ MIN_SLIDE_TILES = 16
 """With fewer tiles of tissue, most must be unlike the model's by the limit for a single tile."""
 
 MAX_OTHER_STAIN = 0.15
-"""The share of an H&E slide's tissue that may be rejected for its colours. Calibration allows 2%, and ink adds some."""
+"""The share of an H&E slide's tissue that may have other colours. Calibration allows 2%, and ink adds some."""
 
 _MIN_OTHER_STAIN_TILES = 3
 
@@ -83,7 +83,8 @@ def judge(scores: Scores, rule: FusionRule, trust: Trust | None) -> Judgement:
 def judge_slide(scores: Scores, rule: FusionRule, trust: Trust | None) -> SlideJudgement:
     """Judge all of a slide's tiles together: what a single tile can't show is plain in many."""
     tiles, reason = judge(scores, rule, trust), None
-    other_stain, marked = np.isin(scores.rejections, _NOT_HE).sum(), (~scores.blank).sum()
+    not_he = np.isin(scores.rejections, _NOT_HE) | (False if scores.dab is None else scores.dab)
+    other_stain, marked = not_he.sum(), (~scores.blank).sum()
     if other_stain >= min(marked, _MIN_OTHER_STAIN_TILES) and other_stain > MAX_OTHER_STAIN * marked:
         reason = (
             f"The slide is unlike H&E: {other_stain / marked:.0%} of its tiles have other colours, so none is "

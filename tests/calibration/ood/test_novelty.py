@@ -3,6 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import histovote
+from histovote.calibration.fit import fit_trust
 from histovote.calibration.ood.novelty import extend_novelty, fit_novelty, fit_reference
 from histovote.model.ood.novelty import Reference
 from histovote.model.ood.reasons import REASON_CODES, SENTENCES
@@ -77,6 +79,27 @@ def test_a_slide_with_much_of_another_stain_is_unlike_he(model, slide, brown, un
     judged, reason = model.judge_slide(slide)
     assert ("unlike H&E" in (reason or "")) == unlike == ("confident" not in judged.verdicts)
     assert set(judged.reasons[:brown]) <= {"stain"}
+
+
+def with_dab(tiles):
+    """The same texture in a reddish DAB, which is not brown enough to be rejected for its stain."""
+    density = np.log(256 / (tiles + 1.0)).mean(3, keepdims=True)
+    return (245 * np.exp(-density * (0.75, 1.15, 1.1))).astype(np.uint8)
+
+
+def test_dab_in_a_third_of_the_tiles_is_unlike_he_unless_the_model_was_calibrated_on_it(model, tmp_path):
+    tiles, labels = make_tiles(10, ["tumor", "stroma", "lympho"])
+    tiles[::3] = with_dab(tiles[::3])
+    scores = model.score(tiles)
+    assert REASON_CODES.index("stain") not in scores.rejections
+    assert "unlike H&E: 33%" in model.judge_slide(scores).reason
+    assert fit_trust(model, tiles, labels, tmp_path, passes=100).rejection.knows_dab
+
+
+@pytest.mark.parametrize(("name", "unlike"), [("control", False), ("ihc", True)])
+def test_the_bundled_model_reports_a_real_slide_with_dab(real_data, name, unlike):
+    scan = histovote.scan(real_data.parent / "faults" / "slides" / f"{name}.tif")
+    assert ("unlike H&E" in str(scan.summary)) == unlike == ("confident" not in set(scan.tiles["verdict"]))
 
 
 def test_a_slide_with_no_tiles_has_no_reason(model, slide):

@@ -88,6 +88,7 @@ def _fit_limits(stats: ImageStats, labels: Indices) -> Rejection:
         min_colour=floor(stats.colour, 1.0),
         min_stain=floor(np.where(stats.faded, np.inf, stats.stain), 0.15),
         max_brown=ceiling(stats.brown, 0.04),
+        knows_dab=_unless_often_failed(0, stats.dab[tissue]) is None,
         min_detail=floor(stats.detail, 0.02),
         max_grain=ceiling(stats.grain, 0.85),
     )

@@ -32,6 +32,9 @@ _AXES = np.array([[1 / 3, 1 / 3, 1 / 3], [-0.5, 1, -0.5], [-1, 0, 1]], np.float3
 _GLASS_DENSITY = 0.2, 0.45
 # Red cells and nuclei are H&E's warmest and coolest colours. Beyond them lie pure reds and blues.
 _WARMEST, _COOLEST = 0.85, -0.7
+# Mixtures of DAB and haematoxylin (Ruifrok and Johnston, 2001) lie on a line: green = 0.28 - 0.21 warmth. Eosin is far
+# above it. A tile is taken for DAB at the line's warm end, up to this height.
+_DAB_WARMTH, _DAB_LINE = 0.2, (0.32, -0.21)
 # The yellowest that glass is taken to be, under a microscope's lamp.
 _LAMP_WARMTH = 0.2
 # The darkest pixel of a faded tile, at about 90 grey levels.
@@ -60,10 +63,12 @@ class ImageStats:
     """Change across 1 pixel as a share of that across 4. It is 1 for white noise."""
     faded: Flags
     """Pink or purple on average, with no dark pixel."""
+    dab: Flags
+    """Its contrast has the hue of DAB, which may be too red to count as `brown`, with no sign of eosin."""
 
 
 def image_stats(tiles: Pixels, blank_only: bool = False) -> ImageStats:
-    """With `blank_only`, which takes a third of the time, the numbers after `colour` are NaN and no tile is faded."""
+    """With `blank_only`, which takes a third of the time, the numbers after `colour` are NaN and the flags False."""
     if len(tiles) <= _CHUNK:
         return _chunk_stats(tiles, blank_only)
     return join([_chunk_stats(tiles[start : start + _CHUNK], blank_only) for start in range(0, len(tiles), _CHUNK)])
@@ -94,11 +99,11 @@ def _chunk_stats(tiles: Pixels, blank_only: bool) -> ImageStats:
         blank &= (tint.mean(1) >= np.where(colour < 0.5, 180, 140)) & (np.ptp(tint, axis=1) <= 45)
         blank[blank] = _ink(tiles[blank, ::2, ::2]) <= BLANK_INK
     if blank_only:
-        unknown = np.full_like(marks, np.nan)
-        return ImageStats(marks, blank, colour, unknown, unknown, unknown, unknown, np.zeros_like(blank))
+        unknown, none = np.full_like(marks, np.nan), np.zeros_like(blank)
+        return ImageStats(marks, blank, colour, unknown, unknown, unknown, unknown, none, none)
     detail, grain = _focus(flat.take(line_places, axis=1).astype(np.float32), side)
-    faded = _faded(tint, densities[:, 0])
-    return ImageStats(marks, blank, colour, _stain(densities), _brown(densities), detail, grain, faded)
+    faded, (stain, dab) = _faded(tint, densities[:, 0]), _stain(densities)
+    return ImageStats(marks, blank, colour, stain, _brown(densities), detail, grain, faded, dab & ~blank)
 
 
 def _share(flags: Flags) -> Floats:
@@ -128,17 +133,19 @@ def _ink(tiles: Pixels) -> Floats:
     return ink
 
 
-def _stain(densities: Floats) -> Floats:
+def _stain(densities: Floats) -> tuple[Floats, Flags]:
     """Both dyes absorb green most, and the colour of a tile's contrast shows that under any white balance."""
     means = densities.sum(2) / densities.shape[2]
     centred = densities - means[..., None]
     moments = (centred @ centred[:, 0, :, None])[..., 0] / densities.shape[2]
+    green, warmth = (moments[:, 1:] / (moments[:, :1] + 1e-6)).T
+    dab = (warmth > _DAB_WARMTH) & (green < _DAB_LINE[0] + _DAB_LINE[1] * warmth)
     # A tile that is full of one dye has little contrast, and there the mean colour speaks.
     glass = densities[:, :1].min(2).clip(*_GLASS_DENSITY)
     moments += 0.1 * np.maximum(means[:, :1] - glass, 0) * means
     green, warmth = (moments[:, 1:] / (moments[:, :1] + 1e-6)).T
     stain: Floats = green - np.maximum(warmth - _WARMEST, 0) - 0.6 * np.maximum(_COOLEST - warmth, 0)
-    return stain
+    return stain, dab
 
 
 def _brown(densities: Floats) -> Floats:

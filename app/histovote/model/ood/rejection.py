@@ -49,6 +49,9 @@ class Checks:
         wrong: Flags = ~stats.blank & (probe_scores(self._scale_probes, features) > limit)
         return wrong
 
+    def dab(self, stats: ImageStats) -> Flags | None:
+        return None if self._rejection.max_brown is None or self._rejection.knows_dab else stats.dab
+
     def novelty(self, features: Features) -> Floats | None:
         return np.min([each.novelty(features) for each in self._references], axis=0) if self._references else None
 
