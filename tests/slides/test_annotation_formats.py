@@ -97,4 +97,4 @@ def test_a_class_called_rejected_is_not_that_of_rejected_tiles(tmp_path):
 def test_xml_marks_the_same_tiles_where_the_scanned_area_starts_elsewhere(tmp_path, model):
     file = write(tmp_path, f"<ASAP_Annotations>{asap(ring(428, 328, 64, 64), 'Tumor')}</ASAP_Annotations>")
     scan_slides(write_scn(tmp_path / "a.scn", mosaic()[0], (300, 200)), tmp_path, model=model, region=file)
-    assert list(labels_of(tmp_path, "a")) == [(128, 128)]
+    assert list(labels_of(tmp_path, "a")) == [(428, 328)]  # The CSV counts from the corner of the glass too.
