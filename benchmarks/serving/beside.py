@@ -2,7 +2,7 @@
 
     python -m benchmarks.serving.beside OTHER_CHECKOUT
 
-With networks that take no time, plain FastAPI takes its turn too.
+With networks that take no time, plain FastAPI and this checkout without workers take turns too.
 """
 
 import argparse
@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--tiles", type=Path, default=data and Path(data, "kather2016"), help="labelled tiles")
     parser.add_argument("--model", nargs="+", choices=(models := [DEFAULT_MODEL, free_model.FREE]), default=models)
     parser.add_argument("--cases", nargs="+", choices=list(CASES)[:-2], default=["1x1", "16x1", "4x25"])
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1, help="for each server in each round")
     parser.add_argument("--peers", type=Path, default=DOCS.with_name(".venv-peers"), help="the peers' environments")
     options = parser.parse_args()
@@ -66,7 +66,8 @@ def main() -> None:
         for ref in options.model:
             if is_free := ref == free_model.FREE:
                 free_model.publish(Path(scratch), None, options.checkout)
-            servers = [*ours, SERVERS["fastapi"]] if is_free else ours
+            alone = replace(ours[0], title="This checkout, one process", options=("--workers", "1"))
+            servers = [*ours, alone, SERVERS["fastapi"]] if is_free else ours
             print(f"\n{compare(servers, Workload(Path(scratch), ref, images), options)}", flush=True)
 
 

@@ -35,6 +35,7 @@ class Server:
     float32: bool = False
     """Whether it runs the float32 graphs, in place of those that we serve."""
     checkout: Path | None = None
+    options: tuple[str, ...] = ()
 
     def request(self, files: Sequence[bytes]) -> bytes:
         return (files_request if self.peer == "triton" else form_request)(self.path, files)
@@ -73,7 +74,7 @@ def start(server: Server, work: Workload, environments: Path) -> AbstractContext
 def _command(server: Server, work: Workload, environments: Path, port: int) -> tuple[list[str], dict[str, str]]:
     if server.peer is None:
         command = [HISTOVOTE, "serve", "--host", "127.0.0.1", "--port", str(port), *work.model_options]
-        return command, checkout_variables(server.checkout)
+        return [*command, *server.options], checkout_variables(server.checkout)
     folder, card = work.version.folder.resolve(), work.card
     precisions = ["float32"] * len(card.members) if server.float32 else work.precisions()
     files = [str(folder / member.graphs[each].file) for member, each in zip(card.members, precisions, strict=True)]

@@ -122,7 +122,7 @@ class Connection(HttpToolsProtocol):
             self.cycle.message_event.set()
         response = error_response(self.url.partition(b"?")[0].decode("latin-1"), error, {"Connection": "close"})
         lines = b"".join(b"%b: %b\r\n" % header for header in response.raw_headers)
-        self.transport.write(b"%b%b\r\n%b" % (STATUS_LINE[error.status], lines, response.body))
+        self.transport.write(b"%b%b\r\n%b" % (STATUS_LINE[error.status], lines, bytes(response.body)))
         self.transport.write_eof()
         self.flow.resume_reading()
         self._close_after(DISCARD_SECONDS)

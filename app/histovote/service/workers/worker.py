@@ -64,7 +64,8 @@ class RemoteModels(LoadedModels):
 
     def update(self, update: Update) -> None:
         for number, (target, kind, attributes) in update.new_entries.items():
-            vars(model := object.__new__(kind)).update(attributes)
+            model: Any = object.__new__(kind)
+            model.__dict__.update(attributes)
             self._entries[number] = Entry(number, target, model, {})
         self._refs = {ref: self._entries[number] for ref, number in update.refs.items()}
         self.stale, self.fault, self.default_ref = update.stale, update.fault, update.default_ref
