@@ -89,7 +89,7 @@ def _check_float32(path: Path, conversion: Conversion, advance: Advance) -> Floa
     with runtime_errors("the converted graph"):
         graph = CpuGraph(path)
         found = _embed(graph, conversion.tiles, advance)
-        together = graph.feed({"tiles": conversion.tiles[:3]}, ["embedding"])
+        together = graph.run_chunk(conversion.tiles[:3], ["embedding"])
     expected = found if conversion.embeddings is None else conversion.embeddings
     if not np.isfinite(expected).all() or not np.ptp(expected, axis=0).any():
         raise ModelError("bad_encoder", "It gives NaN, or one embedding for every tile. Check its weights and --mean.")

@@ -70,6 +70,7 @@ def load_transformers(
         source.folder,
         dtype=torch.float32,
         attn_implementation="eager",  # A configuration could otherwise name a kernel on the hub.
+        use_kernels=False,  # By default it may fetch some from there, in place of its own layers.
         trust_remote_code=trust_remote_code,
         output_loading_info=True,
     )
