@@ -1,10 +1,8 @@
 """Combining the members' probabilities, `[N,M,C]`, into one row a tile.
 
-A member that did not run on a tile has a row of zeros there, and counts for nothing under every rule. `abstained`,
-`[N,M]`, says where a member gave no opinion.
+A member that did not run on a tile has a row of zeros there, and counts for nothing under every rule.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -39,34 +37,6 @@ def _shares(weights: Floats) -> Floats:
     return shares
 
 
-def _product(members: Floats, abstained: Flags | None) -> Fused:
-    logits = floored_log(members).sum(1)
-    return Fused(softmax(logits), logits)
-
-
-def _mean(members: Floats, abstained: Flags | None) -> Fused:
-    mean = _shares(members.sum(1))
-    return Fused(mean, floored_log(mean))
-
-
-def _majority(members: Floats, abstained: Flags | None) -> Fused:
-    """A member that abstains has no vote, unless all do. A tie goes to the higher mean, then to class order."""
-    chosen = (members.argmax(2)[..., None] == np.arange(members.shape[2])) & (members > 0)
-    if abstained is not None:
-        voted = chosen & ~abstained[..., None]
-        chosen = np.where(voted.any((1, 2), keepdims=True), voted, chosen)
-    votes = chosen.sum(1, dtype=np.float32)
-    # The mean is worth less than one vote, so it orders only classes whose votes are equal.
-    return Fused(_shares(votes), floored_log(_shares(members.sum(1)) + votes))
-
-
-_RULES: dict[FusionRule, Callable[[Floats, Flags | None], Fused]] = {
-    "product": _product,
-    "mean": _mean,
-    "majority": _majority,
-}
-
-
 def check_rule(rule: str) -> FusionRule:
     """`rule`, if there is one of that name."""
     if rule not in FUSION_RULES:
@@ -75,4 +45,17 @@ def check_rule(rule: str) -> FusionRule:
 
 
 def fuse(members: Floats, rule: FusionRule, abstained: Flags | None = None) -> Fused:
-    return _RULES[rule](members, abstained)
+    """A member has no vote where it `abstained`, `[N,M]`, unless all did. A tied vote goes to the higher mean."""
+    if rule == "product":
+        logits = floored_log(members).sum(1)
+        return Fused(softmax(logits), logits)
+    mean = _shares(members.sum(1))
+    if rule == "mean":
+        return Fused(mean, floored_log(mean))
+    chosen = (members.argmax(2)[..., None] == np.arange(members.shape[2])) & (members > 0)
+    if abstained is not None:
+        voted = chosen & ~abstained[..., None]
+        chosen = np.where(voted.any((1, 2), keepdims=True), voted, chosen)
+    votes = chosen.sum(1, dtype=np.float32)
+    # The mean is worth less than one vote, so it orders only classes whose votes are equal.
+    return Fused(_shares(votes), floored_log(mean + votes))

@@ -75,25 +75,22 @@ def _fit_limits(stats: ImageStats, labels: Indices) -> Rejection:
     """Each limit lies outside the range of several labs' H&E, and is the same for all models."""
     tissue = ~stats.blank
 
-    def floor(values: Floats, limit: float) -> float | None:
-        return _unless_often_failed(limit, values[tissue] < limit)
-
-    def ceiling(values: Floats, limit: float) -> float | None:
-        return _unless_often_failed(limit, values[tissue] > limit)
+    def kept(limit: float, values: Floats, fails: np.ufunc) -> float | None:
+        return None if _often(fails(values[tissue], limit)) else limit
 
     has_glass_class = any(stats.blank[labels == label].mean() > 0.5 for label in np.unique(labels))
     return Rejection(
         # Fewer marks than the palest of these tiles has.
         min_marks=None if has_glass_class else float(np.clip(np.quantile(stats.marks, 0.002), 0.002, BLANK_MARKS)),
-        min_colour=floor(stats.colour, 1.0),
-        min_stain=floor(np.where(stats.faded, np.inf, stats.stain), 0.15),
-        max_brown=ceiling(stats.brown, 0.04),
-        knows_dab=_unless_often_failed(0, stats.dab[tissue]) is None,
-        min_detail=floor(stats.detail, 0.02),
-        max_grain=ceiling(stats.grain, 0.85),
+        min_colour=kept(1.0, stats.colour, np.less),
+        min_stain=kept(0.15, np.where(stats.faded, np.inf, stats.stain), np.less),
+        max_brown=kept(0.04, stats.brown, np.greater),
+        knows_dab=_often(stats.dab[tissue]),
+        min_detail=kept(0.02, stats.detail, np.less),
+        max_grain=kept(0.85, stats.grain, np.greater),
     )
 
 
-def _unless_often_failed(limit: float, failed: Flags) -> float | None:
-    """The limit, unless more than a few tiles fail it: then the data is of a kind that it was not made for."""
-    return limit if failed.sum() <= min(max(1, 0.02 * len(failed)), 0.2 * len(failed)) else None
+def _often(failed: Flags) -> bool:
+    """Whether more than a few tiles fail a test: then the data is of a kind that it was not made for."""
+    return bool(failed.sum() > min(max(1, 0.02 * len(failed)), 0.2 * len(failed)))

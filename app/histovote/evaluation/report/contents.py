@@ -10,9 +10,8 @@ from pydantic import Field
 
 from histovote.arrays import Flags
 from histovote.data.grouping import group_numbers
-from histovote.evaluation.cases import CaseMetrics, case_metrics
 from histovote.evaluation.intervals import Bootstrap, Estimate
-from histovote.evaluation.metrics import Metrics, compute_metrics
+from histovote.evaluation.metrics import CaseMetrics, Metrics, case_metrics, compute_metrics
 from histovote.evaluation.predictions import MODEL, Predictions
 from histovote.evaluation.report.caveats import list_caveats
 from histovote.model.card import Card

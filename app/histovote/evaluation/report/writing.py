@@ -1,19 +1,33 @@
-"""Writes a report's files."""
+"""A report's files: one HTML page with no script and nothing to fetch, JSON, and CSV in long form."""
 
+import base64
+import io
+import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import jinja2
+
+from histovote.colours import class_colours
+from histovote.errors import InputError
 from histovote.evaluation.correctness import CORRECTNESS_FILE, Correctness
+from histovote.evaluation.intervals import RESAMPLES, Estimate
+from histovote.evaluation.metrics import BINS
 from histovote.evaluation.predictions import MODEL, Predictions
+from histovote.evaluation.report import charts
 from histovote.evaluation.report.contents import History, Report, compute_report
 from histovote.evaluation.report.main_figures import summarise
-from histovote.evaluation.report.page import render_page
-from histovote.evaluation.report.tables import confusion_rows, csv_bytes, metric_rows, prediction_rows
 from histovote.files import flush, replacing, writing
-from histovote.spreadsheet import write_csv
+from histovote.imaging.decode import read_image
+from histovote.imaging.preview import shrink
+from histovote.model.card import Card
+from histovote.spreadsheet import csv_text, write_csv
 
+_THUMBNAIL = 192
+Lines = Iterator[Sequence[object]]
 REPORT_FOLDER = "report"
 """Where a version keeps its report."""
 
@@ -45,8 +59,8 @@ def write_report(
         files = {
             "report.html": render_page(for_page).encode(errors="replace"),
             "report.json": for_data.model_dump_json().encode(),
-            "metrics.csv": csv_bytes(metric_rows(for_data)),
-            "confusion.csv": csv_bytes(confusion_rows(for_data)),
+            "metrics.csv": csv_text(metric_rows(for_data)).encode(errors="replace"),
+            "confusion.csv": csv_text(confusion_rows(for_data)).encode(errors="replace"),
         }
         if not private or len(correctness) < _CORRECTNESS_BYTES:
             files[CORRECTNESS_FILE] = correctness
@@ -83,3 +97,107 @@ def _shorter_forms(report: Report) -> Iterator[tuple[Report, Report]]:
     yield detailed(MODEL), detailed(MODEL)
     yield detailed(), detailed(MODEL)
     yield (least := detailed().model_copy(update={"history": {}})), least
+
+
+def metric_rows(report: Report) -> Lines:
+    """A figure that is of all classes has an empty `class`."""
+    yield "predictor", "class", "metric", "value", "low", "high"
+    served = report.served
+    for predictor, metrics in report.metrics.items():
+        overall = {name: value for name, value in metrics if isinstance(value, Estimate)} | metrics.macro
+        if predictor == MODEL:
+            overall |= {name: getattr(served, name) for name in ("strict_accuracy", "coverage", "confident_accuracy")}
+            overall |= served.verdicts
+            overall |= {f"case_{name}": value for name, value in report.by_case or () if isinstance(value, Estimate)}
+        for name, figures in [("", overall), *(metrics.detail.per_class.items() if metrics.detail else ())]:
+            for metric, estimate in figures.items():
+                yield predictor, name, metric, estimate.value, estimate.low, estimate.high
+
+
+def confusion_rows(report: Report) -> Lines:
+    """Cells without tiles are left out."""
+    yield "predictor", "truth", "label", "tiles", "share_of_truth"
+    for predictor, metrics in report.metrics.items():
+        if detail := metrics.detail:
+            for truth, counts, shares in zip(
+                report.classes, detail.confusion, detail.normalised_confusion, strict=True
+            ):
+                cells = zip(report.classes, counts, shares, strict=True)
+                yield from ((predictor, truth, label, count, share) for label, count, share in cells if count)
+
+
+def prediction_rows(predictions: Predictions) -> Lines:
+    """`label` is the likeliest class, whatever the verdict. The last columns are each other predictor's."""
+    classes = predictions.classes
+    probabilities, labels = predictions.of(MODEL)
+    others = [column for column, name in enumerate(predictions.predictors) if name != MODEL]
+    yield (
+        *("path", "group", "repeat", "fold", "seen", "truth", "label", "verdict", "plausible"),
+        *(f"prob_{name}" for name in classes),
+        *(predictions.predictors[column] for column in others),
+    )
+    for row, path in enumerate(predictions.paths):
+        yield (
+            path,
+            predictions.groups[row] if predictions.groups else None,
+            predictions.repeats[row] + 1,
+            predictions.folds[row] + 1,
+            int(predictions.seen[row]),
+            classes[predictions.truth[row]],
+            classes[labels[row]],
+            str(predictions.verdicts[row]),
+            "|".join(name for name, kept in zip(classes, predictions.plausible[row], strict=True) if kept),
+            *probabilities[row],
+            *(classes[label] for label in predictions.labels[row, others]),
+        )
+
+
+def render_page(report: Report, pictures: bool = True) -> str:
+    # Learning curves take a colour for each member.
+    palette = class_colours(max(len(report.classes), len(report.history)))
+    return _template().render(
+        report=report, palette=palette, pictures=pictures, charts=charts, resamples=RESAMPLES, bins=BINS
+    )
+
+
+def stored_page(folder: Path, card: Card) -> bytes:
+    """The page of the report in `folder`, drawn anew from its figures with all that the card says.
+
+    A report that was not made here is returned as it is. Raises OSError if there is none.
+    """
+    try:
+        report = Report.model_validate_json((folder / "report.json").read_bytes())
+        return render_page(report.with_card(card), pictures=False).encode(errors="replace")
+    except (OSError, ValueError, LookupError, ArithmeticError, jinja2.TemplateError):
+        return (folder / "report.html").read_bytes()
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "thumbnail": _thumbnail,
+        "file_name": lambda path: Path(path).name,
+        "count": "{:,}".format,
+        "percent": "{:.1%}".format,
+        "mean": statistics.fmean,
+        "deviation": statistics.stdev,
+    }
+    return environment.get_template("report.html")
+
+
+def _thumbnail(path: str) -> str | None:
+    try:
+        pixels = read_image(path).pixels
+    except InputError:
+        # The file has gone since it was scored, and its picture is not worth the whole report.
+        return None
+    buffer = io.BytesIO()
+    shrink(pixels, _THUMBNAIL).save(buffer, "JPEG", quality=88)
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
