@@ -56,7 +56,8 @@ def main(data: Path, slides: tuple[Path, ...], folds: int, merge: str) -> None:
     labelled = read_labelled(data)
     if not labelled.groups:
         raise click.UsageError("DATA must say which slide each tile is from.")
-    groups, found = group_numbers(labelled.groups), defaultdict(list)
+    groups = group_numbers(labelled.groups)
+    found: dict[str, list[list[int]]] = defaultdict(list)
     fold_of = fold_numbers(labelled.labels, groups, folds, "novelty")
     with tempfile.TemporaryDirectory() as registry:
         for fold in range(folds):

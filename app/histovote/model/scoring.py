@@ -36,7 +36,7 @@ class Scorer:
         self._cascade = card.trust and card.trust.cascade
         rejection = (card.trust and card.trust.rejection) or Rejection()
         self._blank_only = rejection == Rejection()
-        self._checks = Checks(folder, rejection, card.trust and card.trust.scale)
+        self._checks = Checks(folder, rejection, card.trust.scale if card.trust else None)
         self._outputs = ("probabilities", "features") if self._checks.members else ("probabilities",)
 
     def score(self, engine: Engine, tiles: Pixels, cascade: bool = False) -> Scores:

@@ -91,7 +91,7 @@ class Trust(Record):
 
     @property
     def novelty(self) -> Novelty | None:
-        return self.rejection and self.rejection.novelty
+        return self.rejection.novelty if self.rejection else None
 
     @property
     def files(self) -> list[str]:

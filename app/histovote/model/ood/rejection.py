@@ -43,7 +43,7 @@ class Checks:
     def wrong_scale(self, stats: ImageStats, features: Features) -> Flags | None:
         """Which tiles look more or less magnified than the model's own. Glass looks the same at any scale."""
         if not (scale := self._scale) or not features:
-            return scale and np.zeros_like(stats.blank)
+            return np.zeros_like(stats.blank) if scale else None
         alone = len(features) < len(self._scale_probes)
         limit = scale.first_limit if alone and scale.first_limit is not None else scale.limit
         wrong: Flags = ~stats.blank & (probe_scores(self._scale_probes, features) > limit)
