@@ -111,3 +111,10 @@ def test_awkward_files_get_the_library_s_results(client, model, real_data):
     with (folder / "expected.csv").open() as table:
         files = [(folder / next(iter(row.values()))).read_bytes() for row in csv.DictReader(table)]
     assert_same(client.post(URL, files=form(files)).json()["results"], model.predict(files))
+
+
+def test_results_that_the_page_holds_come_back_as_csv(client):
+    held = {"index": 0, "source": "=a.png", "status": "ok", "verdict": "confident", "probabilities": {"b": 0.5}}
+    response = client.post("/api/v1/csv", json={"classes": ["a", "b"], "results": [held], "header": False})
+    assert response.text == "'=a.png,ok,confident,,,,0.5,,,,,,,,,\r\n"
+    assert client.post("/api/v1/csv", json={"classes": ["a"], "results": [held] * 201}).status_code == 422

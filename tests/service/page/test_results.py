@@ -97,6 +97,16 @@ def test_a_doubt_about_the_scale_and_an_abstention_are_shown_as_the_service_give
     expect(user.detail).not_to_contain_text("small has no opinion")
 
 
+def test_a_label_that_won_by_window_is_not_said_to_have_had_no_vote(user, site):
+    answer = site.client.post("/api/v1/predict?grid=true&fusion=majority", content=encode(make_tile(size=96))).json()
+    for vote in answer["results"][0]["members"].values():
+        vote["label"] = "stroma"
+    user.page.route("**/predict*", lambda route: route.fulfill(json=answer))
+    user.add({"a.png": TUMOR})
+    expect(user.detail).to_contain_text("It leads window by window")
+    expect(user.detail).not_to_contain_text("0 of 3")
+
+
 def test_a_window_is_outlined_and_answered_by_pointer_or_keyboard(user, site):
     image = encode(part_unread())
     answer = site.client.post("/api/v1/predict?grid=true", content=image).json()
