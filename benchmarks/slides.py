@@ -163,6 +163,27 @@ def large(work: Path, options: argparse.Namespace) -> None:
     time_kinds(work, options, options.kinds or ["svs"], 50_000, 15_000)
 
 
+def stored(work: Path, options: argparse.Namespace) -> None:
+    """What a stored scan costs in disk, and how long other answers take from it."""
+    path = fresh(write_large, work / "stored", options.kather, "svs", options.side, options.side - PIECE)
+    tiles = np.concatenate([sample(options.kather, pattern, 20) for pattern in ("01*", "05*")])
+    model = histovote.load(options.model, options.registry, "cpu")
+    corrected = histovote.train(tiles, labels=["tumor"] * 20 + ["mucus"] * 20, parent=model, mpp=KATHER_MPP).model
+    runs: dict[str, dict[str, Any]] = {
+        "the scan": {"out": work / "kept"},
+        "another fusion rule": {"out": work / "kept", "fusion": "mean"},
+        "a corrected model": {"out": work / "kept", "model": corrected},
+        "a scan that keeps no features": {"out": work / "bare", "keep_features": False},
+    }
+    rows = []
+    for name, settings in runs.items():
+        began = time.perf_counter()
+        (result,) = scan_slides(path, **{"model": model} | settings)
+        seconds, size = time.perf_counter() - began, (settings["out"] / "stored.scan").stat().st_size
+        rows.append([name, f"{len(result.tiles):,}", f"{seconds:.2f}", f"{size / 1e6:.1f}"])
+    print(table([f"{options.side:,} px a side, {options.model}", "Tiles", "Seconds", "Stored scan, MB"], rows))
+
+
 def wsinfer(work: Path, options: argparse.Namespace) -> None:
     """Both whole commands, start-up included. WSInfer runs one float32 ResNet-18 on tiles of our size and scale."""
     if not options.wsinfer:
@@ -279,14 +300,14 @@ def faded(work: Path, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, wsinfer, large, many, mosaic, fat, faded)}
+    parts = {part.__name__: part for part in (speed, stored, wsinfer, large, many, mosaic, fat, faded)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kather", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--registry", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--kinds", nargs="+", choices=KINDS)
-    parser.add_argument("--side", type=int, default=15_000, help="in pixels, for speed and wsinfer")
+    parser.add_argument("--side", type=int, default=15_000, help="in pixels, for speed, stored and wsinfer")
     parser.add_argument("--wsinfer", type=Path, metavar="PYTHON")
     parser.add_argument("--repeats", type=int, default=1)
     options = parser.parse_args()

@@ -3,9 +3,10 @@ import numpy as np
 import pytest
 
 import histovote
+from histovote.embedding.feature_files import read_features
 from histovote.embedding.slides import embed_slides
 from tests.registry.networks import add_transformer
-from tests.slides.makers import feature, mosaic, ring, write_geojson, write_scn, write_svs
+from tests.slides.makers import GLASS, feature, mosaic, ring, write_geojson, write_scn, write_svs
 
 PIXELS = mosaic(2, 4)[0]
 CORNERS = [[x, y] for y in (128, 192) for x in (128, 192, 256, 320)]
@@ -37,6 +38,46 @@ def test_a_slides_file_has_tridents_layout(embed, models, tmp_path, mpp, size, m
         "level0_width": 512,
         "level0_height": 384,
     }
+
+
+@pytest.mark.parametrize("mpp", [0.5, 0.25, 0.44])
+def test_trident_stamp_and_clam_each_find_our_tiles(embed, tmp_path, mpp):
+    """What each one's loader reads, and the side in micrometres that it then takes a tile to have."""
+    write_svs(tmp_path / "a.svs", PIXELS, mpp)
+    for folder, options in (("px", []), ("um", ["--coords-um"])):
+        assert embed(tmp_path / "a.svs", "--out", tmp_path / folder, "--tile-size", 32, *options).exit_code == 0
+    with h5py.File(tmp_path / "px/a.h5") as file, h5py.File(tmp_path / "um/a.h5") as for_stamp:
+        about = file["coords"].attrs
+        trident = about["patch_size"] * about["level0_magnification"] / about["target_magnification"] * mpp
+        clam = about["patch_size"] * 4 ** about["patch_level"] * mpp
+        assert [trident, clam, file.attrs["tile_size_um"]] == pytest.approx([16] * 3, rel=0.02)
+        assert (file["feats"][:] == file["features"][:]).all() and "encoder" not in file.attrs
+        np.testing.assert_allclose(for_stamp["coords"], file["coords"][:] * mpp)
+    ours = [read_features(tmp_path / folder / "a.h5") for folder in ("px", "um")]
+    assert [(each.tile_um, each.in_um, each.encoder) for each in ours] == [(16, False, "tiny"), (16, True, "tiny")]
+
+
+def test_rejected_tiles_are_left_out_unless_they_are_asked_for(embed, tmp_path):
+    pixels = PIXELS.copy()
+    pixels[128:192, 192:256] = np.random.default_rng(0).integers(0, 256, (64, 64, 3))
+    pixels[192:256, 192:256] = PIXELS[192:256, 192:256, 1:2]
+    words = write_svs(tmp_path / "a.svs", pixels), "--out", tmp_path / "out", "--tile-size", 64
+    assert "6 tiles, and 2 left out" in embed(*words).stdout
+    assert read(tmp_path / "out/a.h5")[1] == [corner for corner in CORNERS if corner[0] != 192]
+    embed(*words, "--min-tissue", 0)
+    assert len(read(tmp_path / "out/a.h5")[1]) == 6
+    embed(*words, "--keep-rejected")
+    assert read(tmp_path / "out/a.h5")[1] == CORNERS and not list((tmp_path / "out").glob(".*.scan"))
+
+
+def test_a_faded_slide_is_embedded_with_its_contrast_restored(tmp_path):
+    pixels = mosaic()[0]
+    slides = {"clear": pixels, "faded": (GLASS - (GLASS - pixels.astype(int)) * 0.3).astype(np.uint8)}
+    clear, faded = (
+        histovote.embed(write_svs(tmp_path / f"{name}.svs", each), tile_size=64) for name, each in slides.items()
+    )
+    as_it_is = histovote.load_encoder().embed([slides["faded"][y : y + 64, x : x + 64] for x, y in clear.coords])
+    assert np.abs(faded.features - clear.features).mean() < np.abs(as_it_is - clear.features).mean() / 2
 
 
 def test_coords_count_from_level_0_and_a_region_limits_them(embed, tmp_path):

@@ -24,7 +24,7 @@ from histovote.embedding.hdf5 import feature_file
 from histovote.errors import InputError, ModelError
 from histovote.imaging.resample import check_mpp
 from histovote.model.members import resize_tiles
-from histovote.model.ood.image_stats import image_stats
+from histovote.model.ood.image_stats import BLANK_MARKS, image_stats
 from histovote.model.ood.rejection import reject
 from histovote.model.trust import Rejection
 from histovote.names import DEFAULT_ENCODER, DeviceChoice, Precision
@@ -45,7 +45,13 @@ if TYPE_CHECKING:
 TILE_MPP = 0.5
 
 QUALITY = Rejection(
-    min_marks=0.002, min_colour=1, min_stain=0.15, max_brown=0.04, min_detail=0.02, max_grain=0.85, passes_faded=True
+    min_marks=BLANK_MARKS,
+    min_colour=1,
+    min_stain=0.15,
+    max_brown=0.04,
+    min_detail=0.02,
+    max_grain=0.85,
+    passes_faded=True,
 )
 """An encoder has no calibration tiles, so its tiles get the limits that calibration starts from."""
 
@@ -67,10 +73,12 @@ class Encoders:
 
     def encode(self, tiles: Pixels) -> Columns:
         found = {key: each.stage().run(resize_tiles(tiles, each.input_size)) for key, each in self._embedders.items()}
-        return found | {_REJECTED: self.rejects(tiles)}
+        return found | {_REJECTED: reject(image_stats(tiles), None, QUALITY) > 0}
 
     def rejects(self, tiles: Pixels) -> Flags:
-        rejected: Flags = reject(image_stats(tiles), None, QUALITY) > 0
+        """An encoder has not learnt from pale slides as a model may have, so many pale tiles call for contrast too."""
+        stats = image_stats(tiles)
+        rejected: Flags = (reject(stats, None, QUALITY) > 0) | (stats.faded & (stats.faded.mean() > 1 / 3))
         return rejected
 
     def kept(

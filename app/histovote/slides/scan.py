@@ -108,7 +108,8 @@ class Networks(Protocol):
         """The columns that a tile has once it is done."""
 
     def encode(self, tiles: Pixels) -> Columns: ...
-    def rejects(self, tiles: Pixels) -> Flags: ...
+    def rejects(self, tiles: Pixels) -> Flags:
+        """Which of a sample of a pale slide's tiles can't be used as they are. See `restore_contrast`."""
 
 
 def scan_slide(

@@ -60,6 +60,23 @@ def test_a_patients_row_sums_their_slides_and_later_runs_keep_it_current(tmp_pat
     assert (first["status"], first["ratio_tsr"]) == ("different_models", "")
 
 
+@pytest.mark.parametrize(
+    ("tiles", "min_area", "expected"),
+    [
+        ((1, 8, 50), None, {"_note": "only 0.09 mm2 of a + b, and the least is 10 tiles"}),
+        ((0, 0, 50), 0, {"_note": "no a or b"}),
+        ((10, 30, 0), 0.5, {"_note": "only 0.4 mm2 of a + b, and the least is 0.5 mm2"}),
+        ((1, 3, 50), 0.04, {"": 0.25, "_low": 0.25, "_high": 0.25}),
+        ((0, 10, 50), None, {"": 0, "_low": 0, "_high": 0}),
+    ],
+)
+def test_a_ratio_of_few_tiles_is_empty_with_the_reason_and_a_true_zero_stays(tiles, min_area, expected):
+    answers = TileAnswers.empty(sum(tiles), 3)
+    answers.labels[:] = np.repeat(range(3), tiles)
+    found = sum_areas(CLASSES, answers, np.full(sum(tiles), 0.01), 0)
+    assert parse_ratio("a/(a+b)", CLASSES).cells([found], min_area) == expected
+
+
 subsets = st.lists(st.sampled_from(CLASSES), min_size=1, unique=True)
 
 
