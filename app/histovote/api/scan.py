@@ -38,7 +38,8 @@ def scan(
     """
     with _as_paths(slides) as places:
         named = model if isinstance(model, str | Model) else model.model
-        results = scan_slides(places, out, model=named, **{"progress": True} | options)
+        options.setdefault("progress", True)
+        results = scan_slides(places, out, model=named, **options)
         return only(places, results) or results
 
 

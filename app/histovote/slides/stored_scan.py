@@ -213,7 +213,6 @@ class StoredScan:
                     self._connection = sqlite3.connect(
                         self.path or ":memory:", timeout=60, isolation_level=None, check_same_thread=False
                     )
-                    self._connection.execute("PRAGMA page_size = 16384")
                     if write:  # On a file that has tables, this would itself be a write.
                         self._connection.execute("PRAGMA auto_vacuum = FULL")
                 if (database := self._connection) is None or database.in_transaction:
