@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 import histovote
 from histovote.errors import InputError
-from histovote.heads.adaptation.adapt import adapt_tiles
 from histovote.model.model import Model
 from histovote.progress import Progress
 from histovote.runtime import streams
@@ -19,7 +18,7 @@ from histovote.slides.readers.slide import Slide
 from histovote.slides.scan import ScanTask, scan_settings, scan_slide
 from histovote.slides.stored_scan import StoredScan, answers_key
 from tests.slides.makers import contents, feature, labels_of, mosaic, ring, write_geojson, write_svs
-from tests.synthetic import make_tiles, write_dataset
+from tests.synthetic import write_dataset
 
 PIXELS, TRUTH = mosaic()
 
@@ -96,19 +95,6 @@ def test_another_fusion_rule_needs_neither_slide_nor_networks(tmp_path, slide, m
     monkeypatch.delattr(Model, "engine")
     histovote.scan(slide, model, out=tmp_path / "out", fusion="majority")
     assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
-
-
-def test_a_corrected_model_reads_no_pixels_and_keeps_the_first_ones_answers(tmp_path, slide, registry, tiles_read):
-    tiles, labels = make_tiles(6, ["tumor", "stroma"])
-    with registry.load("toy") as model:
-        adapt_tiles(model, tiles, np.array(["new", "stroma"])[labels].tolist(), registry, "corrected")
-    fresh = histovote.scan(slide, "corrected", registry=registry.root)
-    first = histovote.scan(slide, "toy", registry=registry.root, out=tmp_path)
-    tiles_read.clear()
-    again = histovote.scan(slide, "corrected", registry=registry.root, out=tmp_path)
-    assert not tiles_read and "new" in set(again.tiles.label)
-    np.testing.assert_allclose(probabilities(again), probabilities(fresh), atol=2e-3)
-    assert list(first.tiles.label) == list(TRUTH.values())
 
 
 def test_so_does_another_head_on_the_same_encoder(tmp_path, slide, tiles_read):

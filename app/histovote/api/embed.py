@@ -17,9 +17,9 @@ from histovote.imaging.decode import Source, read_header
 from histovote.imaging.files import SCANNER_SUFFIXES, find_images
 from histovote.names import DEFAULT_ENCODER, DeviceChoice, Precision
 from histovote.progress import Progress
-from histovote.slides.readers.find import StrPath, find_slides
+from histovote.slides.readers.find import StrPath, find_slides, is_slide
 
-_LARGEST_USUAL_TILE, _SMALLEST_USUAL_SLIDE = 512, 4096
+_LARGEST_USUAL_TILE, _SMALLEST_USUAL_SLIDE = 512, 1024
 _SAMPLE = 10
 
 
@@ -84,11 +84,15 @@ def _images_in(source: Any) -> list[Any]:
 
 
 def _are_slides(paths: list[Path]) -> bool:
-    with suppress(InputError):
-        for path in find_slides(paths[:_SAMPLE])[:_SAMPLE]:
-            if path.suffix.lower() in SCANNER_SUFFIXES or max(read_header(path).size) > _SMALLEST_USUAL_SLIDE:
-                return True
-    return False
+    try:
+        found = [path for path in find_slides(paths[:_SAMPLE])[:_SAMPLE] if is_slide(path)]
+        return any(path.suffix.lower() in SCANNER_SUFFIXES or _side(path) > _SMALLEST_USUAL_SLIDE for path in found)
+    except InputError as error:
+        return error.code == "too_large"
+
+
+def _side(path: Path) -> int:
+    return max(read_header(path).size)
 
 
 def _refuse_slides(paths: list[Path], out: StrPath, options: set[str]) -> None:
@@ -112,5 +116,5 @@ def _refuse_tiles(paths: list[Path], count: int) -> None:
     except InputError as error:
         raise InputError(error.code, error.message, "out", advice) from error
     with suppress(InputError):  # A slide may be no image to that reader.
-        if len(images) > 1 and all(max(read_header(path).size) <= _LARGEST_USUAL_TILE for path in images):
+        if len(images) > 1 and all(_side(path) <= _LARGEST_USUAL_TILE for path in images):
             raise UsageError("bad_out", f"{images[0]} is a tile, not a slide.", "out", advice)
