@@ -11,7 +11,7 @@ from histovote.errors import InputError
 from histovote.model.model import Model
 from histovote.progress import Progress
 from histovote.runtime import streams
-from histovote.slides.annotations import read_regions
+from histovote.slides.annotations import read_areas
 from histovote.slides.outputs.results import summarise
 from histovote.slides.readers.find import Scene
 from histovote.slides.readers.slide import Slide
@@ -114,7 +114,7 @@ def test_annotations_can_be_applied_to_a_whole_scan_afterwards(tmp_path, slide, 
     region = write_geojson(tmp_path / "r.geojson", feature(ring(128, 128, 128, 192), name="Core"))
     expected = histovote.scan(slide, model, region=region).summary
     with scan_slide(task, model) as stored:
-        assert summarise(stored, model.identity, expected.settings, read_regions(region)) == expected
+        assert summarise(stored, model.identity, expected.settings, read_areas(region, (0, 0))) == expected
 
 
 @pytest.mark.parametrize("damage", ["cut", "text", "bit"])

@@ -89,7 +89,7 @@ class Embedder:
             raise InputError(
                 "too_large",
                 f"The image has {width:,} x {height:,} pixels, too many to be resized to one tile. "
-                "To embed it as a slide, give `histovote embed` a folder as --out.",
+                "Embed it as a slide, with a folder as the output.",
             )
         # The scale is not used, so a faulty one is no reason to refuse the image.
         return cut_windows(replace(header, scale=None).decode(), self.input_size, None)
