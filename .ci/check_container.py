@@ -126,7 +126,7 @@ def serving(config, in_image, service, *options):
             run(*start, *config["Healthcheck"]["Test"][1:])
             yield fetch
         finally:
-            server.terminate()
+            server.terminate()  # Buildah kills the service, and says so.
     wait_for(lambda: not answers())
 
 

@@ -95,7 +95,9 @@ def test_file_names_come_back_as_sent(client, name):
 def test_errors_have_one_shape_and_name_the_cause(client, method, url, sent, status, code, hint):
     response = client.request(method, url, **sent)
     message = response.json()["error"]["message"]
-    assert (response.status_code, response.json()) == (status, {"error": {"code": code, "message": message}})
+    option = {"option": name} if (name := response.json()["error"].get("option")) else {}
+    assert (response.status_code, response.json()) == (status, {"error": {"code": code, "message": message, **option}})
+    assert not name or (code == "bad_option" and f"query.{name}:" in message)
     assert hint in message
 
 

@@ -104,7 +104,8 @@ def error_response(path: str, error: HttpError, headers: Mapping[str, str] | Non
     body: Record = ErrorBody(error=cause_of(error))
     if path == "/v2" or path.startswith("/v2/"):
         body = ProtocolErrorBody(error=error.message)
-    return json_response(body, error.status, {**_HEADERS.get(error.status, {}), **(headers or {})})
+    headers = {**_HEADERS.get(error.status, {}), **(headers or {})}
+    return Response(body.model_dump_json(exclude_none=True), error.status, headers, "application/json")
 
 
 def json_response(body: Record, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
