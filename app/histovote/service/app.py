@@ -85,7 +85,7 @@ def build_app(service: Service, *running: AbstractAsyncContextManager[None]) -> 
 
 
 def _job_routers() -> list[APIRouter]:
-    from histovote.service.routes.jobs import labels, slides, training, viewer
+    from histovote.service.routes.jobs import cohort, labels, slides, training, viewer
 
     # The last route of `slides` matches any name below a slide.
-    return [viewer.router, labels.router, slides.router, training.router]
+    return [viewer.router, labels.router, cohort.router, slides.router, training.router]

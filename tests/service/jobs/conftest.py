@@ -1,8 +1,12 @@
 import threading
+from contextlib import contextmanager
 
 import pytest
+from fastapi.testclient import TestClient
 
-from histovote.service.jobs.slides.scanning import Scan
+from histovote.model.model import Model
+from histovote.service.app import create_app
+from histovote.service.settings import Settings
 from tests.service.jobs.client import Api
 from tests.slides.makers import mosaic, write_svs
 
@@ -15,6 +19,31 @@ def workspace(tmp_path):
 @pytest.fixture
 def api(start, workspace):
     return Api(start(workspace=workspace))
+
+
+@pytest.fixture
+def session(registry, workspace):
+    """`with session(**settings) as api` runs a service for the block, so that a test can restart it."""
+
+    @contextmanager
+    def session(**settings):
+        usual = {
+            "ref": "toy",
+            "registry": registry.root,
+            "device": "cpu",
+            "workspace": workspace,
+            "poll_interval": 0.02,
+        }
+        with TestClient(create_app(Settings(**usual | settings)), "http://localhost") as client:
+            yield Api(client)
+
+    return session
+
+
+@pytest.fixture(autouse=True)
+def small_maps(monkeypatch):
+    """Drawing them at full size would take most of these tests' time."""
+    monkeypatch.setattr("histovote.slides.outputs.class_map._PANEL", 64)
 
 
 @pytest.fixture
@@ -35,15 +64,17 @@ class Pause:
 
 @pytest.fixture
 def pause(monkeypatch):
-    pause, score = Pause(), Scan._score
+    pause, encode = Pause(), Model.encode
 
-    def held(self, model, tiles):
+    def held(self, tiles, maps=False):
+        if not maps:  # It is training.
+            return encode(self, tiles)
         if pause.tiles >= pause.after:
             assert pause.over.wait(30)
         pause.tiles += len(tiles)
-        return score(self, model, tiles)
+        return encode(self, tiles, maps)
 
-    monkeypatch.setattr(Scan, "_score", held)
+    monkeypatch.setattr(Model, "encode", held)
     monkeypatch.setattr("histovote.runtime.streams.SUBMISSION_TILES", 4)
     yield pause
     pause.over.set()

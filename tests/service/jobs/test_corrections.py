@@ -10,15 +10,17 @@ from click.testing import CliRunner
 from fastapi.testclient import TestClient
 
 from histovote.cli.main import main
+from histovote.errors import InputError
+from histovote.heads.adaptation.adapt import adapt_tiles
 from histovote.service.app import create_app
-from histovote.service.jobs.corrections.tiles import Example
-from histovote.service.jobs.corrections.training import choose
+from histovote.service.jobs.records import Label
+from histovote.service.jobs.training import choose
 from histovote.service.settings import Settings
 from histovote.slides import scan_slides
 from tests.heads import conftest as heads
 from tests.service.jobs.client import Api
-from tests.serving import WORKERS, encode, form
-from tests.slides.makers import contents, mosaic
+from tests.serving import WORKERS, encode, form, wait_for
+from tests.slides.makers import contents, enlarge, mosaic, reduce
 from tests.synthetic import make_tile, write_dataset
 
 TRUTH = mosaic(6, 6)[1]
@@ -55,8 +57,6 @@ def test_labels_are_saved_undone_and_checked(api, slide):
     for name in ("", " ", "a" * 65, "a\0", "Rejected"):
         assert api.refusal("PATCH", path, 422, json={"5": name}) == "bad_label"
     assert api.get("labels")["slides"] == {id: {"0": "tumor", "1": "hair follicle"}}
-    api.call("DELETE", f"slides/{id}", 204)
-    assert api.get("labels")["counts"] == {}
 
 
 def test_an_image_is_kept_only_while_it_has_a_label(api, workspace):
@@ -66,10 +66,34 @@ def test_an_image_is_kept_only_while_it_has_a_label(api, workspace):
     assert api.call("POST", "labels/images?label=tumor", files=form([image]))["previous"] == "stroma"
     assert api.get("labels")["images"] == {first["image"]: "tumor"}
     assert not any(b"patient" in data for data in contents(workspace).values() if data)
+    assert api.get(f"labels/images/{first['image']}").startswith(b"\x89PNG")
     assert api.call("POST", "labels/images?label=a", 422, content=b"junk")
     api.call("DELETE", f"labels/images/{first['image']}", 204)
-    assert not list(workspace.rglob("*.png"))
+    assert not any(b"PNG" in data for data in contents(workspace).values() if data)
     assert api.refusal("DELETE", f"labels/images/{first['image']}", 404) == "label_not_found"
+
+
+def test_image_labels_follow_a_corrected_scale_and_have_no_groups(api, monkeypatch):
+    def spy(model, tiles, *arguments, groups, **named):
+        seen.append((tiles, groups))
+        return adapt_tiles(model, tiles, *arguments, groups=groups, **named)
+
+    seen, tiles = [], [make_tile("lympho", seed=seed) for seed in range(4)]
+    monkeypatch.setattr("histovote.service.jobs.training.adapt_tiles", spy)
+    for number, tile in enumerate(tiles):
+        api.call("POST", f"labels/images?label=a&mpp=0.5&name={number}.png", content=encode(enlarge(tile, 2)))
+    listed = api.get("labels/images", limit=3)
+    assert [each["name"] for each in listed["images"]] == ["3.png", "2.png", "1.png"] and listed["total"] == 4
+    images = list(api.get("labels")["images"])
+    assert api.refusal("PATCH", "labels/images", 404, json={"images": [*images, "x"], "mpp": 1}) == "label_not_found"
+    api.call("PATCH", "labels/images", 204, json={"images": images, "mpp": 0.25, "label": "Follicle"})
+    round = api.train()
+    ((learnt, groups),) = seen
+    assert np.abs(learnt - np.stack(tiles).astype(int)).mean() < 6 and groups is None
+    assert any("0.25 mpp" in note for note in round["notes"]) and round["classes"][-1] == "follicle"
+    assert b",follicle,,0.25,0.png" in api.get("labels.csv")
+    api.call("PATCH", "labels/images", 204, json={"images": images, "mpp": None})
+    assert b"0.25" not in api.get("labels.csv")
 
 
 def test_train_reads_the_export(api, slide, registry, tmp_path):
@@ -115,14 +139,32 @@ def test_two_rounds_redraw_the_map_with_no_new_scan(
     assert "follicle" not in api.ended(id)["summary"]["classes"]
 
 
-def test_training_redraws_half_a_scan_and_then_finishes_it(api, slide, workspace):
-    id = api.scan(slide)["id"]
-    for file in (workspace / "jobs" / id).glob("[ae]*.rows"):
-        file.write_bytes(file.read_bytes()[: file.stat().st_size * 3 // 4])
+def test_training_redraws_half_a_scan_and_then_finishes_it(api, slide, pause):
+    pause.after = 28
+    id = api.send(slide)
+    wait_for(lambda: api.get(f"slides/{id}")["progress"]["done"] >= 8)
     wanted = paint(api, id, lympho="follicle")
-    assert api.train()["changed"][id] > 0
+    api.call("POST", "training", 202, params={"slide": id})
+    wait_for(lambda: api.get("training")["training"]["model"])
+    pause.over.set()
+    assert api.trained()["changed"][id] > 0
     assert api.ended(id)["progress"] == {"done": 36, "total": 36}
     assert np.mean([api.classes(id)[corner] == name for corner, name in wanted.items()]) > 0.9
+
+
+def test_a_model_of_another_scale_learns_from_the_slide_at_that_scale(api, slide, publish, monkeypatch):
+    def spy(model, tiles, *_, **__):
+        seen.append(tiles)
+        raise InputError("enough", "The tiles have been seen.")
+
+    seen, id = [], api.scan(slide)["id"]
+    publish("wide", mpp=1.0)
+    monkeypatch.setattr("histovote.service.jobs.training.adapt_tiles", spy)
+    api.call("PATCH", f"slides/{id}/labels", json={"7": "tumor"})
+    api.call("POST", "training?model=wide", 202)
+    x, y = list(TRUTH)[7]
+    wanted = reduce(mosaic(6, 6)[0][y - 32 : y + 96, x - 32 : x + 96], 2)
+    assert np.abs(wait_for(lambda: seen)[0][0] - wanted.astype(int)).mean() < 6
 
 
 def test_promotion_lasts_until_it_is_taken_back(serve, registry, workspace, publish):
@@ -159,11 +201,11 @@ def test_promotion_lasts_until_it_is_taken_back(serve, registry, workspace, publ
 
 def test_a_few_labels_are_not_lost_among_many():
     examples = [
-        Example(label, None, image=group)
+        Label(id="", label=label, group=group)
         for label, group, n in [("a", "1", 900), ("a", "2", 3), ("b", "1", 5)]
         for _ in range(n)
     ]
-    assert Counter((each.label, each.image) for each in choose(examples, 50)) == {
+    assert Counter((each.label, each.group) for each in choose(examples, 50)) == {
         ("a", "1"): 42,
         ("a", "2"): 3,
         ("b", "1"): 5,

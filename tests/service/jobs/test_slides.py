@@ -1,8 +1,9 @@
-import errno
 import io
 import re
 import signal
 import socket
+import sqlite3
+from functools import partial
 from xml.etree import ElementTree
 
 import numpy as np
@@ -14,9 +15,13 @@ from openslide.deepzoom import DeepZoomGenerator
 from PIL import Image
 
 from histovote.errors import UsageError
-from histovote.service.app import create_app
-from histovote.service.jobs.slides.store import SlideJobs
+from histovote.service.app import build_app, create_app
+from histovote.service.jobs.runner import Runner
+from histovote.service.jobs.slides import Slides
 from histovote.service.jobs.workspace import Workspace
+from histovote.service.models.cache import ModelCache
+from histovote.service.monitoring.metrics import Metrics
+from histovote.service.service import Service
 from histovote.service.settings import MB, Settings
 from histovote.slides import scan_slides
 from tests.service.jobs.client import Api
@@ -31,7 +36,7 @@ def kept(workspace):
 
 
 def test_without_a_workspace_the_routes_say_how_to_get_one(client):
-    for method, path in [("POST", "slides"), ("GET", "slides/a/map.png"), ("GET", "labels"), ("POST", "training")]:
+    for method, path in [("POST", "slides"), ("GET", "slides/a/map.png"), ("GET", "cohort.csv"), ("POST", "training")]:
         error = Api(client).call(method, path, 409)["error"]
         assert error["code"] == "no_workspace" and "--workspace" in error["message"]
 
@@ -94,7 +99,7 @@ def test_each_scene_gets_a_job_and_the_last_deletes_the_file(api, tmp_path, work
 def test_a_slide_with_no_scale_is_retried_without_an_upload(api, tmp_path):
     id = api.send(write_svs(tmp_path / "a.svs", mosaic(6, 6)[0], mpp=None))
     error = api.ended(id)["error"]
-    assert error["code"] == "no_mpp" and "with `mpp`" in error["message"]
+    assert error["code"] == "no_mpp" and error["option"] == "mpp" and "`mpp`" in error["message"]
     assert api.refusal("GET", f"slides/{id}/slide.dzi", 409) == "not_open"
     api.call("POST", f"slides/{id}/scan?mpp=0.5", 202)
     assert api.ended(id)["state"] == "done"
@@ -102,14 +107,6 @@ def test_a_slide_with_no_scale_is_retried_without_an_upload(api, tmp_path):
     assert api.refusal("POST", f"slides/{id}/scan?mpp=0.25", 409) == "has_labels"
     api.call("POST", f"slides/{id}/scan?fusion=mean", 202)
     assert api.ended(id)["summary"]["settings"]["fusion"] == "mean" and api.classes(id) == TRUTH
-
-
-def test_a_damaged_table_hides_no_job_and_is_written_again(api, slide, workspace):
-    id = api.scan(slide)["id"]
-    (workspace / "jobs" / id / "answers-1.rows").write_bytes(b"\x93junk")
-    assert api.get("slides")["slides"][0]["progress"]["done"] == 0
-    api.call("POST", f"slides/{id}/scan", 202)
-    assert api.ended(id)["state"] == "done" and api.classes(id) == TRUTH
 
 
 def test_glass_and_junk(api, tmp_path, workspace):
@@ -179,6 +176,7 @@ def test_a_slide_is_named_below_the_folder_and_never_outside(start, workspace, s
     write_svs(slide, mosaic(seed=5)[0])
     api.call("POST", f"slides/{id}/scan", 202)
     assert api.ended(id)["error"]["code"] == "slide_changed"
+    assert api.again(id)["state"] == "done"  # That is the result which it had.
     (root / "alias.svs").unlink()
     (root / "alias.svs").symlink_to(outside)
     assert api.refusal("GET", f"slides/{id}/slide_files/9/0_0.jpeg", 422) == "outside_folder"
@@ -240,8 +238,6 @@ def test_a_restart_goes_on_from_the_tiles_that_are_done(registry, workspace, sli
         with pytest.raises(UsageError, match="Another service"):
             create_app(settings)
     pause.over.set()
-    with (workspace / "jobs" / id / "answers-1.rows").open("ab") as file:
-        file.write(b"half")
     app, pause.tiles = create_app(settings), 0
     with TestClient(app, "http://localhost") as client:
         assert Api(client).ended(id)["state"] == "done" and Api(client).classes(id) == TRUTH
@@ -250,29 +246,33 @@ def test_a_restart_goes_on_from_the_tiles_that_are_done(registry, workspace, sli
 
 def test_a_slide_that_keeps_killing_the_service_is_given_up(registry, workspace, slide):
     settings = Settings(ref="toy", registry=registry.root, device="cpu", workspace=workspace)
-    idle = create_app(settings)  # Outside a `with`, its client runs no jobs.
-    id, jobs = Api(TestClient(idle, "http://localhost")).send(slide), SlideJobs(Workspace.of(settings))
+    runner, slides = Runner(settings, None), Slides(Workspace.of(settings))
+    id = Api(
+        TestClient(build_app(Service(settings, ModelCache(settings, m := Metrics()), m)), "http://localhost")
+    ).send(slide)
     for _ in range(5):
-        assert jobs.get(id).state == "queued"
-        jobs.claim(jobs.get(id))
-        jobs.requeue_running(killed=True)
-    assert jobs.get(id).error.code == "killed"
+        assert slides.find(id)[1].state == "queued"
+        slides.db.save(slides.find(id)[1], state="running")
+        runner._settle(killed=True)
+    assert slides.find(id)[1].error.code == "killed"
 
 
-def test_a_service_starts_on_a_full_disk_and_goes_on_once_there_is_room(registry, workspace, slide, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+def test_a_service_starts_on_a_full_disk_and_deleting_makes_room(session, workspace, slide, monkeypatch):
+    class FullUntilDeleted(sqlite3.Connection):
+        def execute(self, sql, *values):
+            if not sql.startswith(("SELECT", "PRAGMA", "BEGIN")) and (workspace / "uploads" / second).exists():
+                raise sqlite3.OperationalError("database or disk is full")
+            return super().execute(sql, *values)
 
-    settings = Settings(ref="toy", registry=registry.root, device="cpu", workspace=workspace)
-    with TestClient(create_app(settings), "http://localhost") as client:
-        first, second = (Api(client).scan(slide)["id"] for _ in range(2))
-    jobs = SlideJobs(Workspace.of(settings))
-    jobs.claim(jobs.scan_again(first, jobs.get(first).plan))
-    monkeypatch.setattr("histovote.service.jobs.slides.store.write_record", full)
-    with TestClient(create_app(settings), "http://localhost") as client:
-        Api(client).call("DELETE", f"slides/{second}", 204)
-        monkeypatch.undo()
-        assert Api(client).ended(first)["state"] == "done"
+    with session() as api:
+        first, second = (api.scan(slide)["id"] for _ in range(2))
+    slides = Slides(Workspace.of(Settings(workspace=workspace)))
+    slides.db.save(slides.find(first)[1], state="running")
+    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=FullUntilDeleted))
+    with session() as api:
+        assert api.refusal("PATCH", f"slides/{first}/labels", 507, json={"0": "tumor"}) == "write_failed"
+        api.call("DELETE", f"slides/{second}", 204)
+        assert api.ended(first)["state"] == "done"
 
 
 def test_jobs_survive_a_kill_and_half_an_upload_does_not(serve, registry, workspace, tmp_path):

@@ -1,5 +1,5 @@
 """Work that outlasts a request: scanning slides, and retraining a model from corrections.
 
-All of its state is in the `workspace`. Routes, in any process, only read and change files there. The `runner`, in the
-main process, finds the work that is queued and does it.
+Its records are in the workspace's `database`. Routes, in any process, read and change them. The `runner`, in one
+process, finds the work that is queued and does it.
 """

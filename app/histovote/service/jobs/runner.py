@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shutil
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -14,14 +15,15 @@ from histovote.errors import HistovoteError, UsageError
 from histovote.files import writing
 from histovote.model.model import Model
 from histovote.model.results import Identity
-from histovote.safe_paths import valid_utf8
 from histovote.service.errors import Cause
-from histovote.service.jobs.corrections.labels import Labels
-from histovote.service.jobs.corrections.rounds import INTERRUPTED, Round, Rounds
-from histovote.service.jobs.slides.records import SlideJob
-from histovote.service.jobs.slides.scanning import Scan, UseModel, scan_on_cluster
-from histovote.service.jobs.slides.store import SlideJobs
-from histovote.service.jobs.workspace import Workspace
+from histovote.service.jobs.labels import Labels
+from histovote.service.jobs.migration import migrate
+from histovote.service.jobs.records import Label, Result, Round
+from histovote.service.jobs.rounds import INTERRUPTED, Rounds
+from histovote.service.jobs.scanning import UseModel, changed_tiles, compute
+from histovote.service.jobs.slides import Slides
+from histovote.service.jobs.upload import remove_abandoned_uploads
+from histovote.service.jobs.workspace import SCRATCH, Workspace
 from histovote.service.models.loaded import LoadedModels
 from histovote.service.models.registry import ref_of
 from histovote.service.monitoring.logs import log, traceback_fields
@@ -30,11 +32,13 @@ from histovote.service.settings import Settings
 
 _POLL_SECONDS = 0.05
 _RECHECK_SECONDS = 30
-"""The workspace is looked through this often even with no notice, as for the upload of a worker that was killed."""
+"""The workspace is looked through this often even with no change, as for the upload of a worker that was killed."""
 _LOCK_SECONDS = 3
 _STOP_SECONDS = 10
 _ON_CLUSTER = 16
 """How many slides are at a Dask scheduler at once."""
+_MOST_KILLS = 5
+_READY = "state = 'queued' AND lane = ? AND slide NOT IN (SELECT slide FROM results WHERE state = 'running')"
 
 
 class Runner:
@@ -44,7 +48,7 @@ class Runner:
         """Take the workspace, or raise why it can't be used."""
         self._settings, self._models = settings, models
         self._workspace = workspace = Workspace.of(settings)
-        self._jobs, self._rounds = SlideJobs(workspace), Rounds(workspace)
+        self._db, self._slides, self._rounds = workspace.db, Slides(workspace), Rounds(Slides(workspace))
         self._threads: list[threading.Thread] = []
         self._stopping = threading.Event()
         self._lock = FileLock(workspace.root / ".service.lock", thread_local=False)
@@ -55,6 +59,9 @@ class Runner:
                 self._lock.acquire(timeout=_LOCK_SECONDS)
             except Timeout:
                 raise UsageError("workspace_busy", f"Another service is using {workspace.root}.") from None
+            for left_by_a_kill in (SCRATCH, "registry/.runs", "registry/.staging"):
+                shutil.rmtree(workspace.root / left_by_a_kill, ignore_errors=True)
+            migrate(workspace)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -71,78 +78,92 @@ class Runner:
         self._stopping.set()
         watcher.join()
         with suppress(HistovoteError):
-            self._jobs.requeue_running(killed=False)
+            self._settle(killed=False)
         deadline = time.monotonic() + _STOP_SECONDS
         for thread in self._threads:
             thread.join(deadline - time.monotonic())
         self._lock.release()
 
-    def _recover(self) -> None:
-        """Settle the work that was running when the last service ended."""
-        self._jobs.requeue_running(killed=True)
-        if (round := self._rounds.latest()) and round.state == "running":
-            self._rounds.update(state="failed", error=INTERRUPTED)
+    def _settle(self, *, killed: bool) -> None:
+        """Queue what was running again. A slide that keeps ending the service is given up."""
+        with self._db.changing():
+            for round in self._db.select(Round, "state = 'running'"):
+                self._db.save(round, state="failed", error=INTERRUPTED)
+            for result in self._db.select(Result, "state = 'running'"):
+                done = self._slides.progress(result)[1]
+                kills = (*(at for at in result.killed_at if at == done), done) if killed else ()
+                if len(kills) < _MOST_KILLS:
+                    self._db.save(result, state="queued", killed_at=kills)
+                else:
+                    message = f"The service ended {len(kills)} times at this point of the slide. It may lack memory."
+                    self._db.save(result, state="failed", error=Cause(code="killed", message=message))
 
     def _watch(self) -> None:
-        for id in self._jobs.unreadable():
-            log("slide_failed", logging.WARNING, slide=id, error="damaged_job")
         # On a full disk this waits, while the service answers, so that slides can be deleted to make room.
-        self._record(self._recover)
+        self._record(partial(self._settle, killed=True))
         seen, checked = None, 0.0
         while not self._stopping.wait(_POLL_SECONDS):
             self._threads = [thread for thread in self._threads if thread.is_alive()]
-            now = self._workspace.last_notice(), len(self._threads)
-            if now != seen or time.monotonic() - checked > _RECHECK_SECONDS:
-                try:
+            try:
+                if time.monotonic() - checked > _RECHECK_SECONDS:
+                    seen, checked = None, time.monotonic()
+                    remove_abandoned_uploads(self._workspace)
+                if (now := (self._db.revision(), len(self._threads))) != seen:
                     self._start_work()
-                except Exception as error:
-                    self._cause("workspace_failed", error)
-                seen, checked = (now[0], len(self._threads)), time.monotonic()
+                    seen = now[0], len(self._threads)
+            except Exception as error:
+                self._cause("workspace_failed", error)
+                self._stopping.wait(1)
 
     def _start_work(self) -> None:
-        if (round := self._rounds.latest()) and round.state == "queued" and not self._count("train"):
-            self._rounds.update(state="running")
-            self._start("train", partial(self._train, round))
-        for job in (each for each in self._jobs.all() if each.state == "queued"):
-            files = self._jobs.files(job)
-            redraw = not job.plan.settings.cascade and len(files.answers) < len(files.embeddings)
-            kind, most = ("redraw", 1) if redraw else ("scan", _ON_CLUSTER if self._settings.scheduler else 1)
-            if self._count(kind) < most and (claimed := self._jobs.claim(job)):
-                self._start(kind, partial(self._scan, claimed, redraw))
-        self._jobs.remove_unused()
-        if not self._prepared and (Labels(self._jobs).of_images() or Labels(self._jobs).of_slides(skip_damaged=True)):
-            # Training's libraries take seconds to import, which can pass while someone is labelling.
+        most = {"train": 1, "redraw": 1, "scan": _ON_CLUSTER if self._settings.scheduler else 1}
+        for lane in (lane for lane in most if sum(thread.name == lane for thread in self._threads) < most[lane]):
+            with self._db.changing():
+                rounds = self._db.select(Round, "state = 'queued'") if lane == "train" else []
+                work = [partial(self._train, self._db.save(each, state="running")) for each in rounds]
+                results = self._db.select(Result, _READY, lane, limit=1)
+                work += [partial(self._compute, self._db.save(each, state="running")) for each in results]
+            for each in work:
+                self._start(lane, each)
+        if not self._prepared and self._db.count(Label):
             self._prepared = True
-            self._start("prepare", _import_training)
+            self._start("prepare", self._prepare)
 
-    def _count(self, kind: str) -> int:
-        return sum(thread.name == kind for thread in self._threads)
+    def _prepare(self) -> None:
+        """Migrated labels lack their pixels. And training's libraries take seconds to import."""
+        Labels(self._slides).keep_pixels()
+        _import_training()
 
-    def _start(self, kind: str, work: Callable[[], object]) -> None:
-        self._threads.append(threading.Thread(target=work, name=kind, daemon=True))
+    def _start(self, lane: str, work: Callable[[], object]) -> None:
+        self._threads.append(threading.Thread(target=work, name=lane, daemon=True))
         self._threads[-1].start()
 
-    def _scan(self, job: SlideJob, redraw: bool) -> None:
-        started, done, cause = time.monotonic(), True, None
+    def _compute(self, result: Result) -> None:
+        started, cause, changed = time.monotonic(), None, 0
         try:
-            if self._settings.scheduler and not redraw:
-                scan_on_cluster(self._jobs, job, self._settings.device, self._settings.scheduler)
-            else:
-                done = Scan(self._jobs, job).run(None if redraw else self._use_model)
+            compute(self._slides, result, self._use_model, self._settings)
+            changed = len(changed_tiles(self._slides, result, result.before)) if result.before else 0
         except Exception as error:
-            cause = self._cause("slide_failed", error, slide=job.id)
-        state = "failed" if cause else "done" if done else "queued"
-        self._record(partial(self._jobs.update, job, state=state, error=cause))
-        if state == "done":
-            log("slide_done", slide=job.id, seconds=round(time.monotonic() - started, 1))
+            cause = self._cause("slide_failed", error, slide=result.slide)
+
+        def finish() -> None:
+            with self._db.changing():
+                if self._slides.finish(result, cause) and not cause:
+                    log("slide_done", slide=result.slide, seconds=round(time.monotonic() - started, 1))
+                    for asker in self._db.select(Round, "id = ?", result.round):
+                        self._db.save(asker, changed=asker.changed | {result.slide: changed})
+            self._slides.remove_unused(result.slide)
+
+        self._record(finish)
         release_free_memory()
 
     def _train(self, round: Round) -> None:
         try:
-            _import_training()(self._jobs, round, self._use_model, self._stopping)
+            _import_training()(self._slides, round, self._use_model)
             log("trained", base=round.base)
         except Exception as error:
-            self._record(partial(self._rounds.update, state="failed", error=self._cause("training_failed", error)))
+            cause = self._cause("training_failed", error)
+            self._record(partial(self._rounds.update, round.id, state="failed", error=cause))
         release_free_memory()
 
     def _record(self, outcome: Callable[[], object]) -> None:
@@ -173,10 +194,10 @@ class Runner:
             return Cause(code="internal_error", message="The service failed. Its log has the details.")
         if error.code != "stopped":
             log(event, logging.WARNING, **fields, error=error.code)
-        return Cause(code=error.code, message=valid_utf8(self._workspace.for_client(error.message)))
+        return self._workspace.cause(error)
 
 
-def _import_training() -> Callable[[SlideJobs, Round, UseModel, threading.Event], None]:
-    from histovote.service.jobs.corrections.training import train
+def _import_training() -> Callable[[Slides, Round, UseModel], None]:
+    from histovote.service.jobs.training import train
 
     return train

@@ -5,16 +5,16 @@ from itertools import count
 from pathlib import Path
 
 from histovote.errors import HistovoteError, ModelError, NotFoundError
-from histovote.files import replacing
 from histovote.model.results import Identity
-from histovote.records import Record
 from histovote.registry import Registry, Version
-from histovote.registry.refs import DEFAULT_ALIAS
+from histovote.registry.refs import DEFAULT_ALIAS, parse_ref
+from histovote.service.jobs.database import FILE, Database, Row
 from histovote.service.settings import Settings
 
 
-class _Promotion(Record):
-    model: str
+class Promotion(Row):
+    id: str = "promotion"
+    model: str | None
     instead_of: str
     """The service's --model. A service that is started with another one ignores the promotion."""
 
@@ -27,7 +27,10 @@ class ServedRegistry(Registry):
         """Where the service publishes, since its own registry may be read-only."""
 
     def names(self) -> list[str]:
-        return sorted({*super().names(), *(self.trained.names() if self.trained else ())})
+        return sorted({*super().names(), *self.trained_names()})
+
+    def trained_names(self) -> list[str]:
+        return [name for name in self.trained.names() if not self.trained.is_bundled(name)] if self.trained else []
 
     def _model_folder(self, name: str) -> Path:
         try:
@@ -64,27 +67,34 @@ class ServedRegistry(Registry):
         names = (f"{base.name[:50]}-corrected{number if number > 1 else ''}" for number in count(1))
         return next(name for name in names if name.lower() not in taken)
 
+    def name_latest(self, name: str, but: Version | None = None) -> None:
+        """Have a corrected model's bare name mean its latest version, unless that would change the default."""
+        if self.trained and name != parse_ref(self.configured_ref)[0]:
+            latest = [each for each in self.trained.versions(name) if each != but][-1]
+            self.trained.set_alias(name, DEFAULT_ALIAS, latest.number, check=False)
+
+    def remove_trained(self, version: Version) -> None:
+        assert self.trained
+        if self.trained.versions(version.name) == [version]:
+            self.trained.remove_model(version.name)
+        else:
+            self.name_latest(version.name, but=version)
+            self.trained.remove(str(version))
+
     def promoted(self) -> str | None:
         """The ref that answers in place of --model."""
-        if self.trained:
-            with suppress(FileNotFoundError, ValueError):
-                promotion = _Promotion.model_validate_json(self._promotion_file().read_bytes())
-                return promotion.model if promotion.instead_of == self.configured_ref else None
-        return None
+        if not self.trained:
+            return None
+        file = self.trained.root.with_name(FILE)
+        promotion = Database(file).get(Promotion, "promotion") if file.exists() else old_promotion(file.parent)
+        return promotion.model if promotion and promotion.instead_of == self.configured_ref else None
 
-    def promote(self, version: Version | None) -> None:
-        """None takes the promotion back. The caller holds the workspace's lock."""
-        if version is None:
-            self._promotion_file().unlink(missing_ok=True)
-            return
-        if self.trained and self.is_trained_here(version):
-            self.trained.set_alias(version.name, DEFAULT_ALIAS, version.number, check=False)
-        with replacing(self._promotion_file()) as draft:
-            draft.write_text(_Promotion(model=str(version), instead_of=self.configured_ref).model_dump_json())
 
-    def _promotion_file(self) -> Path:
-        assert self.trained
-        return self.trained.root.with_name("promotion.json")
+def old_promotion(workspace: Path) -> Promotion | None:
+    """That of a workspace which has yet to be migrated."""
+    with suppress(OSError, ValueError):
+        return Promotion.model_validate_json((workspace / "promotion.json").read_bytes())
+    return None
 
 
 def identity_of(version: Version) -> Identity:

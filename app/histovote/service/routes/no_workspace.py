@@ -15,6 +15,9 @@ async def no_workspace() -> None:
     )
 
 
-for name in ("slides", "slide-folder", "labels", "labels.csv", "labels.zip", "training", "promotion"):
+for name in (
+    *("revision", "slides", "slide-folder", "study", "cohort", "cohort{table}csv"),
+    *("labels", "labels.csv", "labels.zip", "training", "versions", "promotion"),
+):
     for path in (f"/{name}", f"/{name}/{{rest:path}}"):
         router.add_api_route(path, no_workspace, methods=["GET", "POST", "PUT", "PATCH", "DELETE"])

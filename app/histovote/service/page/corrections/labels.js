@@ -48,24 +48,26 @@ export async function loadLabels() {
 }
 
 /** A `label` of null removes theirs. */
-export function labelTiles(id, rows, label) {
+export function labelTiles({ id, revision }, rows, label) {
   const before = rows.map((row) => [row, slideLabels(id).get(row) ?? null]);
   if (before.every(([, earlier]) => earlier === label)) return;
-  undoSteps.push(() => setTiles(id, before));
+  undoSteps.push(() => setTiles(id, revision, before));
   setTiles(
     id,
+    revision,
     rows.map((row) => [row, label]),
   );
 }
 
-function setTiles(id, changes) {
+function setTiles(id, revision, changes) {
   const labels = slideLabels(id);
   for (const [row, label] of changes) {
     if (label === null) labels.delete(row);
     else labels.set(row, label);
   }
   slides.set(id, labels);
-  save(() => requestJson(`slides/${id}/labels`, { method: "PATCH", json: Object.fromEntries(changes) }));
+  const json = Object.fromEntries(changes);
+  save(() => requestJson(`slides/${id}/labels`, { method: "PATCH", query: { revision }, json }));
 }
 
 /** `query` has the model and the mpp, which say how the images are cut into tiles. */

@@ -62,7 +62,7 @@ function show(view) {
 
 async function remove(slide) {
   try {
-    await request(slide.path, { method: "DELETE" });
+    await request(slide.path, { method: "DELETE", query: { labels: "delete" } });
     if (slide === open) closeView();
     await Promise.all([refreshList(), loadLabels()]);
   } catch (error) {
@@ -77,7 +77,7 @@ function fade() {
 $("add-slide").onclick = () => $("slide-file").click();
 $("pick-stored").onclick = () => browseFolder((path) => addStored(path, scanQuery(choice)));
 $("slide-cancel").onclick = () => open.command("cancel");
-$("slide-scan").onclick = () => open.command("scan", scanQuery(choice));
+$("slide-scan").onclick = () => open.command("scan", { ...scanQuery(choice), mpp: choice?.query.mpp ?? "" });
 $("slide-delete").onclick = () => open.job && confirm(open.warning) && remove(open);
 $("slide-class").onchange = () => open.showMap();
 $("slide-opacity").oninput = fade;

@@ -1,20 +1,22 @@
-"""Training a version from the labels, and promoting it to be the default."""
+"""Training versions from the labels, comparing them, promoting one to be the default, and removing them."""
 
 import asyncio
+from collections import Counter
+from datetime import datetime
 from typing import Annotated
 
-from fastapi import Query, Request
+from fastapi import Query, Request, Response
 
-from histovote.errors import InputError
+from histovote.model.results import Identity
 from histovote.records import Record
 from histovote.registry import Version
 from histovote.service.errors import HttpError
-from histovote.service.jobs.corrections.labels import Labels
-from histovote.service.jobs.corrections.rounds import Round, Rounds
-from histovote.service.jobs.slides.store import SlideJobs, new_id
-from histovote.service.models.registry import ref_of
+from histovote.service.jobs.records import Plan, Round
+from histovote.service.jobs.rounds import Rounds
+from histovote.service.jobs.slides import Slides
+from histovote.service.models.registry import Promotion, identity_of, ref_of
 from histovote.service.monitoring.logs import log
-from histovote.service.routes.jobs.dependencies import Jobs, new_router
+from histovote.service.routes.jobs.dependencies import Store, new_router
 from histovote.service.routes.models import resolve_version
 from histovote.service.service import Service, service_of
 
@@ -27,77 +29,136 @@ class TrainingOptions(Record):
     model: str | None = None
     """The model to correct. By default, that of `slide`, or else the service's."""
     slide: str | None = None
-    """A slide to redraw first. Slides that have labels are redrawn anyway."""
+    """A slide that is redrawn first, and then shows the new version."""
 
 
 class Latest(Record):
     training: Round | None
 
 
-class Promotion(Record):
+class Promoted(Record):
     model: str | None
     """The version that answers in place of the service's --model."""
 
 
+class ListedVersion(Record):
+    ref: str
+    model: Identity
+    classes: list[str]
+    created: datetime | None
+    default: bool
+    """Whether it answers the requests that name no model."""
+    removable: bool
+    slides: int
+    """How many show its result."""
+    training: Round | None
+
+
+class VersionList(Record):
+    versions: list[ListedVersion]
+
+
 @router.post("/training", status_code=202)
-async def start_training(request: Request, jobs: Jobs, options: Annotated[TrainingOptions, Query()]) -> Round:
-    """Publish a corrected version in the workspace, and redraw the maps with it. It does not become the default."""
-    service, labels = service_of(request), Labels(jobs)
-    of_slide = ref_of((await asyncio.to_thread(jobs.get, options.slide)).plan.model) if options.slide else None
-    version = await resolve_version(service, options.model or of_slide or service.models.default_ref)
-
-    def start() -> Round:
-        if not labels.of_images() and not labels.of_slides():
-            raise InputError("no_labels", "Nothing has a label yet. Give some tiles a class first.")
-        round = Round(id=new_id(), base=str(jobs.workspace.registry.base_of(version)), slide=options.slide)
-        Rounds(jobs.workspace).start(round)
-        return round
-
-    return await asyncio.to_thread(start)
+def start_training(request: Request, slides: Store, options: Annotated[TrainingOptions, Query()]) -> Round:
+    """Publish a corrected version in the workspace. Each labelled slide gets its result beside the one it shows."""
+    registry, of_slide = slides.workspace.registry, options.slide and ref_of(slides.find(options.slide)[1].plan.model)
+    version = registry.resolve(options.model or of_slide or service_of(request).models.default_ref)
+    return Rounds(slides).start(registry.base_of(version), options.slide)
 
 
 @router.get("/training")
-def read_training(jobs: Jobs) -> Latest:
+def read_training(slides: Store) -> Latest:
     """The latest round of training: its progress, and then what it changed."""
-    return Latest(training=Rounds(jobs.workspace).latest())
+    return Latest(training=Rounds(slides).latest())
+
+
+@router.post("/training/cancel")
+def cancel_training(slides: Store) -> Latest:
+    """Stop training, or the redrawing that follows it."""
+    Rounds(slides).cancel()
+    return read_training(slides)
+
+
+@router.get("/versions")
+def list_versions(request: Request, slides: Store) -> VersionList:
+    """The service's --model, the default, and the versions that were trained here with their bases."""
+    service, registry = service_of(request), slides.workspace.registry
+    default, trained = service.models.default.identity, [*map(registry.versions, registry.trained_names())]
+    versions = [version for each in trained for version in each]
+    others = [registry.resolve(service.settings.ref), registry.find(default), *map(registry.base_of, versions)]
+    rounds = {each.model: each for each in slides.db.select(Round)}
+    shown = Counter(each.plan.model for each in slides.shown())
+
+    def listed(version: Version) -> ListedVersion:
+        card, model = version.card(), identity_of(version)
+        return ListedVersion(
+            ref=str(version),
+            model=model,
+            classes=card.classes,
+            created=card.created,
+            default=model == default,
+            removable=version in versions and version not in others[:2],
+            slides=shown[model],
+            training=rounds.get(model),
+        )
+
+    ordered = dict.fromkeys([*(each for each in others if each not in versions), *versions])
+    return VersionList(versions=[*map(listed, ordered)])
+
+
+@router.delete("/versions/{ref}", status_code=204, response_class=Response)
+def remove_version(request: Request, slides: Store, ref: str) -> None:
+    """Remove a version that was trained here. The slides that show it go back to an earlier result."""
+    version = slides.workspace.registry.resolve(ref)
+    with slides.db.changing():
+        removable = {each.ref for each in list_versions(request, slides).versions if each.removable}
+        if str(version) not in removable - {slides.workspace.registry.promoted()}:
+            raise HttpError(409, "version_in_use", f"{version} is the default, or was not trained in this workspace.")
+        Rounds(slides).remove_version(version)
+
+
+@router.post("/versions/{ref}/show", status_code=202, response_class=Response)
+def show_version(slides: Store, ref: str) -> None:
+    """Have every finished slide of the same base model show this version. Asking for another stops the redrawing."""
+    registry = slides.workspace.registry
+    wanted = identity_of(version := registry.resolve(ref))
+    with slides.db.changing():
+        base = identity_of(registry.base_of(version))
+        for shown in slides.shown():
+            if shown.plan.base == base and shown.plan.model != wanted and not shown.error:
+                slides.show(shown.slide, Plan.of(registry, version, shown.plan.options))
 
 
 @router.get("/promotion")
-def read_promotion(jobs: Jobs) -> Promotion:
-    return Promotion(model=jobs.workspace.registry.promoted())
+def read_promotion(slides: Store) -> Promoted:
+    return Promoted(model=slides.workspace.registry.promoted())
 
 
 @router.put("/promotion")
-async def promote(request: Request, jobs: Jobs, model: Annotated[str, Query(description="`name@3`.")]) -> Promotion:
-    """Make a version answer the requests that name no model, also after a restart."""
+async def promote(request: Request, slides: Store, model: Annotated[str, Query(description="`name@3`.")]) -> Promoted:
+    """Make a version the default, also after a restart."""
     service = service_of(request)
-    version = await resolve_version(service, model)
-    async with service.models.use(str(version)):
-        return await _switch(service, jobs, version)
+    return await _switch(service, slides, await resolve_version(service, model))
 
 
 @router.delete("/promotion")
-async def take_back_promotion(request: Request, jobs: Jobs) -> Promotion:
+async def take_back_promotion(request: Request, slides: Store) -> Promoted:
     """Make the service's --model the default again."""
-    service = service_of(request)
-    async with service.models.use(service.settings.ref):
-        return await _switch(service, jobs, None)
+    return await _switch(service_of(request), slides, None)
 
 
-async def _switch(service: Service, jobs: SlideJobs, version: Version | None) -> Promotion:
+async def _switch(service: Service, slides: Slides, version: Version | None) -> Promoted:
     """The model cache follows the workspace as it does the registry. This answers once it has."""
-
-    def save() -> None:
-        with jobs.workspace.locked():
-            jobs.workspace.registry.promote(version)
-
-    await asyncio.to_thread(save)
-    wanted = str(version or service.settings.ref)
-    try:
-        async with asyncio.timeout(_SWITCH_SECONDS + service.settings.poll_interval):
-            while service.models.default_ref != wanted:
-                await asyncio.sleep(0.02)
-    except TimeoutError:
-        raise HttpError(503, "not_switched", f"{wanted} is not yet the default. The log says why.") from None
+    promotion = Promotion(model=str(version) if version else None, instead_of=service.settings.ref)
+    async with service.models.use(wanted := promotion.model or service.settings.ref):
+        await asyncio.to_thread(slides.db.save, promotion)
+        try:
+            async with asyncio.timeout(_SWITCH_SECONDS + service.settings.poll_interval):
+                while service.models.default_ref != wanted:
+                    await asyncio.sleep(0.02)
+        except TimeoutError:
+            raise HttpError(503, "not_switched", f"{wanted} is not yet the default. The log says why.") from None
+    # Pages that saw the first change before the switch see this one too.
+    await asyncio.to_thread(slides.db.run, "UPDATE revision SET number = number + 1")
     log("promoted", model=wanted)
-    return Promotion(model=str(version) if version else None)
+    return Promoted(model=promotion.model)

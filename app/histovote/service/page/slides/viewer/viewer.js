@@ -96,7 +96,7 @@ export class SlideViewer {
     const label = tiles.length ? chosenLabel() : undefined;
     if (label !== undefined)
       labelTiles(
-        this.id,
+        this.#answers,
         tiles.map(({ row }) => row),
         label,
       );
@@ -125,7 +125,7 @@ export class SlideViewer {
     const stepped = this.#stepped;
     offerSelection(
       "slide",
-      stepped && { name: "this tile", apply: (label) => labelTiles(this.id, [stepped.row], label) },
+      stepped && { name: "this tile", apply: (label) => labelTiles(this.#answers, [stepped.row], label) },
     );
     const tilePixels = this.#answers?.tiles.length ? this.#answers.side[0] * viewport.scale : Infinity;
     $("slide-canvas").style.setProperty("--far", Math.max(0, Math.min(1, 2 - (2 * tilePixels) / CLOSE_PIXELS)));

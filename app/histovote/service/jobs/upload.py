@@ -5,7 +5,7 @@ import io
 import json
 import shutil
 from collections.abc import AsyncIterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import PureWindowsPath
 from typing import BinaryIO
 from urllib.parse import parse_qs
@@ -17,11 +17,14 @@ from starlette.requests import Request
 
 from histovote.files import flush
 from histovote.service.errors import HttpError
-from histovote.service.jobs.slides.records import Plan, SlideJob
-from histovote.service.jobs.slides.store import SlideJobs, new_id
+from histovote.service.jobs.records import Plan, Slide
+from histovote.service.jobs.slides import Slides
+from histovote.service.jobs.workspace import Workspace, new_id
 from histovote.service.settings import MB, Settings
 from histovote.service.uploads import Form, bad_form, ended_early, read_chunks, stated_length
 
+_RECEIVING = ".receiving"
+"""Is locked while an upload arrives."""
 _WRITE_BYTES = 2 * MB
 _RESERVE_BYTES = 256 * MB
 """How much of the workspace is taken at a time by an upload that states no length."""
@@ -31,13 +34,13 @@ _SLOWEST = 100_000
 """An upload gets a second beyond --upload-timeout for every this many bytes that have arrived."""
 
 
-async def receive_slide(request: Request, jobs: SlideJobs, settings: Settings, plan: Plan) -> SlideJob:
+async def receive_slide(request: Request, slides: Slides, settings: Settings, plan: Plan) -> str:
     """Queue the slide that a body holds or names. Nothing is kept of one that is refused or cut short."""
     length, most = stated_length(request), settings.max_slide_mb * MB
     kind, options = parse_options_header(request.headers.get("content-type", ""))
     if kind != b"multipart/form-data":
-        return await asyncio.to_thread(add_by_path, jobs, await _read_path(request, settings, kind), plan)
-    form = _SlideForm(jobs, length, settings.max_slide_mb)
+        return await asyncio.to_thread(add_by_path, slides, await _read_path(request, settings, kind), plan)
+    form = _SlideForm(slides, length, settings.max_slide_mb)
     try:
         parser = form.parser(options.get(b"boundary", b""))
         async for data in _pieces(request, settings, most + _FORM_BYTES, _too_large(settings.max_slide_mb)):
@@ -49,20 +52,31 @@ async def receive_slide(request: Request, jobs: SlideJobs, settings: Settings, p
         await asyncio.to_thread(form.cleanup.close)
 
 
-def add_by_path(jobs: SlideJobs, name: str, plan: Plan) -> SlideJob:
-    path = jobs.below_slide_folder(name)
+def add_by_path(slides: Slides, name: str, plan: Plan) -> str:
+    path = slides.below_slide_folder(name)
     if path.is_dir():
         raise HttpError(422, "not_a_file", "That is a folder. Name the slide's file: for DICOM, any one of its files.")
-    return jobs.add(new_id(), path.relative_to(jobs.below_slide_folder("")).as_posix(), False, plan)
+    return slides.add(new_id(), path.relative_to(slides.below_slide_folder("")).as_posix(), False, plan)
+
+
+def remove_abandoned_uploads(workspace: Workspace) -> None:
+    """Those that a process was receiving when it was killed."""
+    with workspace.db.changing():
+        for lock in workspace.root.glob(f"uploads/*/{_RECEIVING}"):
+            with suppress(OSError):
+                FileLock(lock).acquire(blocking=False).lock.release()
+                lock.unlink(missing_ok=True)
+                if not workspace.db.count(Slide, "id LIKE ?", f"{lock.parent.name}%"):
+                    shutil.rmtree(lock.parent)
 
 
 class _SlideForm(Form):
     fields = ("file", "path")
 
-    def __init__(self, jobs: SlideJobs, length: int, most_mb: int) -> None:
+    def __init__(self, slides: Slides, length: int, most_mb: int) -> None:
         super().__init__(max_files=2)
         self.cleanup = ExitStack()
-        self._jobs, self._workspace, self._length, self._most_mb = jobs, jobs.workspace, length, most_mb
+        self._slides, self._workspace, self._length, self._most_mb = slides, slides.workspace, length, most_mb
         self._id, self._reserved = new_id(), 0
         self._file: BinaryIO | None = None
 
@@ -72,12 +86,13 @@ class _SlideForm(Form):
         super().on_headers_finished()
         if self.field == "file":
             self.name = PureWindowsPath(self.name or "").name[-255:] or "slide"
-            path = self._jobs.upload_path(self._id, self.name)
-            with self._workspace.locked():
+            path = self._slides.upload_path(self._id, self.name)
+            with self._workspace.db.changing(), self._workspace.writing():
                 path.parent.mkdir(parents=True)
                 self._discard = self.cleanup.enter_context(ExitStack())
                 self._discard.callback(shutil.rmtree, path.parent, ignore_errors=True)
-                self.cleanup.enter_context(FileLock(path.with_name(".lock"), thread_local=False))
+                self.cleanup.callback(path.with_name(_RECEIVING).unlink, missing_ok=True)
+                self.cleanup.enter_context(FileLock(path.with_name(_RECEIVING), thread_local=False))
                 self._file = self.cleanup.enter_context(io.FileIO(path, "w"))
             self._reserve(self._length)
 
@@ -97,26 +112,26 @@ class _SlideForm(Form):
     def _reserve(self, size: int) -> None:
         """The file is given its length at once, so that uploads in any process count against the limit."""
         if self._file and size > self._reserved:
-            with self._workspace.locked():
+            with self._workspace.db.changing(), self._workspace.writing():
                 spare = self._workspace.check_room(size - self._reserved)
                 self._reserved = size + (0 if self._length else min(spare // 2, _RESERVE_BYTES))
                 self._file.truncate(self._reserved)
 
-    def finish(self, plan: Plan) -> SlideJob:
+    def finish(self, plan: Plan) -> str:
         if not self.complete:
             raise ended_early()
         if not self.uploads or not (self._file.tell() if self._file else self.uploads[0].data):
             raise _no_slide()
         if not self._file or not self.name:
-            return add_by_path(self._jobs, self.uploads[0].data.decode(errors="replace"), plan)
+            return add_by_path(self._slides, self.uploads[0].data.decode(errors="replace"), plan)
         with self._workspace.writing():
             self._file.truncate()
-            path = self._jobs.upload_path(self._id, self.name)
+            path = self._slides.upload_path(self._id, self.name)
             for each in (path, path.parent):
                 flush(each)
-        job = self._jobs.add(self._id, self.name, True, plan)
+        self._slides.add(self._id, self.name, True, plan)
         self._discard.pop_all()
-        return job
+        return self._id
 
 
 async def _read_path(request: Request, settings: Settings, kind: bytes) -> str:

@@ -1,1 +1,0 @@
-"""Slide jobs: their records, their tables, uploading, scanning and viewing."""

@@ -1,0 +1,121 @@
+"""One round of training: adapt the base model with the labels, publish it in the workspace, and queue the redrawing."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from histovote.arrays import Pixels
+from histovote.errors import HistovoteError, InputError
+from histovote.heads.adaptation.adapt import adapt_tiles
+from histovote.imaging.decode import read_image
+from histovote.imaging.windows import to_tile
+from histovote.model.card import Card
+from histovote.progress import Status
+from histovote.service.jobs.labels import IMAGES, NO_PIXELS, Labels, left_out
+from histovote.service.jobs.records import HeldBack, Label, Plan, Result, Round, Step
+from histovote.service.jobs.rounds import Rounds
+from histovote.service.jobs.scanning import UseModel
+from histovote.service.jobs.slides import Slides
+from histovote.service.models.registry import identity_of
+
+MOST_TILES = 600
+"""A few strokes can label thousands, and neighbours teach little more than one of them."""
+MOST_NEW_CLASSES = 32
+
+_REPORT_SECONDS = 0.25
+
+
+def train(slides: Slides, round: Round, use_model: UseModel) -> None:
+    db, registry, rounds, labels, reported = slides.db, slides.workspace.registry, Rounds(slides), Labels(slides), 0.0
+
+    def report(status: Status) -> None:
+        nonlocal reported
+        if time.monotonic() - reported > _REPORT_SECONDS:
+            reported = time.monotonic()
+            rounds.update(round.id, progress=Step(step=status.step, fraction=status.fraction))
+
+    labels.keep_pixels()
+    base, everything = registry.resolve(round.base), db.select(Label, f"NOT {NO_PIXELS}")
+    card = base.card()
+    if len({each.label for each in everything} - set(card.classes)) > MOST_NEW_CLASSES:
+        raise InputError("too_many_classes", f"The labels may add {MOST_NEW_CLASSES} classes to a model, and no more.")
+    slides.workspace.check_room(sum(file.stat().st_size for file in base.folder.rglob("*")))
+    tiles, notes = _read(labels, choose(everything, MOST_TILES), card)
+    if len(everything) > MOST_TILES:
+        notes.append(f"It learnt from {len(tiles):,} of the {len(everything):,} labels, spread over the classes.")
+    for mpp, count in Counter(each.mpp or each.own_mpp for each in tiles if not each.group and card.mpp).items():
+        notes.append(f"Labelled images taken to be at {f'{mpp:.3g} mpp' if mpp else 'the usual scale'}: {count:,}.")
+    names = [each.label for each in tiles]
+    groups = [each.group or IMAGES for each in tiles] if any(each.group for each in tiles) else None
+    assert registry.trained
+    with use_model(identity_of(base)) as model:
+        pixels, name = np.stack(list(tiles.values())), registry.corrected_name(base)
+        adapted = adapt_tiles(model, pixels, names, registry.trained, name, groups=groups, callback=report)
+    held_back = {
+        name: HeldBack(
+            tiles=int(rows.sum()),
+            before=int((adapted.before[rows] == label).sum()),
+            after=int((adapted.after[rows] == label).sum()),
+        )
+        for label, name in enumerate(adapted.classes)
+        if (rows := adapted.labels == label).any()
+    }
+    try:
+        with db.changing():
+            outcome = {"model": identity_of(adapted.version), "classes": adapted.classes}
+            outcome |= {"held_back": held_back, "notes": [*adapted.trained.notes, *notes]}
+            rounds.update(round.id, state="done", progress=Step(step="Done", fraction=1), **outcome)
+            for shown in _to_redraw(slides, round):
+                plan = Plan.of(registry, adapted.version, shown.plan.options)
+                slides.queue(slides.find(shown.slide)[0], plan, round=round.id, before=shown.plan)
+                if shown.slide == round.slide:
+                    slides.show(shown.slide, plan)
+            registry.name_latest(adapted.version.name)
+    except InputError:  # It was cancelled while it was being published.
+        registry.remove_trained(adapted.version)
+        raise
+
+
+def choose(labels: Sequence[Label], most: int) -> list[Label]:
+    """Up to `most`, in their order. Classes take turns, and so do the slides of each class."""
+    parts: dict[str, dict[str | None, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for number in np.random.default_rng(0).permutation(len(labels)).tolist():
+        parts[labels[number].label][labels[number].group].append(number)
+    chosen = _in_turn([_in_turn(list(groups.values())) for groups in parts.values()])[:most]
+    return [labels[number] for number in sorted(chosen)]
+
+
+def _in_turn(lists: Sequence[Sequence[int]]) -> list[int]:
+    return [item for _, item in sorted(pair for items in lists for pair in enumerate(items))]
+
+
+def _read(labels: Labels, chosen: Sequence[Label], card: Card) -> tuple[dict[Label, Pixels], list[str]]:
+    """Those that can be read as tiles of this model, and a note for each slide or image that can't."""
+    tiles: dict[Label, Pixels] = {}
+    notes = left_out(labels.db.select(Label, NO_PIXELS))
+    for slide in dict.fromkeys(each.slide for each in chosen if each.slide):
+        # A model of another size or scale may look at more tissue than a label keeps.
+        with suppress(HistovoteError):
+            plan, own = labels.slides.find(slide)[1].plan, [each for each in chosen if each.slide == slide]
+            if card.mpp and (plan.tile_size, plan.settings.tile_mpp) != (card.tile_size, card.mpp):
+                tiles |= zip(own, labels.read_tiles(own, card.tile_size, card.mpp), strict=True)
+    for label in chosen:
+        if label not in tiles and (png := labels.png(label)):
+            try:
+                mpp = label.mpp or label.own_mpp
+                tiles[label] = to_tile(read_image(png), card.tile_size, card.mpp, mpp, card.image_mpp)
+            except InputError as error:
+                notes.append(f"A label was left out. {labels.workspace.cause(error).message}")
+    if not tiles:
+        raise InputError("no_labels", notes[0] if notes else "Nothing has a label yet.")
+    return tiles, list(dict.fromkeys(notes))
+
+
+def _to_redraw(slides: Slides, round: Round) -> list[Result]:
+    """What the round's slide and the labelled ones show, if that comes from the same base."""
+    base = identity_of(slides.workspace.registry.resolve(round.base))
+    shown = slides.shown("id = ? OR id IN (SELECT slide FROM labels)", round.slide)
+    return sorted((each for each in shown if each.plan.base == base), key=lambda each: each.slide != round.slide)

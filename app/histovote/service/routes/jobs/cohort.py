@@ -1,0 +1,149 @@
+"""Annotations, patients and ratios, and the tables that follow from them."""
+
+import asyncio
+import pathlib
+from collections import Counter
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from fastapi import Query, Request, Response
+from fastapi.responses import FileResponse
+from pydantic import Field
+
+from histovote.errors import NotFoundError
+from histovote.records import Record
+from histovote.service.jobs.database import Row
+from histovote.service.jobs.records import Result, Slide
+from histovote.service.jobs.slides import Slides
+from histovote.service.json_bodies import read_json
+from histovote.service.routes.jobs.dependencies import (
+    FILE_BODY,
+    OfModel,
+    SlideId,
+    Store,
+    attachment,
+    json_body,
+    new_router,
+    with_upload,
+)
+from histovote.service.routes.jobs.slides import SlideStatus, status
+from histovote.service.service import service_of
+from histovote.slides.annotations import check_on_slide, read_areas
+from histovote.slides.cohort.tables import Study, Tables, make_tables
+from histovote.slides.identity import SlideFile
+from histovote.slides.outputs.summary import SlideFailure
+
+router = new_router("Annotations, patients and ratios")
+
+OneSlide = Annotated[str | None, Query(description="The `id` of the one slide whose rows are wanted.")]
+
+
+class _SavedStudy(Row):
+    id: str = "study"
+    study: Study = Study()
+
+
+class StudyChanges(Record):
+    patients: dict[str, Annotated[str, Field(min_length=1, max_length=200)] | None] = Field(default_factory=dict)
+    """By a slide's name. The others stay, and `null` removes one."""
+    ratios: list[Annotated[str, Field(max_length=1000)]] | None = Field(default=None, max_length=100)
+    """Each as `NAME=A/(A+B)`. They replace the earlier ones."""
+    min_ratio_area: float | None = Field(default=None, ge=0)
+    """In mm². A ratio with a smaller denominator is left empty."""
+
+
+@router.put("/slides/{id}/annotations", status_code=202, **FILE_BODY)
+async def annotate_slide(request: Request, slides: Store, id: SlideId) -> SlideStatus:
+    """Send QuPath's GeoJSON, or ASAP's or Aperio's XML. Results are then of that tissue, with no new scan."""
+
+    def annotate(file: pathlib.Path) -> SlideStatus:
+        layout = slides.progress(slides.find(id)[1])[0]
+        area = read_areas(file, layout.geometry.origin if layout else (0, 0)).area
+        if layout:
+            check_on_slide(area, layout.geometry.size)
+        slides.annotate(id, file)
+        return status(slides, id)
+
+    return await with_upload(request, slides.workspace, annotate)
+
+
+@router.get("/slides/{id}/annotations", response_class=FileResponse)
+def read_annotations(slides: Store, id: SlideId) -> Response:
+    if not (sha256 := slides.find(id)[0].annotations):
+        raise NotFoundError("no_annotations", "The slide has no annotations.")
+    return FileResponse(slides.annotations_path(id, sha256), media_type="text/plain")
+
+
+@router.delete("/slides/{id}/annotations", status_code=202)
+def remove_annotations(slides: Store, id: SlideId) -> SlideStatus:
+    slides.annotate(id, None)
+    return status(slides, id)
+
+
+@router.get("/study")
+def read_study(slides: Store) -> Study:
+    """Each slide's patient, and the ratios."""
+    return (slides.db.get(_SavedStudy, "study") or _SavedStudy()).study
+
+
+@router.patch("/study", **json_body(StudyChanges))
+async def change_study(request: Request, slides: Store) -> Study:
+    changes = await read_json(request, StudyChanges, "bad_study", "Send patients, ratios or min_ratio_area.")
+    classes = set(service_of(request).models.default.classes)
+
+    def change() -> Study:
+        classes.update(name for each in slides.db.select(Result) for name in each.plan.classes)
+        parsed = Study.of(ratios=changes.ratios or (), classes=sorted(classes), min_ratio_area=changes.min_ratio_area)
+        named = {name: getattr(parsed, name) for name in changes.model_fields_set}
+        with slides.db.changing():
+            patients = read_study(slides).patients | changes.patients
+            return _save(slides, named | {"patients": {name: each for name, each in patients.items() if each}})
+
+    return await asyncio.to_thread(change)
+
+
+@router.put("/study/patients", **FILE_BODY)
+async def replace_patients(request: Request, slides: Store) -> Study:
+    """Send a CSV or a workbook with the columns `slide` and `patient`."""
+    study = await with_upload(request, slides.workspace, lambda file: Study.of(patients=file))
+    return await asyncio.to_thread(_save, slides, {"patients": study.patients, "columns": study.columns})
+
+
+@router.get("/cohort")
+def read_cohort(slides: Store, slide: OneSlide = None, model: OfModel = None) -> dict[str, Any]:
+    """The `columns` and `rows` of the tables of `slides`, `annotations` and `patients`, and `warnings`."""
+    tables = _tables(slides, slide, model)
+    return {name: vars(getattr(tables, name)) for name in ("slides", "annotations", "patients")} | {
+        "warnings": tables.warnings
+    }
+
+
+@router.get("/cohort{table}csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}})
+def export_cohort(
+    slides: Store, table: Literal[".", ".annotations.", ".patients."], slide: OneSlide = None, model: OfModel = None
+) -> Response:
+    """`cohort.csv`, `cohort.annotations.csv` or `cohort.patients.csv`, as `histovote slide` writes them."""
+    text = getattr(_tables(slides, slide, model), table.strip(".") or "slides").csv()
+    return Response(text, media_type="text/csv", headers=attachment(f"cohort{table}csv"))
+
+
+def _save(slides: Slides, changes: dict[str, Any]) -> Study:
+    with slides.db.changing():
+        return slides.db.save(_SavedStudy(study=read_study(slides).model_copy(update=changes))).study
+
+
+def _tables(slides: Slides, only: str | None, model: str | None) -> Tables:
+    """A slide with no result yet is in them too, so that its patient is known to lack it."""
+    summaries, failures, chosen = {}, {}, [slides.find(only)[0]] if only else slides.db.select(Slide)
+    ref, stems = model and str(slides.workspace.registry.resolve(model)), Counter(each.stem for each in chosen)
+    for slide in chosen:
+        name, cause = slide.stem if stems[slide.stem] == 1 else f"{slide.stem}-{slide.id}", None
+        with suppress(NotFoundError):
+            result = slides.find(slide.id, ref)[1]
+            if summary := slides.summary(slide, result):
+                summaries[name] = summary
+                continue
+            cause = result.error
+        code, message = (cause.code, cause.message) if cause else ("not_done", "It has no such result yet.")
+        failures[name] = SlideFailure(slide=SlideFile(path=slide.name, scene=slide.scene), code=code, message=message)
+    return make_tables(summaries, failures, read_study(slides))
