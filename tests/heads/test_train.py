@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from histovote.heads.cached_embedder import CachedEmbedder
-from histovote.heads.linear import fit_head
+from histovote.heads.head import fit_head
 from tests.synthetic import CLASSES, make_mosaic, make_tiles, write_dataset
 
 TINY = ["--encoder", "tiny"]
@@ -118,8 +118,8 @@ def test_int8_is_served_only_where_the_labels_stay(train, tiles, registry, add_e
         (["--set", "class_descriptions.tumour=x"], "describes 'tumour'"),
         (["--recipe", "deep", *TINY], "--encoder is for heads"),
         (["--encoder", "uni"], "histovote encoders add"),
-        (["--map", "a=b"], "--from"),
-        (["--from", "toy", "--folds", 3], "--folds is for training a new model"),
+        (["--map", "a=b"], "only to those of a model that is adapted"),
+        (["--from", "toy", "--folds", 3], "Leave out --folds"),
         (["--from", "toy", "--set", "penalty=1"], "These can: coverage"),
     ],
 )

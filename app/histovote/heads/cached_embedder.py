@@ -1,6 +1,11 @@
 """An encoder as training uses it: at one precision and input size, behind the embedding cache."""
 
-from collections.abc import Iterator
+import hashlib
+import logging
+import sqlite3
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -9,7 +14,6 @@ import numpy as np
 from histovote.arrays import Floats, Pixels
 from histovote.data.tile_store import AnyArray, DiskArray
 from histovote.errors import ModelError
-from histovote.heads.embedding_cache import EmbeddingCache
 from histovote.heads.views import in_views
 from histovote.imaging.resample import resize
 from histovote.imaging.stain import StainTarget, normalise
@@ -22,6 +26,13 @@ from histovote.runtime.graph_file import GraphFile
 from histovote.runtime.threads import parallel_map
 
 MIN_INPUT_SIZE, MAX_INPUT_SIZE = 128, 256
+
+CACHE_FOLDER = ".embeddings"
+
+MAX_BYTES = 4 << 30
+"""For each encoder. Past it, the oldest embeddings are dropped."""
+
+log = logging.getLogger(__name__)
 
 
 class CachedEmbedder:
@@ -88,6 +99,64 @@ class CachedEmbedder:
         if not np.isfinite(vectors).all():
             raise ModelError("bad_encoder", f"The encoder {self.encoder.name} gives values that are not finite.")
         return vectors
+
+
+class EmbeddingCache:
+    """Embeddings by the hash of their tile, in one SQLite file. `identity` names all else that decides an embedding.
+
+    Runs and users may share it. It only saves time, so whatever is wrong with it, the embeddings are computed again.
+    """
+
+    def __init__(self, registry_root: Path, encoder: str, identity: str) -> None:
+        name = f"{encoder}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.sqlite"
+        self._root, self._path, self._warned = registry_root, registry_root / CACHE_FOLDER / name, False
+
+    def get(self, tiles: Pixels, compute: Callable[[Pixels], Floats]) -> Floats:
+        """These tiles' embeddings. Those that are not stored, or fail their checksum, are computed and stored."""
+        keys = parallel_map(lambda tile: hashlib.sha256(np.ascontiguousarray(tile).data).digest(), tiles)
+        found: dict[bytes, bytes] = {}
+        with self._tolerating(), closing(self._connect()) as database:
+            query = f"SELECT tile, vector FROM embeddings WHERE tile IN ({','.join('?' * len(keys))})"
+            rows = [row for row in database.execute(query, keys) if all(isinstance(each, bytes) for each in row)]
+            found = {key: stored for key, stored in rows if stored == _with_checksum(key, stored[:-4])}
+        if missing := {key: place for place, key in enumerate(keys) if key not in found}:
+            vectors = compute(tiles[list(missing.values())]).astype("<f4")
+            new = {key: _with_checksum(key, vector.tobytes()) for key, vector in zip(missing, vectors, strict=True)}
+            with self._tolerating(), closing(self._connect()) as database, database:
+                database.executemany("INSERT OR REPLACE INTO embeddings VALUES (?, ?)", new.items())
+                oldest = "DELETE FROM embeddings WHERE rowid <= (SELECT max(rowid) FROM embeddings) - ?"
+                database.execute(oldest, [MAX_BYTES // vectors[0].nbytes])
+            found |= new
+        return np.stack([np.frombuffer(found[key][:-4], "<f4") for key in keys])
+
+    def _connect(self) -> sqlite3.Connection:
+        """Whoever may use the registry may use its cache, and delete it."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):  # Closing a second descriptor would release SQLite's locks on the file.
+            self._path.touch(exist_ok=False)
+        mode = self._root.stat().st_mode
+        with suppress(PermissionError):  # Another user made them.
+            self._path.parent.chmod(mode & 0o2777)
+            self._path.chmod(mode & 0o666)
+        database = sqlite3.connect(self._path, timeout=60)
+        database.execute("CREATE TABLE IF NOT EXISTS embeddings (tile BLOB UNIQUE, vector BLOB)")
+        return database
+
+    @contextmanager
+    def _tolerating(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError, UnicodeDecodeError) as error:
+            if not self._warned:
+                log.warning("Can't use the embedding cache %s: %s. Embedding the tiles again.", self._path, error)
+            self._warned = True
+            if getattr(error, "sqlite_errorcode", None) != sqlite3.SQLITE_BUSY:
+                with suppress(OSError):
+                    self._path.unlink()
+
+
+def _with_checksum(key: bytes, vector: bytes) -> bytes:
+    return vector + zlib.crc32(key + vector).to_bytes(4)
 
 
 def _averages_to(feature_map: Floats, vector: Floats) -> bool:

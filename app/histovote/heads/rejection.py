@@ -11,7 +11,7 @@ from histovote.data.grouping import group_numbers, merge_groups
 from histovote.data.tile_store import DiskArray, stored_image_stats
 from histovote.heads.cached_embedder import CachedEmbedder
 from histovote.heads.folds import row_batches
-from histovote.heads.linear import Scaler
+from histovote.heads.head import Scaler
 from histovote.model.ood.novelty import Features
 from histovote.model.ood.rejection import Checks
 from histovote.model.scores import Scores

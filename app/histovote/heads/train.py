@@ -22,21 +22,21 @@ from histovote.errors import InputError
 from histovote.evaluation.scoring import predictions_from_scores
 from histovote.heads.adaptation.exemplars import Exemplars, choose_exemplars, write_exemplars
 from histovote.heads.cached_embedder import CachedEmbedder
-from histovote.heads.folds import Folds, assign_folds, row_batches
-from histovote.heads.linear import LinearHead, Scaler, fit_head
-from histovote.heads.member_weights import fit_weights
-from histovote.heads.members import measure_gate, write_member
-from histovote.heads.out_of_fold import fold_notes, out_of_fold_predictions
+from histovote.heads.folds import Folds, assign_folds, fit_weights, fold_notes, out_of_fold_predictions, row_batches
+from histovote.heads.head import Head, Scaler, fit_head
 from histovote.heads.recipe import HeadsRecipe
 from histovote.heads.rejection import fit_rejection
 from histovote.heads.views import count_views
-from histovote.model.card import Gate
+from histovote.imaging.stain import normalise
+from histovote.model.card import Gate, Graph, Member
+from histovote.model.corrections import stain_colours
 from histovote.model.scores import Scores
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
 from histovote.registry.encoder import StoredEncoder
 from histovote.runtime.threads import parallel_map
 from histovote.training.dataset import Dataset, fit_stain, store_dataset
+from histovote.training.precision_gate import compare_labels, passes
 from histovote.training.work_folder import work_folder
 from histovote.training.workflow import Assembled, Trained, TrainRequest, draft_card, run_request
 
@@ -47,11 +47,6 @@ _PASSES = 600
 """The synthetic tiles that rejection and the scale check are fitted on."""
 
 _GATE_TILES = 500
-
-_EMBEDDING = "Embedding"
-_REJECTION = "Fitting heads and rejection"
-_FITTING = "Cross-validating"
-_REPORTING = "Writing the results"
 
 
 def train_heads(
@@ -101,7 +96,7 @@ class _Trainer:
         self.folder = work / "draft"
         shutil.rmtree(self.folder, ignore_errors=True)
         self.stain = fit_stain(dataset, recipe, np.arange(len(dataset.data)))
-        advance = progress.step(_EMBEDDING, len(dataset.data) * views * len(encoders), "embeddings")
+        advance = progress.step("Embedding", len(dataset.data) * views * len(encoders), "embeddings")
         self.open = partial(
             CachedEmbedder,
             draft=self.folder,
@@ -133,22 +128,16 @@ class _Trainer:
         if not run:
             steps.insert(0, partial(self._fit_rejection, rows, own, recipe.seed))
         elif run == 1:
-            self.progress.step(_FITTING, self.request.runs - 1, "runs")
-        heads: list[LinearHead] = parallel_map(operator.call, steps)[-len(own) :]
+            self.progress.step("Cross-validating", self.request.runs - 1, "runs")
+        heads: list[Head] = parallel_map(operator.call, steps)[-len(own) :]
         self.progress.advance(bool(run))
         weights = fit_weights(self._scores(heads, rows, folds.of_tile).members, labels, folds)
         heads = [head.times(factors) for head, factors in zip(heads, weights.T, strict=True)]
         scores = self._scores(heads, rows, folds.of_tile)
-        trust = fit_calibration(
-            scores,
-            labels,
-            recipe.fusion,
-            recipe.coverage,
-            rejection=self.fitted.rejection,
-            scale=self.fitted.scale,
-        )
+        rejection, scale = self.fitted.rejection, self.fitted.scale
+        trust = fit_calibration(scores, labels, recipe.fusion, recipe.coverage, rejection=rejection, scale=scale)
         members = [
-            write_member(self.folder, self.embedders[n], head, self._gate(n, head, rows, folds))
+            _write_member(self.folder, self.embedders[n], head, self._gate(n, head, rows, folds))
             for n, head in enumerate(heads)
         ]
         card = draft_card(self.request.name, dataset, recipe, split, members, self.stain)
@@ -156,11 +145,12 @@ class _Trainer:
         notes = [*split.notes, *shortfalls(trust, card, labels)]
 
         if run + 1 == self.request.runs:
-            self.progress.step(_REPORTING)
+            self.progress.step("Writing the results")
             write_seen_keys(self.folder, dataset.summary.keys[rows])
             chosen = rows[choose_exemplars(labels)]
             features = {n: head.scaler(self.plain[n][chosen]) for n, head in enumerate(heads)}
-            write_exemplars(self.folder, Exemplars(data.labels[chosen], features))
+            colours = stain_colours(normalise(dataset.tiles[chosen], self.stain))
+            write_exemplars(self.folder, Exemplars(data.labels[chosen], features, colours))
         if len(split.test):
             tested = self._scores(heads, split.test, np.full(len(split.test), -1))
             predictions = predictions_from_scores(
@@ -173,29 +163,42 @@ class _Trainer:
     def _fit_rejection(self, rows: Indices, own: list[DiskArray], seed: int) -> None:
         """Only once, on the first run's training tiles."""
         members = list(zip(self.embedders, map(Scaler.fit, own), self.plain, strict=True))
-        passes = _passes([embedder.encoder for embedder in self.embedders], len(self.dataset.data))
-        advance = self.progress.step(_REJECTION, passes)
-        self.fitted = fit_rejection(self.dataset, rows, members, self.folder, seed=seed, passes=passes, advance=advance)
+        count = _passes([embedder.encoder for embedder in self.embedders], len(self.dataset.data))
+        advance = self.progress.step("Fitting heads and rejection", count)
+        self.fitted = fit_rejection(self.dataset, rows, members, self.folder, seed=seed, passes=count, advance=advance)
         for embedder in self.embedders:
             embedder.unload()
 
-    def _scores(self, heads: list[LinearHead], rows: Indices, fits: Indices) -> Scores:
+    def _scores(self, heads: list[Head], rows: Indices, fits: Indices) -> Scores:
         members = [
             np.stack([head.probabilities(self.plain[n][batch], fit) for n, head in enumerate(heads)], axis=1)
             for batch, fit in zip(row_batches(rows), row_batches(fits), strict=True)
         ]
         return replace(self.fitted.scores[rows], members=np.concatenate(members))
 
-    def _gate(self, member: int, head: LinearHead, rows: Indices, folds: Folds) -> Gate | None:
+    def _gate(self, member: int, head: Head, rows: Indices, folds: Folds) -> Gate | None:
         embedder, chosen = self.embedders[member], evenly(len(rows), _GATE_TILES)
         if "int8" not in embedder.files or embedder.precision == "int8" or self.request.measures:
             return None
-        tested, advance = rows[chosen], self.progress.step(_gate_step(embedder.encoder), len(chosen))
+        tested, advance = rows[chosen], self.progress.step(f"Checking {embedder.encoder.name} in int8", len(chosen))
         cheap = self.open(embedder.encoder, precision="int8")
         found = cheap.store(self.dataset.tiles.view(tested), 1, self.work / "int8.npy", advance)[:]
-        labels = self.dataset.data.labels[tested]
-        return measure_gate(head, self.plain[member][tested], found, folds.of_tile[chosen], labels)
+        answers = (head.probabilities(each, folds.of_tile[chosen]) for each in (found, self.plain[member][tested]))
+        cheaply, exactly = (each.argmax(1) for each in answers)
+        return compare_labels(cheaply, exactly, self.dataset.data.labels[tested])
 
 
-def _gate_step(encoder: StoredEncoder) -> str:
-    return f"Checking {encoder.name} in int8"
+def _write_member(folder: Path, embedder: CachedEmbedder, head: Head, int8: Gate | None) -> Member:
+    """`int8` is that graph's gate, unless the head was fitted on it or it has none."""
+    encoder, file = embedder.encoder, f"{embedder.encoder.name}.head.onnx"
+    head.write(folder / file, embedder.output, embedder.has_map)
+    graphs = {
+        precision: Graph(file=file, encoder_file=encoder_file, gate=int8 if precision == "int8" else None)
+        for precision, encoder_file in embedder.files.items()
+    }
+    return Member(
+        name=encoder.name,
+        graphs={precision: graph for precision, graph in graphs.items() if not graph.gate or passes(graph.gate)},
+        description=f"A linear head on {len(head.weights):,} features",
+        encoder=encoder.for_card().model_copy(update={"input_size": embedder.input_size}),
+    )

@@ -83,6 +83,16 @@ class Member(Record):
         return self
 
 
+class Correction(Record):
+    """A head that overrules the members on tiles like those that a user labelled. See `corrections.py`."""
+
+    file: InnerPath
+    labels: list[Name] = Field(min_length=1)
+    """The classes that it can give, in the order of its outputs. Its last output is for none of them."""
+    added: int = Field(ge=0)
+    """How many classes it added to the end of the model's."""
+
+
 class Card(Record):
     """One version of a model."""
 
@@ -111,6 +121,8 @@ class Card(Record):
     """What tiles are normalised to before the members see them."""
     members: list[Member] = Field(min_length=1)
     """The cheapest first: the cascade starts with it."""
+    corrections: list[Correction] = Field(default_factory=list)
+    """In the order in which they apply."""
     fusion: FusionRule = "product"
     """The rule that is used unless a request names another."""
     trust: Trust | None = None
@@ -128,7 +140,16 @@ class Card(Record):
                 raise ValueError(f"each {kind} needs a name of its own, but they are {names}")
         if unknown := [name for name in self.class_descriptions if name not in self.classes]:
             raise ValueError(f"{unknown[0]!r} has a description, but the classes are {self.classes}")
+        known = self.member_classes
+        for correction in self.corrections:
+            if not set(correction.labels) <= set(self.classes[: (known := known + correction.added)]):
+                raise ValueError(f"{correction.file} gives {correction.labels}, but the classes are {self.classes}")
         return self
+
+    @property
+    def member_classes(self) -> int:
+        """How many of the classes the members' own graphs give."""
+        return len(self.classes) - sum(correction.added for correction in self.corrections)
 
     @property
     def warnings(self) -> list[str]:
@@ -140,7 +161,8 @@ class Card(Record):
     def graph_files(self) -> list[str]:
         """Every ONNX file, once."""
         graphs = [graph for member in self.members for graph in member.graphs.values()]
-        return list(dict.fromkeys(file for graph in graphs for file in (graph.encoder_file, graph.file) if file))
+        files = [file for graph in graphs for file in (graph.encoder_file, graph.file) if file]
+        return list(dict.fromkeys([*files, *(correction.file for correction in self.corrections)]))
 
     @property
     def run_files(self) -> list[str]:

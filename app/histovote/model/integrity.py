@@ -53,16 +53,13 @@ def seal(folder: Path, card: Card) -> Card:
     files = {name: hash_file(folder / name) for name in _files_in(folder)}
     if missing := [name for name in card.run_files if name not in files]:
         raise ModelError("missing_file", f"The card names {missing[0]}, which is not in {folder}.")
-    tiles = self_test_tiles(card.tile_size)
+    tiles, classes = self_test_tiles(card.tile_size), card.member_classes
 
     def answered(member: Member, precision: Precision) -> Graph:
-        graph = member.graphs[precision]
-        alone = Members(folder, card.model_copy(update={"members": [member]}), "cpu", files, [precision])
-        probabilities = alone.run(tiles)[0].get("probabilities")
-        if probabilities is None or not _are_probabilities(probabilities, len(card.classes)):
-            raise ModelError(
-                "bad_graph", f"{graph.file} does not give `probabilities` over {len(card.classes)} classes."
-            )
+        graph, alone = member.graphs[precision], card.model_copy(update={"members": [member], "corrections": []})
+        probabilities = Members(folder, alone, "cpu", files, [precision]).run(tiles)[0].get("probabilities")
+        if probabilities is None or not _are_probabilities(probabilities, classes):
+            raise ModelError("bad_graph", f"{graph.file} does not give `probabilities` over {classes} classes.")
         return graph.model_copy(update={"expected": [[float(f"{p:.4g}") for p in row] for row in probabilities]})
 
     members = [
@@ -100,12 +97,13 @@ def check_files(folder: Path, card: Card, only: Sequence[str] | None = None) -> 
 
 def self_test(engine: Engine, card: Card) -> None:
     """Raise ModelError unless each member, on this device and at the precision served, answers as it did."""
-    outputs = engine.run(self_test_tiles(card.tile_size), outputs=("probabilities",))
+    name = "uncorrected" if card.corrections else "probabilities"
+    outputs = engine.run(self_test_tiles(card.tile_size), outputs=(name,))
     for member, precision, output in zip(card.members, served_precisions(card, engine.device), outputs, strict=True):
-        found, expected = output["probabilities"], np.array(member.graphs[precision].expected, np.float32)
+        found, expected = output[name], np.array(member.graphs[precision].expected, np.float32)
         if (
             found.shape != expected.shape
-            or not _are_probabilities(found, len(card.classes))
+            or not _are_probabilities(found, card.member_classes)
             or deviation(found, expected) > TOLERANCES[precision]
         ):
             raise ModelError(

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from histovote.arrays import Floats, Pixels
 from histovote.imaging.resample import resize
 from histovote.model.card import Card, Member
+from histovote.model.corrections import corrected_maps, corrected_members, features_of, head_input, stain_colours
 from histovote.model.fusion import floored_log
 from histovote.names import Device, Precision
 from histovote.runtime.cpu import CpuGraph, Outputs
@@ -23,6 +24,8 @@ FAST_PRECISION: dict[Device, Precision] = {"cpu": "int8", "cuda": "float16"}
 
 Encoded = Mapping[str, NDArray[Any]]
 """All that needs a tile's pixels, with one row a tile. See `Model.encode`."""
+
+COLOURS_KEY = "image.stain_colours"
 
 
 def served_precisions(card: Card, device: Device) -> list[Precision]:
@@ -47,6 +50,7 @@ class Heads:
             for number, member in enumerate(card.members)
             if member.encoder
         }
+        self._corrections = [(each, CpuGraph(GraphFile(folder, each.file, hashes))) for each in card.corrections]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Heads, (self._folder, self._card, self._hashes)
@@ -61,6 +65,20 @@ class Heads:
         if graph := self._graphs.get(member):
             return graph.feed(network, outputs)
         return {name: network[name] for name in outputs if name in network}
+
+    def correct(self, members: list[Outputs], colours: Floats) -> list[Outputs]:
+        """Every member's outputs after the card's corrections. `uncorrected` holds its own probabilities."""
+        members = [each | {"features": features_of(each), "uncorrected": each["probabilities"]} for each in members]
+        for correction, graph in self._corrections:
+            before = np.stack([each["probabilities"] for each in members], axis=1)
+            vector = head_input([each["features"] for each in members], before.mean(1), colours)
+            shares = graph.feed({"tile": vector}, ["probabilities"])["probabilities"]
+            after = corrected_members(self._card, correction, before, shares)
+            for number, member in enumerate(members):
+                if "class_maps" in member:
+                    member["class_maps"] = corrected_maps(self._card, correction, member, shares)
+                member["probabilities"] = after[:, number]
+        return members
 
     @cached_property
     def keys(self) -> list[dict[str, str]]:
@@ -89,7 +107,7 @@ class Heads:
             found.append(self.run(number, network, ("probabilities", "features")))
             if (key := self.map_keys[number]) in encoded:
                 found[-1]["class_maps"] = np.asarray(encoded[key], np.float32)
-        return found
+        return self.correct(found, encoded[COLOURS_KEY])
 
     def _network_name(self, member: Member) -> str:
         """The same on any device, so that a scan from a GPU serves a CPU."""
@@ -117,7 +135,7 @@ class Members:
         precisions: Sequence[Precision] | None = None,
     ) -> None:
         self.device = device
-        self._count = len(card.members)
+        self._count, self._corrected = len(card.members), bool(card.corrections)
         self._heads = Heads(folder, card, hashes)
         self._encoders: dict[str, tuple[Engine, int]] = {}
         """By file, each with its input size."""
@@ -144,16 +162,21 @@ class Members:
         outputs: Sequence[str] = ("probabilities", "features"),
     ) -> list[Outputs]:
         members = range(self._count) if graphs is None else graphs
-        networks = self._run_networks(tiles, members, outputs)
-        return [self._heads.run(number, networks[number], outputs) for number in members]
+        if not self._corrected:
+            return self._run_members(tiles, members, outputs)
+        own = self._run_members(tiles, range(self._count), sorted({"probabilities", "features", *outputs}))
+        corrected = self._heads.correct(own, stain_colours(tiles))
+        # A member that has no features of its own must not be seen to have any.
+        kept = [[name for name in outputs if name in each or name == "uncorrected"] for each in own]
+        return [{name: corrected[number][name] for name in kept[number]} for number in members]
 
     def encode(self, tiles: Pixels, maps: bool) -> dict[str, Floats]:
-        """The networks' outputs under their keys. Log probabilities stand in for features that a network lacks."""
+        """The networks' outputs under their keys, and the tiles' colours."""
         outputs = ("probabilities", "features", "class_maps") if maps else ("probabilities", "features")
-        encoded = {}
+        encoded = {COLOURS_KEY: stain_colours(tiles)}
         for number, network in self._run_networks(tiles, range(self._count), outputs).items():
             for name, key in self._heads.keys[number].items():
-                encoded[key] = network[name] if name in network else floored_log(network["probabilities"])
+                encoded[key] = network[name] if name in network else features_of(network)
             if maps:
                 member = self._heads.run(number, network, ("probabilities", "class_maps"))
                 encoded[self._heads.map_keys[number]] = class_maps_of(member)
@@ -162,6 +185,10 @@ class Members:
     def warm(self) -> None:
         for engine in filter(None, [self._networks, *(engine for engine, _ in self._encoders.values())]):
             engine.warm()
+
+    def _run_members(self, tiles: Pixels, members: Sequence[int], outputs: Sequence[str]) -> list[Outputs]:
+        networks = self._run_networks(tiles, members, outputs)
+        return [self._heads.run(number, networks[number], outputs) for number in members]
 
     def _run_networks(self, tiles: Pixels, members: Sequence[int], outputs: Sequence[str]) -> dict[int, Outputs]:
         """What each member's network must give for the member to give `outputs`. An encoder runs once."""

@@ -21,7 +21,7 @@ from histovote.model.card import Card, card_bytes, digest_of, read_card_and_dige
 from histovote.model.explain.maps import Evidence, EvidenceBuilder, check_choice, check_size
 from histovote.model.fusion import check_rule
 from histovote.model.integrity import check_files, self_test
-from histovote.model.members import Encoded, Heads, Members, class_maps_of
+from histovote.model.members import COLOURS_KEY, Encoded, Heads, Members, class_maps_of
 from histovote.model.ood.image_stats import ImageStats, image_stats
 from histovote.model.result_dicts import ResultBuilder, ResultDict, with_failures
 from histovote.model.result_tables import Results
@@ -30,6 +30,7 @@ from histovote.model.scores import Scores
 from histovote.model.scoring import ClassMaps, Scorer
 from histovote.model.verdicts import Judgement, SlideJudgement, judge, judge_slide
 from histovote.names import Device, DeviceChoice, FusionRule
+from histovote.runtime.cpu import Outputs
 from histovote.runtime.engine import on_device
 from histovote.runtime.streams import stream_images
 from histovote.runtime.threads import parallel_map
@@ -207,7 +208,8 @@ class Model:
     @property
     def needs(self) -> list[str]:
         """The keys that `score_encoded` reads."""
-        return list(dict.fromkeys(key for keys in (_STATS_KEYS, *self._heads.keys) for key in keys.values()))
+        of_networks = dict.fromkeys(key for keys in self._heads.keys for key in keys.values())
+        return [*_STATS_KEYS.values(), COLOURS_KEY, *of_networks]
 
     @property
     def map_needs(self) -> list[str]:
@@ -222,8 +224,12 @@ class Model:
 
     def score_encoded(self, encoded: Encoded) -> Scores:
         """What `score` gives for the tiles that were encoded, by this model or one with the same `needs`."""
+        return self._scorer.from_outputs(*self.outputs_of(encoded))
+
+    def outputs_of(self, encoded: Encoded) -> tuple[list[Outputs], ImageStats]:
+        """Each member's probabilities and features, and the tiles' image statistics."""
         stats = ImageStats(**{name: encoded[key] for name, key in _STATS_KEYS.items()})
-        return self._scorer.from_outputs(self._heads.from_encoded({key: encoded[key] for key in self.needs}), stats)
+        return self._heads.from_encoded({key: encoded[key] for key in self.needs}), stats
 
     def class_maps(self, encoded: Encoded) -> ClassMaps:
         """Every member's `[N,h,w,C]` maps. One that has none, or whose own were not encoded, gets one cell a tile."""

@@ -1,7 +1,7 @@
 """Adapting a published model with a few labelled tiles, which may add classes."""
 
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
@@ -9,44 +9,53 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
-from histovote.arrays import Floats, Indices, Pixels
-from histovote.calibration.fit import shortfalls
+from histovote.arrays import Indices, Pixels, evenly
+from histovote.calibration.fit import fit_calibration, shortfalls
+from histovote.calibration.ood.novelty import extend_novelty
 from histovote.data.class_names import class_name, normalise_name
 from histovote.data.duplicates.hashes import SEEN_FILE, were_seen, write_seen_keys
 from histovote.data.grouping import group_numbers
 from histovote.data.labelled import LabelledTiles
-from histovote.data.tile_store import DiskArray, fingerprint, in_batches, stored_image_stats
+from histovote.data.tile_store import DiskArray, fingerprint, in_batches
 from histovote.errors import InputError
 from histovote.evaluation.report import REPORT_FOLDER
 from histovote.evaluation.tile_properties import tile_properties
-from histovote.heads.adaptation.exemplars import Exemplars, choose_exemplars, read_exemplars, write_exemplars
-from histovote.heads.adaptation.kernel_head import KernelHead, Prior, fit_kernel_head
-from histovote.heads.adaptation.trust import adapt_trust
-from histovote.heads.folds import assign_folds
-from histovote.heads.out_of_fold import fold_notes, out_of_fold_predictions
+from histovote.heads.adaptation.correction import Tiles, fit_correction
+from histovote.heads.adaptation.effect import Effect, measure_effect
+from histovote.heads.adaptation.exemplars import choose_exemplars, read_exemplars, write_exemplars
+from histovote.heads.folds import assign_folds, fold_notes, out_of_fold_predictions, row_batches
+from histovote.heads.head import Head
 from histovote.heads.views import count_views, in_views
-from histovote.imaging.stain import normalise
-from histovote.model.card import CARD_FILE, Card
-from histovote.model.fusion import floored_log
+from histovote.model.card import CARD_FILE, Card, Correction, named_as_glass
+from histovote.model.corrections import corrected_members
+from histovote.model.members import Encoded
 from histovote.model.model import Model
-from histovote.progress import Advance, Progress, Status
+from histovote.model.ood.rejection import probe_scores, read_probes, stain_penalty
+from histovote.model.scores import Scores
+from histovote.model.scoring import Scorer
+from histovote.model.trust import Trust
+from histovote.model.verdicts import judge
+from histovote.progress import Progress, Status
 from histovote.records import Record
 from histovote.registry import Registry, Version
 from histovote.registry.contents import copy_files
-from histovote.registry.graphs import read_graph
+from histovote.runtime.tables import join, take
 from histovote.training.dataset import SEARCHING, Dataset, store_at_scale
 from histovote.training.work_folder import work_folder
 from histovote.training.workflow import Assembled, Trained, TrainRequest, publish
 
 _MOST_IMAGES = 600
+_MOST_UNTOUCHED = 4000
 _FOLDS = 5
-_RUNNING, _FITTING, _PUBLISHING = "Running the model", "Learning from the tiles", "Publishing"
+_HIGHEST_LIMIT = 0.9
+"""Tissue scores about 0 on the rejection probes and other textures about 1, which must stay rejected."""
 
 
 class AdaptSettings(Record):
     """What `--set` can change beside `--from`."""
 
     coverage: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """If it is given, the model is calibrated again, on the new tiles."""
     seed: NonNegativeInt = 0
     class_descriptions: dict[str, str] = Field(default_factory=dict)
 
@@ -62,16 +71,20 @@ class Adapted:
     """The earlier model's likeliest class."""
     after: Indices
     """The likeliest class when the tile's fold was held back from the adaptation."""
+    effect: Effect
 
 
 def adapt(
     model: Model, data: LabelledTiles, request: TrainRequest, settings: AdaptSettings, mapping: Mapping[str, str]
 ) -> Adapted:
-    """Adapt with labelled images. `mapping` renames their classes first."""
+    """Adapt with labelled images. `mapping` renames their classes first. The notes end with the effect."""
     data = _in_classes_of(model, data, mapping)
     with work_folder(request.registry, request.name) as work, Progress() as progress:
         dataset = store_at_scale(data, model.card.tile_size, model.card.mpp, work, progress, model.card.image_mpp)
-        return _adapt(model, dataset, request, settings, work, progress)
+        done = _adapt(model, dataset, request, settings, None, work, progress)
+    # Where there are figures, the warnings end them.
+    warnings = [] if done.trained.predictions else [f"Warning: {each}" for each in done.effect.warnings]
+    return replace(done, trained=replace(done.trained, notes=[*done.trained.notes, *done.effect.table(), *warnings]))
 
 
 def adapt_tiles(
@@ -82,12 +95,14 @@ def adapt_tiles(
     name: str,
     *,
     groups: Sequence[str] | None = None,
+    untouched: Encoded | None = None,
     callback: Callable[[Status], object] | None = None,
 ) -> Adapted:
     """Adapt with `[N,T,T,3]` tiles at the model's size and scale, and publish the next version of `name`.
 
-    A label that the model lacks becomes a new class. Tiles with the same group are held back together. `callback`
-    gets the progress, and may raise to stop the run.
+    A label that the model lacks becomes a new class. Tiles with the same group are held back together, and "" is
+    for an unknown one. `untouched` is what `Model.encode` made of the slides' other tiles: the effect is measured on
+    them. `callback` gets the progress, and may raise to stop the run.
     """
     side = model.card.tile_size
     if not len(labels) or tiles.dtype != np.uint8 or tiles.shape != (len(labels), side, side, 3):
@@ -96,13 +111,14 @@ def adapt_tiles(
         raise InputError("bad_label", "A class needs a name.")
     names, places = np.unique(labels, return_inverse=True)
     paths = tuple(Path(f"tile-{number}") for number in range(len(labels)))
-    data = LabelledTiles(paths, places, tuple(names.tolist()), groups=None if groups is None else tuple(groups))
+    given = tuple(groups) if groups is not None and any(groups) else None
+    data = LabelledTiles(paths, places, tuple(names.tolist()), groups=given)
     data = _in_classes_of(model, data, {})
     with work_folder(registry, name) as work, Progress(callback=callback, quiet=True) as progress:
         stored = DiskArray.write(work / "tiles.npy", [tiles])
         summary = tile_properties(in_batches(stored), progress=progress.step(SEARCHING, len(data)))
         dataset = Dataset(data, stored, summary, model.card.mpp, fingerprint(data, stored))
-        return _adapt(model, dataset, TrainRequest(name, registry), AdaptSettings(), work, progress)
+        return _adapt(model, dataset, TrainRequest(name, registry), AdaptSettings(), untouched, work, progress)
 
 
 def _in_classes_of(model: Model, data: LabelledTiles, mapping: Mapping[str, str]) -> LabelledTiles:
@@ -117,112 +133,151 @@ def _in_classes_of(model: Model, data: LabelledTiles, mapping: Mapping[str, str]
 
 
 def _adapt(
-    model: Model, dataset: Dataset, request: TrainRequest, settings: AdaptSettings, work: Path, progress: Progress
+    model: Model,
+    dataset: Dataset,
+    request: TrainRequest,
+    settings: AdaptSettings,
+    untouched: Encoded | None,
+    work: Path,
+    progress: Progress,
 ) -> Adapted:
     parent, data, labels = model.card, dataset.data, dataset.data.labels
-    classes, added = list(data.classes), data.classes[len(parent.classes) :]
-    if unknown := [name for name in settings.class_descriptions if name not in classes]:
-        raise InputError("unknown_class", f"{unknown[0]!r} has a description, but is not one of {', '.join(classes)}.")
+    if unknown := [name for name in settings.class_descriptions if name not in data.classes]:
+        listed = ", ".join(data.classes)
+        raise InputError("unknown_class", f"{unknown[0]!r} has a description, but is not one of {listed}.")
     views = count_views(len(data), _MOST_IMAGES)
-    before, features, with_features = _run(
-        model, dataset.tiles, views, work, progress.step(_RUNNING, len(data) * views)
-    )
+    advance = progress.step("Running the model", len(data) * views)
 
-    advance = progress.step(_FITTING, len(features), "members")
+    def encoded() -> Iterator[Encoded]:
+        for batch in in_views(dataset.tiles, views, recolour=False):
+            yield model.encode(batch)
+            advance(len(batch))
+
+    viewed = Tiles.store(model, encoded(), work / "inputs.npy")
+    tiles = viewed[::views]
+
+    progress.step("Learning from the tiles")
     groups = group_numbers(data.groups) if data.groups else None
     folds = assign_folds(labels, dataset.summary.copies, groups, _FOLDS, settings.seed)
-    fits, kept = [], read_exemplars(model.folder).not_replaced_by(labels)
-    for member, own in enumerate(features):
-        prior = Prior.of(len(parent.classes), len(classes), parent.members[member].abstains)
-        exemplars = (kept.features[member], kept.labels) if member in kept.features else None
-        fits.append(fit_kernel_head(own, before[:, member], labels, folds, prior, exemplars, work / "kernel.npy"))
-        advance(1)
+    old, kept = model.judge(Scores.of(tiles.members)).labels, read_exemplars(model.folder, tiles.widths)
+    head, of_exemplars = fit_correction(viewed, labels, old, folds, kept, work / "likeness.npy")
 
-    progress.step(_PUBLISHING)
-    steps = parent.data.get("adaptations", [])
-    folder = _write_members(model, [head for head, _ in fits], len(steps), work / "draft")
-    stats = stored_image_stats(dataset.tiles)
-    plain = [each.view(slice(0, None, views)) for each in features]
-    chosen = choose_exemplars(labels)
-    own_features = {member: plain[member][chosen] for member in with_features}
-    write_exemplars(folder, kept.joined(Exemplars(labels[chosen], own_features)))
-    trust, scores, notes = adapt_trust(
-        model, np.stack([each for _, each in fits], axis=1), plain, stats, labels, settings.coverage
-    )
-    origin = {"from": f"{parent.name}@{parent.version}", "digest": model.digest, "tiles": len(data)}
-    card = Card.model_validate(
-        parent.model_dump(exclude={"created", "files", "version", "metrics"})
-        | {
-            "name": request.name,
-            "classes": classes,
-            "ordinal": parent.ordinal and not added,
-            "class_descriptions": parent.class_descriptions | settings.class_descriptions,
-            "trust": trust,
-            "data": parent.data | {"adaptations": [*steps, origin | {"fingerprint": dataset.fingerprint}]},
-        }
-    )
-    seen = int(were_seen(model.folder, dataset.summary.keys).sum())
-    write_seen_keys(folder, dataset.summary.keys)
-    for earlier in folder.glob(f"*/{SEEN_FILE}"):  # `calibrate` keeps a second list, of training tiles alone.
-        write_seen_keys(earlier.parent, dataset.summary.keys)
+    folder, chosen, notes = _copy_version(model, work / "draft"), choose_exemplars(labels), []
+    card = _corrected_card(model, dataset, request.name, settings)
+    head.write(folder / card.corrections[-1].file, "tile")
+    write_exemplars(folder, kept.joined(tiles[chosen].as_exemplars(labels[chosen])))
+    if card.trust:
+        slides = None if groups is None else groups[chosen]
+        trust = _accepting(card.trust, tiles[chosen], labels[chosen], slides, folder, notes)
+        card = card.model_copy(update={"trust": trust})
+    scores = _scores(folder, card, tiles, head, folds.of_tile)
+    if settings.coverage:
+        rejection, scale = (card.trust.rejection, card.trust.scale) if card.trust else (None, None)
+        trust = fit_calibration(scores, labels, card.fusion, settings.coverage, rejection=rejection, scale=scale)
+        card = card.model_copy(update={"trust": trust.model_copy(update={"cascade": None})})
+        notes += shortfalls(trust, card, labels)
 
-    unchanged = replace(scores, members=before[::views])
-    old, new = (each.fused(parent.fusion).logits.argmax(1) for each in (unchanged, scores))
-    notes = [
-        f"Adapted from {origin['from']} with {len(data):,} tiles." + (f" New: {', '.join(added)}." if added else ""),
-        f"It classifies {np.mean(new == labels):.1%} of them correctly when they are held back, and {origin['from']} "
+    if untouched is not None and (count := len(untouched[model.needs[0]])):
+        batches = (take(dict(untouched), rows) for rows in row_batches(evenly(count, _MOST_UNTOUCHED)))
+        tiles = Tiles.store(model, batches, work / "untouched.npy")
+    new = judge(scores, card.fusion, card.trust).labels
+    before = model.judge(_scores(model.folder, parent, tiles))
+    after = judge(_scores(folder, card, tiles, head), card.fusion, card.trust)
+    effect = measure_effect(card.classes, (labels, old, new), (kept.labels, of_exemplars), before, after)
+    card = card.model_copy(update={"metrics": {"effect": effect.model_dump(), "caveats": effect.warnings}})
+
+    progress.step("Publishing")
+    origin, added = card.data["adaptations"][-1]["from"], card.classes[len(parent.classes) :]
+    notes[:0] = [
+        f"Adapted from {origin} with {len(data):,} tiles." + (f" New: {', '.join(added)}." if added else ""),
+        f"It classifies {np.mean(new == labels):.1%} of them correctly when they are held back, and {origin} "
         f"{np.mean(old == labels):.1%}.",
-        *([f"{origin['from']} had already learnt from {seen:,} of them, so these figures are high."] if seen else []),
-        *notes,
-        *shortfalls(trust, card, labels),
     ]
+    if seen := int(were_seen(model.folder, dataset.summary.keys).sum()):
+        notes.append(f"{origin} had already learnt from {seen:,} of them, so these figures are high.")
+    if rejected := np.count_nonzero(scores.rejections):
+        notes.append(f"The model rejects {rejected:,} of these tiles, as blank, blurred or unlike H&E tissue.")
+    if not len(kept.labels):
+        notes.append(f"{origin} holds no exemplars, so harm to other tissue was not measured. Test it on other slides.")
+    # `calibrate` keeps a second list, of training tiles alone.
+    for place in (folder, *(file.parent for file in folder.glob(f"*/{SEEN_FILE}"))):
+        write_seen_keys(place, dataset.summary.keys)
     predictions = None
     if folds.count > 1:
-        predictions = out_of_fold_predictions(card, dataset, np.arange(len(data)), scores, folds, groups is not None)
-        notes += fold_notes(folds, classes)
+        rows, grouped = np.arange(len(data)), groups is not None
+        predictions = out_of_fold_predictions(card, dataset, rows, scores, folds, grouped, bool(settings.coverage))
+        notes += fold_notes(folds, card.classes)
     trained = publish(request, Assembled(folder, card, predictions, notes), data.notes)
     assert trained.version
-    return Adapted(trained.version, trained, classes, labels, old, new)
+    return Adapted(trained.version, trained, card.classes, labels, old, new, effect)
 
 
-def _run(
-    model: Model, tiles: DiskArray, views: int, work: Path, advance: Advance
-) -> tuple[Floats, list[DiskArray], list[int]]:
-    """Every view's `[M,C]` probabilities, and each member's features, and the members that have their own.
-
-    The others' features are their log probabilities.
-    """
-    probabilities = []
-    widths: list[int] = []
-    with_features: list[int] = []
-
-    def features_of(batch: Pixels) -> Floats:
-        outputs = model.engine.run(normalise(batch, model.card.stain))
-        probabilities.append(np.stack([output["probabilities"] for output in outputs], axis=1))
-        features = [output.get("features", floored_log(output["probabilities"])) for output in outputs]
-        widths[:] = [each.shape[1] for each in features]
-        with_features[:] = [member for member, output in enumerate(outputs) if "features" in output]
-        advance(len(batch))
-        return np.hstack(features)
-
-    joined = DiskArray.write(work / "features.npy", map(features_of, in_views(tiles, views, recolour=False)))
-    apart = [
-        DiskArray.write(work / f"features-{member}.npy", (batch[:, end - width : end] for batch in in_batches(joined)))
-        for member, (width, end) in enumerate(zip(widths, np.cumsum(widths), strict=True))
-    ]
-    return np.concatenate(probabilities), apart, with_features
-
-
-def _write_members(model: Model, heads: list[KernelHead], step: int, folder: Path) -> Path:
-    """The model's files, with each member's kernel head added to its graphs."""
+def _copy_version(model: Model, folder: Path) -> Path:
     shutil.rmtree(folder, ignore_errors=True)
     copy_files(model.folder, folder)
     (folder / CARD_FILE).unlink()
     shutil.rmtree(folder / REPORT_FOLDER, ignore_errors=True)
-    for member, head in zip(model.card.members, heads, strict=True):
-        for file in {graph.file for graph in member.graphs.values()}:
-            graph = read_graph(model.folder / file)
-            head.append_to(graph, step)
-            (folder / file).unlink()  # It may be a hard link to the earlier version's.
-            (folder / file).write_bytes(graph.SerializeToString())
     return folder
+
+
+def _corrected_card(model: Model, dataset: Dataset, name: str, settings: AdaptSettings) -> Card:
+    """It keeps the model's calibration, but not its cascade, since a correction needs every member."""
+    parent, data = model.card, dataset.data
+    added, origin = list(data.classes[len(parent.classes) :]), f"{parent.name}@{parent.version}"
+    taught = [data.classes[label] for label in np.unique(data.labels)]
+    correction = Correction(file=f"correction-{len(parent.corrections) + 1}.onnx", labels=taught, added=len(added))
+    step = {"from": origin, "digest": model.digest, "tiles": len(data), "fingerprint": dataset.fingerprint}
+    summary = f"Adapted from {origin} with {len(data):,} labelled tiles of {', '.join(taught)}"
+    return Card.model_validate(
+        parent.model_dump(exclude={"created", "files", "version", "metrics"})
+        | {
+            "name": name,
+            "classes": data.classes,
+            "glass_classes": parent.glass_classes + named_as_glass(added),
+            "ordinal": parent.ordinal and not added,
+            "class_descriptions": parent.class_descriptions | settings.class_descriptions,
+            "corrections": [*parent.corrections, correction],
+            "trust": parent.trust and parent.trust.model_copy(update={"cascade": None}),
+            "recipe": parent.recipe | {"summary": summary},
+            "data": parent.data | {"adapted": summary, "adaptations": [*parent.data.get("adaptations", []), step]},
+        }
+    )
+
+
+def _accepting(
+    trust: Trust, tiles: Tiles, labels: Indices, groups: Indices | None, folder: Path, notes: list[str]
+) -> Trust:
+    """With rejection loosened where it would refuse a class of these tiles, and their tissue no longer unknown."""
+    if not (rejection := trust.rejection):
+        return trust
+    features, stats, changes = tiles.features(), tiles.stats, dict[str, object]()
+    classes = [labels == label for label in np.unique(labels)]
+    if any(stats.blank[rows].mean() > 0.5 for rows in classes):
+        changes["min_marks"] = None
+    if rejection.novelty:
+        tissue = take(features, ~stats.blank)
+        known = None if groups is None else group_numbers(groups[~stats.blank])
+        changes["novelty"] = extend_novelty(rejection.novelty, tissue, known, folder)
+    if probes := rejection.probes:
+        weights = read_probes(folder / probes.file)
+        outlier_scores = probe_scores(weights, {member: features[member] for member in weights})
+        totals = np.where(stats.blank, 0, outlier_scores + stain_penalty(stats, rejection))
+        needed = min(max(float(np.quantile(totals[rows], 0.9)) for rows in classes), _HIGHEST_LIMIT - 0.1)
+        if needed > probes.limit:
+            changes["probes"] = probes.model_copy(update={"limit": needed + 0.1})
+            notes.append("Rejection of unfamiliar textures was loosened, so that tiles like these pass.")
+    return trust.model_copy(update={"rejection": rejection.model_copy(update=changes)})
+
+
+def _scores(folder: Path, card: Card, tiles: Tiles, head: Head | None = None, fits: Indices | None = None) -> Scores:
+    """What the version in `folder` makes of the tiles. `head` is its last correction's, and `fits` each tile's fit."""
+    scorer, parts = Scorer(folder, card), []
+    for rows in row_batches(np.arange(len(tiles.members))):
+        part = tiles[rows]
+        members = part.members
+        if head:
+            shares = head.probabilities(part.inputs[:], -1 if fits is None else fits[rows])
+            members = corrected_members(card, card.corrections[-1], members, shares)
+        outputs = [{"probabilities": members[:, n], "features": values} for n, values in part.features().items()]
+        parts.append(scorer.from_outputs(outputs, part.stats))
+    return join(parts)

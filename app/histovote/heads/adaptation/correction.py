@@ -1,0 +1,133 @@
+"""Fitting a correction's head, whose classes are the user's labels and "unchanged". See `model/corrections.py`.
+
+It measures a tile's likeness to the labelled ones, and learns "unchanged" from the model's exemplars. Each exemplar
+counts twice: as it is, and with the colour of the nearest labelled tile, as it would look in this lab.
+
+How far it reaches depends on the labels. Tiles that only overrule an answer don't show where that answer is still
+right, so the correction stays close to them, and spares tiles with other answers. Where other labels confirm that
+answer, they draw the boundary themselves: the correction reaches further, in slides of that colour alone, and the
+recoloured exemplars give way.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from histovote.arrays import Floats, Indices, evenly
+from histovote.data.tile_store import DiskArray, in_batches
+from histovote.heads.adaptation.exemplars import Exemplars
+from histovote.heads.folds import Folds
+from histovote.heads.head import Head, Scaler, fit_logistic, likeness, squared_distances, whitening
+from histovote.model.corrections import COLOUR_WIDTH, head_input
+from histovote.model.members import COLOURS_KEY, Encoded
+from histovote.model.model import Model
+from histovote.model.ood.image_stats import ImageStats
+from histovote.runtime.tables import join, take
+
+_NEAR, _FAR = np.array([2.5, 2, 10, 3]), np.array([0.5, 0.1, 20, 1.5])
+"""At the two ends of the reach: the kernel's weights on features, answer and colour, and a factor on the logits."""
+_CONFIRMING = 10
+"""How many labels must agree with an answer to confirm it fully."""
+_EXEMPLAR_WEIGHT = 12
+"""A class's exemplars together count as this many labelled tiles."""
+_UNCHANGED = 4
+"""The logit of "unchanged" far from all labelled tiles."""
+_PENALTY = 0.003
+_LABELLED_CENTRES, _EXEMPLAR_CENTRES = 600, 200
+_EXEMPLAR_FOLDS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles:
+    """What the model that is being corrected makes of some tiles."""
+
+    inputs: DiskArray
+    """Each one's `head_input`."""
+    widths: list[int]
+    """Of each member's features."""
+    members: Floats
+    """`[N,M,C]` probabilities."""
+    stats: ImageStats
+
+    @classmethod
+    def store(cls, model: Model, batches: Iterable[Encoded], path: Path) -> "Tiles":
+        rest, widths = [], list[int]()
+
+        def inputs(encoded: Encoded) -> Floats:
+            outputs, stats = model.outputs_of(encoded)
+            members = np.stack([each["probabilities"] for each in outputs], axis=1)
+            rest.append((members, stats))
+            widths[:] = [each["features"].shape[1] for each in outputs]
+            return head_input([each["features"] for each in outputs], members.mean(1), encoded[COLOURS_KEY])
+
+        return cls(DiskArray.write(path, map(inputs, batches)), widths, *join(rest))
+
+    def __getitem__(self, rows: slice | Indices) -> "Tiles":
+        return Tiles(self.inputs.view(rows), self.widths, self.members[rows], take(self.stats, rows))
+
+    def features(self) -> dict[int, Floats]:
+        return dict(enumerate(np.split(self.inputs[:], np.cumsum(self.widths), axis=1)[:-1]))
+
+    def as_exemplars(self, labels: Indices) -> Exemplars:
+        return Exemplars(labels, self.features(), self.inputs[:][:, -COLOUR_WIDTH:])
+
+
+def fit_correction(
+    tiles: Tiles, labels: Indices, answers: Indices, folds: Folds, exemplars: Exemplars, scratch: Path
+) -> tuple[Head, Indices]:
+    """The head, with a fit for each fold; and the class that it gives each recoloured exemplar that is held back.
+
+    `tiles` holds each labelled tile's views, one after another, and `answers` the model's class for each tile.
+    """
+    inputs, views, known = tiles.inputs, len(tiles.inputs) // len(labels), tiles.members.shape[2]
+    confirmed = np.minimum(np.bincount(labels[labels == answers], minlength=known) / _CONFIRMING, 1)
+    reach = confirmed[answers[labels != answers]].mean() if (labels != answers).any() else 0
+    *kernel_weights, sharpness = _NEAR ** (1 - reach) * _FAR**reach
+
+    sample = inputs[evenly(len(inputs), _LABELLED_CENTRES)]
+    answered = np.eye(known, dtype=np.float32)[exemplars.labels]
+    kept = head_input(list(exemplars.features.values()), answered, exemplars.colours)
+    scaler = _scaler(sample, kept if len(set(exemplars.labels)) > 1 else None, tiles.widths, kernel_weights)
+    nearest = squared_distances(*(scaler(rows)[:, :-COLOUR_WIDTH] for rows in (kept, sample))).argmin(1)
+    recoloured = np.hstack([kept[:, :-COLOUR_WIDTH], sample[nearest, -COLOUR_WIDTH:]])
+    kept = np.vstack([recoloured, np.where(np.isnan(kept), recoloured, kept)])
+    closest = np.argsort(-likeness(scaler(kept), scaler(sample)).sum(1))[:_EXEMPLAR_CENTRES]
+    centres = scaler(np.vstack([sample, kept[closest]])).clip(-10, 10).astype(np.float16).astype(np.float32)
+
+    # The fits: one without each fold of the labels, one without each fold of the exemplars, and one on everything.
+    of_exemplar = folds.count + np.arange(len(recoloured)) % _EXEMPLAR_FOLDS
+    used = np.tile(of_exemplar, 2)[:, None] != np.arange(folds.count + _EXEMPLAR_FOLDS + 1)
+    each = np.tile(_EXEMPLAR_WEIGHT / np.bincount(exemplars.labels)[exemplars.labels].clip(_EXEMPLAR_WEIGHT), 2)
+    each *= np.concatenate([1 - confirmed[exemplars.labels], np.where(np.isnan(exemplars.colours[:, 0]), 0.1, 1)])
+    own = np.pad(folds.training_weights(labels), ((0, 0), (0, _EXEMPLAR_FOLDS)), "edge").repeat(views, axis=0) / views
+    weights = np.vstack([own, used * each[:, None]], dtype=np.float32)
+
+    taught, targets = np.unique(labels, return_inverse=True)
+    targets = np.pad(targets.repeat(views), (0, len(kept)), constant_values=len(taught))
+    prior = np.pad(np.float32([_UNCHANGED]), (len(taught), 0))
+    basis = whitening(likeness(centres, centres))
+    rows = (likeness(scaler(batch), centres) @ basis for batch in chain(in_batches(inputs), [kept]))
+    coefficients = np.tensordot(basis, fit_logistic(rows, targets, weights, prior, _PENALTY, scratch), 1)
+    head = Head(scaler, coefficients, np.tile(prior, (weights.shape[1], 1)), centres)
+    head = head.times(np.full(weights.shape[1], sharpness, np.float32))
+    chosen = head.probabilities(recoloured, of_exemplar).argmax(1)
+    return head, np.where(chosen == len(taught), exemplars.labels, taught.take(chosen, mode="clip"))
+
+
+def _scaler(sample: Floats, exemplars: Floats | None, widths: list[int], weights: list[float]) -> Scaler:
+    """Members count alike, and the squared distance between the features of two exemplars is about their weight.
+
+    With no exemplars, the labelled tiles' own spread is all that is known. It is smaller, and so is the reach.
+    """
+    mean, (on_features, on_answer, on_colour) = sample.mean(0), weights
+    variance = sample.var(0) + 0.03 * mean**2 if exemplars is None else exemplars.var(0)
+    *members, rest = np.split(variance, np.cumsum(widths))
+    squares = []
+    for member in members:
+        floored = member + 0.03 * member.mean() + 1e-8
+        squares.append(floored * 2 * max((member / floored).sum(), 1) * len(members) / on_features)
+    squares += [np.full(len(rest) - COLOUR_WIDTH, 1 / on_answer), np.full(COLOUR_WIDTH, 1 / on_colour)]
+    return Scaler(mean, np.sqrt(np.concatenate(squares), dtype=np.float32))
