@@ -1,0 +1,119 @@
+"""Fitting a slide model's members. Each function fits a model for every row of `masks` at once.
+
+So the folds of cross-validation share each pass over the tiles, and yet no model sees the labels of a case that its
+mask leaves out. Weights are `[K,P,...]`, and scores `[K,P,N]`, as in `outcomes.py`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.linalg
+
+from histovote.arrays import Flags, Floats
+from histovote.progress import Advance
+from histovote.slide_models.outcomes import Outcome
+from histovote.slide_models.pooling import Pooled
+
+HEADS = np.array([[1, 0, 0, 0], [0, 1, 1, 1]], np.float32)
+"""Which heads each attention member has: one that learns from every focus, and three for foci of several kinds."""
+SCORE_LIMIT = 60.0
+"""A tile's score is clipped here, so that sums of its exponential fit float32."""
+STEPS = 300
+
+_LENGTHS = np.array([[1, 1, 1, 1], [3, 4, 4, 4]], np.float32)[..., None]
+"""The longest that each head's weights may be, at the first step and the last. Longer ones attend more sharply."""
+_BATCH, _RATE, _MOMENTUM, _JITTER = 24, 0.3, 0.9, 0.5
+
+
+def descend(gradient: Callable[[Floats], Floats], start: Floats, steps: int, least: Floats | float = -np.inf) -> Floats:
+    """Nesterov's method. `gradient` is already divided by the curvature."""
+    point = ahead = start
+    for step in range(steps):
+        last, point = point, np.maximum(ahead - gradient(ahead), least)
+        ahead = point + step / (step + 3) * (point - last)
+    return point
+
+
+def fit_ridge(features: Floats, outcome: Outcome, masks: Flags, penalties: list[float]) -> list[tuple[Floats, Floats]]:
+    """Logistic or Cox regression: weights and scores at each of these multiples of the outcome's penalty."""
+    left, values, right = scipy.linalg.svd(features - features.mean(0), full_matrices=False)
+    # On the principal axes the curvature is nearly diagonal, so a few dozen steps are enough. The last is a constant.
+    axes = np.column_stack([left * values, np.full(len(left), 3, np.float32)])
+    fitted = []
+    for multiple in penalties:
+        penalty = multiple * outcome.penalty * float(np.square(values).sum() / len(left)) + 1e-9
+        curvature = outcome.curvature * np.square(axes).sum(0) + penalty
+
+        def gradient(weights: Floats, penalty: float = penalty, curvature: Floats = curvature) -> Floats:
+            return np.asarray((outcome.gradient(weights @ axes.T, masks) @ axes + penalty * weights) / curvature)
+
+        weights = descend(gradient, np.zeros((outcome.outputs, len(masks), axes.shape[1]), np.float32), 40)
+        fitted.append(((weights := weights[..., :-1] @ right), weights @ features.T))
+    return fitted
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """Each head gives every tile a score. A member's score is the log of the mean, over tiles, of their exponentials.
+
+    That is the likelihood ratio for a bag in which a few tiles are of another kind, and its gradient weighs the tiles
+    by the softmax of their scores, as attention does.
+    """
+
+    weights: Floats
+    """`[K,P,H,D]`, for whitened tiles."""
+    offsets: Floats
+    """`[K,P,H]`: each head's usual score for a bag, which makes heads comparable."""
+
+    def raised(self, tiles: Floats) -> Floats:
+        """`[K,P,H,T]`."""
+        scores = self.weights.reshape(-1, tiles.shape[1]) @ tiles.T
+        np.exp(scores.clip(-SCORE_LIMIT, SCORE_LIMIT, out=scores), out=scores)
+        return np.asarray(scores.reshape(*self.offsets.shape, -1))
+
+    def scores(self, means: Floats) -> Floats:
+        """`[K,P,2,N]`, from each bag's mean of `raised`, `[K,P,H,N]`."""
+        return np.asarray(np.log(HEADS @ (means * np.exp(-self.offsets, dtype=np.float64)[..., None])), np.float32)
+
+
+def fit_attention(pooled: Pooled, outcome: Outcome, masks: Flags, advance: Advance) -> Attention:
+    """Stochastic descent, each class against the rest. Attention starts soft, or it would fix on chance tiles."""
+    random, width = np.random.default_rng(0), pooled.tiles[0].shape[1]
+    shape = outcome.outputs, len(masks), HEADS.shape[1], width
+
+    def noise() -> Floats:  # The same for every model, so that they differ only by their cases.
+        return random.standard_normal((shape[0], 1, *shape[2:]), np.float32) / width**0.5
+
+    weights = np.broadcast_to(0.5 * noise() * HEADS[1, :, None], shape)
+    velocity, offsets, cases = np.zeros(shape, np.float32), np.zeros(shape[:3], np.float32), np.flatnonzero(masks.any(0))
+    for step in range(STEPS):
+        batch, done = random.choice(cases, min(_BATCH, len(cases)), replace=False), step / STEPS
+        tiles, mask = np.concatenate([pooled.tiles[case] for case in batch]), masks[:, batch]
+        sizes = [len(pooled.tiles[case]) for case in batch]
+        raised = Attention(weights + _JITTER * _length(weights) * noise(), offsets).raised(tiles)
+        raised *= np.concatenate([pooled.stand_for[case] for case in batch])
+        means = np.add.reduceat(raised, np.cumsum([0, *sizes[:-1]]), axis=-1)
+        heads = np.log(means)
+        offsets = offsets + 0.5 * (_mean(heads, mask) - offsets) * mask.any(1)[:, None]
+        scores = Attention(weights, offsets).scores(means)
+        errors = np.stack(
+            [outcome[batch].separate_gradients(each, mask) for each in np.moveaxis(scores - _mean(scores, mask)[..., None], 2, 0)], 2
+        )
+        errors = (HEADS.T @ errors) * np.exp(heads - offsets[..., None] - HEADS.T @ scores)
+        errors = (errors - _mean(errors, mask)[..., None]) * mask[:, None]
+        raised *= np.repeat(errors / means, sizes, axis=-1)
+        velocity = _MOMENTUM * velocity + (raised.reshape(-1, len(tiles)) @ tiles).reshape(shape)
+        weights = weights - _RATE * min(1, 2 * (1 - done)) * velocity / _length(velocity)
+        weights *= np.minimum(1, (_LENGTHS[0] + done * (_LENGTHS[1] - _LENGTHS[0])) / _length(weights))
+        advance(1)
+    return Attention(weights, offsets)
+
+
+def _length(vectors: Floats) -> Floats:
+    return np.asarray(np.sqrt(np.vecdot(vectors, vectors))[..., None] + 1e-12)
+
+
+def _mean(values: Floats, mask: Flags) -> Floats:
+    """Over each model's own cases."""
+    return np.asarray(np.vecdot(values, (mask / mask.sum(1, keepdims=True).clip(1)).astype(np.float32)[:, None]))

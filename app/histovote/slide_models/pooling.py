@@ -1,0 +1,103 @@
+"""One pass over every bag, which keeps all that fitting needs and looks at no label."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from histovote.arrays import Flags, Floats
+from histovote.model.bags import Bag
+from histovote.progress import Progress
+
+DIRECTIONS = 1024
+REACH = 8.0
+"""Projections are clipped this many deviations out, so that one freak tile can't decide for a slide."""
+SHARPNESS = 3.0
+"""Of the soft maximum."""
+
+_SAMPLE_BYTES = 100 << 20
+_KEPT_BYTES = 600 << 20
+_KEPT_TILES = 64, 400
+_LANDMARKS = 32
+_SHRINKAGE = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """How tiles' features are scaled and projected."""
+
+    mean: Floats
+    deviation: Floats
+    directions: Floats
+    """`[D,DIRECTIONS]`, random, in orthonormal sets."""
+    whitening: Floats
+    """`[D,D]`. Without it, what varies most between ordinary tiles hides a rare kind."""
+
+    def standardised(self, features: Floats) -> Floats:
+        return np.asarray((features - self.mean) / self.deviation)
+
+
+@dataclass(frozen=True, eq=False)
+class Pooled:
+    """A row for each case."""
+
+    space: Space
+    means: Floats
+    """`[N,DIRECTIONS]`: of the tiles' projections."""
+    maxima: Floats
+    """`[N,2*DIRECTIONS]`: their soft maxima, along each direction and against it."""
+    tiles: list[Floats]
+    """Whitened: all of a small bag's tiles, and a choice of a large one's."""
+    stand_for: list[Floats]
+    """The share of its bag that each of those stands for."""
+
+
+def pool(bags: Sequence[Bag], known: Flags, width: int, progress: Progress) -> Pooled:
+    """The space is fitted to the `known` cases."""
+    random = np.random.default_rng(0)
+    most = int(np.clip(_KEPT_BYTES // (4 * width * len(bags)), *_KEPT_TILES))
+    bags = [Bag.of(bag.sample(most)) if len(bag) <= most else bag for bag in bags]
+    space = _fit_space([bags[case] for case in np.flatnonzero(known)], width, random)
+    advance = progress.step("Pooling tiles", len(bags), "patients")
+    means, maxima, tiles, stand_for = [], [], [], []
+    while bags:
+        bag, sums, chosen, counts = bags.pop(0), np.zeros((3, DIRECTIONS)), [], []
+        for block in map(space.standardised, bag.blocks()):
+            along = np.clip(block @ space.directions, -REACH, REACH)
+            raised = np.exp(SHARPNESS * along)
+            sums += [along.sum(0), raised.sum(0), (1 / raised).sum(0)]
+            rows, count = _choose(block, -(-most * len(block) // len(bag)), random)
+            chosen.append(rows)
+            counts.append(count)
+        means.append(sums[0] / len(bag))
+        maxima.append(np.log(sums[1:].ravel() / len(bag)))
+        tiles.append(np.concatenate(chosen) @ space.whitening)
+        stand_for.append(np.concatenate(counts) / len(bag))
+        advance(1)
+    return Pooled(space, np.array(means, np.float32), np.array(maxima, np.float32), tiles, stand_for)
+
+
+def _fit_space(bags: Sequence[Bag], width: int, random: np.random.Generator) -> Space:
+    rows = np.concatenate([bag.sample(max(2, _SAMPLE_BYTES // (4 * width * len(bags)))) for bag in bags])
+    mean, deviation = rows.mean(0, np.float64).astype(np.float32), rows.std(0, np.float64).astype(np.float32)
+    # A value that hardly varies in these tiles may vary in others, and must not then outweigh the rest.
+    deviation = np.maximum(deviation, 0.1 * deviation.mean() or 1)
+    rows = (rows - mean) / deviation
+    variances, axes = np.linalg.eigh(rows.T @ rows / len(rows))
+    whitening = axes * np.sqrt((1 + _SHRINKAGE) / (variances.clip(0) + _SHRINKAGE))
+    shape = -(-DIRECTIONS // width), width, min(width, DIRECTIONS)
+    directions = np.hstack(list(np.linalg.qr(random.standard_normal(shape, np.float32))[0]))[:, :DIRECTIONS]
+    return Space(mean, deviation, np.ascontiguousarray(directions), whitening)
+
+
+def _choose(block: Floats, most: int, random: np.random.Generator) -> tuple[Floats, Floats]:
+    """Some tiles, and how many each stands for. Half are those least like the rest, since a focus is among them."""
+    if len(block) <= most:
+        return block, np.ones(len(block), np.float32)
+    lengths, landmarks = np.vecdot(block, block), random.integers(len(block), size=_LANDMARKS)
+    distances = lengths[:, None] - 2 * block @ block[landmarks].T + lengths[landmarks]
+    # The second nearest landmark, since a rare tile may itself be one.
+    rare, rest = np.split(np.argsort(-np.partition(distances, 1)[:, 1]), [most // 2])
+    usual = random.choice(rest, most - len(rare), replace=False)
+    counts = np.repeat(np.array([1, len(rest) / len(usual)], np.float32), [len(rare), len(usual)])
+    return block[np.concatenate([rare, usual])], counts
