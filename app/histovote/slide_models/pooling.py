@@ -19,7 +19,7 @@ _SAMPLE_BYTES = 100 << 20
 _KEPT_BYTES = 600 << 20
 _KEPT_TILES = 64, 400
 _LANDMARKS = 32
-_SHRINKAGE = 0.5
+_SHRINKAGE = 2.0
 
 
 @dataclass(frozen=True, eq=False)
