@@ -58,6 +58,8 @@ class Ensemble:
     """`[K,M]`: taken from each member's scores."""
     weights: Floats
     """`[K,1+M,M+1]`: for the ensemble and then each member alone, what each member's score weighs, and a constant."""
+    parts: Floats
+    """`[M]`: how much of the ensemble's variation comes from each member. They add up to 1."""
     logits: Floats
     """`[N,1+M,K]`, for every case. A training case's come from the inner fold that left it out."""
 
@@ -91,7 +93,8 @@ def fit_ensembles(
         logits = (weights[..., :-1] @ held_out + weights[..., -1:]).T
         attending = Attention(attention.weights[:, models], attention.offsets[:, models])
         centre = np.hstack([centres[:, whole, :_POOLING], centres[:, models, _POOLING:].mean(1)])
-        ensembles.append(Ensemble(scalings, [each[:, whole] for each, _ in ridge], attending, centre, weights, logits))
+        parts, linear = (weights[:, 0, :-1] * held_out.std(-1)).sum(0) + 1e-9, [each[:, whole] for each, _ in ridge]
+        ensembles.append(Ensemble(scalings, linear, attending, centre, weights, parts / parts.sum(), logits))
     return ensembles
 
 
@@ -111,7 +114,7 @@ def _attend(attention: Attention, bags: Sequence[Bag], pooled: Pooled, progress:
         if len(tiles) == len(bag):
             means.append(attention.raised(tiles).mean(-1))
         else:
-            means.append(sum(unwhitened.raised(space.standardised(each)).sum(-1) for each in bag.blocks()) / len(bag))
+            means.append(sum(bag.map(lambda block: unwhitened.raised(space.standardised(block)).sum(-1))) / len(bag))
         advance(1)
     return attention.scores(np.stack(means, -1))
 

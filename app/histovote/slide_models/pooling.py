@@ -1,7 +1,10 @@
 """One pass over every bag, which keeps all that fitting needs and looks at no label."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -54,30 +57,23 @@ class Pooled:
 
 def pool(bags: Sequence[Bag], known: Flags, width: int, progress: Progress) -> Pooled:
     """The space is fitted to the `known` cases."""
-    random = np.random.default_rng(0)
     most = int(np.clip(_KEPT_BYTES // (4 * width * len(bags)), *_KEPT_TILES))
     bags = [Bag.of(bag.sample(most)) if len(bag) <= most else bag for bag in bags]
-    space = _fit_space([bags[case] for case in np.flatnonzero(known)], width, random)
+    space = _fit_space([bags[case] for case in np.flatnonzero(known)], width)
     advance = progress.step("Pooling tiles", len(bags), "patients")
     means, maxima, tiles, stand_for = [], [], [], []
-    while bags:
-        bag, sums, chosen, counts = bags.pop(0), np.zeros((3, DIRECTIONS)), [], []
-        for block in map(space.standardised, bag.blocks()):
-            along = np.clip(block @ space.directions, -REACH, REACH)
-            raised = np.exp(SHARPNESS * along)
-            sums += [along.sum(0), raised.sum(0), (1 / raised).sum(0)]
-            rows, count = _choose(block, -(-most * len(block) // len(bag)), random)
-            chosen.append(rows)
-            counts.append(count)
-        means.append(sums[0] / len(bag))
-        maxima.append(np.log(sums[1:].ravel() / len(bag)))
-        tiles.append(np.concatenate(chosen) @ space.whitening)
+    while bags:  # Small ones are held in memory, until they are replaced by their whitened tiles.
+        bag = bags.pop(0)
+        sums, rows, counts = zip(*bag.map(partial(_pool_block, space, most / len(bag))), strict=True)
+        means.append((total := sum(sums) / len(bag))[0])
+        maxima.append(np.log(total[1:].ravel()))
+        tiles.append(np.concatenate(rows))
         stand_for.append(np.concatenate(counts) / len(bag))
         advance(1)
     return Pooled(space, np.array(means, np.float32), np.array(maxima, np.float32), tiles, stand_for)
 
 
-def _fit_space(bags: Sequence[Bag], width: int, random: np.random.Generator) -> Space:
+def _fit_space(bags: Sequence[Bag], width: int) -> Space:
     rows = np.concatenate([bag.sample(max(2, _SAMPLE_BYTES // (4 * width * len(bags)))) for bag in bags])
     mean, deviation = rows.mean(0, np.float64).astype(np.float32), rows.std(0, np.float64).astype(np.float32)
     # A value that hardly varies in these tiles may vary in others, and must not then outweigh the rest.
@@ -86,14 +82,23 @@ def _fit_space(bags: Sequence[Bag], width: int, random: np.random.Generator) -> 
     variances, axes = np.linalg.eigh(rows.T @ rows / len(rows))
     whitening = axes * np.sqrt((1 + _SHRINKAGE) / (variances.clip(0) + _SHRINKAGE))
     shape = -(-DIRECTIONS // width), width, min(width, DIRECTIONS)
-    directions = np.hstack(list(np.linalg.qr(random.standard_normal(shape, np.float32))[0]))[:, :DIRECTIONS]
+    directions = np.hstack(list(np.linalg.qr(np.random.default_rng(0).standard_normal(shape, np.float32))[0]))[:, :DIRECTIONS]
     return Space(mean, deviation, np.ascontiguousarray(directions), whitening)
 
 
-def _choose(block: Floats, most: int, random: np.random.Generator) -> tuple[Floats, Floats]:
+def _pool_block(space: Space, kept_share: float, block: Floats) -> tuple[Any, Floats, Floats]:
+    block = space.standardised(block)
+    along = np.clip(block @ space.directions, -REACH, REACH)
+    raised = np.exp(SHARPNESS * along)
+    rows, counts = _choose(block, math.ceil(kept_share * len(block)))
+    return np.array([along.sum(0), raised.sum(0), (1 / raised).sum(0)]), rows @ space.whitening, counts
+
+
+def _choose(block: Floats, most: int) -> tuple[Floats, Floats]:
     """Some tiles, and how many each stands for. Half are those least like the rest, since a focus is among them."""
     if len(block) <= most:
         return block, np.ones(len(block), np.float32)
+    random = np.random.default_rng(0)
     lengths, landmarks = np.vecdot(block, block), random.integers(len(block), size=_LANDMARKS)
     distances = lengths[:, None] - 2 * block @ block[landmarks].T + lengths[landmarks]
     # The second nearest landmark, since a rare tile may itself be one.

@@ -1,0 +1,237 @@
+"""Training, evaluating and calibrating a slide model, from a table of labels to a report and a published version."""
+
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from histovote.arrays import Floats, Indices, evenly
+from histovote.calibration.conformal import fit_threshold, supported_coverage
+from histovote.calibration.ood.novelty import fit_reference
+from histovote.calibration.temperature import fit_temperature
+from histovote.data.grouping import components, group_numbers, merge_groups
+from histovote.data.splits.stratify import fold_numbers
+from histovote.errors import InputError
+from histovote.evaluation.report import REPORT_FOLDER
+from histovote.model.card import SlideCard, SlideTrust, Voter
+from histovote.model.fusion import softmax
+from histovote.model.ood.novelty import Reference
+from histovote.model.slide_model import Answer, Graphs, SlideModel, mean_tiles
+from histovote.progress import Progress
+from histovote.registry import Registry
+from histovote.registry.contents import ENCODERS_IN_VERSION, copy_files
+from histovote.registry.encoder import RECORD_FILE, StoredEncoder
+from histovote.slide_models.cases import Case, Cases, outcome_of
+from histovote.slide_models.ensemble import MEMBERS, Ensemble, fit_ensembles
+from histovote.slide_models.export import slide_graph, tile_graph
+from histovote.slide_models.figures import Scheme, SlideReport, Tested, list_caveats, measure, site_alone
+from histovote.slide_models.outcomes import Classes, Outcome
+from histovote.slide_models.pooling import pool
+from histovote.slide_models.report import SlideEvaluation, main_figures, write_report
+from histovote.training.workflow import TrainRequest
+
+FOLDS = 5
+_LEAST = 3
+_REFERENCE_CASES = 300
+_NESTED = (
+    "Members' weights, probabilities, plausible classes, risk groups and the check for unfamiliar slides were fitted "
+    "within each fold's training patients, by cross-validation. Only the scaling of features, which uses no label, is "
+    "shared by the folds."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class _Scored:
+    """Cases with a model's logits, `[N,1+M,K]`, and the features that the check for unfamiliar slides reads."""
+
+    outcome: Outcome
+    logits: Floats
+    means: Floats
+    members: list[Voter]
+
+    def calibrate(self, rows: Indices, coverage: float | None = None) -> tuple[SlideTrust, Reference]:
+        outcome, logits, coverage = self.outcome[rows], self.logits[rows, 0], coverage or supported_coverage(len(rows))
+        known = self.means[rows[evenly(len(rows), _REFERENCE_CASES)]]
+        reference, limit = fit_reference({0: known}, np.arange(len(known)))
+        fitted: dict[str, object] = {"patients": len(rows), "novelty_limit": limit, "coverage": coverage}
+        if isinstance(outcome, Classes):
+            fitted["temperature"] = temperature = fit_temperature(logits, outcome.labels)
+            fitted["threshold"] = fit_threshold(softmax(logits / temperature), outcome.labels, coverage)
+        else:
+            fitted["risk_cuts"] = np.quantile(logits, [1 / 3, 2 / 3]).tolist()
+        return SlideTrust.model_validate(fitted), reference
+
+    def answers(self, rows: Indices, trust: SlideTrust, reference: Reference) -> dict[int, Answer]:
+        novelty, classes = reference.novelty({0: self.means[rows]}).tolist(), list(self.outcome.names)
+        judged = zip(rows.tolist(), novelty, strict=True)
+        return {row: Answer.judge(self.logits[row], own, classes, self.members, trust) for row, own in judged}
+
+
+def train(
+    cases: Sequence[Case], source: Cases, encoders: Sequence[StoredEncoder], request: TrainRequest, progress: Progress
+) -> SlideEvaluation:
+    """With `folds`, the recipe is only measured, and on all the cases."""
+    assert source.kind
+    outcome, everyone = outcome_of(cases), np.arange(len(cases))
+    training = np.array([bool(request.folds) or case.row.part != "test" for case in cases])
+    _check_enough(outcome[training], request.folds or 0)
+
+    def folds_of(groups: Indices, count: int) -> Indices:
+        """-1 for the test part."""
+        folds = np.full(len(cases), -1)
+        folds[training] = fold_numbers(outcome.strata[training], groups[training], count, "slides")
+        return folds
+
+    # A slide that is listed under two patients ties them together.
+    holders = np.repeat(everyone, [len(case.marks) for case in cases])
+    marks = len(cases) + group_numbers([mark for case in cases for mark in case.marks])
+    patients, sites = components(holders, marks, marks.max() + 1)[everyone], group_numbers([c.row.site for c in cases])
+    by_site = folds_of(merge_groups(patients, sites), request.folds or FOLDS)
+    schemes: dict[Scheme, Indices] = {"sites held out": by_site} if by_site.max() else {}
+    if training.all():
+        schemes["patients held out"] = folds_of(patients, request.folds or FOLDS)
+    held_out = [(scheme, folds == fold) for scheme, folds in schemes.items() for fold in range(folds.max() + 1)]
+    held_out.append(("test part", ~training))
+    runs, bags = np.array([training & ~rows for _, rows in held_out]), [case.bag for case in cases]
+    if runs.sum(1).min() < 2:
+        raise InputError("cannot_split", "Nearly all patients have the same slide or site, so none can be held out.")
+    pooled = pool(bags, training, source.kind.width, progress)
+    ensembles = fit_ensembles(bags, pooled, outcome, runs, folds_of(patients, FOLDS).clip(0), progress)
+
+    progress.step("Computing the figures")
+    answers: dict[Scheme, dict[int, Answer]] = {scheme: {} for scheme, _ in held_out}
+    for (scheme, rows), run, ensemble in zip(held_out, runs, ensembles, strict=True):
+        scored = _Scored(outcome, ensemble.logits, mean_tiles(pooled.means, source.kind.width), _voters(ensemble))
+        trust, reference = scored.calibrate(everyone[run])
+        answers[scheme] |= scored.answers(everyone[rows], trust, reference)
+    tested = [_tested(scheme, cases, outcome, own, schemes.get(scheme)) for scheme, own in answers.items() if own]
+    source.notes.append(_NESTED)
+    if not sites.any():
+        source.notes.append("The table names no two sites, so these figures say nothing of another hospital's slides.")
+    done = _evaluation(request.name, source, cases, tested, request.out)
+    if request.folds:
+        return done
+
+    graphs = tile_graph(pooled.space, ensembles[-1]), slide_graph(ensembles[-1])
+    card = SlideCard(
+        name=request.name,
+        target=source.target,
+        classes=list(outcome.names),
+        features=source.kind,
+        encoders=[each.for_card() for each in encoders],
+        members=scored.members,
+        trust=trust,
+        expected=Graphs(*(graph.load() for graph in graphs)).self_test(source.kind.width).tolist(),
+        data={"patients": int(training.sum()), "slides": sorted(m for c in everyone[training] for m in cases[c].marks)},
+    )
+    with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
+        for graph, name in zip(graphs, card.graph_files, strict=True):
+            graph.write(Path(scratch, name))
+        for encoder in encoders:
+            encoder.put_into(Path(scratch))
+            shutil.copyfile(encoder.folder / RECORD_FILE, Path(scratch, ENCODERS_IN_VERSION, encoder.name, RECORD_FILE))
+        return _publish(request.registry, Path(scratch), card, reference, done, source)
+
+
+def evaluate(
+    model: SlideModel, cases: Sequence[Case], source: Cases, out: Path | None, private: bool, progress: Progress
+) -> SlideEvaluation:
+    outcome = outcome_of(cases, model.card.classes)
+    answers = dict(enumerate(map(model.answer, _pool(model, cases, progress))))
+    tested = [_tested("these patients", cases, outcome, answers, None)]
+    return _evaluation(str(model), source, cases, tested, out, private, model.card)
+
+
+def calibrate(
+    model: SlideModel, cases: Sequence[Case], source: Cases, to: TrainRequest, coverage: float | None, progress: Progress
+) -> SlideEvaluation:
+    """The members stay. Each patient is measured with what the other folds give, and the version has all of them."""
+    card, outcome, everyone = model.card, outcome_of(cases, model.card.classes), np.arange(len(cases))
+    if len(cases) < 2 * FOLDS:
+        raise InputError("too_few", f"Calibration needs {2 * FOLDS} patients or more, and there are {len(cases)}.")
+    pooled = np.array(_pool(model, cases, progress))
+    logits = np.array([model.graphs.outputs(each)["logits"].T for each in pooled])
+    scored, answers = _Scored(outcome, logits, mean_tiles(pooled, card.features.width), card.members), {}
+    for fold in np.unique(folds := fold_numbers(outcome.strata, everyone, FOLDS, "slides")):
+        answers |= scored.answers(everyone[folds == fold], *scored.calibrate(everyone[folds != fold], coverage))
+    source.notes.append(f"The members are those of {model}. Only calibration was fitted to these patients.")
+    tested = [_tested("patients held out", cases, outcome, answers, folds)]
+    done, (trust, reference) = _evaluation(to.name, source, cases, tested, None, True, card), scored.calibrate(everyone, coverage)
+    with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
+        copy_files(model.folder, Path(scratch))
+        card = SlideCard(**card.model_dump(exclude={"created", "name", "trust"}), name=to.name, trust=trust)
+        return _publish(to.registry, Path(scratch), card, reference, done, source)
+
+
+def _pool(model: SlideModel, cases: Sequence[Case], progress: Progress) -> list[Floats]:
+    advance = progress.step(f"Answering with {model}", len(cases), "patients")
+    return [(model.graphs.pool(case.bag), advance(1))[0] for case in cases]
+
+
+def _check_enough(outcome: Outcome, folds: int) -> None:
+    counts = Counter(outcome.strata.tolist())
+    if len(outcome.names) == 1:
+        raise InputError("too_few", f"Every patient has the class {outcome.names[0]!r}, and a model needs two or more.")
+    needed = dict(enumerate(map("the class {!r}".format, outcome.names))) or {1: "an event"}
+    if few := [f"{counts[number]} with {what}" for number, what in needed.items() if counts[number] < _LEAST]:
+        cause = f"Training needs {_LEAST} patients of each kind, and has {', '.join(few[:5])}."
+        raise InputError("too_few", f"{cause} Add patients, join classes, or empty those cells.")
+    if folds > min(counts.total(), 20):
+        raise InputError("cannot_split", f"{counts.total():,} patients allow {min(counts.total(), 20)} folds at most.")
+
+
+def _voters(ensemble: Ensemble) -> list[Voter]:
+    described = zip(MEMBERS.items(), ensemble.parts.tolist(), strict=True)
+    return [Voter(name=name, description=text, weight=round(part, 3)) for (name, text), part in described]
+
+
+def _tested(
+    scheme: Scheme, cases: Sequence[Case], outcome: Outcome, answers: Mapping[int, Answer], folds: Indices | None
+) -> Tested:
+    rows = np.array(sorted(answers))
+    own = np.zeros_like(rows) if folds is None else folds[rows]
+    return Tested(scheme, [cases[row] for row in rows], outcome[rows], [answers[row] for row in rows], own)
+
+
+def _evaluation(
+    title: str,
+    source: Cases,
+    cases: Sequence[Case],
+    tested: Sequence[Tested],
+    out: Path | None,
+    private: bool = False,
+    card: SlideCard | None = None,
+) -> SlideEvaluation:
+    """`card` is that of a model which was trained before."""
+    outcome = outcome_of(cases, tested[0].outcome.names)
+    tests, alone = [*map(measure, tested)], site_alone(cases, outcome)
+    caveats, known = list_caveats(tests, alone, outcome), set(card.data.get("slides", ()) if card else ())
+    if seen := sum(not known.isdisjoint(case.marks) for case in cases):
+        caveats.insert(0, f"{seen:,} of these {len(cases):,} patients trained the model, so the figures are too high.")
+    report = SlideReport(
+        title=title,
+        target=source.target if isinstance(source.target, str) else f"survival ({', '.join(source.target)})",
+        classes=list(outcome.names),
+        tests=tests,
+        site_alone=alone,
+        caveats=caveats,
+        notes=source.notes + ([] if private or not out else source.details),
+    )
+    if out:
+        write_report(out, report, tested, private)
+    return SlideEvaluation(
+        title, main_figures(report), source.details, out, None, version=None, contents=report, tested=tested
+    )
+
+
+def _publish(
+    registry: Registry, folder: Path, card: SlideCard, reference: Reference, done: SlideEvaluation, source: Cases
+) -> SlideEvaluation:
+    reference.write(folder / card.novelty_file)
+    write_report(folder / REPORT_FOLDER, done.contents.model_copy(update={"notes": source.notes}), done.tested, True)
+    version = registry.publish(folder, card.model_copy(update={"metrics": done.metrics}))
+    return replace(done, title=str(version), version=version, report=done.report or version.folder / REPORT_FOLDER)
