@@ -1,0 +1,199 @@
+"""One slide's answer from a slide model: its summary, each tile's share as a table and for QuPath, and its map."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from histovote.arrays import Floats, Indices
+from histovote.embedding.feature_files import read_features
+from histovote.errors import InputError
+from histovote.files import hash_file
+from histovote.model.results import Identity
+from histovote.model.slide_model import Answer, SlideModel
+from histovote.records import Record
+from histovote.slide_models.sources import Tiles
+from histovote.slides.cohort.tables import Row
+from histovote.slides.identity import SlideFile
+from histovote.slides.outputs import folder
+from histovote.slides.outputs.class_map import FAINT, INK, WARNING, draw_text
+from histovote.slides.outputs.summary import ScanSettings
+from histovote.slides.readers.open import open_slide
+from histovote.slides.scan import ScanTask
+
+POOLED = ".pooled.npy"
+"""All that a patient's answer needs of a slide."""
+
+_TOP = 12
+_FOR, _AGAINST = (200, 30, 30), (30, 90, 200)
+_PANEL, _GAP, _HEAD, _THUMBNAIL = 900, 24, 164, 130
+
+
+class TopTile(Record):
+    tile: int
+    """Its row in the table of tiles, from 0."""
+    box: list[int] | None
+    """Its x, y, width and height, as QuPath counts them."""
+    share: float
+
+
+class SlideSummary(Answer):
+    """`NAME.summary.json`, from a slide model. It is written last, so the files that it lists are whole."""
+
+    kind: Literal["slide"] = "slide"
+    target: str | tuple[str, str]
+    tiles: int
+    towards: str
+    """What a tile with a positive share speaks for."""
+    top_tiles: list[TopTile]
+    origin: tuple[int, int]
+    """The CSV's coordinates less this are QuPath's."""
+    slide: SlideFile
+    model: Identity
+    settings: ScanSettings
+    files: dict[str, str] = {}  # noqa: RUF012 - pydantic copies a default
+
+    @property
+    def warnings(self) -> list[str]:
+        return [self.reason] if self.reason else []
+
+    def __str__(self) -> str:
+        text = f"{self.label} {self.probabilities[self.label]:.1%}" if self.label else f"risk {self.risk:+.2f}"
+        return ", ".join(filter(None, [text, self.risk_group, self.verdict, f"from {self.tiles:,} tiles"]))
+
+
+def answer_cells(answer: Answer) -> Row:
+    """For a table of slides or of patients."""
+    if answer.label:
+        row: Row = {"label": answer.label, "verdict": answer.verdict}
+        row |= {f"prob_{name}": share for name, share in answer.probabilities.items()}
+        row["plausible"] = "|".join(answer.plausible or ())
+    else:
+        row = {"risk": answer.risk, "risk_group": answer.risk_group, "verdict": answer.verdict}
+    return row | {f"vote_{each.name}": each.label or each.risk for each in answer.members} | {"warning": answer.reason}
+
+
+@dataclass(frozen=True, eq=False)
+class Answered:
+    """A slide's answer. Raises InputError for features that are not of the model's kind."""
+
+    tiles: Tiles
+    task: ScanTask
+    summary: SlideSummary
+    pooled: Floats
+    shares: Floats
+    boxes: Indices | None
+    """None for a feature file that doesn't place its tiles in pixels or micrometres."""
+    in_pixels: bool
+
+    @classmethod
+    def of(cls, model: SlideModel, tiles: Tiles, task: ScanTask) -> "Answered":
+        model.card.features.joined(tiles.kind, task.scene.path.name)
+        pooled, origin, in_pixels = model.graphs.pool(tiles.bag), (0, 0), True
+        towards, shares = model.shares(tiles.bag, pooled)
+        if tiles.stored:
+            with tiles.stored as stored:
+                assert stored.layout
+                boxes, origin = stored.boxes[tiles.rows], stored.layout.geometry.origin
+        else:
+            boxes, in_pixels = _boxes_in_file(task.scene.path)
+        top = [
+            TopTile(tile=tile, box=None if boxes is None else boxes[tile].tolist(), share=round(float(shares[tile]), 6))
+            for tile in np.argsort(-shares, kind="stable")[:_TOP].tolist()
+        ]
+        known = {"slide": task.file, "model": model.identity, "settings": task.settings, "target": model.card.target}
+        found = {"tiles": len(shares), "towards": towards, "top_tiles": top, "origin": origin}
+        summary = SlideSummary.model_validate(dict(model.answer(pooled)) | known | found)
+        return cls(tiles, task, summary, pooled, shares, boxes, in_pixels)
+
+    @cached_property
+    def columns(self) -> dict[str, Indices | Floats]:
+        """Those of `NAME.tiles.csv`."""
+        boxes = [] if self.boxes is None else (self.boxes + np.array([*self.summary.origin, 0, 0])).T
+        return dict(zip(("minx", "miny", "width", "height"), boxes, strict=False)) | {"share": self.shares}
+
+    def write(self, out: Path, name: str) -> SlideSummary:
+        """Write the files, which start with `name`, and last the summary that lists them."""
+        with folder.drafting(out, name) as draft:
+            np.save(draft / (name + POOLED), self.pooled)
+            table, forms = np.column_stack([*self.columns.values()]), [*["%d"] * (len(self.columns) - 1), "%.6g"]
+            np.savetxt(draft / (name + folder.CSV), table, forms, ",", header=",".join(self.columns), comments="")
+            if self.boxes is not None:
+                self.map(name).save(draft / (name + folder.MAP), compress_level=1)
+                if self.in_pixels:
+                    (draft / (name + folder.GEOJSON)).write_text(self._geojson(self.boxes), encoding="utf-8")
+            files = {path.name: hash_file(path) for path in sorted(draft.iterdir()) if path.name.startswith(f"{name}.")}
+            folder.publish(out, name, summary := self.summary.model_copy(update={"files": files}), draft)
+        return summary
+
+    def map(self, title: str) -> Image.Image:
+        """The slide beside its tiles' shares, and below them the tiles that counted most."""
+        if (boxes := self.boxes) is None:
+            raise InputError("no_coords", f"{self.task.scene.path} doesn't say where its tiles lie, so it has no map.")
+        start, end, summary = boxes[:, :2].min(0), (boxes[:, :2] + boxes[:, 2:]).max(0), self.summary
+        scale = _PANEL / (end - start).max()
+        plain = Image.new("RGB", size := tuple(np.ceil((end - start) * scale).astype(int).tolist()), "white")
+        if self.tiles.stored:
+            with self.tiles.stored as stored:
+                whole = Image.fromarray((tissue := stored.tissue).overview)
+            frame = np.minimum([start, end] / np.array(tissue.size), 1) * whole.size
+            plain = whole.resize(size, box=tuple(frame.ravel()))
+        painted, top = plain.convert("L").point(lambda level: 130 + level * 115 // 255).convert("RGB"), summary.top_tiles
+        corners = np.rint((np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]) - np.tile(start, 2)) * scale)
+        corners[:, 2:] = np.maximum(corners[:, 2:] - 1, corners[:, :2])
+        draw, opacities = ImageDraw.Draw(painted, "RGBA"), 15 + 215 * np.sqrt(abs(self.shares) / abs(self.shares).max(initial=1e-9))
+        for place, share, opacity in zip(corners.tolist(), self.shares, opacities.astype(int).tolist(), strict=True):
+            draw.rectangle(place, (*(_FOR if share > 0 else _AGAINST), opacity))
+        for rank, tile in enumerate(top, 1):
+            draw.rectangle(place := corners[tile.tile].tolist(), outline=INK, width=2)
+            draw_text(draw, (place[0] + 4, place[1] + 17), str(rank), 16)
+
+        panels, pictures = [plain, painted] if self.tiles.stored else [painted], self._pictures()
+        width = max(len(panels) * (size[0] + _GAP), len(pictures) * (_THUMBNAIL + _GAP), _PANEL + _GAP) + _GAP
+        bottom = _HEAD + size[1] + _GAP
+        draw = ImageDraw.Draw(page := Image.new("RGB", (width, bottom + bool(pictures) * (_THUMBNAIL + 40)), "white"))
+        for number, panel in enumerate(panels):
+            page.paste(panel, (_GAP + number * (size[0] + _GAP), _HEAD))
+        for number, (picture, tile) in enumerate(zip(pictures, top, strict=False)):
+            page.paste(picture, (left := _GAP + number * (_THUMBNAIL + _GAP), bottom))
+            draw_text(draw, (left, bottom + _THUMBNAIL + 22), f"{number + 1}: {tile.share:.2%}", 18)
+        draw_text(draw, (_GAP, 44), f"{title}: {summary}", 30, width=width - 2 * _GAP)
+        key = f"Red tiles speak for {summary.towards}, and blue ones against. Numbered ones counted most."
+        model = f"{summary.model.name}@{summary.model.version}. For research, not diagnosis."
+        for line, (text, ink) in enumerate([(model, FAINT), (key, INK), (summary.reason or "", WARNING)]):
+            draw_text(draw, (_GAP, 78 + 30 * line), text, 18, ink, width=width - 2 * _GAP)
+        return page
+
+    def _pictures(self) -> list[Image.Image]:
+        """Of the top tiles. There are none for a feature file, or a slide that has gone."""
+        scene, settings, size = self.task.scene, self.task.settings, (_THUMBNAIL, _THUMBNAIL)
+        if self.tiles.stored and self.boxes is not None:
+            with suppress(InputError), open_slide(scene.path, settings.mpp, settings.tile_mpp, scene.number) as slide:
+                boxes = self.boxes[[each.tile for each in self.summary.top_tiles]].tolist()
+                return [Image.fromarray(slide.read(tuple(box), size)) for box in boxes]
+        return []
+
+    def _geojson(self, boxes: Indices) -> str:
+        """QuPath's measurement maps colour the tiles by `share`."""
+        ranks = {each.tile: {"name": f"top {rank}"} for rank, each in enumerate(self.summary.top_tiles, 1)}
+        sides = ((f"against {self.summary.towards}", _AGAINST), (f"for {self.summary.towards}", _FOR))
+        classes, features = [{"name": name, "color": colour} for name, colour in sides], []
+        for tile, ((x, y, wide, high), share) in enumerate(zip(boxes.tolist(), self.shares.tolist(), strict=True)):
+            ring = [[x, y], [x + wide, y], [x + wide, y + high], [x, y + high], [x, y]]
+            properties = {"objectType": "tile", "classification": classes[share > 0], "measurements": {"share": share}}
+            geometry = {"type": "Polygon", "coordinates": [ring]}
+            features.append({"type": "Feature", "geometry": geometry, "properties": properties | ranks.get(tile, {})})
+        return json.dumps({"type": "FeatureCollection", "features": features}, separators=(",", ":"))
+
+
+def _boxes_in_file(path: Path) -> tuple[Indices | None, bool]:
+    """And whether they are in the pixels of level 0, not in micrometres."""
+    file = read_features(path)
+    if (corners := file.coords()) is None or not file.tile_side or not np.isfinite(corners).all():
+        return None, False
+    return np.column_stack([corners, np.full((len(corners), 2), file.tile_side)]).round().astype(np.intp), not file.in_um
