@@ -15,7 +15,7 @@ import numpy as np
 from histovote.arrays import Floats
 from histovote.errors import ModelError
 from histovote.model.bags import Bag
-from histovote.model.card import SlideCard, SlideTrust, Voter
+from histovote.model.slide_card import SlideCard, SlideTrust, Voter
 from histovote.model.fusion import softmax
 from histovote.model.integrity import check_files
 from histovote.model.ood.novelty import Reference

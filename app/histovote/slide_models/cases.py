@@ -13,13 +13,14 @@ from unicodedata import normalize
 
 import numpy as np
 
+from histovote.data.class_names import normalise_name
 from histovote.data.tables import Table, TableSource, is_missing, read_table
 from histovote.data.tile_table import PARTS
 from histovote.embedding.slides import Encoders
 from histovote.errors import HistovoteError, InputError, UsageError
 from histovote.files import writing
 from histovote.model.bags import Bag
-from histovote.model.card import FeatureKind
+from histovote.model.slide_card import FeatureKind
 from histovote.progress import Progress
 from histovote.slide_models.outcomes import Classes, Outcome, Survival
 from histovote.slide_models.sources import Reader, Tiles, find_inputs, is_features, read_file
@@ -71,6 +72,12 @@ class Cases:
     details: list[str] = field(default_factory=list)
     kind: FeatureKind | None = None
     """What the features must be like, and then what they were."""
+    spellings: Mapping[str, str] = field(default_factory=dict)
+    """The model's class for each of the table's. Case never matters."""
+
+    def say(self, note: str) -> None:
+        self.notes.append(note)
+        self.details.append(note)
 
     def read(self, source: TableSource, reader: Reader, store: Path, progress: Progress, part: str = "") -> list[Case]:
         """`store` keeps the slides' scans. `part` is the only part to read, if the table has it."""
@@ -103,17 +110,16 @@ class Cases:
             source, _HEADINGS | dict.fromkeys(roles, ()), ["slide", *roles], wanted | dict(self.columns or {})
         )
         if "patient" not in table.columns:
-            self.notes.append("The table has no column of patients, so each slide counts as one.")
+            self.say("The table has no column of patients, so each slide counts as one.")
         entries: dict[str, Row | None] = {}
         labels: dict[str, Row] = {}
-        spellings: dict[tuple[str, str], str] = {}
+        spellings = {("target", normalise_name(text)): name for text, name in self.spellings.items()}
         for number, cells in table.records():
             if missing := [role for role in ("slide", "patient") if is_missing(cells.get(role, "given"))]:
                 raise table.error(number, f"the {missing[0]} is missing. Fill it in, or delete the line.")
             for role in cells.keys() & {"patient", "target", "site"}:
-                cells[role] = text = "" if is_missing(cells[role]) else normalize("NFKC", cells[role])
-                if (first := spellings.setdefault((role, text.casefold()), text)) != text:
-                    raise table.error(number, f"{text!r} and {first!r} differ only in case. Spell it one way.")
+                text = "" if is_missing(cells[role]) else normalize("NFC", cells[role])
+                cells[role] = spellings.setdefault((role, normalise_name(text)), text)
             row = None if any(is_missing(cells[role]) for role in roles) else _row(table, number, cells)
             if row and (other := labels.setdefault(row.patient, row)).label != row.label:
                 raise table.error(number, f"it has {row}, and an earlier line has {other}. A patient has one label.")

@@ -1,6 +1,5 @@
 """Answering for a cohort with a slide model, as `histovote slide` does: a result for each slide, and the tables."""
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
@@ -24,7 +23,7 @@ from histovote.slide_models.answers import POOLED, Answered, SlideSummary, answe
 from histovote.slide_models.sources import Reader, find_inputs, is_features
 from histovote.slides.cohort.patients import pair_slides
 from histovote.slides.cohort.results import Cohort, SlideResult
-from histovote.slides.cohort.run import keep_study, write_tables
+from histovote.slides.cohort.run import keep_study, named_slides, write_tables
 from histovote.slides.cohort.tables import Row, Study, Table, Tables
 from histovote.slides.cohort.tasks import Slides, SlideTask
 from histovote.slides.outputs import folder
@@ -103,8 +102,8 @@ def answer_slides(
     model, place = version.open_slide_model(), None if out is None else Path(out).absolute()
     if place and folder.read_records(place, folder.SUMMARY, Summary):
         raise UsageError("folder_in_use", f"{place} holds the results of a model for tiles.", "out", "Choose another {}.")
-    reader, earlier = Reader.of(model.folder, model.card, device), _stored(place) if place else ({}, {})
-    found = Slides(find_inputs(slides), {name: each.slide for own in earlier for name, each in own.items()}, region)
+    reader = Reader.of(model.folder, model.card, device)
+    found = Slides(find_inputs(slides), named_slides(place, SlideSummary) if place and place.exists() else {}, region)
     study, settings, load = Study.of(patients, paths=found.paths), reader.settings(mpp, min_tissue), reader.loader()
     results: dict[Scene, SlideAnswer] = {}
 
@@ -114,9 +113,10 @@ def answer_slides(
         return SlideTask(ScanTask.of(scene, settings, place and place / (name + folder.SCAN), region), place, name, force)
 
     def finished(task: SlideTask) -> tuple[SlideSummary, None] | None:
-        if not (place and (own := earlier[0].get(task.name)) and folder.is_whole(place, task.name, own)):
+        own = place and folder.read_record(place / (task.name + folder.SUMMARY), SlideSummary)
+        if not (place and own) or (own.model, own.settings, own.slide) != (model.identity, task.scan.settings, task.file):
             return None
-        return (own, None) if (own.model, own.settings, own.slide) == (model.identity, task.scan.settings, task.file) else None
+        return (own, None) if folder.is_whole(place, task.name, own) else None
 
     def again(scene: Scene) -> Answered:
         task = ScanTask.of(scene, settings, place and place / (found.names[scene] + folder.SCAN), found.region_of(scene))
@@ -124,7 +124,8 @@ def answer_slides(
 
     def tabulate(place: Path) -> None:
         with folder.locked(place):
-            summaries, failures = _stored(place)
+            summaries = folder.read_records(place, folder.SUMMARY, SlideSummary)
+            failures = folder.read_records(place, folder.ERROR, SlideFailure)
             summaries |= {each.name: each.summary for each in results.values() if each.summary}
             write_tables(place, make_tables(summaries, failures, study, model, lambda n: np.load(place / (n + POOLED))))
 
@@ -185,12 +186,6 @@ def make_tables(
 
 def _table(rows: list[Row]) -> Table:
     return Table([*dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row)], rows)
-
-
-def _stored(out: Path) -> tuple[dict[str, SlideSummary], dict[str, SlideFailure]]:
-    failures = folder.read_records(out, folder.ERROR, SlideFailure)
-    present = {name: each for name, each in failures.items() if not each.slide.is_gone or (out / (name + folder.ERROR))}
-    return folder.read_records(out, folder.SUMMARY, SlideSummary), present
 
 
 def _answer(

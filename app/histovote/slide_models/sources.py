@@ -15,7 +15,7 @@ from histovote.embedding.slides import TILE_MPP, Encoders
 from histovote.errors import InputError
 from histovote.imaging.files import FEATURE_SUFFIXES, find_files
 from histovote.model.bags import Bag
-from histovote.model.card import FeatureKind, SlideCard
+from histovote.model.slide_card import FeatureKind, SlideCard
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
 from histovote.registry.contents import ENCODERS_IN_VERSION

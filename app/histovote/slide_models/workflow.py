@@ -17,7 +17,7 @@ from histovote.data.grouping import components, group_numbers, merge_groups
 from histovote.data.splits.stratify import fold_numbers
 from histovote.errors import InputError
 from histovote.evaluation.report import REPORT_FOLDER
-from histovote.model.card import SlideCard, SlideTrust, Voter
+from histovote.model.slide_card import SlideCard, SlideTrust, Voter
 from histovote.model.fusion import softmax
 from histovote.model.ood.novelty import Reference
 from histovote.model.slide_model import Answer, Graphs, SlideModel, mean_tiles
@@ -134,7 +134,7 @@ def train(
         for encoder in encoders:
             encoder.put_into(Path(scratch))
             shutil.copyfile(encoder.folder / RECORD_FILE, Path(scratch, ENCODERS_IN_VERSION, encoder.name, RECORD_FILE))
-        return _publish(request.registry, Path(scratch), card, reference, done, source)
+        return _publish(request.registry, Path(scratch), card, reference, done)
 
 
 def evaluate(
@@ -164,7 +164,7 @@ def calibrate(
     with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
         copy_files(model.folder, Path(scratch))
         card = SlideCard(**card.model_dump(exclude={"created", "name", "trust"}), name=to.name, trust=trust)
-        return _publish(to.registry, Path(scratch), card, reference, done, source)
+        return _publish(to.registry, Path(scratch), card, reference, done)
 
 
 def _pool(model: SlideModel, cases: Sequence[Case], progress: Progress) -> list[Floats]:
@@ -219,19 +219,20 @@ def _evaluation(
         tests=tests,
         site_alone=alone,
         caveats=caveats,
-        notes=source.notes + ([] if private or not out else source.details),
+        notes=source.notes,
     )
     if out:
-        write_report(out, report, tested, private)
+        named = report.model_copy(update={"notes": [*dict.fromkeys(source.notes + source.details)]})
+        write_report(out, report if private else named, tested, private)
     return SlideEvaluation(
         title, main_figures(report), source.details, out, None, version=None, contents=report, tested=tested
     )
 
 
 def _publish(
-    registry: Registry, folder: Path, card: SlideCard, reference: Reference, done: SlideEvaluation, source: Cases
+    registry: Registry, folder: Path, card: SlideCard, reference: Reference, done: SlideEvaluation
 ) -> SlideEvaluation:
     reference.write(folder / card.novelty_file)
-    write_report(folder / REPORT_FOLDER, done.contents.model_copy(update={"notes": source.notes}), done.tested, True)
+    write_report(folder / REPORT_FOLDER, done.contents, done.tested, True)
     version = registry.publish(folder, card.model_copy(update={"metrics": done.metrics}))
     return replace(done, title=str(version), version=version, report=done.report or version.folder / REPORT_FOLDER)
