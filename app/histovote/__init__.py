@@ -41,14 +41,15 @@ def __dir__() -> list[str]:
 
 def load(
     ref: str = DEFAULT_MODEL, registry: str | os.PathLike[str] | None = None, device: DeviceChoice = "auto"
-) -> "Model":
-    """Load and check `name`, `name@3` or `name@alias`.
+) -> "Model | Any":
+    """Load and check `name`, `name@3` or `name@alias`: a `Model`, or for a slide model a `SlideModel`.
 
     `registry` defaults to HISTOVOTE_REGISTRY, else the user's data folder. The bundled models are always found.
     """
     from histovote.registry import Registry
 
-    return Registry(registry).load(ref, device)
+    version = Registry(registry).resolve(ref)
+    return version.open_slide_model() if version.is_slide_model else version.open(device)
 
 
 def load_encoder(

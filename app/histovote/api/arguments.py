@@ -14,6 +14,7 @@ from histovote.data.labelled import LabelledTiles, read_labelled
 from histovote.errors import UsageError
 from histovote.imaging.decode import Source, read_image
 from histovote.model.model import Model
+from histovote.model.slide_model import SlideModel
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
 from histovote.registry import Registry, Version
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 StrPath: TypeAlias = str | os.PathLike[str]
 Tiles: TypeAlias = "StrPath | pd.DataFrame | Iterable[Source]"
 """A folder of class folders; a table of paths and labels, as a file or a data frame; or images, beside `labels`."""
-AnyModel: TypeAlias = str | Model | Trained
+AnyModel: TypeAlias = str | Model | SlideModel | Trained
 
 UNPUBLISHED = "unpublished"
 
@@ -89,7 +90,8 @@ def opened(model: AnyModel, registry: Registry, device: DeviceChoice) -> Abstrac
     """A model that the caller has loaded stays open."""
     if isinstance(model, str):
         return registry.load(model, device)
-    return nullcontext(model.model if isinstance(model, Trained) else model)
+    loaded = model.model if isinstance(model, Trained) else model
+    return nullcontext(loaded) if isinstance(loaded, Model) else version_of(model, registry).open(device)
 
 
 def report_folder(out: StrPath | None) -> Path | None:

@@ -14,15 +14,17 @@ from histovote.evaluation.predictions import MODEL
 from histovote.evaluation.report import REPORT_FOLDER
 from histovote.evaluation.scoring import score_labelled
 from histovote.model.model import Model
+from histovote.model.slide_model import SlideModel
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
 from histovote.registry import Registry
+from histovote.slide_models.report import SCORES_FILE, SlideComparison, SlideEvaluation, compare_scores, read_scores, stored_scores
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-class Comparisons(list[Comparison]):
+class Comparisons(list[Comparison | SlideComparison]):
     """Each later candidate against the first."""
 
     def to_frame(self) -> "pd.DataFrame":
@@ -45,13 +47,18 @@ def compare(
     columns: Mapping[str, str] | None = None,
     mpp: float | None = None,
     by: Pairing | None = None,
+    slides: StrPath | Iterable[StrPath] | None = None,
+    target: str | None = None,
+    survival: str | Sequence[str] | None = None,
+    scheduler: Any = None,
     device: DeviceChoice = "auto",
     registry: StrPath | None = None,
 ) -> Comparisons:
     """Test whether the others are more accurate than the first.
 
     Each is a model, a report's folder, or what `evaluate` or `train` returned. A model's stored report is used,
-    unless `data` is given. A name may end in `:MEMBER`, `:RULE` or `:colour`.
+    unless `data` is given. A name may end in `:MEMBER`, `:RULE` or `:colour`. Slide models are compared by their AUC
+    or c-index, and for them `data` is a table with its `slides`.
     """
     if len(candidates) < 2:
         raise UsageError("bad_option", "Name two or more to compare.")
@@ -62,6 +69,17 @@ def compare(
     sources = dict.fromkeys(source for _, source, _ in wanted)
     if data is None:
         found = {source: _stored(source, models) for source in sources}
+    elif slides or any(version_of(source, models).is_slide_model for source in sources):
+        from histovote.api.patients import LabelledSlides
+
+        unused = {"labels": labels, "groups": groups, "group_by": group_by, "exclude": exclude, "by": by}
+        table = LabelledSlides(data, slides, target, survival, columns, mpp, scheduler, device, models, unused)
+        loaded = {source: version_of(source, models).open_slide_model() for source in sources}
+        done = {source: table.evaluate(model, mapping, None, None, True) for source, model in loaded.items()}
+        for each in done.values():
+            for line in [*each.notes, *(f"{each.title}: {caveat}" for caveat in each.contents.caveats)]:
+                Progress().say(line)
+        found = {source: _stored(each, models) for source, each in done.items()}
     else:
         found, versions = {}, {source: version_of(source, models) for source in sources}
         with labelled_tiles(data, None, mpp, labels, groups, **reading) as tiles, Progress() as progress:
@@ -70,6 +88,10 @@ def compare(
                 with opened(source, models, device) as model:
                     advance = progress.step(f"Classifying with {version}", len(tiles))
                     found[source] = Correctness.of(score_labelled(model, matched[source], progress=advance))
+    if any(of_slides := [isinstance(each, dict) for each in found.values()]):
+        if not all(of_slides):
+            raise UsageError("not_paired", "A slide model can't be compared with a model for tiles.")
+        return Comparisons(compare_scores([(name, found[source], part) for name, source, part in wanted]))
     return Comparisons(compare_all([Candidate(name, found[source], part) for name, source, part in wanted], by))
 
 
@@ -77,19 +99,24 @@ def _parts(candidate: AnyModel | StrPath | Evaluation) -> tuple[str, Any, str]:
     """Its name, its model or report, and which of that one's predictors is meant."""
     if isinstance(candidate, Evaluation):
         return candidate.title, candidate, MODEL
-    if isinstance(candidate, Model):
+    if isinstance(candidate, Model | SlideModel):
         return f"{candidate.card.name}@{candidate.card.version}", candidate, MODEL
     source, colon, part = (name := os.fspath(candidate)).rpartition(":")
     return (name, source, part) if colon and source and not Path(name).exists() else (name, name, MODEL)
 
 
-def _stored(source: str | Model | Evaluation, models: Registry) -> Correctness:
+def _stored(source: str | Model | SlideModel | Evaluation, models: Registry) -> Any:
+    """A `Correctness`, or a slide model's scores."""
+    if isinstance(source, SlideEvaluation):
+        return stored_scores(source.tested[-1])
     if isinstance(source, Evaluation):
         return Correctness.of(source.measured())
-    path = source.folder / REPORT_FOLDER if isinstance(source, Model) else Path(source)
+    path = source.folder / REPORT_FOLDER if isinstance(source, Model | SlideModel) else Path(source)
     folder = path.parent if path.is_file() and path.stem in ("report", "answers") else path
-    if not (folder / CORRECTNESS_FILE).is_file() and len(path.parts) == 1 and not path.is_file():
+    if not any((folder / file).is_file() for file in (CORRECTNESS_FILE, SCORES_FILE)) and len(path.parts) == 1 and not path.is_file():
         folder = models.resolve(str(source)).folder / REPORT_FOLDER
+    if (folder / SCORES_FILE).is_file():
+        return read_scores(folder / SCORES_FILE)
     if not (folder / CORRECTNESS_FILE).is_file():
         raise InputError(
             "no_report",

@@ -12,6 +12,7 @@ from histovote.heads.recipe import HeadsRecipe
 from histovote.heads.train import train_heads
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
+from histovote.registry import Registry
 from histovote.training.workflow import Trained, TrainRequest
 from histovote_train.config.recipe import load_recipe, load_settings
 
@@ -41,6 +42,10 @@ def train(
     folds: int | None = None,
     repeats: int | None = None,
     out: StrPath | None = None,
+    slides: StrPath | Iterable[StrPath] | None = None,
+    target: str | None = None,
+    survival: str | Sequence[str] | None = None,
+    scheduler: Any = None,
     device: DeviceChoice = "auto",
     registry: StrPath | None = None,
 ) -> Trained:
@@ -48,7 +53,18 @@ def train(
 
     With no `name`, nothing is published: the result's `model` lasts as long as this process, and its `publish` keeps
     it. With `folds` or `repeats` the recipe is only measured. `settings` change the recipe's.
+
+    With `slides`, a folder of slides or feature files, `data` is a table of slides, and the result is a slide model. It
+    learns the classes in the column `target`, or `survival` from the two columns of times and events.
     """
+    if slides is not None or target or survival or scheduler:
+        from histovote.api.patients import LabelledSlides
+
+        unused = {"labels": labels, "groups": groups, "group_by": group_by, "exclude": exclude, "grades": grades, "recipe": recipe}
+        unused |= {"from": parent, "map": mapping, "epochs": epochs, "set": settings, "repeats": repeats}
+        table = LabelledSlides(data, slides, target, survival, columns, mpp, scheduler, device, Registry(registry), unused)
+        request = TrainRequest(*destination(name, registry), report_folder(out), folds)
+        return table.train(request, [encoders] if isinstance(encoders, str) else encoders)
     others = {"recipe": recipe, "encoder": encoders, "epochs": epochs, "folds": folds, "repeats": repeats}
     if parent and (clash := next((option for option, value in others.items() if value), None)):
         raise UsageError("bad_option", "A model is being adapted, not trained anew.", clash, "Leave out {}.")

@@ -1,6 +1,7 @@
 """The options of the commands that take labelled tiles."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -46,7 +47,7 @@ _column_option: Callable[[Any], Any] = click.option(
     metavar="ROLE=HEADER",
     multiple=True,
     callback=_parse_columns,
-    help="Which column of a CSV holds the path, label, group, mpp or split. Repeat it for more.",
+    help="Which column holds the path, label, group, mpp, split, slide, patient or site. Repeat it for more.",
 )
 _exclude_option: Callable[[Any], Any] = click.option(
     "--exclude",
@@ -64,3 +65,16 @@ grades_option: Callable[[Any], Any] = click.option(
 
 def reading_options(command: Any) -> Any:
     return group_by_option(_exclude_option(_column_option(command)))
+
+
+def slide_options(command: Any) -> Any:
+    """For slide models, whose data is a table with a row for each slide."""
+    folder = click.Path(exists=True, path_type=Path)
+    for option in (
+        click.option("--scheduler", metavar="ADDRESS", help="Embed the slides on this Dask cluster."),
+        click.option("--survival", metavar="TIME,EVENT", help="The columns of follow-up, and of 1 for an event or 0."),
+        click.option("--target", metavar="COLUMN", help="The column of each slide's class."),
+        click.option("--slides", type=folder, metavar="DIR", help="For a slide model: slides, or feature files."),
+    ):
+        command = option(command)
+    return command

@@ -26,7 +26,7 @@ def say_how_to_serve(version: "Version", registry: "Registry") -> None:
     from histovote.registry.refs import DEFAULT_ALIAS
 
     if registry.aliases(version.name).get(DEFAULT_ALIAS) == version.number:
-        command = ["serve", "--model", version.name]
+        command = ["serve", *(["--workspace", "work"] if version.is_slide_model else ["--model", version.name])]
     else:
         command = ["models", "alias", version.name, DEFAULT_ALIAS, str(version.number)]
     if registry.root != Registry().root:

@@ -65,7 +65,7 @@ def compare_all(candidates: Sequence[Candidate], pairing: Pairing | None = None)
     if len(found) == 1:
         return found
     note = f"The p-values are adjusted for {len(found)} comparisons (Holm). The intervals are not."
-    adjusted = {key: _holm([getattr(each, key) for each in found]) for key in ("t_p", "uncorrected_t_p", "wilcoxon_p")}
+    adjusted = {key: holm([getattr(each, key) for each in found]) for key in ("t_p", "uncorrected_t_p", "wilcoxon_p")}
     return [
         each.model_copy(update={key: values[n] for key, values in adjusted.items()} | {"notes": [*each.notes, note]})
         for n, each in enumerate(found)
@@ -140,7 +140,7 @@ def _wilcoxon(gains: Numbers) -> float:
     return float(stats.wilcoxon(moved).pvalue)
 
 
-def _holm(values: Sequence[float | None]) -> list[float | None]:
+def holm(values: Sequence[float | None]) -> list[float | None]:
     adjusted, floor = list(values), 0.0
     for rank, (value, place) in enumerate(sorted((p, place) for place, p in enumerate(values) if p is not None)):
         adjusted[place] = floor = min(1.0, max(floor, value * (len(values) - rank)))

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from histovote.arrays import Floats
-from histovote.errors import ModelError
+from histovote.errors import InputError, ModelError
 from histovote.model.bags import Bag
 from histovote.model.slide_card import SlideCard, SlideTrust, Voter
 from histovote.model.fusion import softmax
@@ -114,6 +114,13 @@ class SlideModel:
 
     def __repr__(self) -> str:
         return f"{self.card.name}@{self.card.version}"
+
+    def predict(self, features: Floats) -> Answer:
+        """For the `[N,D]` features of all of a slide's or a patient's tiles."""
+        features, width = np.asarray(features, np.float32), self.card.features.width
+        if features.shape[1:] != (width,) or not len(features) or not np.isfinite(features).all():
+            raise InputError("bad_features", f"{self} takes finite [N,{width}] features, not {list(features.shape)}.")
+        return self.answer(self.graphs.pool(Bag.of(features)))
 
     def answer(self, pooled: Floats) -> Answer:
         card, logits = self.card, self.graphs.outputs(pooled)["logits"].T

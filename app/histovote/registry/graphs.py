@@ -8,12 +8,12 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from histovote.errors import ModelError
-from histovote.model.card import Card
+from histovote.model.slide_card import AnyCard
 from histovote.registry.contents import check_path
 from histovote.runtime.graph_builder import submessages
 
 
-def check_graphs(card: Card, files: dict[str, Path]) -> None:
+def check_graphs(card: AnyCard, files: dict[str, Path]) -> None:
     """Refuse a version whose graphs would read anything but `files`, its own."""
     for file in card.graph_files:
         # The runtime picks its parser by the suffix, and its other format would get past these checks.

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from histovote.errors import ModelError, UsageError
 from histovote.files import replacing, writing
-from histovote.model.card import CARD_FILE, Card, parse_card, write_card
+from histovote.model.card import CARD_FILE, write_card
+from histovote.model.slide_card import AnyCard, parse_any_card
 from histovote.registry import disk
 from histovote.registry.contents import check_path, is_encoder_file
 from histovote.registry.registry import Registry
@@ -38,7 +39,7 @@ def write_pack(version: Version, path: Path, *, overwrite: bool = False) -> None
         raise UsageError("file_exists", f"{path} exists already. Choose another --out, or add --force.")
     version.verify()
     files = version.files()
-    entries = [_entry(name, files[name]) for name in [CARD_FILE, *version.card().files]]
+    entries = [_entry(name, files[name]) for name in [CARD_FILE, *version.any_card().files]]
     _check_sizes(entries, str(version))
     with writing(path), replacing(path) as part, zipfile.ZipFile(part, "w") as archive:
         for entry in entries:
@@ -63,7 +64,7 @@ def import_pack(registry: Registry, path: Path, name: str | None = None) -> Vers
     with _open(path) as archive:
         entries = _entries(archive, path)
         packed = b"".join(_read(archive, entries[CARD_FILE], path))
-        card = parse_card(packed, f"The card in {path.name}")
+        card = parse_any_card(packed, f"The card in {path.name}")
         if missing := set(card.files) - set(entries):
             raise ModelError("bad_pack", f"{path} lacks {min(missing)!r}, which its card lists.")
         if extra := set(entries) - {CARD_FILE, *card.files}:
@@ -84,13 +85,13 @@ def import_pack(registry: Registry, path: Path, name: str | None = None) -> Vers
         return _find(registry, renamed) or registry.add(renamed.name, fill, wanted=wanted)
 
 
-def _find(registry: Registry, card: Card) -> Version | None:
+def _find(registry: Registry, card: AnyCard) -> Version | None:
     """A valid version of the user's that has this card, but for its number."""
     if card.name not in registry.names() or registry.is_bundled(card.name):
         return None
     for version in registry.versions(card.name):
         try:
-            if version.card() == card.model_copy(update={"version": version.number}):
+            if version.any_card() == card.model_copy(update={"version": version.number}):
                 version.verify()
                 return version
         except ModelError:

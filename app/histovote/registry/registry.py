@@ -11,7 +11,8 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 
 from histovote.errors import HistovoteError, ModelError, NotFoundError, UsageError
 from histovote.files import flush, hash_file, move_durably, replacing
-from histovote.model.card import Card
+from histovote.model.card import CARD_FILE, write_card
+from histovote.model.slide_card import AnyCard, SlideCard
 from histovote.names import DeviceChoice
 from histovote.registry import disk
 from histovote.registry.contents import copy_files, is_encoder_file, version_files
@@ -119,16 +120,20 @@ class Registry:
             trial.mkdir()
             read_index(self.root / name)
 
-    def publish(self, folder: Path, card: Card) -> Version:
+    def publish(self, folder: Path, card: AnyCard) -> Version:
         """Add the files of `folder` as the next version of `card.name`."""
         from histovote.model.integrity import seal
         from histovote.registry.graphs import check_graphs
 
         def fill(draft: Path, number: int) -> None:
             copy_files(folder, draft, lambda source, target: self.link_shared(hash_file(source), target))
-            check_graphs(card, version_files(draft))  # Sealing runs the graphs.
+            check_graphs(card, files := version_files(draft))  # Sealing runs the graphs.
+            if isinstance(numbered := card.model_copy(update={"version": number}), SlideCard):
+                hashes = {name: hash_file(path) for name, path in files.items() if name != CARD_FILE}
+                write_card(draft, numbered.model_copy(update={"files": hashes}))
+                return
             with runtime_errors(card.name):
-                seal(draft, card.model_copy(update={"version": number}))
+                seal(draft, numbered)
 
         return self.add(card.name, fill)
 
@@ -229,7 +234,7 @@ class Registry:
             with suppress(HistovoteError):
                 for version in self.versions(name):
                     with suppress(HistovoteError):
-                        files = version.card().files
+                        files = version.any_card().files
                         yield from (version.folder / f for f in files if files[f] == sha256 and is_encoder_file(f))
 
     def _model_folder(self, name: str) -> Path:

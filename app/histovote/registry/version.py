@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from histovote.errors import HistovoteError, ModelError
-from histovote.model.card import Card, read_card, read_card_and_digest
+from histovote.errors import HistovoteError, ModelError, UsageError
+from histovote.model.card import CARD_FILE, Card, digest_of
+from histovote.model.slide_card import AnyCard, SlideCard, parse_any_card
 from histovote.names import DeviceChoice
 from histovote.registry.contents import check_path, version_files
 from histovote.registry.disk import reading
 
 if TYPE_CHECKING:
     from histovote.model.model import Model
+    from histovote.model.slide_model import SlideModel
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,22 @@ class Version:
         return f"{self.name}@{self.number}"
 
     def card(self) -> Card:
+        """The card of a model for tiles. So all that takes only such models refuses a slide model here."""
+        if isinstance(card := self.any_card(), SlideCard):
+            raise UsageError(
+                "slide_model",
+                f"{self} is a slide model: it answers for a whole slide or patient, and not for tiles. Give it to "
+                "`histovote slide`, or to POST /api/v1/slides in a service with a workspace.",
+            )
+        return card
+
+    @property
+    def is_slide_model(self) -> bool:
+        return isinstance(self.any_card(), SlideCard)
+
+    def any_card(self) -> AnyCard:
         """Read the card, and refuse one that was copied from another version: its answers would name that one."""
-        card = read_card(self.folder)
+        card = parse_any_card(self._card_bytes(), str(self.folder / CARD_FILE))
         if (card.name, card.version) != (self.name, self.number):
             raise ModelError(
                 "misplaced_version",
@@ -37,7 +53,13 @@ class Version:
         return card
 
     def digest(self) -> str:
-        return read_card_and_digest(self.folder)[1]
+        return digest_of(self._card_bytes())
+
+    def _card_bytes(self) -> bytes:
+        try:
+            return (self.folder / CARD_FILE).read_bytes()
+        except OSError as error:
+            raise ModelError("bad_card", f"Can't read {self.folder / CARD_FILE}: {error.strerror}.") from error
 
     def open(self, device: DeviceChoice = "auto", *, lazy: bool = False) -> "Model":
         """Load the version, if it holds no link, its files match their hashes and it passes the self-test."""
@@ -48,16 +70,30 @@ class Version:
         with runtime_errors(str(self)):
             return Model.open(self.folder, device, lazy=lazy)
 
+    def open_slide_model(self) -> "SlideModel":
+        from histovote.model.slide_model import SlideModel
+
+        self.files()
+        if not isinstance(card := self.any_card(), SlideCard):
+            raise UsageError("tile_model", f"{self} classifies tiles. It is not a slide model.")
+        with runtime_errors(str(self)):
+            return SlideModel(self.folder, card, self.digest())
+
     def verify(self, device: DeviceChoice = "cpu") -> None:
         """All that `open` checks, after a slower look at which files the graphs would read."""
+        from histovote.model.integrity import check_files
         from histovote.registry.graphs import check_graphs  # onnx is slow to import, and serving does without it.
 
-        files, card = self.files(), self.card()
+        files, card = self.files(), self.any_card()
         for name in card.files:
             check_path(name)
         with reading(str(self)):
             check_graphs(card, {name: path for name, path in files.items() if name in card.files})
-        self.open(device).close()
+        if isinstance(card, SlideCard):
+            check_files(self.folder, card)
+            self.open_slide_model()
+        else:
+            self.open(device).close()
 
     def files(self) -> dict[str, Path]:
         with reading(str(self)):

@@ -18,9 +18,7 @@ from histovote.evaluation.comparison import holm
 from histovote.evaluation.intervals import Bootstrap, Estimate
 from histovote.evaluation.predictions import MODEL
 from histovote.evaluation.report import charts
-from histovote.evaluation.report.page import render_template
-from histovote.evaluation.report.tables import csv_bytes
-from histovote.evaluation.report.writing import write_files
+from histovote.evaluation.report.writing import csv_bytes, render_template, write_files
 from histovote.model.slide_model import SlideModel
 from histovote.records import Record
 from histovote.slide_models.answers import answer_cells
@@ -122,7 +120,7 @@ def _curves(test: Test) -> charts.Chart:
             steps = zip(curve.points, [*curve.points[1:], curve.points[-1]], strict=True)
             points = [(each[0], step[0][column]) for step in steps for each in step]
             lines.append(charts.Line(f"{name} risk", colour, points, dashed=column > 1))
-    x = charts.Axis("Time", charts.ticks(0, max(each.points[-1][0] for each in test.curves.values()), 1e-3, "{:g}"))
+    x = charts.Axis("Time", charts.ticks_between(0, max(each.points[-1][0] for each in test.curves.values()), 1e-3, "{:g}"))
     return charts.Chart("Kaplan-Meier curves, with 95% intervals", x, charts.Axis("No event", charts.SHARES), lines)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import histovote
-from histovote.cli.labelled import map_option, reading_options
+from histovote.cli.labelled import map_option, reading_options, slide_options
 from histovote.cli.options import device_option, model_option, mpp_option, registry_option
 from histovote.cli.published import announce
 
@@ -22,6 +22,7 @@ from histovote.cli.published import announce
     help="How often `plausible` must hold the true class.  [default: 0.99, or less with under 99 tiles]",
 )
 @reading_options
+@slide_options
 @map_option
 @mpp_option
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Decides which tiles are held back to measure on.")

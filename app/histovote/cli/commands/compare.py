@@ -7,17 +7,19 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import histovote
-from histovote.cli.labelled import map_option, reading_options
+from histovote.cli.labelled import map_option, reading_options, slide_options
 from histovote.cli.options import device_option, mpp_option, registry_option
 
 if TYPE_CHECKING:
     from histovote.evaluation.comparison import Comparison
+    from histovote.slide_models.report import SlideComparison
 
 
 @click.command()
 @click.argument("names", metavar="FIRST OTHER...", nargs=-1, required=True)
 @click.option("--data", type=click.Path(exists=True, path_type=Path), help="Test the models on these labelled tiles.")
 @reading_options
+@slide_options
 @map_option
 @mpp_option
 @click.option(
@@ -41,7 +43,11 @@ def compare(names: tuple[str, ...], form: str, **options: Any) -> None:
         click.echo("\n\n".join(map(_text, comparisons)))
 
 
-def _text(found: "Comparison") -> str:
+def _text(found: "Comparison | SlideComparison") -> str:
+    from histovote.evaluation.comparison import Comparison
+
+    if not isinstance(found, Comparison):
+        return str(found)
     interval = (
         " (95% interval {:+.2f} to {:+.2f})".format(*(100 * end for end in found.interval)) if found.interval else ""
     )

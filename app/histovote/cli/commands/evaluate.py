@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import histovote
-from histovote.cli.labelled import grades_option, map_option, reading_options
+from histovote.cli.labelled import grades_option, map_option, reading_options, slide_options
 from histovote.cli.options import device_option, fusion_option, model_option, mpp_option, registry_option
 
 
@@ -14,6 +14,7 @@ from histovote.cli.options import device_option, fusion_option, model_option, mp
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @model_option
 @reading_options
+@slide_options
 @grades_option
 @map_option
 @click.option(
@@ -32,7 +33,7 @@ from histovote.cli.options import device_option, fusion_option, model_option, mp
 @registry_option
 @device_option
 def evaluate(data: Path, ref: str, **options: Any) -> None:
-    """Measure a model on labelled tiles.
+    """Measure a model on labelled tiles, or a slide model on labelled slides.
 
     DATA is a folder with one subfolder per class, or a CSV of path,label[,group].
     """
@@ -42,5 +43,5 @@ def evaluate(data: Path, ref: str, **options: Any) -> None:
     click.echo("\n".join([f"{'Model':<14}{done.title}", *done.lines()]))
     if not done.report:
         click.echo("For plots and figures by class, add --out DIR.", err=True)
-    if unreadable := done.measured().unreadable:
-        raise unusable(unreadable, len(done.measured()) + len(unreadable))
+    if done.predictions and (unreadable := done.predictions.unreadable):
+        raise unusable(unreadable, len(done.predictions) + len(unreadable))

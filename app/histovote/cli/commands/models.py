@@ -61,7 +61,7 @@ def list_(form: str, registry: Path | None) -> None:
             f"{row.name}@{row.version}" if row.version else row.name,
             ", ".join(row.aliases),
             "bundled" if row.bundled else f"{row.created.astimezone():%Y-%m-%d %H:%M}" if row.created else "",
-            row.problem or ", ".join(row.classes),
+            row.problem or (", ".join(row.classes) or "survival") + " (slide model)" * (row.kind == "slide"),
         )
         for row in rows
     ]
@@ -214,7 +214,7 @@ def import_(files: tuple[Path, ...], name: str | None, registry: Path | None, **
         version = import_onnx(store, files, name, ImportSettings(classes, preprocessing, **options))
     click.echo(f"{version} is in {store.root}.\nDigest: {version.digest()}")
     say_how_to_serve(version, store)
-    if version.card().trust is None:
+    if version.any_card().trust is None:
         click.echo(f"It is not calibrated. To fit that on labelled tiles: histovote calibrate DATA --model {version}")
 
 

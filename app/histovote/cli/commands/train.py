@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import histovote
-from histovote.cli.labelled import grades_option, map_option, reading_options
+from histovote.cli.labelled import grades_option, map_option, reading_options, slide_options
 from histovote.cli.options import device_option, mpp_option, registry_option
 from histovote.cli.published import announce
 
@@ -25,6 +25,7 @@ from histovote.cli.published import announce
 @click.option("--from", "parent", metavar="REF", help="Adapt this model with the tiles, which may add classes.")
 @map_option
 @reading_options
+@slide_options
 @mpp_option
 @grades_option
 @click.option("--epochs", type=click.IntRange(min=1), metavar="N", help="For recipes that fine-tune, such as deep.")
@@ -39,10 +40,11 @@ from histovote.cli.published import announce
 @device_option
 @registry_option
 def train(data: Path, **options: Any) -> None:
-    """Train a model on labelled tiles, and publish it.
+    """Train a model on labelled tiles or slides, and publish it.
 
-    DATA is a folder with one subfolder per class, or a CSV of path,label[,group]. If a run is stopped, the same
-    command carries on where it was.
+    DATA is a folder with one subfolder per class, or a CSV of path,label[,group]. With --slides it is a table of
+    slides, and the model answers for a slide or a patient. If a run is stopped, the same command
+    carries on where it was.
     """
     if not options["out"] and (options["folds"] or options["repeats"]):
         options["out"] = Path(f"{options['name']}-report")

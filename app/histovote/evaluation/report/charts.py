@@ -52,7 +52,7 @@ class Chart:
         return " ".join(dict.fromkeys(",".join(self.place(point)) for point in points))
 
 
-_SHARES = {step / 5: f"{step * 20}%" for step in range(6)}
+SHARES = {step / 5: f"{step * 20}%" for step in range(6)}
 
 
 def roc_chart(detail: Detail, classes: Sequence[str]) -> Chart:
@@ -60,7 +60,7 @@ def roc_chart(detail: Detail, classes: Sequence[str]) -> Chart:
     lines = [Line(name, classes.index(name), _straightened(points)) for name, points in detail.roc.items()]
     x = Axis("False positive rate (square-root scale)", ticks, root=True)
     return Chart(
-        "ROC, each class against the rest", x, Axis("Sensitivity", _SHARES), lines, _straightened([(0, 0), (1, 1)])
+        "ROC, each class against the rest", x, Axis("Sensitivity", SHARES), lines, _straightened([(0, 0), (1, 1)])
     )
 
 
@@ -69,7 +69,7 @@ def reliability_chart(detail: Detail) -> Chart:
     points = [(each.confidence, each.accuracy) for each in detail.reliability]
     dots = [round(2 + 6 * math.sqrt(each.tiles / most), 1) for each in detail.reliability]
     line = Line("larger dots hold more tiles", None, points, dots=dots)
-    x, y = Axis("Probability of the likeliest class", _SHARES), Axis("Share that were right", _SHARES)
+    x, y = Axis("Probability of the likeliest class", SHARES), Axis("Share that were right", SHARES)
     return Chart("Calibration", x, y, [line], [(0, 0), (1, 1)])
 
 
@@ -88,15 +88,15 @@ def learning_charts(history: Mapping[str, Sequence[Mapping[str, float]]]) -> lis
                     )
         if lines:
             xs, ys = zip(*(point for line in lines for point in line.points), strict=True)
-            x = Axis("Epoch", _ticks(min(xs), max(xs), 1, "{:g}"))
+            x = Axis("Epoch", ticks_between(min(xs), max(xs), 1, "{:g}"))
             low = 0 if figure == "loss" else min(*ys, 0.99)
             charts.append(
-                Chart(figure.capitalize(), x, Axis(figure.capitalize(), _ticks(low, max(ys), 0.01, form)), lines)
+                Chart(figure.capitalize(), x, Axis(figure.capitalize(), ticks_between(low, max(ys), 0.01, form)), lines)
             )
     return charts
 
 
-def _ticks(low: float, high: float, least_step: float, form: str) -> dict[float, str]:
+def ticks_between(low: float, high: float, least_step: float, form: str) -> dict[float, str]:
     rough = max((high - low) / 6, least_step)
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from histovote.data.tables import TableSource
 from histovote.errors import InputError
@@ -18,7 +18,7 @@ from histovote.registry import Registry
 from histovote.slides.annotations import read_areas
 from histovote.slides.cluster import load_model
 from histovote.slides.cohort.results import Cohort, SlideResult
-from histovote.slides.cohort.tables import ANNOTATIONS, PATIENTS, SLIDES, Study, make_tables
+from histovote.slides.cohort.tables import ANNOTATIONS, PATIENTS, SLIDES, Study, Tables, make_tables
 from histovote.slides.cohort.tasks import Slides, SlideTask
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs import folder
@@ -74,14 +74,14 @@ def scan_slides(
         )
         settings = scan_settings(opened.card, mpp, tile_mpp, fusion, cascade, min_tissue)
         place = None if out is None else Path(out).absolute()
-        found = Slides(slides, _named_slides(place) if place and place.exists() else {}, region)
+        found = Slides(slides, named_slides(place, Summary) if place and place.exists() else {}, region)
         study = Study.of(
             patients, [ratios] if isinstance(ratios, str) else ratios, opened.classes, min_ratio_area, found.paths
         )
         results: dict[Scene, SlideResult] = {}
         if place:
-            study = _prepare(place, study, found.lost)
-            stack.callback(_write_tables, place, results if scheduler else {})
+            study = keep_study(place, study, found.lost)
+            stack.callback(_tabulate, place, results if scheduler else {})
 
         def plan(scene: Scene, name: str, region: Path | None) -> SlideTask:
             store = place and place / (name + folder.SCAN)
@@ -132,10 +132,10 @@ def _finished(model: Identity, task: SlideTask) -> tuple[Summary, StoredScan] | 
     return summary, StoredScan(task.scan.store)
 
 
-def _named_slides(out: Path) -> dict[str, SlideFile]:
+def named_slides(out: Path, kind: type[Any]) -> dict[str, SlideFile]:
     """The slides that have a name in the folder. One that failed, and is gone, is forgotten."""
     with folder.locked(out):
-        earlier = {name: each.slide for name, each in folder.read_records(out, folder.SUMMARY, Summary).items()}
+        earlier = {name: each.slide for name, each in folder.read_records(out, folder.SUMMARY, kind).items()}
         for name, failure in folder.read_records(out, folder.ERROR, SlideFailure).items():
             if name not in earlier and failure.slide.is_gone:
                 (out / (name + folder.ERROR)).unlink()
@@ -144,7 +144,7 @@ def _named_slides(out: Path) -> dict[str, SlideFile]:
     return earlier
 
 
-def _prepare(out: Path, given: Study, lost: Sequence[str]) -> Study:
+def keep_study(out: Path, given: Study, lost: Sequence[str]) -> Study:
     """Keep what was given in place of the folder's own, and remove lost scenes, whose tissue would count twice."""
     with folder.locked(out):
         for name in lost:
@@ -155,20 +155,24 @@ def _prepare(out: Path, given: Study, lost: Sequence[str]) -> Study:
     return study
 
 
-def _write_tables(out: Path, from_workers: Mapping[Scene, SlideResult]) -> None:
+def _tabulate(out: Path, from_workers: Mapping[Scene, SlideResult]) -> None:
     """A network file system may be slow to show the summaries that a cluster's workers wrote, so they are given too."""
     known = {result.name: result.summary for result in from_workers.values() if result.summary}
     with folder.locked(out):
         summaries = folder.read_records(out, folder.SUMMARY, Summary) | known
         failures = folder.read_records(out, folder.ERROR, SlideFailure)
         failures = {name: failure for name, failure in failures.items() if name not in known}
-        tables = make_tables(summaries, failures, folder.read_record(out / STUDY, Study) or Study())
-        for name, table in ((SLIDES, tables.slides), (ANNOTATIONS, tables.annotations), (PATIENTS, tables.patients)):
-            if table.rows or name == SLIDES:
-                with replacing(out / name) as file:
-                    file.write_bytes(table.csv().encode())
-            else:  # An earlier run's would be out of date.
-                (out / name).unlink(missing_ok=True)
+        write_tables(out, make_tables(summaries, failures, folder.read_record(out / STUDY, Study) or Study()))
+
+
+def write_tables(out: Path, tables: Tables) -> None:
+    """The caller holds the lock."""
+    for name, table in ((SLIDES, tables.slides), (ANNOTATIONS, tables.annotations), (PATIENTS, tables.patients)):
+        if table.rows or name == SLIDES:
+            with replacing(out / name) as file:
+                file.write_bytes(table.csv().encode())
+        else:  # An earlier run's would be out of date.
+            (out / name).unlink(missing_ok=True)
     for warning in tables.warnings:
         _log.warning(warning)
 

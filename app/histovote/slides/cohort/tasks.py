@@ -66,7 +66,7 @@ class Slides:
         self.paths |= {name: valid_utf8(scene.path) for scene, name in self.names.items()}
         if region is not None and not Path(region).is_dir():
             read_areas(Path(region), (0, 0))  # One message for a bad file, not one for each slide.
-        self._region_of = annotation_files(Path(region).absolute(), scenes) if region is not None else lambda _: None
+        self.region_of = annotation_files(Path(region).absolute(), scenes) if region is not None else lambda _: None
 
     def run(
         self,
@@ -87,7 +87,7 @@ class Slides:
                 try:
                     if error := self._errors[scene]:
                         raise error
-                    task = plan(scene, self.names[scene], self._region_of(scene))
+                    task = plan(scene, self.names[scene], self.region_of(scene))
                     if scheduler and not task.out:
                         raise UsageError("no_out", "A cluster's workers need a folder to write in.", "out")
                     if task.force or (earlier := finished(task)) is None:

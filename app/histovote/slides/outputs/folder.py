@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from filelock import FileLock
 from pydantic import ValidationError
@@ -11,7 +11,6 @@ from pydantic import ValidationError
 from histovote.errors import HistovoteError
 from histovote.files import hash_file, move_durably, replacing, scratch_folder, writing
 from histovote.records import Record
-from histovote.slides.outputs.summary import Summary
 
 CSV, GEOJSON, MAP, SUMMARY, ERROR = ".tiles.csv", ".tiles.geojson", ".map.png", ".summary.json", ".error.json"
 SCAN = ".scan"
@@ -19,6 +18,14 @@ RESULTS = (CSV, GEOJSON, MAP)
 """The files that a summary lists."""
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)
+
+
+class _Summary(Protocol):
+    """A record of either kind of model, with the hash of each of a slide's files."""
+
+    @property
+    def files(self) -> dict[str, str]: ...
+    def model_dump_json(self, *, indent: int) -> str: ...
 
 
 @contextmanager
@@ -37,7 +44,7 @@ def read_record(file: Path, kind: type[AnyRecord]) -> AnyRecord | None:
         return None
 
 
-def write_record(file: Path, record: Record) -> None:
+def write_record(file: Path, record: Record | _Summary) -> None:
     with replacing(file) as draft:
         draft.write_bytes(record.model_dump_json(indent=2).encode() + b"\n")
 
@@ -48,10 +55,10 @@ def read_records(out: Path, suffix: str, kind: type[AnyRecord]) -> dict[str, Any
     return {file.name.removesuffix(suffix): record for file in files if (record := read_record(file, kind))}
 
 
-def is_whole(out: Path, name: str, summary: Summary) -> bool:
+def is_whole(out: Path, name: str, summary: _Summary) -> bool:
     """Whether a slide's files are all there, as they were written."""
     try:
-        return summary.files == {name + kind: hash_file(out / (name + kind)) for kind in RESULTS}
+        return name + CSV in summary.files and all(hash_file(out / file) == own for file, own in summary.files.items())
     except OSError:
         return False
 
@@ -65,14 +72,14 @@ def drafting(out: Path, name: str) -> Iterator[Path]:
             yield folder
 
 
-def publish(out: Path, name: str, summary: Summary, draft: Path | None = None) -> None:
+def publish(out: Path, name: str, summary: _Summary, draft: Path | None = None) -> None:
     """Move a draft's files into place, and then write their summary. With no draft, the files are there already."""
     with locked(out):
         if draft:
             (out / (name + SUMMARY)).unlink(missing_ok=True)
             for file in summary.files:
                 move_durably(draft / file, out / file)
-        if read_record(out / (name + SUMMARY), Summary) != summary:
+        if read_record(out / (name + SUMMARY), type(summary)) != summary:
             write_record(out / (name + SUMMARY), summary)
         (out / (name + ERROR)).unlink(missing_ok=True)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import openslide
 
 from histovote.errors import InputError
-from histovote.imaging.files import SCANNER_SUFFIXES, find_files
+from histovote.imaging.files import FEATURE_SUFFIXES, SCANNER_SUFFIXES, find_files
 from histovote.slides.errors import reading
 from histovote.slides.readers.open import count_scenes
 from histovote.slides.readers.vendor_formats import open_with_openslide
@@ -56,7 +56,9 @@ def find_slides(places: StrPath | Iterable[StrPath]) -> list[Path]:
 
 
 def find_scenes(path: Path) -> list[Scene]:
-    """Raises InputError."""
+    """Raises InputError. A file of features has one."""
+    if path.suffix.lower() in FEATURE_SUFFIXES:
+        return [Scene(path)]
     with reading():
         count = count_scenes(path)
     return [Scene(path, number) for number in range(1, count + 1)] if count > 1 else [Scene(path)]
