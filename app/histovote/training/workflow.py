@@ -73,7 +73,7 @@ class Trained(Evaluation):
     def publish(self, name: str, registry: str | os.PathLike[str] | None = None) -> Version:
         """Add the model to a registry, as the next version of `name`."""
         made = self._made()
-        return Registry(registry).publish(made.folder, made.card().model_copy(update={"name": name}))
+        return Registry(registry).publish(made.folder, made.any_card().model_copy(update={"name": name}))
 
     def _made(self) -> Version:
         if not self.version:
