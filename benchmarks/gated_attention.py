@@ -1,4 +1,4 @@
-"""The peer of slide models: gated attention (Ilse, Tomczak and Welling, ICML 2018) in PyTorch, as it is usually trained.
+"""The peer of slide models: gated attention (Ilse, Tomczak and Welling, ICML 2018) in PyTorch, a bag at a step.
 
     python benchmarks/gated_attention.py BAGS.npz OUT.npz
 
@@ -16,7 +16,7 @@ from torch import nn
 EPOCHS = 20
 
 
-class GatedAttention(nn.Module):  # type: ignore[misc]
+class GatedAttention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.embed = nn.Sequential(nn.Linear(width, 128), nn.ReLU(), nn.Dropout(0.25))

@@ -12,13 +12,14 @@ from histovote.evaluation.correctness import CORRECTNESS_FILE, Correctness
 from histovote.evaluation.outcome import Evaluation
 from histovote.evaluation.predictions import MODEL
 from histovote.evaluation.report import REPORT_FOLDER
+from histovote.evaluation.report.writing import SCORES_FILE
 from histovote.evaluation.scoring import score_labelled
 from histovote.model.model import Model
 from histovote.model.slide_model import SlideModel
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
 from histovote.registry import Registry
-from histovote.slide_models.report import SCORES_FILE, SlideComparison, SlideEvaluation, compare_scores, read_scores, stored_scores
+from histovote.slide_models.report import SlideComparison, SlideEvaluation, compare_scores, read_scores, stored_scores
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -113,7 +114,11 @@ def _stored(source: str | Model | SlideModel | Evaluation, models: Registry) -> 
         return Correctness.of(source.measured())
     path = source.folder / REPORT_FOLDER if isinstance(source, Model | SlideModel) else Path(source)
     folder = path.parent if path.is_file() and path.stem in ("report", "answers") else path
-    if not any((folder / file).is_file() for file in (CORRECTNESS_FILE, SCORES_FILE)) and len(path.parts) == 1 and not path.is_file():
+    if (
+        not any((folder / file).is_file() for file in (CORRECTNESS_FILE, SCORES_FILE))
+        and len(path.parts) == 1
+        and not path.is_file()
+    ):
         folder = models.resolve(str(source)).folder / REPORT_FOLDER
     if (folder / SCORES_FILE).is_file():
         return read_scores(folder / SCORES_FILE)

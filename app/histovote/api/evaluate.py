@@ -48,7 +48,14 @@ def evaluate(
     if version.is_slide_model or slides or target or survival:
         from histovote.api.patients import LabelledSlides
 
-        unused = {"labels": labels, "groups": groups, "group_by": group_by, "exclude": exclude, "grades": grades, "fusion": fusion}
+        unused = {
+            "labels": labels,
+            "groups": groups,
+            "group_by": group_by,
+            "exclude": exclude,
+            "grades": grades,
+            "fusion": fusion,
+        }
         table = LabelledSlides(data, slides, target, survival, columns, mpp, scheduler, device, models, unused)
         return table.evaluate(version.open_slide_model(), mapping, part, report_folder(out), private)
     reading: dict[str, Any] = {"group_by": group_by, "exclude": exclude, "columns": columns, "grades": grades}

@@ -15,7 +15,9 @@ from histovote.data.tables import read_table
 from histovote.errors import UsageError
 from histovote.imaging.decode import read_image
 from histovote.model.model import Model
+from histovote.model.slide_model import SlideModel
 from histovote.names import DEFAULT_MODEL
+from histovote.registry import Registry
 from histovote.slides import Cohort, SlideResult, scan_slides
 from histovote.slides.cohort.patients import HEADINGS
 from histovote.slides.readers.find import StrPath
@@ -35,11 +37,19 @@ def scan(
 
     One file, or one RGB array with its `mpp`, gives its result or raises its error. A folder, a list, a data frame with
     a column of paths or a file of several scenes gives a list of results. `options` are those of `scan_slides`.
+    A slide model also takes feature files, and its results' `summary` is its answer.
     """
     with _as_paths(slides) as places:
-        named = model if isinstance(model, str | Model) else model.model
+        named = model if isinstance(model, str | Model | SlideModel) else model.model
         options.setdefault("progress", True)
-        results = scan_slides(places, out, model=named, **options)
+        if isinstance(named, str) and (version := Registry(options.get("registry")).resolve(named)).is_slide_model:
+            named = version.open_slide_model()
+        if isinstance(named, SlideModel):
+            from histovote.slide_models.cohort import answer_slides
+
+            results = answer_slides(places, out, named, **options)
+        else:
+            results = scan_slides(places, out, model=named, **options)
         return only(places, results) or results
 
 

@@ -60,9 +60,18 @@ def train(
     if slides is not None or target or survival or scheduler:
         from histovote.api.patients import LabelledSlides
 
-        unused = {"labels": labels, "groups": groups, "group_by": group_by, "exclude": exclude, "grades": grades, "recipe": recipe}
+        unused = {
+            "labels": labels,
+            "groups": groups,
+            "group_by": group_by,
+            "exclude": exclude,
+            "grades": grades,
+            "recipe": recipe,
+        }
         unused |= {"from": parent, "map": mapping, "epochs": epochs, "set": settings, "repeats": repeats}
-        table = LabelledSlides(data, slides, target, survival, columns, mpp, scheduler, device, Registry(registry), unused)
+        table = LabelledSlides(
+            data, slides, target, survival, columns, mpp, scheduler, device, Registry(registry), unused
+        )
         request = TrainRequest(*destination(name, registry), report_folder(out), folds)
         return table.train(request, [encoders] if isinstance(encoders, str) else encoders)
     others = {"recipe": recipe, "encoder": encoders, "epochs": epochs, "folds": folds, "repeats": repeats}

@@ -62,7 +62,9 @@ def compute_metrics(
     actual = bootstrap.sums(ones, truth, size)
     fractions = _fractions(bootstrap.sums(right, truth, size), actual, bootstrap.sums(ones, labels, size))
     rates = {name: ratio(top, bottom) for name, (top, bottom) in fractions.items()}
-    rates["auc"] = np.column_stack([_auc(probabilities[:, each], truth == each, bootstrap) for each in range(size)])
+    rates["auc"] = np.column_stack(
+        [auc_draws(probabilities[:, each], truth == each, bootstrap) for each in range(size)]
+    )
     trials = {name: bottom[0] for name, (_, bottom) in fractions.items()} | {"auc": np.zeros(size)}
 
     macro = {}
@@ -126,7 +128,7 @@ def _fractions(hits: Numbers, actual: Numbers, predicted: Numbers) -> dict[str, 
     }
 
 
-def _auc(scores: Floats, positive: Flags, bootstrap: Bootstrap) -> Numbers:
+def auc_draws(scores: Floats, positive: Flags, bootstrap: Bootstrap) -> Numbers:
     """Exact for the data. Resamples reweigh each tile's share of won pairs (DeLong's placements), to first order."""
     wins = np.empty(len(scores))
     wins[positive] = _share_below(scores[positive], scores[~positive])

@@ -15,11 +15,11 @@ import numpy as np
 from histovote.arrays import Floats
 from histovote.errors import InputError, ModelError
 from histovote.model.bags import Bag
-from histovote.model.slide_card import SlideCard, SlideTrust, Voter
 from histovote.model.fusion import softmax
 from histovote.model.integrity import check_files
 from histovote.model.ood.novelty import Reference
 from histovote.model.results import Identity
+from histovote.model.slide_card import SlideCard, SlideTrust, Voter
 from histovote.records import Record
 from histovote.runtime.cpu import CpuGraph, Outputs
 from histovote.runtime.graph_file import GraphFile
@@ -110,7 +110,13 @@ class SlideModel:
         self._reference = Reference.read(folder / card.novelty_file)
         found = self.graphs.self_test(card.features.width)
         if len(found) != len(card.expected) or not np.allclose(found, card.expected, rtol=0.01, atol=0.01):
-            raise ModelError("self_test_failed", f"{self} does not give the answers that it gave when it was published.")
+            raise ModelError(
+                "self_test_failed", f"{self} does not give the answers that it gave when it was published."
+            )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A Dask worker loads it anew, from files that must match this card."""
+        return SlideModel, (self.folder, self.card, self.identity.digest)
 
     def __repr__(self) -> str:
         return f"{self.card.name}@{self.card.version}"

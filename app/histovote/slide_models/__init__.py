@@ -1,1 +1,1 @@
-"""Slide models: one answer for a slide or a patient, from its tiles' features. Training, measuring and applying them."""
+"""Slide models: one answer for a slide or a patient, from its tiles' features."""

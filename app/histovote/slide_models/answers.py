@@ -143,10 +143,16 @@ class Answered:
                 whole = Image.fromarray((tissue := stored.tissue).overview)
             frame = np.minimum([start, end] / np.array(tissue.size), 1) * whole.size
             plain = whole.resize(size, box=tuple(frame.ravel()))
-        painted, top = plain.convert("L").point(lambda level: 130 + level * 115 // 255).convert("RGB"), summary.top_tiles
+        painted, top = (
+            plain.convert("L").point(lambda level: 130 + level * 115 // 255).convert("RGB"),
+            summary.top_tiles,
+        )
         corners = np.rint((np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]) - np.tile(start, 2)) * scale)
         corners[:, 2:] = np.maximum(corners[:, 2:] - 1, corners[:, :2])
-        draw, opacities = ImageDraw.Draw(painted, "RGBA"), 15 + 215 * np.sqrt(abs(self.shares) / abs(self.shares).max(initial=1e-9))
+        draw, opacities = (
+            ImageDraw.Draw(painted, "RGBA"),
+            15 + 215 * np.sqrt(abs(self.shares) / abs(self.shares).max(initial=1e-9)),
+        )
         for place, share, opacity in zip(corners.tolist(), self.shares, opacities.astype(int).tolist(), strict=True):
             draw.rectangle(place, (*(_FOR if share > 0 else _AGAINST), opacity))
         for rank, tile in enumerate(top, 1):
@@ -196,4 +202,6 @@ def _boxes_in_file(path: Path) -> tuple[Indices | None, bool]:
     file = read_features(path)
     if (corners := file.coords()) is None or not file.tile_side or not np.isfinite(corners).all():
         return None, False
-    return np.column_stack([corners, np.full((len(corners), 2), file.tile_side)]).round().astype(np.intp), not file.in_um
+    return np.column_stack([corners, np.full((len(corners), 2), file.tile_side)]).round().astype(
+        np.intp
+    ), not file.in_um

@@ -1,4 +1,4 @@
-"""From a table and a folder to cases: each patient's label, site and bag of tiles, and a note of all that is left out."""
+"""From a table and a folder to cases: each patient's label, site and bag of tiles, and notes of what is left out."""
 
 import hashlib
 import math

@@ -18,7 +18,6 @@ from histovote.errors import InputError, UsageError
 from histovote.model.slide_model import SlideModel
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
-from histovote.registry import Version
 from histovote.slide_models.answers import POOLED, Answered, SlideSummary, answer_cells
 from histovote.slide_models.sources import Reader, find_inputs, is_features
 from histovote.slides.cohort.patients import pair_slides
@@ -82,8 +81,9 @@ class _Answers(Cohort):
 def answer_slides(
     slides: StrPath | Iterable[StrPath],
     out: StrPath | None,
-    version: Version,
+    model: SlideModel,
     *,
+    registry: StrPath | None = None,
     device: DeviceChoice = "auto",
     mpp: float | None = None,
     region: StrPath | None = None,
@@ -98,10 +98,12 @@ def answer_slides(
 ) -> Cohort:
     """As `scan_slides`, for slides or feature files. The options for tiles' classes and areas don't apply."""
     if option := next((name for name, value in others.items() if value), None if keep_features else "no_features"):
-        raise UsageError("slide_model", f"{version} is a slide model.", option.removesuffix("s"), "Leave out {}.")
-    model, place = version.open_slide_model(), None if out is None else Path(out).absolute()
+        raise UsageError("slide_model", f"{model} is a slide model.", option.removesuffix("s"), "Leave out {}.")
+    place = None if out is None else Path(out).absolute()
     if place and folder.read_records(place, folder.SUMMARY, Summary):
-        raise UsageError("folder_in_use", f"{place} holds the results of a model for tiles.", "out", "Choose another {}.")
+        raise UsageError(
+            "folder_in_use", f"{place} holds the results of a model for tiles.", "out", "Choose another {}."
+        )
     reader = Reader.of(model.folder, model.card, device)
     found = Slides(find_inputs(slides), named_slides(place, SlideSummary) if place and place.exists() else {}, region)
     study, settings, load = Study.of(patients, paths=found.paths), reader.settings(mpp, min_tissue), reader.loader()
@@ -109,17 +111,27 @@ def answer_slides(
 
     def plan(scene: Scene, name: str, region: Path | None) -> SlideTask:
         if region and is_features(scene.path):
-            raise InputError("bad_region", "Annotations apply to slides. Embed only their tiles, with `histovote embed`.")
-        return SlideTask(ScanTask.of(scene, settings, place and place / (name + folder.SCAN), region), place, name, force)
+            raise InputError(
+                "bad_region", "Annotations apply to slides. Embed only their tiles, with `histovote embed`."
+            )
+        return SlideTask(
+            ScanTask.of(scene, settings, place and place / (name + folder.SCAN), region), place, name, force
+        )
 
     def finished(task: SlideTask) -> tuple[SlideSummary, None] | None:
         own = place and folder.read_record(place / (task.name + folder.SUMMARY), SlideSummary)
-        if not (place and own) or (own.model, own.settings, own.slide) != (model.identity, task.scan.settings, task.file):
+        if not (place and own) or (own.model, own.settings, own.slide) != (
+            model.identity,
+            task.scan.settings,
+            task.file,
+        ):
             return None
         return (own, None) if folder.is_whole(place, task.name, own) else None
 
     def again(scene: Scene) -> Answered:
-        task = ScanTask.of(scene, settings, place and place / (found.names[scene] + folder.SCAN), found.region_of(scene))
+        task = ScanTask.of(
+            scene, settings, place and place / (found.names[scene] + folder.SCAN), found.region_of(scene)
+        )
         return Answered.of(model, reader.read(load, task, Progress(quiet=True)), task)
 
     def tabulate(place: Path) -> None:
@@ -134,7 +146,7 @@ def answer_slides(
             study = keep_study(place, study, found.lost)
             stack.callback(tabulate, place)
         shown = progress if isinstance(progress, Progress) else stack.enter_context(Progress(quiet=not progress))
-        work = partial(_answer, version.open_slide_model if scheduler else lambda: model, reader, reader.loader(True) if scheduler else load)
+        work = partial(_answer, model, reader, reader.loader(True) if scheduler else load)
         for scene, outcome, skipped in stack.enter_context(closing(found.run(plan, finished, work, scheduler, shown))):
             name = found.names[scene]
             if isinstance(outcome, InputError):
@@ -189,10 +201,10 @@ def _table(rows: list[Row]) -> Table:
 
 
 def _answer(
-    model: Callable[[], SlideModel], reader: Reader, load: Callable[[], Encoders], task: SlideTask, progress: Progress
+    model: SlideModel, reader: Reader, load: Callable[[], Encoders], task: SlideTask, progress: Progress
 ) -> tuple[SlideSummary, Answered | None]:
     """With a folder to write in, only the summary is kept."""
     if task.force and task.scan.store and not task.file.is_gone:
         delete_scan(task.scan.store)
-    answered = Answered.of(model(), reader.read(load, task.scan, progress), task.scan)
+    answered = Answered.of(model, reader.read(load, task.scan, progress), task.scan)
     return (answered.write(task.out, task.name), None) if task.out else (answered.summary, answered)

@@ -70,6 +70,10 @@ class Test(Record):
     """The first figure in each fold."""
 
     @property
+    def longest(self) -> list[tuple[float, float, float, float, int]]:
+        return max((curve.points for curve in self.curves.values()), key=len)
+
+    @property
     def main(self) -> Estimate:
         return next(iter(self.figures[MODEL].values()))
 
@@ -112,14 +116,18 @@ def measure(tested: Tested) -> Test:
     shares = {"rejected as unfamiliar": bootstrap.share(np.equal(verdicts, "rejected"))}
     more: dict[str, object] = {}
     if isinstance(outcome, Survival):
-        figures = {name: {"c_index": bootstrap.estimate(ranking(outcome, own, bootstrap))} for name, own in scores.items()}
+        figures = {
+            name: {"c_index": bootstrap.estimate(ranking(outcome, own, bootstrap))} for name, own in scores.items()
+        }
         more = _risk_groups(outcome, [each.risk_group for each in tested.answers])
         counts = {"events": int(outcome.events.sum())}
     else:
         names, labels = outcome.names, outcome.labels
         metrics = {name: compute_metrics(names, labels, own, own.argmax(1), bootstrap) for name, own in scores.items()}
         keys = "balanced_accuracy", "accuracy", "ece", "brier"
-        figures = {name: {"auc": m.macro["auc"]} | {key: getattr(m, key) for key in keys} for name, m in metrics.items()}
+        figures = {
+            name: {"auc": m.macro["auc"]} | {key: getattr(m, key) for key in keys} for name, m in metrics.items()
+        }
         confident, sets = np.equal(verdicts, "confident"), [each.plausible or [] for each in tested.answers]
         covered = np.array([names[label] in own for label, own in zip(labels, sets, strict=True)])
         shares["confident"] = bootstrap.share(confident)

@@ -86,7 +86,11 @@ def fit_attention(pooled: Pooled, outcome: Outcome, masks: Flags, advance: Advan
         return random.standard_normal((shape[0], 1, *shape[2:]), np.float32) / width**0.5
 
     weights = np.broadcast_to(0.5 * noise() * HEADS[1, :, None], shape)
-    velocity, offsets, cases = np.zeros(shape, np.float32), np.zeros(shape[:3], np.float32), np.flatnonzero(masks.any(0))
+    velocity, offsets, cases = (
+        np.zeros(shape, np.float32),
+        np.zeros(shape[:3], np.float32),
+        np.flatnonzero(masks.any(0)),
+    )
     for step in range(STEPS):
         batch, done = random.choice(cases, min(_BATCH, len(cases)), replace=False), step / STEPS
         tiles, mask = np.concatenate([pooled.tiles[case] for case in batch]), masks[:, batch]
@@ -98,7 +102,11 @@ def fit_attention(pooled: Pooled, outcome: Outcome, masks: Flags, advance: Advan
         offsets = offsets + 0.5 * (_mean(heads, mask) - offsets) * mask.any(1)[:, None]
         scores = Attention(weights, offsets).scores(means)
         errors = np.stack(
-            [outcome[batch].separate_gradients(each, mask) for each in np.moveaxis(scores - _mean(scores, mask)[..., None], 2, 0)], 2
+            [
+                outcome[batch].separate_gradients(each, mask)
+                for each in np.moveaxis(scores - _mean(scores, mask)[..., None], 2, 0)
+            ],
+            2,
         )
         errors = (HEADS.T @ errors) * np.exp(heads - offsets[..., None] - HEADS.T @ scores)
         errors = (errors - _mean(errors, mask)[..., None]) * mask[:, None]

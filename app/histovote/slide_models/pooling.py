@@ -82,7 +82,9 @@ def _fit_space(bags: Sequence[Bag], width: int) -> Space:
     variances, axes = np.linalg.eigh(rows.T @ rows / len(rows))
     whitening = axes * np.sqrt((1 + _SHRINKAGE) / (variances.clip(0) + _SHRINKAGE))
     shape = -(-DIRECTIONS // width), width, min(width, DIRECTIONS)
-    directions = np.hstack(list(np.linalg.qr(np.random.default_rng(0).standard_normal(shape, np.float32))[0]))[:, :DIRECTIONS]
+    directions = np.hstack(list(np.linalg.qr(np.random.default_rng(0).standard_normal(shape, np.float32))[0]))[
+        :, :DIRECTIONS
+    ]
     return Space(mean, deviation, np.ascontiguousarray(directions), whitening)
 
 

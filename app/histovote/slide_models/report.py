@@ -18,19 +18,19 @@ from histovote.evaluation.comparison import holm
 from histovote.evaluation.intervals import Bootstrap, Estimate
 from histovote.evaluation.predictions import MODEL
 from histovote.evaluation.report import charts
-from histovote.evaluation.report.writing import csv_bytes, render_template, write_files
+from histovote.evaluation.report.writing import SCORES_FILE, render_template, write_files
 from histovote.model.slide_model import SlideModel
 from histovote.records import Record
 from histovote.slide_models.answers import answer_cells
 from histovote.slide_models.figures import SlideReport, Test, Tested, ranking
 from histovote.slide_models.outcomes import Classes, Outcome, Survival
 from histovote.slides.cohort.tables import Table
+from histovote.spreadsheet import csv_text
 from histovote.training.workflow import Trained
 
 if TYPE_CHECKING:
     import pandas as pd
 
-SCORES_FILE = "scores.npz"
 TITLES = {"auc": "AUC", "c_index": "C-index", "balanced_accuracy": "Balanced accuracy", "accuracy": "Accuracy"}
 TITLES |= {"ece": "ECE", "brier": "Brier score"}
 
@@ -92,8 +92,9 @@ def write_report(folder: Path, report: SlideReport, tested: Sequence[Tested], pr
     np.savez_compressed(scores := io.BytesIO(), **stored_scores(tested[-1]))
     page = render_template("patients.html", max(3, len(report.classes)), report=report, titles=TITLES, curves=_curves)
     files = {"report.html": page.encode(errors="replace"), "report.json": report.model_dump_json().encode()}
-    files |= {"metrics.csv": csv_bytes(rows), SCORES_FILE: scores.getvalue()}
-    write_files(folder, files | ({} if private else {"predictions.csv": _predictions(tested).csv().encode()}))
+    files |= {"metrics.csv": csv_text(rows).encode(), SCORES_FILE: scores.getvalue()}
+    table = _predictions(tested)
+    write_files(folder, files, None if private else [table.columns, *(row.values() for row in table.rows)])
 
 
 def _text(estimate: Estimate, interval: bool = True) -> str:
@@ -120,7 +121,7 @@ def _curves(test: Test) -> charts.Chart:
             steps = zip(curve.points, [*curve.points[1:], curve.points[-1]], strict=True)
             points = [(each[0], step[0][column]) for step in steps for each in step]
             lines.append(charts.Line(f"{name} risk", colour, points, dashed=column > 1))
-    x = charts.Axis("Time", charts.ticks_between(0, max(each.points[-1][0] for each in test.curves.values()), 1e-3, "{:g}"))
+    x = charts.Axis("Time", charts.ticks_between(0, test.longest[-1][0], 1e-3, "{:g}"))
     return charts.Chart("Kaplan-Meier curves, with 95% intervals", x, charts.Axis("No event", charts.SHARES), lines)
 
 

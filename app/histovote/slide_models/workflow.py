@@ -17,9 +17,9 @@ from histovote.data.grouping import components, group_numbers, merge_groups
 from histovote.data.splits.stratify import fold_numbers
 from histovote.errors import InputError
 from histovote.evaluation.report import REPORT_FOLDER
-from histovote.model.slide_card import SlideCard, SlideTrust, Voter
 from histovote.model.fusion import softmax
 from histovote.model.ood.novelty import Reference
+from histovote.model.slide_card import SlideCard, SlideTrust, Voter
 from histovote.model.slide_model import Answer, Graphs, SlideModel, mean_tiles
 from histovote.progress import Progress
 from histovote.registry import Registry
@@ -147,7 +147,12 @@ def evaluate(
 
 
 def calibrate(
-    model: SlideModel, cases: Sequence[Case], source: Cases, to: TrainRequest, coverage: float | None, progress: Progress
+    model: SlideModel,
+    cases: Sequence[Case],
+    source: Cases,
+    to: TrainRequest,
+    coverage: float | None,
+    progress: Progress,
 ) -> SlideEvaluation:
     """The members stay. Each patient is measured with what the other folds give, and the version has all of them."""
     card, outcome, everyone = model.card, outcome_of(cases, model.card.classes), np.arange(len(cases))
@@ -160,7 +165,10 @@ def calibrate(
         answers |= scored.answers(everyone[folds == fold], *scored.calibrate(everyone[folds != fold], coverage))
     source.notes.append(f"The members are those of {model}. Only calibration was fitted to these patients.")
     tested = [_tested("patients held out", cases, outcome, answers, folds)]
-    done, (trust, reference) = _evaluation(to.name, source, cases, tested, None, True, card), scored.calibrate(everyone, coverage)
+    done, (trust, reference) = (
+        _evaluation(to.name, source, cases, tested, None, True, card),
+        scored.calibrate(everyone, coverage),
+    )
     with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
         copy_files(model.folder, Path(scratch))
         card = SlideCard(**card.model_dump(exclude={"created", "name", "trust"}), name=to.name, trust=trust)

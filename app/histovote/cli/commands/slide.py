@@ -63,8 +63,9 @@ def slide(files: tuple[Path, ...], out: Path, ref: str, **settings: Any) -> None
     """Classify the tissue of whole slides.
 
     FILE is a slide, a large image, or a folder of slides. Each gets a CSV, a GeoJSON for QuPath, a class map, a
-    summary and a stored scan, and cohort.csv has a row for each. A rerun skips the slides that are finished. With a slide
-    model, each gets one answer and a map of its tiles' shares in it, and FILE may also be a file of features.
+    summary and a stored scan, and cohort.csv has a row for each. A rerun skips the slides that are finished.
+
+    With a slide model, each gets one answer and a map of its tiles' shares, and FILE may be a file of features.
     """
     from histovote import scan
     from histovote.slides.cohort.tables import ANNOTATIONS, PATIENTS, SLIDES

@@ -3,7 +3,7 @@
 import base64
 import io
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -30,6 +30,9 @@ _THUMBNAIL = 192
 Lines = Iterator[Sequence[object]]
 REPORT_FOLDER = "report"
 """Where a version keeps its report."""
+
+SCORES_FILE = "scores.npz"
+"""What `compare` reads of a slide model."""
 
 PRIVATE_BYTES = 400_000
 _CORRECTNESS_BYTES = 150_000
@@ -67,21 +70,25 @@ def write_report(
         if not private or sum(map(len, files.values())) < PRIVATE_BYTES:
             break
 
-    # No file is replaced until all are on the disk, so a full disk leaves an earlier report whole.
+    write_files(folder, files, None if private else prediction_rows(predictions))
+    return summarise(report)
+
+
+def write_files(folder: Path, files: dict[str, bytes], predictions: Iterable[Iterable[object]] | None) -> None:
+    """No file is replaced until all are on the disk, so a full disk leaves an earlier report whole."""
     with writing(folder), ExitStack() as stack:
         folder.mkdir(parents=True, exist_ok=True)
-        names = [*files, *([] if private else [_PREDICTIONS_FILE])]
+        names = [*files, *([_PREDICTIONS_FILE] if predictions else [])]
         drafts = {name: stack.enter_context(replacing(folder / name)) for name in names}
         for name, data in files.items():
             drafts[name].write_bytes(data)
-        if not private:
+        if predictions:
             with drafts[_PREDICTIONS_FILE].open("w", encoding="utf-8", errors="replace", newline="") as file:
-                write_csv(file, prediction_rows(predictions))
+                write_csv(file, predictions)
         for draft in drafts.values():
             flush(draft)
-        for stale in {CORRECTNESS_FILE, _PREDICTIONS_FILE} - drafts.keys():
+        for stale in {CORRECTNESS_FILE, SCORES_FILE, _PREDICTIONS_FILE} - drafts.keys():
             (folder / stale).unlink(missing_ok=True)
-    return summarise(report)
 
 
 def _shorter_forms(report: Report) -> Iterator[tuple[Report, Report]]:
@@ -154,10 +161,13 @@ def prediction_rows(predictions: Predictions) -> Lines:
 
 def render_page(report: Report, pictures: bool = True) -> str:
     # Learning curves take a colour for each member.
-    palette = class_colours(max(len(report.classes), len(report.history)))
-    return _template().render(
-        report=report, palette=palette, pictures=pictures, charts=charts, resamples=RESAMPLES, bins=BINS
-    )
+    colours = max(len(report.classes), len(report.history))
+    return render_template("report.html", colours, report=report, pictures=pictures, bins=BINS)
+
+
+def render_template(name: str, colours: int, **context: object) -> str:
+    template = _environment().get_template(name)
+    return template.render(palette=class_colours(colours), charts=charts, resamples=RESAMPLES, **context)
 
 
 def stored_page(folder: Path, card: Card) -> bytes:
@@ -173,7 +183,7 @@ def stored_page(folder: Path, card: Card) -> bytes:
 
 
 @cache
-def _template() -> jinja2.Template:
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -189,7 +199,7 @@ def _template() -> jinja2.Template:
         "mean": statistics.fmean,
         "deviation": statistics.stdev,
     }
-    return environment.get_template("report.html")
+    return environment
 
 
 def _thumbnail(path: str) -> str | None:
