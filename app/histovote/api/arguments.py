@@ -47,7 +47,7 @@ def labelled_tiles(
             data = _table_of(data, labels, groups, Path(scratch))
         elif groups is not None or not (isinstance(data, str | os.PathLike) or hasattr(data, "columns")):
             raise UsageError("no_labels", "Give a folder or a table of labelled tiles, or else images with labels=.")
-        tiles = read_labelled(data, **reading)  # type: ignore[arg-type]
+        tiles = read_labelled(data, **reading)
         if part is None and tiles.parts:
             part = next((name for name in ("test", "validation") if name in tiles.parts), None)
         if part and part != "all":

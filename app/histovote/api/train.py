@@ -60,7 +60,7 @@ def train(
     if slides is not None or target or survival or scheduler:
         from histovote.api.patients import LabelledSlides
 
-        unused = {
+        unused: dict[str, object] = {
             "labels": labels,
             "groups": groups,
             "group_by": group_by,

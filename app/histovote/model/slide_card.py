@@ -87,6 +87,10 @@ class SlideCard(Record):
     novelty_file: ClassVar = "novelty.npz"
     run_files: ClassVar = [*graph_files, novelty_file]
 
+    @property
+    def warnings(self) -> list[str]:
+        return list(map(str, self.metrics.get("caveats") or ()))
+
 
 AnyCard: TypeAlias = Card | SlideCard
 

@@ -96,6 +96,7 @@ class Answered:
         model.card.features.joined(tiles.kind, task.scene.path.name)
         pooled, origin, in_pixels = model.graphs.pool(tiles.bag), (0, 0), True
         towards, shares = model.shares(tiles.bag, pooled)
+        boxes: Indices | None
         if tiles.stored:
             with tiles.stored as stored:
                 assert stored.layout

@@ -194,7 +194,7 @@ def _case(slides: Sequence[tuple[Row, Bag]]) -> Case:
     """A patient with a slide in the test part is tested, and none of their slides trains."""
     slides = [(row, bag) for row, bag in slides if row.part == "test"] or slides
     bag = Bag.join([bag for _, bag in slides])
-    marks = [hashlib.sha256(b"%d%b" % (size, read(slice(4)).data)).hexdigest()[:12] for size, read in bag.slides]
+    marks = [hashlib.sha256(b"%d%b" % (size, read(slice(4)).tobytes())).hexdigest()[:12] for size, read in bag.slides]
     return Case(slides[0][0], bag, marks)
 
 

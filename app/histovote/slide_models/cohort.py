@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from PIL import Image
@@ -156,7 +156,7 @@ def answer_slides(
                         folder.write_record(place / (name + folder.ERROR), results[scene].failure)
             else:
                 details = partial(lambda held, scene: held or again(scene), outcome[1], scene)
-                status = "skipped" if skipped else "scanned"
+                status: Literal["skipped", "scanned"] = "skipped" if skipped else "scanned"
                 results[scene] = SlideAnswer(scene.path, name, status, outcome[0], None, scene.number, None, details)
             if report:
                 report(results[scene])

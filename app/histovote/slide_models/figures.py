@@ -41,7 +41,9 @@ class Tested:
         """`[N,K]` probabilities or risks, of the model and of each member."""
         votes: dict[str, Sequence[Vote]] = {MODEL: self.answers}
         votes |= {own[0].name: own for own in zip(*(answer.members for answer in self.answers), strict=True)}
-        return {name: np.array([[*v.probabilities.values()] or [v.risk] for v in own]) for name, own in votes.items()}
+        return {
+            name: np.array([[*v.probabilities.values()] or [v.risk or 0] for v in own]) for name, own in votes.items()
+        }
 
 
 class Curve(Record):
@@ -112,8 +114,11 @@ def measure(tested: Tested) -> Test:
     outcome, scores, count = tested.outcome, tested.scores(), len(tested.cases)
     sites = group_numbers([case.row.site for case in tested.cases])
     by_site = tested.scheme == "sites held out" and sites.max() >= _SITES_RESAMPLED - 1
-    bootstrap, verdicts = Bootstrap(sites if by_site else np.arange(count)), [each.verdict for each in tested.answers]
-    shares = {"rejected as unfamiliar": bootstrap.share(np.equal(verdicts, "rejected"))}
+    bootstrap, verdicts = (
+        Bootstrap(sites if by_site else np.arange(count)),
+        np.array([each.verdict for each in tested.answers]),
+    )
+    shares = {"rejected as unfamiliar": bootstrap.share(verdicts == "rejected")}
     more: dict[str, object] = {}
     if isinstance(outcome, Survival):
         figures = {
@@ -128,7 +133,7 @@ def measure(tested: Tested) -> Test:
         figures = {
             name: {"auc": m.macro["auc"]} | {key: getattr(m, key) for key in keys} for name, m in metrics.items()
         }
-        confident, sets = np.equal(verdicts, "confident"), [each.plausible or [] for each in tested.answers]
+        confident, sets = verdicts == "confident", [each.plausible or [] for each in tested.answers]
         covered = np.array([names[label] in own for label, own in zip(labels, sets, strict=True)])
         shares["confident"] = bootstrap.share(confident)
         shares["right when confident"] = bootstrap.share(scores[MODEL].argmax(1) == labels, confident)
@@ -181,7 +186,7 @@ def _ranked(outcome: Outcome, scores: Floats) -> Estimate:
 def _risk_groups(outcome: Survival, groups: Sequence[str | None]) -> dict[str, object]:
     grid, curves, samples = np.linspace(0, outcome.times.max(), 121), {}, {}
     for name in filter(Counter(groups).get, RISK_GROUPS):
-        own = outcome[np.equal(groups, name)]
+        own = outcome[np.array(groups) == name]
         samples[name] = stats.CensoredData.right_censored(own.times, ~own.events)
         survival, times = stats.ecdf(samples[name]).sf, grid[grid <= own.times.max()]
         with warnings.catch_warnings(action="ignore"):  # The interval is undefined where the curve is at 0 or 1.

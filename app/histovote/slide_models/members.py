@@ -83,7 +83,7 @@ def fit_attention(pooled: Pooled, outcome: Outcome, masks: Flags, advance: Advan
     shape = outcome.outputs, len(masks), HEADS.shape[1], width
 
     def noise() -> Floats:  # The same for every model, so that they differ only by their cases.
-        return random.standard_normal((shape[0], 1, *shape[2:]), np.float32) / width**0.5
+        return np.asarray(random.standard_normal((shape[0], 1, *shape[2:]), np.float32) / width**0.5)
 
     weights = np.broadcast_to(0.5 * noise() * HEADS[1, :, None], shape)
     velocity, offsets, cases = (
@@ -99,7 +99,7 @@ def fit_attention(pooled: Pooled, outcome: Outcome, masks: Flags, advance: Advan
         raised *= np.concatenate([pooled.stand_for[case] for case in batch])
         means = np.add.reduceat(raised, np.cumsum([0, *sizes[:-1]]), axis=-1)
         heads = np.log(means)
-        offsets = offsets + 0.5 * (_mean(heads, mask) - offsets) * mask.any(1)[:, None]
+        offsets = offsets + 0.5 * (_mean(heads, mask) - offsets) * mask.any(1, keepdims=True)
         scores = Attention(weights, offsets).scores(means)
         errors = np.stack(
             [

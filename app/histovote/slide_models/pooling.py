@@ -65,7 +65,7 @@ def pool(bags: Sequence[Bag], known: Flags, width: int, progress: Progress) -> P
     while bags:  # Small ones are held in memory, until they are replaced by their whitened tiles.
         bag = bags.pop(0)
         sums, rows, counts = zip(*bag.map(partial(_pool_block, space, most / len(bag))), strict=True)
-        means.append((total := sum(sums) / len(bag))[0])
+        means.append((total := np.sum(sums, 0) / len(bag))[0])
         maxima.append(np.log(total[1:].ravel()))
         tiles.append(np.concatenate(rows))
         stand_for.append(np.concatenate(counts) / len(bag))

@@ -160,7 +160,10 @@ def calibrate(
         raise InputError("too_few", f"Calibration needs {2 * FOLDS} patients or more, and there are {len(cases)}.")
     pooled = np.array(_pool(model, cases, progress))
     logits = np.array([model.graphs.outputs(each)["logits"].T for each in pooled])
-    scored, answers = _Scored(outcome, logits, mean_tiles(pooled, card.features.width), card.members), {}
+    scored, answers = (
+        _Scored(outcome, logits, mean_tiles(pooled, card.features.width), card.members),
+        dict[int, Answer](),
+    )
     for fold in np.unique(folds := fold_numbers(outcome.strata, everyone, FOLDS, "slides")):
         answers |= scored.answers(everyone[folds == fold], *scored.calibrate(everyone[folds != fold], coverage))
     source.notes.append(f"The members are those of {model}. Only calibration was fitted to these patients.")
