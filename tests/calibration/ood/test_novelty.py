@@ -52,6 +52,12 @@ def test_corrections_make_their_own_tissue_known_and_no_other(tmp_path):
     assert [median > 1 for median in medians] == [False, False, True]
 
 
+def test_tissue_from_one_slide_beside_glass_from_another_still_gives_a_reference(model, tmp_path):
+    tiles, labels = make_tiles(12, ["tumor", "empty"])
+    trust = fit_trust(model, tiles, 3 * labels, tmp_path, groups=list(map(str, labels)), passes=100)
+    assert 1 <= trust.novelty.limit < 10
+
+
 @pytest.fixture
 def slide(model):
     return model.score(make_tiles(10, ["tumor", "stroma", "lympho"], seed=5)[0])

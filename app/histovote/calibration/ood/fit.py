@@ -55,7 +55,7 @@ def fit_ood(
     # With restained copies among the known rows, another batch of stain is not taken for other tissue.
     rows, copies = reference_rows(stats), plan.restained()
     both = join([known, joined(map(run, copies.batches()))])
-    novelty = fit_novelty(both, several_groups(groups, len(tiles))[np.append(rows, copies.sources)], folder)
+    novelty = fit_novelty(both, several_groups(groups, np.append(rows, copies.sources)), folder)
     rejection = rejection.model_copy(update={"probes": fit_outlier_probes(found, plan, folder), "novelty": novelty})
     return rejection, fit_scale_probes(found, plan, mistaken, folder) if has_mpp else None
 

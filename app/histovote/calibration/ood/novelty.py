@@ -56,13 +56,13 @@ def extend_novelty(novelty: Novelty, features: Features, groups: Indices | None,
     if count < _MIN_ADDED or np.median(np.min([each.novelty(features) for each in known], axis=0)) <= 1:
         return novelty
     file = f"novelty-{len(known) + 1}.npz"
-    fit_reference(features, several_groups(groups, count))[0].write(folder / file)
+    fit_reference(features, several_groups(groups, np.arange(count)))[0].write(folder / file)
     return novelty.model_copy(update={"files": [*novelty.files, file]})
 
 
-def several_groups(groups: Indices | None, count: int) -> Indices:
-    """Tiles whose slides are not known, or that are mostly of one, are each a group of their own."""
-    return np.arange(count) if groups is None or np.bincount(groups).max() > 0.8 * count else groups
+def several_groups(groups: Indices | None, tiles: Indices) -> Indices:
+    """The groups of these tiles. Where their slides are not known, or are mostly one, each tile is its own."""
+    return tiles if groups is None or np.bincount(groups[tiles]).max() > 0.8 * len(tiles) else groups[tiles]
 
 
 def _subspace(rows: Floats) -> Subspace:
