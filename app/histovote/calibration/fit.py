@@ -9,6 +9,7 @@ from histovote.arrays import Floats, Indices, Pixels
 from histovote.calibration.cascade import MIN_CASCADE_TILES, cascade_scores, fit_cascade
 from histovote.calibration.conformal import COVERAGES, fit_threshold, supported_coverage, tiles_needed
 from histovote.calibration.ood.fit import MIN_TILES, PASSES, fit_ood, joined, reference_rows
+from histovote.calibration.ood.probe_tiles import COPIES
 from histovote.calibration.temperature import fit_temperature
 from histovote.data.grouping import group_numbers
 from histovote.data.tile_store import AnyArray, in_batches, stored_image_stats
@@ -60,7 +61,7 @@ def fit_trust(
         answers.append([{"probabilities": output["probabilities"]} for output in outputs])
         known.append(take(joined([outputs]), wanted[start : start + len(batch)]))
         start += len(batch)
-    has_mpp = card.mpp is not None
+    has_mpp, passes = card.mpp is not None, int(passes / COPIES)
     rejection, scale = fit_ood(
         run, tiles, labels, stats, join(known), folder, has_mpp=has_mpp, groups=numbers, seed=seed, passes=passes
     )

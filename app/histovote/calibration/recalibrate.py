@@ -12,7 +12,7 @@ from histovote.arrays import Indices
 from histovote.calibration.conformal import supported_coverage, tiles_needed
 from histovote.calibration.fit import fit_trust, shortfalls
 from histovote.calibration.ood.fit import PASSES
-from histovote.calibration.ood.probe_tiles import count_probe_tiles
+from histovote.calibration.ood.probe_tiles import COPIES, count_probe_tiles
 from histovote.data.duplicates.hashes import SEEN_FILE, were_seen, write_seen
 from histovote.data.duplicates.search import exact_keys
 from histovote.data.labelled import LabelledTiles
@@ -95,7 +95,7 @@ def recalibrate(
 
 def _passes(tiles: int) -> int:
     """How often the members run, at most, to calibrate on this many tiles. One is on glass."""
-    return tiles + count_probe_tiles(tiles, PASSES) + 1
+    return tiles + round(COPIES * count_probe_tiles(tiles, int(PASSES / COPIES))) + 1
 
 
 def _copy_members(model: Model, draft: Path) -> Path:

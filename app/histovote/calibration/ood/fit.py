@@ -37,7 +37,7 @@ def fit_ood(
 ) -> tuple[Rejection, Probes | None]:
     """Rejection that passes these tiles and their like, and the scale check. The probes are written into `folder`.
 
-    `run` gives each member's `features` for batches of tiles, at most `passes` tiles in all. It does any stain
+    `run` gives each member's `features` for batches of tiles, at most `COPIES * passes` in all. It does any stain
     normalisation itself. If it gives `probabilities` too, the members must not have learnt from these tiles.
     `known` holds the features of the tiles at `reference_rows`, and `groups` numbers all tiles by slide or patient.
     """
