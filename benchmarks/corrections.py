@@ -53,7 +53,7 @@ class Polyp:
         assert mpp
         with open_slide(folder / "polyp.tif", None, mpp, 0) as slide:
             tiling = tile_slide(slide, size, mpp)
-            self.tiles, self.centres, self.side = tiling.read(slice(None)), centres(tiling.boxes), tiling.field[0]
+            self.tiles, self.centres, self.side = tiling.read(slice(None)), centres(tiling.boxes), tiling.boxes[0, 2]
         self.encoded = model.encode(self.tiles)
         self.before = model.judge(model.score_encoded(self.encoded))
         with (folder / "corrections.csv").open(encoding="utf-8") as file:

@@ -3,9 +3,8 @@ import pytest
 from PIL import Image, ImageDraw, ImageFilter
 
 from histovote.slides import scan_slides
-from histovote.slides.fading import restore_contrast
 from histovote.slides.readers.open import open_slide
-from histovote.slides.tiling import tile_slide
+from histovote.slides.tiling import restore_contrast, tile_slide
 from tests.slides.makers import GLASS, labels_of, mosaic, read_csv, write_svs
 
 PENS = {

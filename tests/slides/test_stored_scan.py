@@ -8,17 +8,18 @@ from hypothesis import strategies as st
 
 import histovote
 from histovote.errors import InputError
+from histovote.heads.adaptation.adapt import adapt_tiles
 from histovote.model.model import Model
 from histovote.progress import Progress
 from histovote.runtime import streams
 from histovote.slides.annotations import read_areas
-from histovote.slides.outputs.results import summarise
+from histovote.slides.outputs.results import Results
 from histovote.slides.readers.find import Scene
 from histovote.slides.readers.slide import Slide
 from histovote.slides.scan import ScanTask, scan_settings, scan_slide
 from histovote.slides.stored_scan import StoredScan, answers_key
 from tests.slides.makers import contents, feature, labels_of, mosaic, ring, write_geojson, write_svs
-from tests.synthetic import write_dataset
+from tests.synthetic import make_tiles, write_dataset
 
 PIXELS, TRUTH = mosaic()
 
@@ -97,6 +98,19 @@ def test_another_fusion_rule_needs_neither_slide_nor_networks(tmp_path, slide, m
     assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
 
 
+def test_a_corrected_model_reads_no_pixels_and_keeps_the_first_ones_answers(tmp_path, slide, registry, tiles_read):
+    tiles, labels = make_tiles(6, ["tumor", "stroma"])
+    with registry.load("toy") as model:
+        adapt_tiles(model, tiles, np.array(["new", "stroma"])[labels].tolist(), registry, "corrected")
+    fresh = histovote.scan(slide, "corrected", registry=registry.root)
+    first = histovote.scan(slide, "toy", registry=registry.root, out=tmp_path)
+    tiles_read.clear()
+    again = histovote.scan(slide, "corrected", registry=registry.root, out=tmp_path)
+    assert not tiles_read and "new" in set(again.tiles.label)
+    np.testing.assert_allclose(probabilities(again), probabilities(fresh), atol=2e-3)
+    assert list(first.tiles.label) == list(TRUTH.values())
+
+
 def test_so_does_another_head_on_the_same_encoder(tmp_path, slide, tiles_read):
     one, other = (
         histovote.train(write_dataset(tmp_path / name, 4, ["stroma", name]), mpp=0.5, encoders=["kather-mobilenetv2"])
@@ -114,7 +128,7 @@ def test_annotations_can_be_applied_to_a_whole_scan_afterwards(tmp_path, slide, 
     region = write_geojson(tmp_path / "r.geojson", feature(ring(128, 128, 128, 192), name="Core"))
     expected = histovote.scan(slide, model, region=region).summary
     with scan_slide(task, model) as stored:
-        assert summarise(stored, model.identity, expected.settings, read_areas(region, (0, 0))) == expected
+        assert Results(stored, model.identity, expected.settings, read_areas(region, (0, 0))).summary == expected
 
 
 @pytest.mark.parametrize("damage", ["cut", "text", "bit"])

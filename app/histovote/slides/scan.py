@@ -23,7 +23,6 @@ from histovote.runtime.threads import parallel_map
 from histovote.runtime.work import BatchSizer, Stage
 from histovote.slides.annotations import read_areas
 from histovote.slides.errors import reading
-from histovote.slides.fading import restore_contrast
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs.areas import TileAnswers
 from histovote.slides.outputs.class_map import close_up
@@ -32,7 +31,7 @@ from histovote.slides.readers.find import Scene
 from histovote.slides.readers.open import open_slide
 from histovote.slides.readers.slide import Slide
 from histovote.slides.stored_scan import Columns, Finished, Layout, StoredScan, answers_key, delete_scan, named
-from histovote.slides.tiling import Tiling, tile_slide
+from histovote.slides.tiling import Tiling, restore_contrast, tile_slide
 from histovote.slides.tissue import MIN_TISSUE, check_min_tissue
 
 _HALF = float(np.finfo(np.float16).max)
@@ -75,7 +74,6 @@ class ScanTask:
     """Where the stored scan is kept. None holds it in memory."""
     region: Path | None = None
     keep_features: bool = True
-    _unused: None = None
 
     @classmethod
     def of(
@@ -257,24 +255,3 @@ class _Classifier:
     def _stored_scores(self, stored: StoredScan) -> Scores:
         columns = stored.read(stored.names(self._scores), 0, stored.rows(*self.needs))
         return Scores(**{name.rpartition("/")[2]: column for name, column in columns.items()})
-
-
-def write_results(task, tiling, _, classes, answers, device):  # type: ignore[no-untyped-def]
-    """For the service's own driver, until it calls `scan_slide`."""
-    from histovote.slides.outputs.results import Results
-
-    _, out, name, file, model, settings, _ = vars(task).values()
-    slide, stored = tiling.slide, StoredScan(None)
-    layout = Layout(
-        slide=file,
-        settings=settings,
-        tile_size=tiling.tile_size,
-        geometry=Geometry.of(slide, tiling.tile_size, settings.tile_mpp),
-        tiles=len(tiling),
-        contrast_gain=tiling.contrast_gain,
-        glass_colour=(255, 255, 255),
-        device=device,
-    )
-    stored.begin(layout, tiling.boxes, tiling.tissue, close_up(slide, tiling.tissue, tiling.boxes))
-    stored.finish(answers_key(model, settings), answers, Finished(classes=classes))
-    return Results(stored, model, settings).write(out, name)

@@ -1,20 +1,23 @@
-"""Which tiles of a slide hold tissue, and reading them."""
+"""Which tiles of a slide hold tissue, and reading them, with a faded slide's contrast restored."""
 
-from collections.abc import Generator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 from PIL import Image
 
-from histovote.arrays import Flags, Indices, Pixels
-from histovote.runtime.streams import stream_tiles
-from histovote.runtime.work import Stage
+from histovote.arrays import Flags, Indices, Pixels, evenly
 from histovote.slides.annotations import check_on_slide
 from histovote.slides.readers.slide import Slide
 from histovote.slides.tissue import MIN_TISSUE, Tissue, find_tissue
+
+USUAL_CONTRAST = 170
+"""How many levels less green than glass the darkest parts of a well-stained section have on the overview."""
+MIN_GAIN, MAX_GAIN = 1.15, 6.0
+MIN_REJECTED = 0.05
+SAMPLE = 96
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,19 +34,10 @@ class Tiling:
     def __len__(self) -> int:
         return len(self.boxes)
 
-    @property
-    def field(self) -> tuple[int, int]:
-        """A tile's width and height in level 0."""
-        return self.slide.field(self.tile_size, self.tile_mpp)
-
     def read(self, rows: slice | Indices) -> Pixels:
         """`[n,T,T,3]`: the tiles of these rows of `boxes`. Any thread may call it."""
         tiles = self.slide.tiles(self.boxes[rows, :2].tolist(), self.tile_size, self.tile_mpp)
         return with_contrast(tiles, self.tissue.glass_colour, self.contrast_gain)
-
-    def stream(self, stage: Stage) -> Generator[Any, None, None]:
-        """What a stage of the pipeline computes for each batch of tiles, in order."""
-        return stream_tiles(stage, len(self), lambda start, stop: self.read(slice(start, stop)))
 
 
 def with_contrast(tiles: Pixels, glass_colour: NDArray[np.float64], gain: float) -> Pixels:
@@ -53,6 +47,32 @@ def with_contrast(tiles: Pixels, glass_colour: NDArray[np.float64], gain: float)
     table = np.minimum(glass - (glass - np.arange(256)) * gain, np.maximum(glass, np.arange(256)))
     image = Image.fromarray(tiles.reshape(-1, tiles.shape[2], 3)).point(table.clip(0).round().ravel().tolist())
     return np.asarray(image).reshape(tiles.shape)
+
+
+def restore_contrast(tiling: Tiling, rejects: Callable[[Pixels], Flags]) -> Tiling:
+    """The tiling with a contrast gain, if its slide is pale H&E and the gain halves what the model rejects.
+
+    One pale tile can't show whether it is H&E, so a model may reject it, but the slide as a whole can.
+    The condition keeps fat as it is, and the slides of a model that was trained on pale ones.
+    """
+    if not len(tiling) or (gain := contrast_gain(tiling.tissue)) < MIN_GAIN:
+        return tiling
+    restored, rows = replace(tiling, contrast_gain=gain), evenly(len(tiling), SAMPLE)
+    rejected = rejects(tiling.read(rows)).mean()
+    return restored if rejected >= MIN_REJECTED and rejects(restored.read(rows)).mean() <= rejected / 2 else tiling
+
+
+def contrast_gain(tissue: Tissue) -> float:
+    """The gain that would give the tissue the usual contrast, or 1 if its colour is not that of H&E."""
+    step = max(1, int((tissue.mask.sum() / 100_000) ** 0.5))
+    pixels = tissue.overview[::step, ::step][tissue.mask[::step, ::step]]
+    if not len(pixels):
+        return 1.0
+    absorbed = tissue.glass_colour - pixels
+    red, green, blue = absorbed.mean(0)
+    if green <= 1.1 * max(red, blue, 1):  # Both stains absorb green most.
+        return 1.0
+    return round(float(np.clip(USUAL_CONTRAST / np.percentile(absorbed[:, 1], 98), 1, MAX_GAIN)), 2)
 
 
 def tile_slide(

@@ -123,10 +123,9 @@ def _finished(model: Identity, task: SlideTask) -> tuple[Summary, StoredScan] | 
     """An earlier result, if it is whole and is what this task would give."""
     if not task.out or not (summary := folder.read_record(task.out / (task.name + folder.SUMMARY), Summary)):
         return None
-    wanted = model, task.scan.settings, task.file.fingerprint
-    if (summary.model, summary.settings, summary.slide.fingerprint) != wanted or not folder.is_whole(
-        task.out, task.name, summary
-    ):
+    wanted = model, task.scan.settings, task.file.fingerprint, {task.name + kind for kind in folder.RESULTS}
+    found = summary.model, summary.settings, summary.slide.fingerprint, set(summary.files)
+    if found != wanted or not folder.is_whole(task.out, task.name, summary):
         return None
     folder.publish(task.out, task.name, summary := summary.model_copy(update={"slide": task.file}))
     return summary, StoredScan(task.scan.store)
@@ -175,6 +174,3 @@ def write_tables(out: Path, tables: Tables) -> None:
             (out / name).unlink(missing_ok=True)
     for warning in tables.warnings:
         _log.warning(warning)
-
-
-load_on_worker = load_model

@@ -103,15 +103,3 @@ class Results:
             ink_mm2 = inside(outline, ink_points).sum() * step**2 * scale.prod() * pixel_mm2
             areas.append(sum_areas(classes, self.answers[chosen], tile_mm2[chosen], float(ink_mm2)))
         return areas
-
-
-def summarise(
-    stored: StoredScan, model: Identity, settings: ScanSettings, annotated: AnnotatedAreas | None = None
-) -> Summary:
-    return Results(stored, model, settings, annotated).summary
-
-
-def write_results(
-    stored: StoredScan, model: Identity, settings: ScanSettings, annotated: AnnotatedAreas | None, out: Path, name: str
-) -> Summary:
-    return Results(stored, model, settings, annotated).write(out, name)
