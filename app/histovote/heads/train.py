@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from histovote.arrays import Indices, evenly
 from histovote.calibration.fit import fit_calibration, shortfalls
+from histovote.calibration.ood.probe_tiles import COPIES
 from histovote.data.duplicates.hashes import write_seen_keys
 from histovote.data.grouping import group_numbers
 from histovote.data.labelled import LabelledTiles
@@ -164,7 +165,7 @@ class _Trainer:
         """Only once, on the first run's training tiles."""
         members = list(zip(self.embedders, map(Scaler.fit, own), self.plain, strict=True))
         count = _passes([embedder.encoder for embedder in self.embedders], len(self.dataset.data))
-        advance = self.progress.step("Fitting heads and rejection", count)
+        advance = self.progress.step("Fitting heads and rejection", int(COPIES * count))
         self.fitted = fit_rejection(self.dataset, rows, members, self.folder, seed=seed, passes=count, advance=advance)
         for embedder in self.embedders:
             embedder.unload()
