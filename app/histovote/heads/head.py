@@ -94,8 +94,10 @@ def fit_head(embeddings: DiskArray, labels: Indices, folds: Folds, classes: int,
     views, scaler = len(embeddings) // len(labels), Scaler.fit(embeddings)
     length = np.float32(np.sqrt(embeddings.shape[1]))
     rows = scaler(embeddings[evenly(len(embeddings), _SAMPLE)]) / length
-    basis = rows.T @ whitening(rows @ rows.T) / length
-    with_ones = (np.pad(scaler(batch) @ basis, ((0, 0), (0, 1)), constant_values=1) for batch in in_batches(embeddings))
+    basis: Floats = rows.T @ whitening(rows @ rows.T) / length
+    with_ones: Iterable[Floats] = (
+        np.pad(scaler(batch) @ basis, ((0, 0), (0, 1)), constant_values=1) for batch in in_batches(embeddings)
+    )
     weights = folds.training_weights(labels).repeat(views, axis=0) / np.float32(views)
     prior = np.zeros(classes, np.float32)
     coefficients = fit_logistic(with_ones, labels.repeat(views), weights, prior, penalty, scratch)

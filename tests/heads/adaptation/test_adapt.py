@@ -12,10 +12,12 @@ from benchmarks.corrections import Polyp, teach_muscle, tumour_kept
 from histovote.data.labelled import read_labelled
 from histovote.errors import InputError
 from histovote.evaluation.scoring import score_labelled
-from histovote.heads.adaptation.adapt import adapt_tiles
+from histovote.heads.adaptation.adapt import AdaptSettings, adapt, adapt_tiles
 from histovote.heads.adaptation.exemplars import read_exemplars
 from histovote.registry import Registry
-from tests.synthetic import CLASSES, MPP, make_tiles, write_dataset, write_version
+from histovote.training.workflow import TrainRequest
+from tests.slides.makers import write_svs
+from tests.synthetic import CLASSES, MPP, make_mosaic, make_tiles, write_dataset, write_version
 
 
 def strands(count, seed, size=64):
@@ -157,6 +159,16 @@ def test_exemplars_keep_a_class_like_the_new_tiles_or_say_that_it_got_worse(trai
     spoilt = [each.name for each in effect.classes if each.exemplars_kept < each.exemplars / 2]
     assert spoilt == ["stroma"] and "stroma got worse" in effect.warnings[0] and "become tumor" in effect.warnings[0]
     assert set(read_exemplars(done.version.folder, [48]).labels) == set(range(len(CLASSES) + 1))
+
+
+def test_areas_are_measured_on_the_slides_that_are_given(registry, model, tmp_path):
+    write_svs(tmp_path / "a.svs", make_mosaic([["tumor"] * 6] * 3 + [["stroma"] * 6]), mpp=MPP)
+    data = read_labelled(write_dataset(tmp_path / "set", 12, ("stroma",), seed=2))
+    request = TrainRequest("lab", registry)
+    done = adapt(model, data, request, AdaptSettings(), {"stroma": "muscle"}, [tmp_path / "a.svs"])
+    areas = {each.name: (each.area_before, each.area_after) for each in done.effect.classes}
+    assert areas["tumor"] == (0.75, 0.75) and areas["stroma"][0] == 0.25 and areas["muscle"][1] > 0.15
+    assert "shares of 24 of the slides' tiles" in done.trained.notes[-1]
 
 
 def test_a_coverage_calibrates_it_again(train, registry, tmp_path):

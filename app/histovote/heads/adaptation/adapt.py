@@ -40,6 +40,9 @@ from histovote.records import Record
 from histovote.registry import Registry, Version
 from histovote.registry.contents import copy_files
 from histovote.runtime.tables import join, take
+from histovote.slides.readers.find import find_scenes
+from histovote.slides.readers.open import open_slide
+from histovote.slides.tiling import tile_slide
 from histovote.training.dataset import SEARCHING, Dataset, store_at_scale
 from histovote.training.work_folder import work_folder
 from histovote.training.workflow import Assembled, Trained, TrainRequest, publish
@@ -75,16 +78,38 @@ class Adapted:
 
 
 def adapt(
-    model: Model, data: LabelledTiles, request: TrainRequest, settings: AdaptSettings, mapping: Mapping[str, str]
+    model: Model,
+    data: LabelledTiles,
+    request: TrainRequest,
+    settings: AdaptSettings,
+    mapping: Mapping[str, str],
+    slides: Sequence[Path] = (),
 ) -> Adapted:
-    """Adapt with labelled images. `mapping` renames their classes first. The notes end with the effect."""
+    """Adapt with labelled images. `mapping` renames their classes first. The notes end with the effect, whose
+    areas are measured on `slides`.
+    """
     data = _in_classes_of(model, data, mapping)
     with work_folder(request.registry, request.name) as work, Progress() as progress:
         dataset = store_at_scale(data, model.card.tile_size, model.card.mpp, work, progress, model.card.image_mpp)
-        done = _adapt(model, dataset, request, settings, None, work, progress)
+        done = _adapt(model, dataset, request, settings, _sampled(model, slides, progress), work, progress)
     # Where there are figures, the warnings end them.
     warnings = [] if done.trained.predictions else [f"Warning: {each}" for each in done.effect.warnings]
-    return replace(done, trained=replace(done.trained, notes=[*done.trained.notes, *done.effect.table(), *warnings]))
+    notes = [*done.trained.notes, *done.effect.table("the slides'" if slides else "the labelled"), *warnings]
+    return replace(done, trained=replace(done.trained, notes=notes))
+
+
+def _sampled(model: Model, slides: Sequence[Path], progress: Progress) -> list[Encoded]:
+    """Tiles from all over each slide."""
+    if slides and not model.card.mpp:
+        raise InputError("no_mpp", "The model has no scale, so its areas on slides can't be measured.")
+    scenes, batches = [scene for path in slides for scene in find_scenes(path)], list[Encoded]()
+    for scene in scenes:
+        with open_slide(scene.path, None, model.card.mpp or 0, scene.number) as slide:
+            tiling = tile_slide(slide, model.card.tile_size, model.card.mpp or 0)
+            rows = evenly(len(tiling), _MOST_UNTOUCHED // len(scenes) + 1)
+            progress.step(f"Reading {scene.path.name}")
+            batches += [model.encode(tiling.read(batch)) for batch in row_batches(rows) if len(batch)]
+    return batches
 
 
 def adapt_tiles(
@@ -114,11 +139,13 @@ def adapt_tiles(
     given = tuple(groups) if groups is not None and any(groups) else None
     data = LabelledTiles(paths, places, tuple(names.tolist()), groups=given)
     data = _in_classes_of(model, data, {})
+    count = len(untouched[model.needs[0]]) if untouched else 0
+    others = [take(dict(untouched), evenly(count, _MOST_UNTOUCHED))] if untouched and count else []
     with work_folder(registry, name) as work, Progress(callback=callback, quiet=True) as progress:
         stored = DiskArray.write(work / "tiles.npy", [tiles])
         summary = tile_properties(in_batches(stored), progress=progress.step(SEARCHING, len(data)))
         dataset = Dataset(data, stored, summary, model.card.mpp, fingerprint(data, stored))
-        return _adapt(model, dataset, TrainRequest(name, registry), AdaptSettings(), untouched, work, progress)
+        return _adapt(model, dataset, TrainRequest(name, registry), AdaptSettings(), others, work, progress)
 
 
 def _in_classes_of(model: Model, data: LabelledTiles, mapping: Mapping[str, str]) -> LabelledTiles:
@@ -137,7 +164,7 @@ def _adapt(
     dataset: Dataset,
     request: TrainRequest,
     settings: AdaptSettings,
-    untouched: Encoded | None,
+    untouched: Sequence[Encoded],
     work: Path,
     progress: Progress,
 ) -> Adapted:
@@ -162,7 +189,7 @@ def _adapt(
     old, kept = model.judge(Scores.of(tiles.members)).labels, read_exemplars(model.folder, tiles.widths)
     head, of_exemplars = fit_correction(viewed, labels, old, folds, kept, work / "likeness.npy")
 
-    folder, chosen, notes = _copy_version(model, work / "draft"), choose_exemplars(labels), []
+    folder, chosen, notes = _copy_version(model, work / "draft"), choose_exemplars(labels), list[str]()
     card = _corrected_card(model, dataset, request.name, settings)
     head.write(folder / card.corrections[-1].file, "tile")
     write_exemplars(folder, kept.joined(tiles[chosen].as_exemplars(labels[chosen])))
@@ -177,9 +204,8 @@ def _adapt(
         card = card.model_copy(update={"trust": trust.model_copy(update={"cascade": None})})
         notes += shortfalls(trust, card, labels)
 
-    if untouched is not None and (count := len(untouched[model.needs[0]])):
-        batches = (take(dict(untouched), rows) for rows in row_batches(evenly(count, _MOST_UNTOUCHED)))
-        tiles = Tiles.store(model, batches, work / "untouched.npy")
+    if untouched:
+        tiles = Tiles.store(model, untouched, work / "untouched.npy")
     new = judge(scores, card.fusion, card.trust).labels
     before = model.judge(_scores(model.folder, parent, tiles))
     after = judge(_scores(folder, card, tiles, head), card.fusion, card.trust)

@@ -107,7 +107,7 @@ def fit_correction(
 
     taught, targets = np.unique(labels, return_inverse=True)
     targets = np.pad(targets.repeat(views), (0, len(kept)), constant_values=len(taught))
-    prior = np.pad(np.float32([_UNCHANGED]), (len(taught), 0))
+    prior = np.pad(np.array([_UNCHANGED], np.float32), (len(taught), 0))
     basis = whitening(likeness(centres, centres))
     rows = (likeness(scaler(batch), centres) @ basis for batch in chain(in_batches(inputs), [kept]))
     coefficients = np.tensordot(basis, fit_logistic(rows, targets, weights, prior, _PENALTY, scratch), 1)

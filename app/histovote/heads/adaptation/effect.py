@@ -36,7 +36,7 @@ class Effect(Record):
     warnings: list[str]
     """Where a class got worse, or has too few labels."""
 
-    def table(self) -> list[str]:
+    def table(self, whose: str) -> list[str]:
         width = max(len("class"), *(len(each.name) for each in self.classes))
         row = f"{{:{width}}}  {{:>6}}  {{:>12}}  {{:>5}}  {{:>11}}  {{:>6}}  {{:>14}}".format
         lines = [row("class", "labels", "right before", "after", "area before", "after", "exemplars kept")]
@@ -45,7 +45,7 @@ class Effect(Record):
             kept = f"{each.exemplars_kept} of {each.exemplars}" if each.exemplars else ""
             lines.append(row(each.name, *counts, f"{each.area_before:.1%}", f"{each.area_after:.1%}", kept).rstrip())
         uncertain = f"{self.uncertain_before:.0%} were uncertain, and {self.uncertain_after:.0%} are now"
-        return [*lines, f"The areas are shares of {self.tiles:,} tiles, of which {uncertain}."]
+        return [*lines, f"The areas are shares of {self.tiles:,} of {whose} tiles. Of those, {uncertain}."]
 
 
 def measure_effect(
@@ -74,7 +74,7 @@ def measure_effect(
             right = f"{each.held_back_after} of your {each.labelled} tiles are right, and {each.held_back_before} were"
             warnings.append(f"{name} got worse: {right} before.")
         if each.exemplars_kept < 0.9 * each.exemplars:
-            taker = names[np.bincount(given[(own == label) & (given != label)]).argmax()]
+            taker = names[int(np.bincount(given[(own == label) & (given != label)]).argmax())]
             warnings.append(
                 f"{name} got worse on the model's own tiles: stained like yours, {each.exemplars_kept} of "
                 f"{each.exemplars} keep their class, and most others become {taker}. Check it on a slide that has it."
