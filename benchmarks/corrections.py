@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Flags, Indices, Pixels
-from histovote.data.duplicates.hashes import were_seen
-from histovote.data.duplicates.search import exact_keys
+from histovote.data.duplicates import exact_keys
 from histovote.data.labelled import read_labelled
+from histovote.data.seen import were_seen
 from histovote.data.tile_store import store_tiles
 from histovote.heads.adaptation.adapt import Adapted, adapt_tiles
 from histovote.model.model import Model

@@ -26,8 +26,8 @@ from onnxruntime import quantization
 
 from benchmarks.measure import labelled_tiles, table
 from histovote.arrays import Pixels
-from histovote.data.duplicates.hashes import were_seen
-from histovote.data.duplicates.search import exact_keys
+from histovote.data.duplicates import exact_keys
+from histovote.data.seen import were_seen
 from histovote.imaging.resample import resize
 from histovote.registry import Registry
 from histovote.runtime.cpu import CpuGraph, run_graphs

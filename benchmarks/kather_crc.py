@@ -19,9 +19,9 @@ import histovote
 from benchmarks import lc25000
 from benchmarks.measure import table
 from histovote.arrays import Indices, Pixels
-from histovote.data.duplicates.hashes import were_seen
-from histovote.data.duplicates.search import exact_keys
+from histovote.data.duplicates import exact_keys
 from histovote.data.labelled import LabelledTiles, read_labelled
+from histovote.data.seen import were_seen
 from histovote.imaging.decode import read_image
 from histovote.imaging.resample import resize
 from histovote.names import DEFAULT_MODEL

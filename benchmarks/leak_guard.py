@@ -15,9 +15,9 @@ import click
 import numpy as np
 
 from histovote.arrays import Indices, Pixels
-from histovote.data.duplicates.search import find_copies
+from histovote.data.duplicates import find_copies
 from histovote.data.labelled import LabelledTiles, read_labelled
-from histovote.data.splits.partition import split_tiles
+from histovote.data.splits import split_tiles
 from histovote.data.tile_store import DiskArray, store_tiles
 
 

@@ -20,7 +20,7 @@ from benchmarks.measure import table
 from histovote.arrays import Pixels
 from histovote.data.grouping import group_numbers
 from histovote.data.labelled import read_labelled
-from histovote.data.splits.stratify import fold_numbers
+from histovote.data.splits import fold_numbers
 from histovote.imaging.decode import read_image
 from histovote.imaging.resample import resize
 from histovote.model.model import Model

@@ -18,8 +18,8 @@ from PIL import Image, ImageFilter
 from benchmarks.measure import labelled_tiles, median_seconds, processor, table
 from histovote.arrays import Indices, Pixels
 from histovote.cli.options import model_option, registry_option
-from histovote.data.duplicates.hashes import were_seen
-from histovote.data.duplicates.search import exact_keys
+from histovote.data.duplicates import exact_keys
+from histovote.data.seen import were_seen
 from histovote.evaluation import metrics
 from histovote.evaluation.intervals import Bootstrap
 from histovote.imaging.files import find_images

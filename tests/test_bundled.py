@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import histovote
-from histovote.data.duplicates.hashes import were_seen
-from histovote.data.duplicates.search import exact_keys
+from histovote.data.duplicates import exact_keys
 from histovote.data.labelled import read_labelled
+from histovote.data.seen import were_seen
 from histovote.data.tile_store import in_batches, store_tiles
 from histovote.names import DEFAULT_MODEL
 from tests.serving import form

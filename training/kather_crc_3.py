@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from histovote.data.duplicates.hashes import were_seen
-from histovote.data.duplicates.search import exact_keys
+from histovote.data.duplicates import exact_keys
 from histovote.data.labelled import read_labelled
+from histovote.data.seen import were_seen
 from histovote.data.tile_store import store_tiles
 from histovote.evaluation.report import REPORT_FOLDER, stored_page
 from histovote.heads.adaptation.exemplars import exemplars_of, write_exemplars

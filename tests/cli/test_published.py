@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from histovote.cli.published import say_how_to_serve
+from histovote.cli.printing import say_how_to_serve
 from histovote.registry import Registry
 from tests.synthetic import write_version
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from histovote.data.duplicates.hashes import write_seen
 from histovote.data.labelled import read_labelled
-from histovote.data.splits.partition import fold_tiles
+from histovote.data.seen import write_seen
+from histovote.data.splits import fold_tiles
 from histovote.data.tile_store import in_batches, store_tiles
 from histovote.errors import InputError
 from histovote.evaluation.colour_baseline import colour_features, cross_validated_baseline

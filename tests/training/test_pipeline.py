@@ -9,8 +9,8 @@ import pytest
 from click.testing import CliRunner
 
 from histovote.cli.main import main
-from histovote.data.duplicates.hashes import write_seen_keys
 from histovote.data.labelled import read_labelled
+from histovote.data.seen import write_seen_keys
 from histovote.errors import InputError
 from histovote.registry import Registry
 from histovote.training.dataset import store_dataset

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from histovote.data.duplicates.hashes import SEEN_FILE, were_seen, write_seen_keys
-from histovote.data.splits.partition import Split
+from histovote.data.seen import SEEN_FILE, were_seen, write_seen_keys
+from histovote.data.splits import Split
 from histovote.errors import InputError, UsageError
 from histovote.registry import Registry, Version
 from histovote.training.dataset import Dataset

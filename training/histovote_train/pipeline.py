@@ -12,9 +12,9 @@ import numpy as np
 from histovote.arrays import evenly
 from histovote.calibration.conformal import supported_coverage, tiles_needed
 from histovote.calibration.fit import fit_trust, shortfalls
-from histovote.data.duplicates.hashes import write_seen_keys
 from histovote.data.labelled import LabelledTiles, read_labelled
-from histovote.data.splits.partition import Split
+from histovote.data.seen import write_seen_keys
+from histovote.data.splits import Split
 from histovote.errors import ModelError
 from histovote.evaluation.report.contents import compute_report
 from histovote.evaluation.report.main_figures import summarise

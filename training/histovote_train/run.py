@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from histovote.arrays import Indices
 from histovote.data.grouping import group_numbers
-from histovote.data.splits.partition import Split
+from histovote.data.splits import Split
 from histovote.data.tile_store import DiskArray, in_batches
 from histovote.files import hash_file
 from histovote.imaging.stain import StainTarget, normalise

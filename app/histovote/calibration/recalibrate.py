@@ -13,10 +13,10 @@ from histovote.calibration.conformal import supported_coverage, tiles_needed
 from histovote.calibration.fit import fit_trust, shortfalls
 from histovote.calibration.ood.fit import PASSES
 from histovote.calibration.ood.probe_tiles import COPIES, count_probe_tiles
-from histovote.data.duplicates.hashes import SEEN_FILE, were_seen, write_seen
-from histovote.data.duplicates.search import exact_keys
+from histovote.data.duplicates import exact_keys
 from histovote.data.labelled import LabelledTiles
-from histovote.data.splits.partition import split_tiles
+from histovote.data.seen import SEEN_FILE, were_seen, write_seen
+from histovote.data.splits import split_tiles
 from histovote.data.tile_store import DiskArray, fingerprint, in_batches, store_tiles
 from histovote.errors import InputError
 from histovote.evaluation.predictions import Predictions

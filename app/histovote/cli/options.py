@@ -1,14 +1,27 @@
 """Options that several commands share."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import reduce
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from histovote.names import DEFAULT_MODEL, DEVICES, FUSION_RULES
 
+if TYPE_CHECKING:
+    from histovote.registry.onnx_import.settings import Preprocessing
+
+EXISTING = click.Path(exists=True, path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+
+paths_argument = click.argument(
+    "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path)
+)
 registry_option = click.option(
     "--registry",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=FOLDER,
     envvar="HISTOVOTE_REGISTRY",
     show_envvar=True,
     help="The registry folder.  [default: the user's data folder]",
@@ -35,6 +48,98 @@ fusion_option = click.option(
 )
 mpp_option = click.option("--mpp", type=float, metavar="X", help="Micrometres per pixel, in place of the file's.")
 cascade_option = click.option("--cascade", is_flag=True, help="Let the cheapest member answer alone when it is sure.")
-group_by_option = click.option(
-    "--group-by", metavar="REGEX", help="Finds each tile's slide or patient in its path: the first capture group."
+format_option = click.option("--format", "form", type=click.Choice(["table", "json"]), default="table")
+
+
+def _pairs(_: click.Context, option: click.Parameter, pairs: Sequence[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for pair in pairs:
+        key, sign, value = (text.strip() for text in pair.partition("="))
+        # A column may have no heading, which leaves it out, or any heading.
+        if not (key and sign) or (option.name == "mapping" and (not value or "=" in value)):
+            raise click.BadParameter(f"{pair!r} is not one {option.metavar}.")
+        if found.setdefault(key.lower(), value) != value:
+            raise click.BadParameter(f"{key!r} is given twice.")
+    return found
+
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
+map_option: Callable[[Any], Any] = click.option(
+    "--map",
+    "mapping",
+    metavar="DATA_CLASS=MODEL_CLASS",
+    multiple=True,
+    callback=_pairs,
+    help="Count one of the data's classes as one of the model's, as in norm=mucosa. Repeat it for more.",
 )
+grades_option: Callable[[Any], Any] = click.option(
+    "--grades",
+    metavar="LOWEST,...,HIGHEST",
+    callback=lambda _, __, text: tuple(filter(None, map(str.strip, (text or "").split(",")))),
+    help="The classes are grades, in this order. The report then has weighted kappa.",
+)
+reading_options = _together(
+    click.option(
+        "--group-by", metavar="REGEX", help="Finds each tile's slide or patient in its path: the first capture group."
+    ),
+    click.option(
+        "--exclude",
+        metavar="GLOB",
+        multiple=True,
+        help="Leave out the paths below DATA that match, as in '*/label/*'. Repeat it for more.",
+    ),
+    click.option(
+        "--column",
+        "columns",
+        metavar="ROLE=HEADER",
+        multiple=True,
+        callback=_pairs,
+        help="Which column holds the path, label, group, mpp, split, slide, patient or site. Repeat it for more.",
+    ),
+)
+slide_options = _together(
+    click.option("--slides", type=EXISTING, metavar="DIR", help="For a slide model: slides, or feature files."),
+    click.option("--target", metavar="COLUMN", help="The column of each slide's class."),
+    click.option("--survival", metavar="TIME,EVENT", help="The columns of follow-up, and of 1 for an event or 0."),
+    click.option("--scheduler", metavar="ADDRESS", help="Embed the slides on this Dask cluster."),
+)
+
+
+def _triple(_context: click.Context, _option: click.Parameter, text: str | None) -> tuple[float, ...] | None:
+    if text is None:
+        return None
+    try:
+        values = tuple(map(float, text.strip("[]() ").replace(",", " ").split()))
+    except ValueError:
+        values = ()
+    # "0,5 0,5 0,5" has six parts, so decimal commas are refused and never misread.
+    if len(values) not in (1, 3):
+        raise click.BadParameter("Give one number, or three with commas between them: 0.485,0.456,0.406.")
+    return values * (3 // len(values))
+
+
+preprocessing_options = _together(
+    click.option(
+        "--preprocess",
+        type=click.Choice(["imagenet", "unit", "signed", "raw", "caffe"]),
+        help="How the network's training scaled pixels. imagenet: as torchvision and timm do; unit: 0..1; "
+        "signed: -1..1; raw: 0..255; caffe: BGR less ImageNet's mean, as Keras's ResNet50 and VGG16 do.",
+    ),
+    click.option("--mean", metavar="R,G,B", callback=_triple, help="Subtracted from pixels in 0..1 (raw: 0..255)."),
+    click.option("--std", metavar="R,G,B", callback=_triple, help="What pixels are then divided by."),
+    click.option("--bgr", is_flag=True, help="It takes blue first. --mean and --std are then in that order too."),
+)
+
+
+def read_preprocessing(preprocess: str | None, mean: Any, std: Any, bgr: bool) -> "Preprocessing | None":
+    from histovote.registry.onnx_import.settings import PREPROCESSING
+
+    changes = {key: value for key, value in {"mean": mean, "std": std, "bgr": bgr}.items() if value}
+    if bgr and not (mean or std) and preprocess in (None, "imagenet"):
+        raise click.UsageError("With --bgr, give --preprocess unit, signed or raw, or --mean and --std, blue first.")
+    if (mean or std) and preprocess not in (None, "unit", "raw"):
+        raise click.UsageError(f"--preprocess {preprocess} has a mean and a std of its own.")
+    return replace(PREPROCESSING[preprocess or "unit"], **changes) if preprocess or changes else None

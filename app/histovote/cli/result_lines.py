@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from histovote.cli.terminal import printable
+from histovote.cli.printing import printable
 from histovote.model.result_tables import columns, rows
 from histovote.model.results import Grid, Result
 from histovote.spreadsheet import csv_text

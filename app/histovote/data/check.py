@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Indices, Pixels
-from histovote.data.duplicates.search import link_copies
+from histovote.data.duplicates import link_copies
 from histovote.data.grouping import group_members
 from histovote.data.labelled import LabelledTiles
 from histovote.data.tile_store import LISTED, measure_tiles, read_each, shortened

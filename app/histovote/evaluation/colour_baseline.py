@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from histovote.arrays import Floats, Indices, Pixels, evenly
-from histovote.data.splits.stratify import fold_numbers
+from histovote.data.splits import fold_numbers
 
 MOST_TILES = 5000
 """That the baseline learns from."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histovote.arrays import Flags, Floats, Indices
-from histovote.data.duplicates.search import Keys
+from histovote.data.duplicates import Keys
 from histovote.data.grouping import group_numbers, merge_groups
 from histovote.data.tile_store import Unreadable
 from histovote.errors import InputError

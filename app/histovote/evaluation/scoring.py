@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histovote.arrays import Floats, Indices, Pixels, evenly
-from histovote.data.duplicates.hashes import were_seen
 from histovote.data.grouping import group_numbers, merge_groups
 from histovote.data.labelled import LabelledTiles
+from histovote.data.seen import were_seen
 from histovote.data.tile_store import AnyArray, Unreadable, unusable
 from histovote.evaluation.colour_baseline import (
     DEVIATIONS,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from histovote.arrays import Floats, Indices, Pixels
-from histovote.data.duplicates.search import Keys, link_copies
+from histovote.data.duplicates import Keys, link_copies
 from histovote.evaluation.colour_baseline import colour_features
 from histovote.progress import Advance, ignore
 from histovote.runtime.threads import parallel_map

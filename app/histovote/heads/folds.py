@@ -9,7 +9,7 @@ from histovote.arrays import Floats, Indices
 from histovote.calibration.conformal import tiles_needed
 from histovote.calibration.fit import fit_calibration
 from histovote.data.grouping import group_numbers, merge_groups
-from histovote.data.splits.stratify import fold_numbers
+from histovote.data.splits import fold_numbers
 from histovote.evaluation.predictions import Predictions
 from histovote.evaluation.scoring import predictions_from_scores
 from histovote.model.card import Card

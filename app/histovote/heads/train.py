@@ -14,10 +14,10 @@ from threadpoolctl import threadpool_limits
 from histovote.arrays import Indices, evenly
 from histovote.calibration.fit import fit_calibration, shortfalls
 from histovote.calibration.ood.probe_tiles import COPIES
-from histovote.data.duplicates.hashes import write_seen_keys
 from histovote.data.grouping import group_numbers
 from histovote.data.labelled import LabelledTiles
-from histovote.data.splits.partition import Split
+from histovote.data.seen import write_seen_keys
+from histovote.data.splits import Split
 from histovote.data.tile_store import DiskArray
 from histovote.errors import InputError
 from histovote.evaluation.scoring import predictions_from_scores

@@ -14,7 +14,7 @@ from histovote.calibration.conformal import fit_threshold, supported_coverage
 from histovote.calibration.ood.novelty import fit_reference
 from histovote.calibration.temperature import fit_temperature
 from histovote.data.grouping import components, group_numbers, merge_groups
-from histovote.data.splits.stratify import fold_numbers
+from histovote.data.splits import fold_numbers
 from histovote.errors import InputError
 from histovote.evaluation.report import REPORT_FOLDER
 from histovote.model.fusion import softmax

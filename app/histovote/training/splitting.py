@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from histovote.data.grouping import group_numbers
-from histovote.data.splits.partition import Split, fold_tiles, split_tiles
+from histovote.data.splits import Split, fold_tiles, split_tiles
 from histovote.training.dataset import Dataset
 from histovote.training.recipe import BaseRecipe
 

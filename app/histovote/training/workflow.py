@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from histovote.arrays import evenly
-from histovote.data.splits.partition import Split
+from histovote.data.splits import Split
 from histovote.errors import UsageError
 from histovote.evaluation.outcome import Evaluation
 from histovote.evaluation.predictions import Predictions

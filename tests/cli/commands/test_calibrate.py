@@ -3,7 +3,7 @@ from click.testing import CliRunner
 
 from histovote.calibration import recalibrate
 from histovote.cli.main import main
-from histovote.data.duplicates.hashes import write_seen
+from histovote.data.seen import write_seen
 from histovote.registry import Registry
 from histovote.registry import registry as registry_module
 from tests.synthetic import MPP, TILE_SIZE, make_tile, make_tiles, write_dataset, write_version

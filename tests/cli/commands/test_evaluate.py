@@ -8,8 +8,8 @@ import pytest
 from click.testing import CliRunner
 
 from histovote.cli.main import main
-from histovote.data.duplicates.hashes import write_seen
 from histovote.data.labelled import read_labelled
+from histovote.data.seen import write_seen
 from histovote.data.tile_store import store_tiles
 from histovote.errors import HistovoteError
 from histovote.evaluation.report import write_report

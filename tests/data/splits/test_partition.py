@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from histovote.data.splits.partition import fold_tiles, split_tiles
+from histovote.data.splits import fold_tiles, split_tiles
 from histovote.errors import InputError, UsageError
 from tests.evaluation.made import make_labelled
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from histovote.cli.labelled import grades_option, reading_options
+from histovote.cli import options
 from histovote.progress import Progress
 
 
@@ -25,9 +25,7 @@ def list_sets() -> None:
 
 @data.command()
 @click.argument("name")
-@click.option(
-    "--out", type=click.Path(file_okay=False, path_type=Path), help="A new or empty folder.  [default: ./NAME]"
-)
+@click.option("--out", type=options.FOLDER, help="A new or empty folder.  [default: ./NAME]")
 @click.option("--from", "source", metavar="FILE|URL", help="The zip file, already downloaded, or a mirror of it.")
 def get(name: str, out: Path | None, source: str | None) -> None:
     """Download, check and unpack a public set, such as kather2016."""
@@ -43,9 +41,9 @@ def get(name: str, out: Path | None, source: str | None) -> None:
 
 
 @data.command()
-@click.argument("path", metavar="DATA", type=click.Path(exists=True, path_type=Path))
-@reading_options
-@grades_option
+@click.argument("path", metavar="DATA", type=options.EXISTING)
+@options.reading_options
+@options.grades_option
 @click.option("--all", "everything", is_flag=True, help="Name every copy and every unreadable tile.")
 def check(path: Path, everything: bool, **reading: Any) -> None:
     """Show how DATA is read: its classes, slides or patients, copies and unreadable tiles."""

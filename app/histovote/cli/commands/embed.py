@@ -7,7 +7,7 @@ import click
 from click.core import ParameterSource
 
 from histovote.cli import options
-from histovote.cli.terminal import printable
+from histovote.cli.printing import printable
 from histovote.names import DEFAULT_ENCODER
 from histovote.progress import Progress
 
@@ -18,7 +18,7 @@ _MAX_LISTED = 10
 
 
 @click.command()
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path))
+@options.paths_argument
 @click.option(
     "--out",
     required=True,
@@ -41,9 +41,7 @@ _MAX_LISTED = 10
     help="Slides: a tile's side at that scale.  [default: the encoder's input]",
 )
 @click.option(
-    "--region",
-    type=click.Path(exists=True, path_type=Path),
-    help="Slides: only these QuPath annotations, as for `histovote slide`.",
+    "--region", type=options.EXISTING, help="Slides: only these QuPath annotations, as for `histovote slide`."
 )
 @click.option(
     "--min-tissue", type=click.FloatRange(0, 1), default=0.5, metavar="SHARE", help="Slides: as for `histovote slide`."

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from histovote.cli.commands.models import echo_table, format_option
-from histovote.cli.options import registry_option
-from histovote.cli.preprocessing import preprocessing_options, read_preprocessing
+from histovote.cli.options import format_option, preprocessing_options, read_preprocessing, registry_option
+from histovote.cli.printing import echo_table
 from histovote.errors import ModelError
 
 if TYPE_CHECKING:

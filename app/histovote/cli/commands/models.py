@@ -1,23 +1,25 @@
 """`histovote models`: list, promote, verify, pack, import and remove versions."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from histovote.cli.options import device_option, registry_option
-from histovote.cli.preprocessing import preprocessing_options, read_preprocessing
-from histovote.cli.published import say_how_to_serve
-from histovote.cli.terminal import printable
+from histovote.cli.options import (
+    device_option,
+    format_option,
+    preprocessing_options,
+    read_preprocessing,
+    registry_option,
+)
+from histovote.cli.printing import echo_table, printable, say_how_to_serve
 from histovote.errors import ModelError, NotFoundError
 from histovote.names import DeviceChoice
 
 if TYPE_CHECKING:
     from histovote.registry import Registry
-
-format_option = click.option("--format", "form", type=click.Choice(["table", "json"]), default="table")
 
 _MOVE_DEFAULT = "To promote a version, or roll back to one: histovote models alias NAME default VERSION"
 
@@ -236,10 +238,3 @@ def remove(ref: str, whole: bool, yes: bool, registry: Path | None) -> None:
         click.confirm(f"Delete {versions} for good?", abort=True)
     store.remove_model(ref)
     click.echo(f"Removed {versions}.")
-
-
-def echo_table(rows: Sequence[Sequence[str]]) -> None:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -17,12 +17,10 @@ if TYPE_CHECKING:
 @click.option(
     "--annotations",
     required=True,
-    type=click.Path(exists=True, path_type=Path),
+    type=options.EXISTING,
     help="QuPath's GeoJSON, Aperio's or ASAP's XML, or a folder of them named after the slides.",
 )
-@click.option(
-    "--out", default="tiles", type=click.Path(file_okay=False, path_type=Path), help="The training set to add to."
-)
+@click.option("--out", default="tiles", type=options.FOLDER, help="The training set to add to.")
 @click.option("--group", metavar="NAME", help="The patient, where one has several slides.  [default: the slide's name]")
 @options.mpp_option
 @click.option("--tile-size", type=click.IntRange(16, 4096), metavar="PIXELS", help="[default: the model's]")

@@ -1,18 +1,22 @@
-"""`histovote train` and `histovote recipes`."""
+"""The commands that make a model from labelled data, or measure one on it."""
 
+import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import histovote
-from histovote.cli.labelled import grades_option, map_option, reading_options, slide_options
-from histovote.cli.options import device_option, mpp_option, registry_option
-from histovote.cli.published import announce
+from histovote.cli import options
+from histovote.cli.printing import announce
+
+if TYPE_CHECKING:
+    from histovote.evaluation.comparison import Comparison
+    from histovote.slide_models.report import SlideComparison
 
 
 @click.command()
-@click.argument("data", type=click.Path(exists=True, path_type=Path))
+@click.argument("data", type=options.EXISTING)
 @click.option("--name", required=True, help="The model to publish under.")
 @click.option("--recipe", metavar="NAME|FILE", help="See `histovote recipes`.  [default: default]")
 @click.option(
@@ -23,37 +27,37 @@ from histovote.cli.published import announce
     help="Fit a head on this encoder, in place of the bundled three. Repeat it for more.",
 )
 @click.option("--from", "parent", metavar="REF", help="Adapt this model with the tiles, which may add classes.")
-@map_option
-@reading_options
-@slide_options
-@mpp_option
-@grades_option
+@options.map_option
+@options.reading_options
+@options.slide_options
+@options.mpp_option
+@options.grades_option
 @click.option("--epochs", type=click.IntRange(min=1), metavar="N", help="For recipes that fine-tune, such as deep.")
 @click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="Change a recipe setting. Repeat for more.")
 @click.option("--folds", type=click.IntRange(min=2), metavar="K", help="Cross-validate, and publish nothing.")
 @click.option("--repeats", type=click.IntRange(min=1), metavar="N", help="Measure N seeds, and publish nothing.")
 @click.option(
     "--out",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=options.FOLDER,
     help="Write a report here that shows and names tiles.  [default with --folds or --repeats: NAME-report]",
 )
-@device_option
-@registry_option
-def train(data: Path, **options: Any) -> None:
+@options.device_option
+@options.registry_option
+def train(data: Path, **given: Any) -> None:
     """Train a model on labelled tiles or slides, and publish it.
 
     DATA is a folder with one subfolder per class, or a CSV of path,label[,group]. With --slides it is a table of
     slides, and the model answers for a slide or a patient. If a run is stopped, the same command
     carries on where it was.
     """
-    if not options["out"] and (options["folds"] or options["repeats"]):
-        options["out"] = Path(f"{options['name']}-report")
+    if not given["out"] and (given["folds"] or given["repeats"]):
+        given["out"] = Path(f"{given['name']}-report")
     try:
-        done = histovote.train(data, **options)
+        done = histovote.train(data, **given)
     except KeyboardInterrupt:
         click.echo("\nStopped. To carry on, run the same command.", err=True)
         raise SystemExit(130) from None
-    announce(done, options["registry"])
+    announce(done, given["registry"])
 
 
 @click.command()
@@ -70,3 +74,117 @@ def recipes(name: str | None) -> None:
         click.echo(f"{each:10}{recipe.summary}")
         if recipe.paper:
             click.echo(f'{"":10}Paper: "{recipe.paper}"')
+
+
+@click.command()
+@click.argument("data", type=options.EXISTING)
+@options.model_option
+@click.option("--name", help="The model to publish under.  [default: REF's own, or NAME-calibrated for a bundled one]")
+@click.option(
+    "--coverage",
+    type=float,
+    metavar="SHARE",
+    help="How often `plausible` must hold the true class.  [default: 0.99, or less with under 99 tiles]",
+)
+@options.reading_options
+@options.slide_options
+@options.map_option
+@options.mpp_option
+@click.option("--seed", type=click.IntRange(min=0), default=0, help="Decides which tiles are held back to measure on.")
+@options.registry_option
+@options.device_option
+def calibrate(data: Path, ref: str, **given: Any) -> None:
+    """Fit a model's probabilities and verdicts to your own labelled tiles.
+
+    Publishes a new version with the same members, with calibration, rejection and the scale check fitted anew.
+    DATA is a folder with one subfolder per class, or a CSV of path,label[,group].
+    """
+    announce(histovote.calibrate(data, ref, **given), given["registry"])
+
+
+@click.command()
+@click.argument("data", type=options.EXISTING)
+@options.model_option
+@options.reading_options
+@options.slide_options
+@options.grades_option
+@options.map_option
+@click.option("--out", type=options.FOLDER, help="Write the HTML, JSON and CSV report here.")
+@click.option(
+    "--private", is_flag=True, help="Keep pixels, and the names of files, slides and patients, out of the report."
+)
+@click.option(
+    "--part",
+    type=click.Choice(["train", "validation", "test", "all"]),
+    help="Which of the data's ready-made parts.  [default: test, if it has one]",
+)
+@options.fusion_option
+@options.mpp_option
+@options.registry_option
+@options.device_option
+def evaluate(data: Path, ref: str, **given: Any) -> None:
+    """Measure a model on labelled tiles, or a slide model on labelled slides.
+
+    DATA is a folder with one subfolder per class, or a CSV of path,label[,group].
+    """
+    from histovote.data.tile_store import unusable
+
+    done = histovote.evaluate(data, ref, **given)
+    click.echo("\n".join([f"{'Model':<14}{done.title}", *done.lines()]))
+    if not done.report:
+        click.echo("For plots and figures by class, add --out DIR.", err=True)
+    if done.predictions and (unreadable := done.predictions.unreadable):
+        raise unusable(unreadable, len(done.predictions) + len(unreadable))
+
+
+@click.command()
+@click.argument("names", metavar="FIRST OTHER...", nargs=-1, required=True)
+@click.option("--data", type=options.EXISTING, help="Test the models on these labelled tiles.")
+@options.reading_options
+@options.slide_options
+@options.map_option
+@options.mpp_option
+@click.option(
+    "--by",
+    type=click.Choice(["runs", "groups", "tiles"]),
+    help="What counts as a pair.  [default: the first of these that both have]",
+)
+@click.option("--format", "form", type=click.Choice(["text", "json"]), default="text")
+@options.registry_option
+@options.device_option
+def compare(names: tuple[str, ...], form: str, **given: Any) -> None:
+    """Test whether others are more accurate than the first.
+
+    Each is a model, whose stored report is used unless --data is given, or a report's folder. Add :NAME for one of
+    its members or rules, or :colour for the colour-only baseline, as in `compare ecnn:densenet121 ecnn`.
+    """
+    comparisons = histovote.compare(*names, **given)
+    if form == "json":
+        click.echo(json.dumps([each.model_dump() for each in comparisons], indent=1))
+    else:
+        click.echo("\n\n".join(map(_text, comparisons)))
+
+
+def _text(found: "Comparison | SlideComparison") -> str:
+    from histovote.evaluation.comparison import Comparison
+
+    if not isinstance(found, Comparison):
+        return str(found)
+    interval = (
+        " (95% interval {:+.2f} to {:+.2f})".format(*(100 * end for end in found.interval)) if found.interval else ""
+    )
+    t_test = "n/a: every pair differs by the same" if found.t is None else f"t = {found.t:.2f}, p = {found.t_p:.3g}"
+    if found.uncorrected_t_p is not None:
+        t_test += f" (uncorrected p = {found.uncorrected_t_p:.3g})"
+    tally = f"{found.wins:,} better, {found.losses:,} worse, {found.pairs - found.wins - found.losses:,} tied"
+    return "\n".join(
+        [
+            f"{found.second} against {found.first}",
+            f"  Accuracy    {found.second_accuracy:.2%} against {found.first_accuracy:.2%}",
+            f"  Pairs       {found.pairs:,} {found.pairing}: {tally}",
+            f"  Difference  {100 * found.difference:+.2f} points, the mean over {found.pairing}{interval}",
+            f"  Paired t    {t_test}",
+            f"  Wilcoxon    p = {found.wilcoxon_p:.3g}",
+            *(f"  Note: {note}" for note in found.notes),
+        ]
+    )

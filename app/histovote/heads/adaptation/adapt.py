@@ -13,9 +13,9 @@ from histovote.arrays import Indices, Pixels, evenly
 from histovote.calibration.fit import fit_calibration, shortfalls
 from histovote.calibration.ood.novelty import extend_novelty
 from histovote.data.class_names import class_name, normalise_name
-from histovote.data.duplicates.hashes import SEEN_FILE, were_seen, write_seen_keys
 from histovote.data.grouping import group_numbers
 from histovote.data.labelled import LabelledTiles
+from histovote.data.seen import SEEN_FILE, were_seen, write_seen_keys
 from histovote.data.tile_store import DiskArray, fingerprint, in_batches
 from histovote.errors import InputError
 from histovote.evaluation.report import REPORT_FOLDER

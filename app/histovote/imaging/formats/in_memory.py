@@ -9,8 +9,7 @@ from histovote.arrays import Pixels
 from histovote.errors import InputError
 from histovote.imaging import errors
 from histovote.imaging.formats.tiff_metadata import read_metadata
-from histovote.imaging.picture import MIN_SIDE, Header, check_size
-from histovote.imaging.resolution import Scale, density_mpp
+from histovote.imaging.picture import MIN_SIDE, Header, Scale, check_size, density_mpp
 from histovote.imaging.to_rgb import Alpha, Samples, to_rgb
 
 _Tag = ExifTags.Base

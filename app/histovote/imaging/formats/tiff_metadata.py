@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from histovote.errors import InputError
 from histovote.imaging import errors
-from histovote.imaging.resolution import INCH, MICROMETRES, Scale, density_mpp, stated_mpp
+from histovote.imaging.picture import INCH, MICROMETRES, Scale, density_mpp, stated_mpp
 
 _RESOLUTION_UNITS = {2: INCH, 3: 1e4, 4: 1e3, 5: 1.0}
 """Inch and centimetre are TIFF's own; millimetre and micrometre are DNG's."""

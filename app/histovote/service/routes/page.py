@@ -7,8 +7,8 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from histovote.colours import REJECTED, class_colours
+from histovote.imaging.decode import OTHER_FORMATS, READABLE, SIGNATURE_BYTES
 from histovote.imaging.files import IMAGE_SUFFIXES, SYSTEM_FOLDERS
-from histovote.imaging.formats.signatures import OTHER_FORMATS, READABLE, SIGNATURE_BYTES
 from histovote.imaging.resample import MAX_MPP, MIN_MPP
 from histovote.model.explain.overlay import RAMP, STRENGTH
 from histovote.names import FUSION_RULES

@@ -9,11 +9,10 @@ import openslide
 import tifffile
 
 from histovote.errors import InputError
-from histovote.imaging.decode import MAX_PIXELS, read_header
+from histovote.imaging.decode import read_header
 from histovote.imaging.files import SCANNER_SUFFIXES
-from histovote.imaging.picture import is_transposed
+from histovote.imaging.picture import MAX_PIXELS, Scale, is_transposed
 from histovote.imaging.resample import MAX_MPP, MIN_MPP
-from histovote.imaging.resolution import Scale
 from histovote.imaging.windows import MAX_ENLARGEMENT, WRONG_MPP
 from histovote.slides.errors import corrupt, reading, unclear_layout
 from histovote.slides.readers.level_check import check_colours, check_levels, detailed_windows

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from histovote.arrays import Pixels
-from histovote.imaging.resolution import Scale
+from histovote.imaging.picture import Scale
 
 CACHE_BYTES = 128 * 2**20
 """Holds the file's own tiles from one row of ours to the next, so that each is decoded once."""

@@ -19,8 +19,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, TiffPage
 
 from histovote.arrays import Pixels
 from histovote.imaging.formats.tiff import alpha, packed_bits
-from histovote.imaging.profiles import find_transform
-from histovote.imaging.to_rgb import Samples, full_scale, to_rgb
+from histovote.imaging.to_rgb import Samples, find_transform, full_scale, to_rgb
 from histovote.slides.readers.pyramid import CACHE_BYTES, Box, Level
 
 Planes = Sequence[TiffPage]

@@ -13,7 +13,7 @@ from tifffile import TiffPage
 
 from histovote.errors import InputError
 from histovote.imaging.formats.tiff_metadata import read_metadata, rgb_order
-from histovote.imaging.resolution import Scale
+from histovote.imaging.picture import Scale
 from histovote.slides.errors import unclear_layout
 from histovote.slides.readers.level_check import detailed_windows, matching_ratio
 from histovote.slides.readers.tiff import Planes, TiffReader, is_streamable

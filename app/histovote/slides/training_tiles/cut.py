@@ -12,8 +12,8 @@ import shapely
 from PIL import Image
 
 from histovote.errors import InputError, UsageError
+from histovote.imaging.picture import INCH
 from histovote.imaging.resample import check_mpp
-from histovote.imaging.resolution import INCH
 from histovote.runtime.threads import parallel_map
 from histovote.slides.annotations import annotation_files, check_on_slide, read_annotations
 from histovote.slides.outputs.folder import drafting

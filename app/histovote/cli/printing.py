@@ -1,6 +1,7 @@
-"""The message that a command prints once it has published a version."""
+"""What several commands print: safe text, tables, and the message for a new version."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,18 @@ import click
 if TYPE_CHECKING:
     from histovote.registry import Registry, Version
     from histovote.training.workflow import Trained
+
+
+def printable(text: str) -> str:
+    """File names and other people's cards may hold line breaks, or escape codes."""
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def echo_table(rows: Sequence[Sequence[str]]) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def announce(done: "Trained", registry: Path | None) -> None:

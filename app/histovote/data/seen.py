@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Flags
-from histovote.data.duplicates.search import Keys, exact_keys
+from histovote.data.duplicates import Keys, exact_keys
 from histovote.data.tile_store import AnyArray, in_batches
 from histovote.files import replacing, writing
 

@@ -1,1 +1,0 @@
-"""Finding tiles that are copies of each other."""

@@ -1,1 +1,0 @@
-"""Splitting labelled tiles for training, calibration and testing."""
