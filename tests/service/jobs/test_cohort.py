@@ -70,4 +70,5 @@ def test_slides_of_one_name_and_failed_ones_have_rows(api, slide):
 def test_a_slide_of_other_tissue_says_so_in_its_status(api, slide, monkeypatch):
     judge = Model.judge_slide
     monkeypatch.setattr(Model, "judge_slide", lambda *given: judge(*given)._replace(reason="It is unlike the model's."))
-    assert api.scan(slide)["warnings"] == ["It is unlike the model's."]
+    job = api.scan(slide)
+    assert job["warnings"] == ["It is unlike the model's."] and job["revision"] == 2

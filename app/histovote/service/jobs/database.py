@@ -69,6 +69,10 @@ class Database:
         """It grows with every change."""
         return int(self.run("SELECT number FROM revision")[0][0])
 
+    def touch(self) -> None:
+        """Have the revision grow for a change that lies outside these records."""
+        self.run("UPDATE revision SET number = number")
+
     def count(self, kind: type[Row], where: str = "1", *values: object) -> int:
         return int(self.run(f"SELECT count(*) FROM {kind.table} WHERE {where}", *values)[0][0])
 

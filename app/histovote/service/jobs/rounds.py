@@ -61,6 +61,7 @@ class Rounds:
                 self.slides.withdraw(result)
             self.db.delete(*(each for each in self.db.select(Round) if each.model == identity))
             self.registry.remove_trained(version)
+            self.db.touch()
         for result in results:
             self.slides.remove_unused(result.slide)
             if all(each.plan.model != identity for each in self.slides.results(result.slide)):

@@ -59,8 +59,10 @@ class Runner:
                 self._lock.acquire(timeout=_LOCK_SECONDS)
             except Timeout:
                 raise UsageError("workspace_busy", f"Another service is using {workspace.root}.") from None
-            for left_by_a_kill in (SCRATCH, "registry/.runs", "registry/.staging"):
-                shutil.rmtree(workspace.root / left_by_a_kill, ignore_errors=True)
+            # A kill may have left pixels in these. Runs of other names are the command line's.
+            for pattern in (SCRATCH, "registry/.runs/*-corrected*", "registry/.staging"):
+                for folder in workspace.root.glob(pattern):
+                    shutil.rmtree(folder, ignore_errors=True)
             migrate(workspace)
 
     @asynccontextmanager

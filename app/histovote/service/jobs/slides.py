@@ -28,6 +28,8 @@ from histovote.slides.stored_scan import Layout, StoredScan
 
 MOST_SCENES = 100
 CANCELLED = Cause(code="cancelled", message="It was cancelled.")
+UNFINISHED = ".unfinished"
+"""Marks an upload that is not wholly there, or not wholly gone. It is locked while the upload arrives."""
 
 _ID = re.compile(r"[0-9a-f]{16}(-[0-9]{1,5})?")
 _SUFFIX = re.compile(r"\.[A-Za-z0-9]{1,10}")
@@ -172,7 +174,10 @@ class Slides:
             if not self.is_running(result):
                 return False
             self.db.save(result, state="failed" if error else "done", error=error)
-            results, shown = self.results(result.slide), self.find(result.slide)[1]
+            results, (slide, shown) = self.results(result.slide), self.find(result.slide)
+            # Judging the slide as a whole may have changed answers that a viewer has read.
+            if shown.id == result.id and (summary := self.summary(slide, shown)) and summary.warnings:
+                self.db.save(slide, revision=slide.revision + 1)
             for each in results[: [each.id for each in results].index(result.id)]:
                 # Other models' results at a scale that has been corrected are wrong.
                 outdated = each.plan.model == result.plan.model or each.plan.settings.mpp != shown.plan.settings.mpp
@@ -210,7 +215,7 @@ class Slides:
             shutil.rmtree(self.folder(id), ignore_errors=True)
             file_id = id.partition("-")[0]
             if not self.db.count(Slide, "id LIKE ? AND id != ?", f"{file_id}%", id):
-                shutil.rmtree(self.upload_path(file_id, "").parent, ignore_errors=True)
+                remove_upload(self.upload_path(file_id, "").parent)
             for label in own if labels == "keep" else ():
                 self.db.save(label, slide=None)
             self.db.run("DELETE FROM slides WHERE id = ?", id)
@@ -225,6 +230,13 @@ class Slides:
                 if path.with_name(path.name.removesuffix("-journal")) not in wanted:
                     with suppress(OSError):
                         shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def remove_upload(folder: Path) -> None:
+    """On Windows or a network share, a file that is open may stay. It is then marked for the runner to remove."""
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        (folder / UNFINISHED).touch()
 
 
 @lru_cache

@@ -3,7 +3,6 @@
 import asyncio
 import io
 import json
-import shutil
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, suppress
 from pathlib import PureWindowsPath
@@ -18,13 +17,11 @@ from starlette.requests import Request
 from histovote.files import flush
 from histovote.service.errors import HttpError
 from histovote.service.jobs.records import Plan, Slide
-from histovote.service.jobs.slides import Slides
+from histovote.service.jobs.slides import UNFINISHED, Slides, remove_upload
 from histovote.service.jobs.workspace import Workspace, new_id
 from histovote.service.settings import MB, Settings
 from histovote.service.uploads import Form, bad_form, ended_early, read_chunks, stated_length
 
-_RECEIVING = ".receiving"
-"""Is locked while an upload arrives."""
 _WRITE_BYTES = 2 * MB
 _RESERVE_BYTES = 256 * MB
 """How much of the workspace is taken at a time by an upload that states no length."""
@@ -60,14 +57,14 @@ def add_by_path(slides: Slides, name: str, plan: Plan) -> str:
 
 
 def remove_abandoned_uploads(workspace: Workspace) -> None:
-    """Those that a process was receiving when it was killed."""
+    """Those that a process was receiving when it was killed, or that were open when they were deleted."""
     with workspace.db.changing():
-        for lock in workspace.root.glob(f"uploads/*/{_RECEIVING}"):
+        for lock in workspace.root.glob(f"uploads/*/{UNFINISHED}"):
             with suppress(OSError):
                 FileLock(lock).acquire(blocking=False).lock.release()
                 lock.unlink(missing_ok=True)
                 if not workspace.db.count(Slide, "id LIKE ?", f"{lock.parent.name}%"):
-                    shutil.rmtree(lock.parent)
+                    remove_upload(lock.parent)
 
 
 class _SlideForm(Form):
@@ -90,9 +87,9 @@ class _SlideForm(Form):
             with self._workspace.db.changing(), self._workspace.writing():
                 path.parent.mkdir(parents=True)
                 self._discard = self.cleanup.enter_context(ExitStack())
-                self._discard.callback(shutil.rmtree, path.parent, ignore_errors=True)
-                self.cleanup.callback(path.with_name(_RECEIVING).unlink, missing_ok=True)
-                self.cleanup.enter_context(FileLock(path.with_name(_RECEIVING), thread_local=False))
+                self._discard.callback(remove_upload, path.parent)
+                self.cleanup.callback(path.with_name(UNFINISHED).unlink, missing_ok=True)
+                self.cleanup.enter_context(FileLock(path.with_name(UNFINISHED), thread_local=False))
                 self._file = self.cleanup.enter_context(io.FileIO(path, "w"))
             self._reserve(self._length)
 

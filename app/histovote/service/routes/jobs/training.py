@@ -119,7 +119,7 @@ def remove_version(request: Request, slides: Store, ref: str) -> None:
 
 @router.post("/versions/{ref}/show", status_code=202, response_class=Response)
 def show_version(slides: Store, ref: str) -> None:
-    """Have every finished slide of the same base model show this version. Asking for another stops the redrawing."""
+    """Have every slide of the same base model show this version. Asking for another stops the redrawing."""
     registry = slides.workspace.registry
     wanted = identity_of(version := registry.resolve(ref))
     with slides.db.changing():
@@ -159,6 +159,6 @@ async def _switch(service: Service, slides: Slides, version: Version | None) -> 
         except TimeoutError:
             raise HttpError(503, "not_switched", f"{wanted} is not yet the default. The log says why.") from None
     # Pages that saw the first change before the switch see this one too.
-    await asyncio.to_thread(slides.db.run, "UPDATE revision SET number = number + 1")
+    await asyncio.to_thread(slides.db.touch)
     log("promoted", model=wanted)
     return Promoted(model=promotion.model)
