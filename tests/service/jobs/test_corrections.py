@@ -89,7 +89,7 @@ def test_image_labels_follow_a_corrected_scale_and_have_no_groups(api, monkeypat
     api.call("PATCH", "labels/images", 204, json={"images": images, "mpp": 0.25, "label": "Follicle"})
     round = api.train()
     ((learnt, groups),) = seen
-    assert np.abs(learnt - np.stack(tiles).astype(int)).mean() < 6 and groups is None
+    assert np.abs(learnt - np.stack(tiles).astype(int)).mean() < 6 and not any(groups)
     assert any("0.25 mpp" in note for note in round["notes"]) and round["classes"][-1] == "follicle"
     assert b",follicle,,0.25,0.png" in api.get("labels.csv")
     api.call("PATCH", "labels/images", 204, json={"images": images, "mpp": None})
@@ -127,6 +127,8 @@ def test_two_rounds_redraw_the_map_with_no_new_scan(
         assert round["changed"] == {id: sum(after[corner] != name for corner, name in before.items())}
         new = round["held_back"]["follicle"]
         assert new["before"] == 0 and new["after"] > 0.7 * new["tiles"] > 0
+        areas = {each["name"]: (each["area_before"], each["area_after"]) for each in round["effect"]["classes"]}
+        assert areas["follicle"][0] == 0 < areas["follicle"][1] and round["effect"]["tiles"] == 36 - 24
         job, before = api.ended(id), after
         assert (job["revision"], job["summary"]["model"]) == (number + 1, round["model"])
     assert pause.tiles == scanned and contents(registry.root) == served and answering(api) == "toy@1"

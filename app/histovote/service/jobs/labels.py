@@ -22,8 +22,8 @@ from histovote.slides.stored_scan import StoredScan
 from histovote.slides.tiling import with_contrast
 
 MAX_NAME = 64
-IMAGES = "images"
-"""The one group of all images, where slides' tiles make groups necessary."""
+_IMAGES = "images"
+"""The one group of all images, in a table whose other tiles have groups."""
 NO_PIXELS = "id NOT IN (SELECT id FROM pixels)"
 
 _BATCH = 100
@@ -111,7 +111,7 @@ class Labels:
 
     def export_csv(self) -> str:
         labels = self.db.select(Label, f"NOT {NO_PIXELS}")
-        images = IMAGES if any(each.group for each in labels) else ""
+        images = _IMAGES if any(each.group for each in labels) else ""
         rows = [[_path(each), each.label, each.group or images, each.mpp or each.own_mpp, each.name] for each in labels]
         return labels_csv(["path", "label", "group", "mpp", "source"], rows)
 

@@ -7,6 +7,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from histovote.heads.adaptation.effect import Effect
+from histovote.model.card import Card
 from histovote.model.results import Identity
 from histovote.names import FusionRule
 from histovote.records import Record
@@ -68,6 +70,11 @@ class Plan(Record):
             options=given,
             settings=scan_settings(card, **given),
         )
+
+    def is_like(self, base: Card) -> bool:
+        """Whether it comes from this base model, or from another version of it that has the same tiles."""
+        same_tiles = (self.tile_size, self.settings.tile_mpp) == (base.tile_size, base.mpp)
+        return self.base.name == base.name and (self.base.version == base.version or same_tiles)
 
     @property
     def scan_file(self) -> str:
@@ -174,6 +181,8 @@ class Round(Row):
     """The new version, once it is published."""
     classes: list[str] = Field(default_factory=list)
     held_back: dict[str, HeldBack] = Field(default_factory=dict)
+    effect: Effect | None = None
+    """Each class's area before and after, how the model's exemplars fared, and warnings."""
     changed: dict[str, int] = Field(default_factory=dict)
     """For each slide that was redrawn, how many of its tiles have another class than it showed."""
     notes: list[str] = Field(default_factory=list)

@@ -14,18 +14,20 @@ from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile
 from histovote.model.card import Card
 from histovote.progress import Status
-from histovote.service.jobs.labels import IMAGES, NO_PIXELS, Labels, left_out
+from histovote.service.jobs.labels import NO_PIXELS, Labels, left_out
 from histovote.service.jobs.records import HeldBack, Label, Plan, Result, Round, Step
 from histovote.service.jobs.rounds import Rounds
 from histovote.service.jobs.scanning import UseModel
 from histovote.service.jobs.slides import Slides
 from histovote.service.models.registry import identity_of
+from histovote.slides.stored_scan import Columns, StoredScan
 
 MOST_TILES = 600
 """A few strokes can label thousands, and neighbours teach little more than one of them."""
 MOST_NEW_CLASSES = 32
 
 _REPORT_SECONDS = 0.25
+_UNTOUCHED, _UNTOUCHED_SLIDES, _BLOCK = 4000, 16, 2048
 
 
 def train(slides: Slides, round: Round, use_model: UseModel) -> None:
@@ -49,23 +51,22 @@ def train(slides: Slides, round: Round, use_model: UseModel) -> None:
     for mpp, count in Counter(each.mpp or each.own_mpp for each in tiles if not each.group and card.mpp).items():
         notes.append(f"Labelled images taken to be at {f'{mpp:.3g} mpp' if mpp else 'the usual scale'}: {count:,}.")
     names = [each.label for each in tiles]
-    groups = [each.group or IMAGES for each in tiles] if any(each.group for each in tiles) else None
+    groups = [each.group or "" for each in tiles]
     assert registry.trained
     with use_model(identity_of(base)) as model:
+        untouched = _untouched(labels, _to_redraw(slides, round)[:_UNTOUCHED_SLIDES], model.needs)
         pixels, name = np.stack(list(tiles.values())), registry.corrected_name(base)
-        adapted = adapt_tiles(model, pixels, names, registry.trained, name, groups=groups, callback=report)
-    held_back = {
-        name: HeldBack(
-            tiles=int(rows.sum()),
-            before=int((adapted.before[rows] == label).sum()),
-            after=int((adapted.after[rows] == label).sum()),
+        adapted = adapt_tiles(
+            model, pixels, names, registry.trained, name, groups=groups, callback=report, untouched=untouched
         )
-        for label, name in enumerate(adapted.classes)
-        if (rows := adapted.labels == label).any()
+    held_back = {
+        each.name: HeldBack(tiles=each.labelled, before=each.held_back_before, after=each.held_back_after)
+        for each in adapted.effect.classes
+        if each.labelled
     }
     try:
         with db.changing():
-            outcome = {"model": identity_of(adapted.version), "classes": adapted.classes}
+            outcome = {"model": identity_of(adapted.version), "classes": adapted.classes, "effect": adapted.effect}
             outcome |= {"held_back": held_back, "notes": [*adapted.trained.notes, *notes]}
             rounds.update(round.id, state="done", progress=Step(step="Done", fraction=1), **outcome)
             for shown in _to_redraw(slides, round):
@@ -115,7 +116,20 @@ def _read(labels: Labels, chosen: Sequence[Label], card: Card) -> tuple[dict[Lab
 
 
 def _to_redraw(slides: Slides, round: Round) -> list[Result]:
-    """What the round's slide and the labelled ones show, if that comes from the same base."""
-    base = identity_of(slides.workspace.registry.resolve(round.base))
+    """What the round's slide and the labelled ones show, if the new version can take its place."""
+    base = slides.workspace.registry.resolve(round.base).card()
     shown = slides.shown("id = ? OR id IN (SELECT slide FROM labels)", round.slide)
-    return sorted((each for each in shown if each.plan.base == base), key=lambda each: each.slide != round.slide)
+    return sorted((each for each in shown if each.plan.is_like(base)), key=lambda each: each.slide != round.slide)
+
+
+def _untouched(labels: Labels, results: Sequence[Result], needs: list[str]) -> Columns | None:
+    """What was stored of an even sample of the tiles that have no label."""
+    parts = []
+    for result in results:
+        with suppress(InputError), StoredScan(labels.slides.scan_path(result)) as stored:
+            rows = np.setdiff1d(np.arange(stored.rows(*needs)), list(labels.of_slide(result.slide)))
+            rows = np.random.default_rng(0).permutation(rows)[: _UNTOUCHED // len(results)]
+            for block in np.unique(rows // _BLOCK).tolist():
+                columns = stored.read(needs, block * _BLOCK, (block + 1) * _BLOCK)
+                parts.append({key: columns[key][rows[rows // _BLOCK == block] % _BLOCK] for key in needs})
+    return {key: np.concatenate([part[key] for part in parts]) for key in needs} if parts else None

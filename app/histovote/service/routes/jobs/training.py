@@ -123,9 +123,9 @@ def show_version(slides: Store, ref: str) -> None:
     registry = slides.workspace.registry
     wanted = identity_of(version := registry.resolve(ref))
     with slides.db.changing():
-        base = identity_of(registry.base_of(version))
+        base = registry.base_of(version).card()
         for shown in slides.shown():
-            if shown.plan.base == base and shown.plan.model != wanted and not shown.error:
+            if shown.plan.is_like(base) and shown.plan.model != wanted and not shown.error:
                 slides.show(shown.slide, Plan.of(registry, version, shown.plan.options))
 
 
