@@ -39,9 +39,9 @@ def version_files(folder: Path) -> dict[str, Path]:
     return borrowed_files(folder) | {name: folder / name for name in plain_files(folder) if name != BORROWED_FILE}
 
 
-def is_encoder_file(path: str) -> bool:
-    """Whether this file of a version belongs to an encoder, and so may be shared with other versions."""
-    return path.startswith(f"{ENCODERS_IN_VERSION}/")
+def is_weights_file(path: str) -> bool:
+    """Whether this file of a version belongs to an encoder or holds weights, so that versions may share it."""
+    return path.startswith(f"{ENCODERS_IN_VERSION}/") or path.endswith(".weights")
 
 
 def try_link(source: Path, target: Path) -> bool:
@@ -54,12 +54,12 @@ def try_link(source: Path, target: Path) -> bool:
 
 
 def copy_files(source: Path, target: Path, link: Callable[[Path, Path], bool] = try_link) -> None:
-    """Copy a version's files, but for those of its encoders that `link` can supply.
+    """Copy a version's files, but for those of its weights that `link` can supply.
 
     Permissions are not copied: drafts lie in private folders, and a service may run as another user.
     """
     for relative, path in version_files(source).items():
         check_path(relative)
         (target / relative).parent.mkdir(parents=True, exist_ok=True)
-        if not (is_encoder_file(relative) and link(path, target / relative)):
+        if not (is_weights_file(relative) and link(path, target / relative)):
             shutil.copyfile(path, target / relative)

@@ -13,7 +13,7 @@ from histovote.files import replacing, writing
 from histovote.model.card import CARD_FILE, write_card
 from histovote.model.slide_card import AnyCard, parse_any_card
 from histovote.registry import disk
-from histovote.registry.contents import check_path, is_encoder_file
+from histovote.registry.contents import check_path, is_weights_file
 from histovote.registry.registry import Registry
 from histovote.registry.version import Version
 
@@ -74,7 +74,7 @@ def import_pack(registry: Registry, path: Path, name: str | None = None) -> Vers
         def fill(draft: Path, number: int) -> None:
             for relative, entry in entries.items():
                 (draft / relative).parent.mkdir(parents=True, exist_ok=True)
-                if is_encoder_file(relative) and registry.link_shared(card.files[relative], draft / relative):
+                if is_weights_file(relative) and registry.link_shared(card.files[relative], draft / relative):
                     continue
                 with (draft / relative).open("xb") as file:
                     file.writelines(_read(archive, entry, path))

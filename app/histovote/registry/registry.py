@@ -15,7 +15,7 @@ from histovote.model.card import CARD_FILE, write_card
 from histovote.model.slide_card import AnyCard, SlideCard
 from histovote.names import DeviceChoice
 from histovote.registry import disk
-from histovote.registry.contents import copy_files, is_encoder_file, version_files
+from histovote.registry.contents import copy_files, is_weights_file, version_files
 from histovote.registry.encoder import EncoderStore
 from histovote.registry.refs import DEFAULT_ALIAS, check_alias, check_name, is_name, is_number, parse_ref
 from histovote.registry.version import Version, runtime_errors
@@ -215,8 +215,8 @@ class Registry:
             write_index(model_folder, index)
 
     def link_shared(self, sha256: str, target: Path) -> bool:
-        """Make `target` a hard link to an encoder's file with this hash, if the user has one. So one copy is kept."""
-        for path in self._encoder_files(sha256):
+        """Make `target` a hard link to a file of weights with this hash, if the user has one. So one copy is kept."""
+        for path in self._weights_files(sha256):
             with suppress(OSError):  # It was removed meanwhile, or this disk has no hard links.
                 target.hardlink_to(path)
                 if hash_file(target) == sha256:
@@ -224,7 +224,7 @@ class Registry:
                 target.unlink()
         return False
 
-    def _encoder_files(self, sha256: str) -> Iterator[Path]:
+    def _weights_files(self, sha256: str) -> Iterator[Path]:
         """What can't be read is passed over: it must not stop another version from being published."""
         for name in self.encoders.names():
             with suppress(HistovoteError):
@@ -235,7 +235,7 @@ class Registry:
                 for version in self.versions(name):
                     with suppress(HistovoteError):
                         files = version.any_card().files
-                        yield from (version.folder / f for f in files if files[f] == sha256 and is_encoder_file(f))
+                        yield from (version.folder / f for f in files if files[f] == sha256 and is_weights_file(f))
 
     def _model_folder(self, name: str) -> Path:
         # The user's model wins, so it stays within reach if a later release bundles one of the same name.

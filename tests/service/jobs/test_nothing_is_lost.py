@@ -176,6 +176,13 @@ def test_versions_are_listed_and_removed(api, slide, workspace):
     assert not list(workspace.rglob("*.onnx")) and len(list(workspace.glob("jobs/*/results-*"))) == 1
 
 
+def test_versions_share_their_weights(api, slide, publish):
+    publish("heavy", files={"large.weights": bytes(4 * 2**20)})
+    api.paint(api.scan(slide)["id"], 8)
+    used = [api.train(model="heavy") and api.get("slides")["used_mb"] for _ in range(2)]
+    assert used[0] >= 4 and used[1] - used[0] <= 1
+
+
 def test_redrawing_goes_on_after_a_restart_and_can_be_cancelled(session, slide, monkeypatch):
     def held(slides, result, *arguments):
         if result.round and result.slide != ids[0]:
