@@ -5,8 +5,7 @@ import pytest
 from PIL import Image
 
 from histovote.slides.deep_zoom import DeepZoom
-from histovote.slides.readers.pyramid import Level
-from histovote.slides.readers.slide import Slide
+from histovote.slides.readers.slide import Level, Slide
 
 SIZE = 66_001, 35_003
 

@@ -102,7 +102,7 @@ class LabelledTiles:
                 "unknown_class",
                 f"The model has no class {', '.join(map(repr, unknown))}. Its classes are {', '.join(classes)}.",
                 "map",
-                "Say which is which with {} YOURS=THEIRS, or rename the folder.",
+                f"Say which is which with {{}} {re.sub('[{}]', '', unknown[0])}=CLASS, or rename the folder.",
             )
         grades = tuple(dict.fromkeys(classes[place] for place in map(place_of, self.grades) if place >= 0))
         if self.grades:

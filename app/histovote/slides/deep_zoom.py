@@ -9,8 +9,7 @@ from PIL import Image
 
 from histovote.arrays import Pixels
 from histovote.errors import NotFoundError
-from histovote.slides.readers.pyramid import pixel_level
-from histovote.slides.readers.slide import Slide
+from histovote.slides.readers.slide import Slide, pixel_level
 
 TILE_SIDE = 254
 OVERLAP = 1

@@ -127,4 +127,4 @@ def test_grades_and_cases_are_reported(run, tiles, model):
     lines = run(*options, ", ".join(reversed(model.classes))).stdout
     assert ("weighted kappa 0.9" in lines, "By case" in lines) == (True, True)
     refused = run(*options, "tumor,stroma")
-    assert (refused.exit_code, "--grades lacks" in refused.stderr) == (2, True)
+    assert (refused.exit_code, "List them all with --grades" in refused.stderr) == (2, True)

@@ -13,8 +13,7 @@ from histovote.colours import OPACITY, REJECTED, Colour, class_colours
 from histovote.imaging.resample import resize
 from histovote.slides.outputs.areas import Areas, TileAnswers
 from histovote.slides.outputs.summary import Summary
-from histovote.slides.readers.pyramid import Box
-from histovote.slides.readers.slide import Slide
+from histovote.slides.readers.slide import Box, Slide
 from histovote.slides.tiling import without_overlap
 from histovote.slides.tissue import Tissue
 

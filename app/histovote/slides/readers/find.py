@@ -12,8 +12,7 @@ import openslide
 from histovote.errors import InputError
 from histovote.imaging.files import FEATURE_SUFFIXES, SCANNER_SUFFIXES, find_files
 from histovote.slides.errors import reading
-from histovote.slides.readers.open import count_scenes
-from histovote.slides.readers.vendor_formats import open_with_openslide
+from histovote.slides.readers.open import count_scenes, open_with_openslide
 
 SLIDE_SUFFIXES = SCANNER_SUFFIXES | {".tif", ".tiff", ".btf", ".tf8", ".tf2", ".avs", ".qptiff", ".dicom"}
 

@@ -17,7 +17,7 @@ from histovote.imaging import errors
 from histovote.imaging.formats.tiff import DARK_FIELD
 from histovote.imaging.to_rgb import from_ycbcr, is_fill, is_ycbcr
 from histovote.slides.errors import wrong_colours
-from histovote.slides.readers.pyramid import Level
+from histovote.slides.readers.slide import Level
 
 _WINDOW = 48
 """The side of a compared window, in the coarser level's pixels."""

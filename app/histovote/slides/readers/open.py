@@ -1,13 +1,18 @@
-"""Choosing the reader for a slide, and finding its scale."""
+"""Choosing the reader for a slide, with OpenSlide for vendors' own formats, and finding its scale."""
 
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from copy import copy
 from pathlib import Path
 
+import numpy as np
 import openslide
 import tifffile
+from PIL import Image
 
+from histovote.arrays import Pixels
 from histovote.errors import InputError
 from histovote.imaging.decode import read_header
 from histovote.imaging.files import SCANNER_SUFFIXES
@@ -16,11 +21,9 @@ from histovote.imaging.resample import MAX_MPP, MIN_MPP
 from histovote.imaging.windows import MAX_ENLARGEMENT, WRONG_MPP
 from histovote.slides.errors import corrupt, reading, unclear_layout
 from histovote.slides.readers.level_check import check_colours, check_levels, detailed_windows
-from histovote.slides.readers.pyramid import Pyramid, pixel_level
-from histovote.slides.readers.slide import Slide
+from histovote.slides.readers.slide import CACHE_BYTES, Box, Level, Pyramid, Slide, pixel_level
 from histovote.slides.readers.tiff import APERIO_JPEG_2000, TiffReader, is_streamable, stored_bounds
 from histovote.slides.readers.tiff_scenes import list_scenes, scene_levels
-from histovote.slides.readers.vendor_formats import open_with_openslide, openslide_pyramid
 
 MAX_LENGTH_MM = 250
 """Longer than the glass of any whole mount."""
@@ -155,3 +158,40 @@ def _open_plain(path: Path) -> Pyramid:
     if isinstance(scale, tuple) and is_transposed(header.orientation):
         scale = scale[::-1]
     return Pyramid([pixel_level(pixels, 1.0)], scale)
+
+
+def open_with_openslide(path: Path) -> openslide.OpenSlide:
+    """OpenSlide crashes on some damaged headers, which would end a cohort's run. So a child process tries first."""
+    trial = "import os, sys, openslide_bin; openslide_bin.libopenslide1.openslide_open(os.fsencode(sys.argv[1]))"
+    child = subprocess.run([sys.executable, "-P", "-c", trial, path], capture_output=True, check=False)
+    if child.returncode not in (0, 1):
+        raise openslide.OpenSlideError("opening it crashes OpenSlide")
+    return openslide.OpenSlide(path)
+
+
+def openslide_pyramid(slide: openslide.OpenSlide) -> Pyramid:
+    slide.set_cache(openslide.OpenSlideCache(CACHE_BYTES))
+    properties = dict(slide.properties)
+    stated = [float(properties[name]) for name in ("openslide.mpp-x", "openslide.mpp-y") if name in properties]
+    bounds = None
+    # QuPath crops to the bounds only when it is given all four.
+    names = [f"openslide.bounds-{name}" for name in ("x", "y", "width", "height")]
+    if all(name in properties for name in names):
+        x, y, width, height = (int(properties[name]) for name in names)
+        bounds = (x, y, width, height)
+    levels = [_level(slide, number) for number in range(slide.level_count)]
+    return Pyramid(levels, (stated[0], stated[-1]) if stated else None, bounds)
+
+
+def _level(slide: openslide.OpenSlide, number: int) -> Level:
+    downsample = slide.level_downsamples[number]
+
+    def read(box: Box) -> Pixels:
+        # OpenSlide wants the corner in level 0, and blurs unless that falls on a whole pixel of the level.
+        image = slide.read_region((round(box[0] * downsample), round(box[1] * downsample)), number, box[2:])
+        # What a scanner left out is transparent, and stands for glass.
+        if image.getchannel("A").getextrema()[0] != 255:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+        return np.frombuffer(image.tobytes("raw", "RGB"), np.uint8).reshape(image.height, image.width, 3)
+
+    return Level(*slide.level_dimensions[number], downsample, read)

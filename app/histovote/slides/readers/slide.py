@@ -1,17 +1,52 @@
-"""An open slide. Its coordinates are QuPath's: level-0 pixels, counted from the corner of the scanned area."""
+"""An open slide, and the pyramid that each reader gives. Coordinates are QuPath's: level 0, from the scanned area."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from histovote.arrays import Pixels
+from histovote.imaging.picture import Scale
 from histovote.imaging.resample import resize
 from histovote.imaging.windows import SAME_SCALE, field_side
 from histovote.runtime.threads import parallel_map
 from histovote.slides.errors import reading
-from histovote.slides.readers.pyramid import Box, Level
+
+CACHE_BYTES = 128 * 2**20
+"""Holds the file's own tiles from one row of ours to the next, so that each is decoded once."""
+
+Box = tuple[int, int, int, int]
+"""x, y, width and height."""
+
+
+@dataclass(frozen=True)
+class Level:
+    width: int
+    height: int
+    downsample: float
+    read: Callable[[Box], Pixels]
+    """Reads a box that lies inside the level, in the level's own pixels. Any thread may call it."""
+    reduced: tuple["Level", ...] = ()
+    """The same data decoded at a smaller size, which JPEG allows. Their downsamples count from this level."""
+
+
+@dataclass(frozen=True)
+class Pyramid:
+    levels: list[Level]
+    """Finest first, with the downsamples that the file implies."""
+    mpp: Scale
+    bounds: Box | None = None
+    """The scanned part of level 0, where that is not all of it."""
+    separate: bool = False
+    """Whether its colours are three grey channels."""
+
+
+def pixel_level(pixels: Pixels, downsample: float) -> Level:
+    """A level that is held in memory."""
+    height, width = pixels.shape[:2]
+    return Level(width, height, downsample, lambda box: pixels[box[1] : box[1] + box[3], box[0] : box[0] + box[2]])
+
 
 _RUN = 16
 _BLOCK = (4096, 512)

@@ -20,7 +20,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC, PLANARCONFIG, TiffPage
 from histovote.arrays import Pixels
 from histovote.imaging.formats.tiff import alpha, packed_bits
 from histovote.imaging.to_rgb import Samples, find_transform, full_scale, to_rgb
-from histovote.slides.readers.pyramid import CACHE_BYTES, Box, Level
+from histovote.slides.readers.slide import CACHE_BYTES, Box, Level
 
 Planes = Sequence[TiffPage]
 """One image: a colour page, or three grey pages for red, green and blue."""
