@@ -4,9 +4,9 @@ It measures a tile's likeness to the labelled ones, and learns "unchanged" from 
 counts twice: as it is, and with the colour of the nearest labelled tile, as it would look in this lab.
 
 How far it reaches depends on the labels. Tiles that only overrule an answer don't show where that answer is still
-right, so the correction stays close to them, and spares tiles with other answers. Where other labels confirm that
-answer, they draw the boundary themselves: the correction reaches further, in slides of that colour alone, and the
-recoloured exemplars give way.
+right, so the correction stays close to them, the closer the fewer they are, and spares tiles with other answers. Where
+other labels confirm that answer, they draw the boundary themselves: the correction reaches further, and that class's
+recoloured exemplars give way. It always fades as the stain's colour departs from that of the labelled tiles.
 """
 
 from collections.abc import Iterable
@@ -18,6 +18,7 @@ import numpy as np
 
 from histovote.arrays import Floats, Indices, evenly
 from histovote.data.tile_store import DiskArray, in_batches
+from histovote.heads.adaptation.effect import ENOUGH_LABELS
 from histovote.heads.adaptation.exemplars import Exemplars
 from histovote.heads.folds import Folds
 from histovote.heads.head import Head, Scaler, fit_logistic, likeness, squared_distances, whitening
@@ -27,10 +28,9 @@ from histovote.model.model import Model
 from histovote.model.ood.image_stats import ImageStats
 from histovote.runtime.tables import join, take
 
-_NEAR, _FAR = np.array([2.5, 2, 10, 3]), np.array([0.5, 0.1, 20, 1.5])
-"""At the two ends of the reach: the kernel's weights on features, answer and colour, and a factor on the logits."""
-_CONFIRMING = 10
-"""How many labels must agree with an answer to confirm it fully."""
+_NEAR, _FAR = np.array([2.8, 2, 3]), np.array([0.5, 0.1, 1.5])
+"""At the two ends of the reach: the kernel's weights on features and on the answer, and a factor on the logits."""
+_ON_COLOUR = 20
 _EXEMPLAR_WEIGHT = 12
 """A class's exemplars together count as this many labelled tiles."""
 _UNCHANGED = 4
@@ -83,14 +83,17 @@ def fit_correction(
     `tiles` holds each labelled tile's views, one after another, and `answers` the model's class for each tile.
     """
     inputs, views, known = tiles.inputs, len(tiles.inputs) // len(labels), tiles.members.shape[2]
-    confirmed = np.minimum(np.bincount(labels[labels == answers], minlength=known) / _CONFIRMING, 1)
+    confirmed = np.minimum(np.bincount(labels[labels == answers], minlength=known) / ENOUGH_LABELS, 1)
     reach = confirmed[answers[labels != answers]].mean() if (labels != answers).any() else 0
-    *kernel_weights, sharpness = _NEAR ** (1 - reach) * _FAR**reach
+    taught, targets = np.unique(labels, return_inverse=True)
+    scarcity = max(ENOUGH_LABELS * len(taught) / len(labels), 1)
+    on_features, on_answer, sharpness = (_NEAR * [np.sqrt(scarcity), 1, 1]) ** (1 - reach) * _FAR**reach
 
     sample = inputs[evenly(len(inputs), _LABELLED_CENTRES)]
     answered = np.eye(known, dtype=np.float32)[exemplars.labels]
     kept = head_input(list(exemplars.features.values()), answered, exemplars.colours)
-    scaler = _scaler(sample, kept if len(set(exemplars.labels)) > 1 else None, tiles.widths, kernel_weights)
+    varied = kept if len(set(exemplars.labels)) > 1 else None
+    scaler = _scaler(sample, varied, tiles.widths, on_features, on_answer)
     nearest = squared_distances(*(scaler(rows)[:, :-COLOUR_WIDTH] for rows in (kept, sample))).argmin(1)
     recoloured = np.hstack([kept[:, :-COLOUR_WIDTH], sample[nearest, -COLOUR_WIDTH:]])
     kept = np.vstack([recoloured, np.where(np.isnan(kept), recoloured, kept)])
@@ -105,7 +108,6 @@ def fit_correction(
     own = np.pad(folds.training_weights(labels), ((0, 0), (0, _EXEMPLAR_FOLDS)), "edge").repeat(views, axis=0) / views
     weights = np.vstack([own, used * each[:, None]], dtype=np.float32)
 
-    taught, targets = np.unique(labels, return_inverse=True)
     targets = np.pad(targets.repeat(views), (0, len(kept)), constant_values=len(taught))
     prior = np.pad(np.array([_UNCHANGED], np.float32), (len(taught), 0))
     basis = whitening(likeness(centres, centres))
@@ -117,17 +119,19 @@ def fit_correction(
     return head, np.where(chosen == len(taught), exemplars.labels, taught.take(chosen, mode="clip"))
 
 
-def _scaler(sample: Floats, exemplars: Floats | None, widths: list[int], weights: list[float]) -> Scaler:
-    """Members count alike, and the squared distance between the features of two exemplars is about their weight.
+def _scaler(
+    sample: Floats, exemplars: Floats | None, widths: list[int], on_features: float, on_answer: float
+) -> Scaler:
+    """Members count alike, and the squared distance between the features of two exemplars is about `on_features`.
 
     With no exemplars, the labelled tiles' own spread is all that is known. It is smaller, and so is the reach.
     """
-    mean, (on_features, on_answer, on_colour) = sample.mean(0), weights
+    mean = sample.mean(0)
     variance = sample.var(0) + 0.03 * mean**2 if exemplars is None else exemplars.var(0)
     *members, rest = np.split(variance, np.cumsum(widths))
     squares = []
     for member in members:
         floored = member + 0.03 * member.mean() + 1e-8
         squares.append(floored * 2 * max((member / floored).sum(), 1) * len(members) / on_features)
-    squares += [np.full(len(rest) - COLOUR_WIDTH, 1 / on_answer), np.full(COLOUR_WIDTH, 1 / on_colour)]
+    squares += [np.full(len(rest) - COLOUR_WIDTH, 1 / on_answer), np.full(COLOUR_WIDTH, 1 / _ON_COLOUR)]
     return Scaler(mean, np.sqrt(np.concatenate(squares), dtype=np.float32))

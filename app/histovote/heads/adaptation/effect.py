@@ -9,6 +9,7 @@ from histovote.model.verdicts import Judgement
 from histovote.records import Record
 
 ENOUGH_LABELS = 10
+"""For a class to be taught, or an answer confirmed, in full."""
 
 
 class ClassEffect(Record):
