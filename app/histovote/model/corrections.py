@@ -19,7 +19,7 @@ _DENSITIES = -np.log((np.arange(256, dtype=np.float32) + 1) / 256)
 
 
 def stain_colours(tiles: Pixels) -> Floats:
-    """`[N,3]`: the stain's strength, and the shares of red and blue that it absorbs. Part of card format 3.
+    """`[N,3]`: the stain's strength, and how much red and blue it absorbs, beside that. Part of card format 3.
 
     Dense pixels count most, so the glass in a tile hardly matters. The networks were trained to ignore all three.
     """
@@ -28,7 +28,8 @@ def stain_colours(tiles: Pixels) -> Floats:
     weights = densities.mean(3, keepdims=True)
     red, green, blue = ((densities * weights).sum((1, 2)) / weights.sum((1, 2))).T
     strength = (red + green + blue) / 3
-    return np.stack([0.22 * np.log(strength + 0.05), red / strength, blue / strength], axis=1)
+    hues = (np.stack([red, blue], axis=1) - strength[:, None]) / strength.clip(0.3)[:, None]  # Bare glass has no hue.
+    return np.column_stack([0.22 * np.log(strength + 0.05), hues])
 
 
 def features_of(member: Outputs) -> Floats:
