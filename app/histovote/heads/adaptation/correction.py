@@ -87,7 +87,7 @@ def fit_correction(
     reach = confirmed[answers[labels != answers]].mean() if (labels != answers).any() else 0
     taught, targets = np.unique(labels, return_inverse=True)
     scarcity = max(ENOUGH_LABELS * len(taught) / len(labels), 1)
-    on_features, on_answer, sharpness = (_NEAR * [np.sqrt(scarcity), 1, 1]) ** (1 - reach) * _FAR**reach
+    on_features, on_answer, sharpness = (_NEAR * [scarcity, 1, 1]) ** (1 - reach) * _FAR**reach
 
     sample = inputs[evenly(len(inputs), _LABELLED_CENTRES)]
     answered = np.eye(known, dtype=np.float32)[exemplars.labels]
