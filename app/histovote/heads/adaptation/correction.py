@@ -28,7 +28,7 @@ from histovote.model.model import Model
 from histovote.model.ood.image_stats import ImageStats
 from histovote.runtime.tables import join, take
 
-_NEAR, _FAR = np.array([2.8, 2, 3]), np.array([0.5, 0.1, 1.5])
+_NEAR, _FAR = np.array([2.8, 2, 4]), np.array([0.5, 0.1, 1.5])
 """At the two ends of the reach: the kernel's weights on features and on the answer, and a factor on the logits."""
 _ON_COLOUR = 20
 _EXEMPLAR_WEIGHT = 12
@@ -86,10 +86,11 @@ def fit_correction(
     confirmed = np.minimum(np.bincount(labels[labels == answers], minlength=known) / ENOUGH_LABELS, 1)
     reach = confirmed[answers[labels != answers]].mean() if (labels != answers).any() else 0
     taught, targets = np.unique(labels, return_inverse=True)
-    scarcity = max(ENOUGH_LABELS * len(taught) / len(labels), 1)
-    on_features, on_answer, sharpness = (_NEAR * [scarcity, 1, 1]) ** (1 - reach) * _FAR**reach
+    scarcity = np.sqrt(max(ENOUGH_LABELS * len(taught) / len(labels), 1))
+    on_features, on_answer, sharpness = (_NEAR * [scarcity, 1, scarcity]) ** (1 - reach) * _FAR**reach
 
-    sample = inputs[evenly(len(inputs), _LABELLED_CENTRES)]
+    sampled = evenly(len(inputs), _LABELLED_CENTRES)
+    sample = inputs[sampled]
     answered = np.eye(known, dtype=np.float32)[exemplars.labels]
     kept = head_input(list(exemplars.features.values()), answered, exemplars.colours)
     varied = kept if len(set(exemplars.labels)) > 1 else None
@@ -97,7 +98,8 @@ def fit_correction(
     nearest = squared_distances(*(scaler(rows)[:, :-COLOUR_WIDTH] for rows in (kept, sample))).argmin(1)
     recoloured = np.hstack([kept[:, :-COLOUR_WIDTH], sample[nearest, -COLOUR_WIDTH:]])
     kept = np.vstack([recoloured, np.where(np.isnan(kept), recoloured, kept)])
-    closest = np.argsort(-likeness(scaler(kept), scaler(sample)).sum(1))[:_EXEMPLAR_CENTRES]
+    alike = likeness(scaler(kept), scaler(sample))
+    closest = np.argsort(-alike.sum(1))[:_EXEMPLAR_CENTRES]
     centres = scaler(np.vstack([sample, kept[closest]])).clip(-10, 10).astype(np.float16).astype(np.float32)
 
     # The fits: one without each fold of the labels, one without each fold of the exemplars, and one on everything.
@@ -106,7 +108,9 @@ def fit_correction(
     each = np.tile(_EXEMPLAR_WEIGHT / np.bincount(exemplars.labels)[exemplars.labels].clip(_EXEMPLAR_WEIGHT), 2)
     each *= np.concatenate([1 - confirmed[exemplars.labels], np.where(np.isnan(exemplars.colours[:, 0]), 0.1, 1)])
     own = np.pad(folds.training_weights(labels), ((0, 0), (0, _EXEMPLAR_FOLDS)), "edge").repeat(views, axis=0) / views
-    weights = np.vstack([own, used * each[:, None]], dtype=np.float32)
+    # Where an exemplar can't be told from a labelled tile, as when a class is renamed, the label prevails.
+    unlike = np.stack([1 - (alike * fitted).max(1) for fitted in own[sampled].T > 0], axis=1)
+    weights = np.vstack([own, used * each[:, None] * unlike**2], dtype=np.float32)
 
     targets = np.pad(targets.repeat(views), (0, len(kept)), constant_values=len(taught))
     prior = np.pad(np.array([_UNCHANGED], np.float32), (len(taught), 0))
