@@ -146,6 +146,12 @@ def _opened(path: Path) -> Iterator[Any]:
     try:
         # Through a Python file, a missing one has the usual message, and a network share needs no HDF5 locks.
         with path.open("rb") as stream, h5py.File(stream) as file:
+            # A file may be an upload. HDF5 lets a dataset lie in any other file, or claim far more than it holds.
+            for each in (file.get(name) for name in ("features", "feats", "coords")):
+                if isinstance(each, h5py.Dataset) and (each.external or each.is_virtual):
+                    raise ValueError("its data lie in another file")
+                if isinstance(each, h5py.Dataset) and each.nbytes > 100 * path.stat().st_size:
+                    raise ValueError("it holds too little for the shape that it states")
             yield file
     except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
         cause = getattr(error, "strerror", None) or error

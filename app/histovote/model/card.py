@@ -10,7 +10,7 @@ import json
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AwareDatetime, Field, StringConstraints, ValidationError, model_validator
 
@@ -21,6 +21,9 @@ from histovote.model.trust import Trust
 from histovote.names import FusionRule, Precision
 from histovote.records import Record
 from histovote.safe_paths import InnerPath
+
+if TYPE_CHECKING:
+    from histovote.model.slide_card import AnyCard
 
 CARD_FILE = "card.json"
 FORMAT = 3
@@ -170,12 +173,12 @@ class Card(Record):
         return self.graph_files + (self.trust.files if self.trust else [])
 
 
-def card_bytes(card: Card) -> bytes:
+def card_bytes(card: "AnyCard") -> bytes:
     """What `card.json` holds for this card."""
     return (card.model_copy(update={"format": FORMAT}).model_dump_json(indent=1) + "\n").encode()
 
 
-def write_card(folder: Path, card: Card) -> None:
+def write_card(folder: Path, card: "AnyCard") -> None:
     (folder / CARD_FILE).write_bytes(card_bytes(card))
 
 
@@ -186,12 +189,14 @@ def read_card(folder: Path) -> Card:
 
 def read_card_and_digest(folder: Path) -> tuple[Card, str]:
     """A version's card and its digest, both from one read."""
-    path = folder / CARD_FILE
+    return parse_card(data := stored_card(folder), str(folder / CARD_FILE)), digest_of(data)
+
+
+def stored_card(folder: Path) -> bytes:
     try:
-        data = path.read_bytes()
+        return (folder / CARD_FILE).read_bytes()
     except OSError as error:
-        raise ModelError("bad_card", f"Can't read {path}: {error.strerror}.") from error
-    return parse_card(data, str(path)), digest_of(data)
+        raise ModelError("bad_card", f"Can't read {folder / CARD_FILE}: {error.strerror}.") from error
 
 
 def digest_of(data: bytes) -> str:

@@ -11,6 +11,7 @@ from histovote.errors import ModelError
 from histovote.files import hash_file
 from histovote.model.card import CARD_FILE, Card, Graph, Member, write_card
 from histovote.model.members import Members, served_precisions
+from histovote.model.slide_card import AnyCard
 from histovote.names import Precision
 from histovote.runtime.engine import Engine
 from histovote.runtime.graph_file import changed_file, locate
@@ -79,7 +80,7 @@ def _files_in(folder: Path) -> list[str]:
         raise ModelError("bad_path", f"{error}.") from error
 
 
-def check_files(folder: Path, card: Card, only: Sequence[str] | None = None) -> None:
+def check_files(folder: Path, card: AnyCard, only: Sequence[str] | None = None) -> None:
     """Raise ModelError unless every file that the card lists, or `only` these, is in `folder`, unchanged."""
     if unlisted := [name for name in card.run_files if name not in card.files]:
         raise ModelError("bad_card", f"The card in {folder} has no hash for {unlisted[0]}.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from histovote.errors import HistovoteError, ModelError, UsageError
-from histovote.model.card import CARD_FILE, Card, digest_of
+from histovote.model.card import CARD_FILE, Card, digest_of, stored_card
 from histovote.model.slide_card import AnyCard, SlideCard, parse_any_card
 from histovote.names import DeviceChoice
 from histovote.registry.contents import check_path, version_files
@@ -43,7 +43,7 @@ class Version:
 
     def any_card(self) -> AnyCard:
         """Read the card, and refuse one that was copied from another version: its answers would name that one."""
-        card = parse_any_card(self._card_bytes(), str(self.folder / CARD_FILE))
+        card = parse_any_card(stored_card(self.folder), str(self.folder / CARD_FILE))
         if (card.name, card.version) != (self.name, self.number):
             raise ModelError(
                 "misplaced_version",
@@ -53,13 +53,7 @@ class Version:
         return card
 
     def digest(self) -> str:
-        return digest_of(self._card_bytes())
-
-    def _card_bytes(self) -> bytes:
-        try:
-            return (self.folder / CARD_FILE).read_bytes()
-        except OSError as error:
-            raise ModelError("bad_card", f"Can't read {self.folder / CARD_FILE}: {error.strerror}.") from error
+        return digest_of(stored_card(self.folder))
 
     def open(self, device: DeviceChoice = "auto", *, lazy: bool = False) -> "Model":
         """Load the version, if it holds no link, its files match their hashes and it passes the self-test."""

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -14,68 +13,17 @@ from histovote.arrays import Floats, Indices
 from histovote.embedding.feature_files import read_features
 from histovote.errors import InputError
 from histovote.files import hash_file
-from histovote.model.results import Identity
-from histovote.model.slide_model import Answer, SlideModel
-from histovote.records import Record
+from histovote.model.slide_model import SlideModel
 from histovote.slide_models.sources import Tiles
-from histovote.slides.cohort.tables import Row
-from histovote.slides.identity import SlideFile
+from histovote.slide_models.summary import POOLED, SlideSummary, TopTile
 from histovote.slides.outputs import folder
 from histovote.slides.outputs.class_map import FAINT, INK, WARNING, draw_text
-from histovote.slides.outputs.summary import ScanSettings
 from histovote.slides.readers.open import open_slide
 from histovote.slides.scan import ScanTask
-
-POOLED = ".pooled.npy"
-"""All that a patient's answer needs of a slide."""
 
 _TOP = 12
 _FOR, _AGAINST = (200, 30, 30), (30, 90, 200)
 _PANEL, _GAP, _HEAD, _THUMBNAIL = 900, 24, 164, 130
-
-
-class TopTile(Record):
-    tile: int
-    """Its row in the table of tiles, from 0."""
-    box: list[int] | None
-    """Its x, y, width and height, as QuPath counts them."""
-    share: float
-
-
-class SlideSummary(Answer):
-    """`NAME.summary.json`, from a slide model. It is written last, so the files that it lists are whole."""
-
-    kind: Literal["slide"] = "slide"
-    target: str | tuple[str, str]
-    tiles: int
-    towards: str
-    """What a tile with a positive share speaks for."""
-    top_tiles: list[TopTile]
-    origin: tuple[int, int]
-    """The CSV's coordinates less this are QuPath's."""
-    slide: SlideFile
-    model: Identity
-    settings: ScanSettings
-    files: dict[str, str] = {}  # noqa: RUF012 - pydantic copies a default
-
-    @property
-    def warnings(self) -> list[str]:
-        return [self.reason] if self.reason else []
-
-    def __str__(self) -> str:
-        text = f"{self.label} {self.probabilities[self.label]:.1%}" if self.label else f"risk {self.risk:+.2f}"
-        return ", ".join(filter(None, [text, self.risk_group, self.verdict, f"from {self.tiles:,} tiles"]))
-
-
-def answer_cells(answer: Answer) -> Row:
-    """For a table of slides or of patients."""
-    if answer.label:
-        row: Row = {"label": answer.label, "verdict": answer.verdict}
-        row |= {f"prob_{name}": share for name, share in answer.probabilities.items()}
-        row["plausible"] = "|".join(answer.plausible or ())
-    else:
-        row = {"risk": answer.risk, "risk_group": answer.risk_group, "verdict": answer.verdict}
-    return row | {f"vote_{each.name}": each.label or each.risk for each in answer.members} | {"warning": answer.reason}
 
 
 @dataclass(frozen=True, eq=False)

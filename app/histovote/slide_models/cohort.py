@@ -18,8 +18,9 @@ from histovote.errors import InputError, UsageError
 from histovote.model.slide_model import SlideModel
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
-from histovote.slide_models.answers import POOLED, Answered, SlideSummary, answer_cells
-from histovote.slide_models.sources import Reader, find_inputs, is_features
+from histovote.slide_models.answers import Answered
+from histovote.slide_models.sources import Reader, find_inputs, refuse_tile_options
+from histovote.slide_models.summary import POOLED, SlideSummary, answer_cells
 from histovote.slides.cohort.patients import pair_slides
 from histovote.slides.cohort.results import Cohort, SlideResult
 from histovote.slides.cohort.run import keep_study, named_slides, write_tables
@@ -97,8 +98,7 @@ def answer_slides(
     **others: object,
 ) -> Cohort:
     """As `scan_slides`, for slides or feature files. The options for tiles' classes and areas don't apply."""
-    if option := next((name for name, value in others.items() if value), None if keep_features else "no_features"):
-        raise UsageError("slide_model", f"{model} is a slide model.", option.removesuffix("s"), "Leave out {}.")
+    refuse_tile_options(model, others | {"no_features": not keep_features})
     place = None if out is None else Path(out).absolute()
     if place and folder.read_records(place, folder.SUMMARY, Summary):
         raise UsageError(
@@ -110,10 +110,6 @@ def answer_slides(
     results: dict[Scene, SlideAnswer] = {}
 
     def plan(scene: Scene, name: str, region: Path | None) -> SlideTask:
-        if region and is_features(scene.path):
-            raise InputError(
-                "bad_region", "Annotations apply to slides. Embed only their tiles, with `histovote embed`."
-            )
         return SlideTask(
             ScanTask.of(scene, settings, place and place / (name + folder.SCAN), region), place, name, force
         )

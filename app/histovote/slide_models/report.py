@@ -21,9 +21,9 @@ from histovote.evaluation.report import charts
 from histovote.evaluation.report.writing import SCORES_FILE, render_template, write_files
 from histovote.model.slide_model import SlideModel
 from histovote.records import Record
-from histovote.slide_models.answers import answer_cells
 from histovote.slide_models.figures import SlideReport, Test, Tested, ranking
 from histovote.slide_models.outcomes import Classes, Outcome, Survival
+from histovote.slide_models.summary import answer_cells
 from histovote.slides.cohort.tables import Table
 from histovote.spreadsheet import csv_text
 from histovote.training.workflow import Trained

@@ -1,7 +1,7 @@
 """Where a slide's features come from: a file of them, or a stored scan that encoders fill from the slide's pixels."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -12,23 +12,33 @@ from histovote.arrays import Floats, Indices
 from histovote.embedding.embedder import Embedder
 from histovote.embedding.feature_files import read_features
 from histovote.embedding.slides import TILE_MPP, Encoders
-from histovote.errors import InputError
+from histovote.errors import InputError, UsageError
 from histovote.imaging.files import FEATURE_SUFFIXES, find_files
+from histovote.imaging.resample import check_mpp
 from histovote.model.bags import Bag
 from histovote.model.slide_card import FeatureKind, SlideCard
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
 from histovote.registry.contents import ENCODERS_IN_VERSION
 from histovote.registry.encoder import StoredEncoder, read_encoder
+from histovote.slides.annotations import read_areas
 from histovote.slides.cluster import load_once
 from histovote.slides.outputs.summary import ScanSettings
 from histovote.slides.readers.find import StrPath, find_slides, is_slide, stem
 from histovote.slides.scan import ScanTask, scan_slide
 from histovote.slides.stored_scan import StoredScan
+from histovote.slides.tiling import centres, inside
+from histovote.slides.tissue import check_min_tissue
 
 
 def is_features(path: Path) -> bool:
     return path.suffix.lower() in FEATURE_SUFFIXES
+
+
+def refuse_tile_options(model: object, options: Mapping[str, object]) -> None:
+    """Those for tiles' classes and areas."""
+    if option := next((name for name, value in options.items() if value), None):
+        raise UsageError("slide_model", f"{model} is a slide model.", option.removesuffix("s"), "Leave out {}.")
 
 
 def find_inputs(places: StrPath | Iterable[StrPath]) -> list[Path]:
@@ -82,19 +92,35 @@ class Reader:
 
     def settings(self, mpp: float | None, min_tissue: float) -> ScanSettings:
         tile_mpp = self.tile_um / self.tile_size if self.tile_um else TILE_MPP
-        return ScanSettings(mpp=mpp, tile_mpp=tile_mpp, min_tissue=min_tissue)
+        given = None if mpp is None else check_mpp(mpp)
+        return ScanSettings(mpp=given, tile_mpp=tile_mpp, min_tissue=check_min_tissue(min_tissue))
 
     def loader(self, on_cluster: bool = False) -> Callable[[], Encoders]:
         """Loads the encoders when they are first needed, once for a run or once on each worker."""
         places = tuple((each.folder, each.bundled, each.digest) for each in self.encoders)
         return partial(partial(load_once, _load) if on_cluster else cache(_load), places, self.device)
 
-    def read(self, load: Callable[[], Encoders], task: ScanTask, progress: Progress, background: bool = False) -> Tiles:
+    def read(
+        self,
+        load: Callable[[], Encoders],
+        task: ScanTask,
+        progress: Progress,
+        background: bool = False,
+        within: Path | None = None,
+    ) -> Tiles:
+        """`within` is a file of annotations, outside which tiles are scanned but not used."""
         if is_features(task.scene.path):
+            if task.region or within:
+                raise InputError("bad_region", "Annotations apply to slides, and not to files of features.")
             return read_file(task.scene.path)
         with scan_slide(task, encoders := load(), progress, background) as stored:
-            *names, rejected = encoders.needs
-            rows = np.flatnonzero(~stored.read([rejected])[rejected] if len(stored.boxes) else [])
+            assert stored.layout
+            area, (*names, rejected) = (
+                read_areas(within, stored.layout.geometry.origin).area if within else None,
+                encoders.needs,
+            )
+            wanted = inside(area, centres(stored.boxes))
+            rows = np.flatnonzero(wanted & ~stored.read([rejected])[rejected] if wanted.any() else wanted)
         if not len(rows):
             raise InputError("no_tissue", "It has no tile of tissue that is in focus and stained like H&E.")
         return Tiles(self.kind, Bag([(len(rows), partial(_stored_rows, stored, names, rows))]), stored, rows)

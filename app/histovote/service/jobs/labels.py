@@ -48,6 +48,8 @@ class Labels:
         """Make all of the changes or none. None removes a label. Returns the changes that would undo these."""
         with self.db.changing():
             slide, shown = self.slides.find(id)
+            if shown.plan.kind == "slide":
+                raise InputError("slide_model", "The slide shows a slide model's answer, whose tiles have no classes.")
             if revision < slide.tiled_at:
                 message = "The slide has been cut into other tiles. Read its answers again, and send their `revision`."
                 raise HttpError(409, "tiles_changed", message, "revision")

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 from histovote.heads.adaptation.effect import Effect
 from histovote.model.card import Card
 from histovote.model.results import Identity
+from histovote.model.slide_card import SlideCard
 from histovote.names import FusionRule
 from histovote.records import Record
 from histovote.registry import Version
@@ -22,6 +23,7 @@ from histovote.slides.outputs.summary import ScanSettings
 from histovote.slides.readers.find import Scene
 from histovote.slides.scan import scan_settings
 from histovote.slides.stored_scan import answers_key
+from histovote.slides.tissue import MIN_TISSUE
 
 State = Literal["queued", "running", "done", "failed"]
 PENDING = "state IN ('queued', 'running')"
@@ -58,10 +60,20 @@ class Plan(Record):
     options: dict[str, Any]
     """Those of `SlideOptions` that were given."""
     settings: ScanSettings
+    kind: Literal["tiles", "slide"] = "tiles"
+    """`slide` for a slide model, which has no answers for tiles."""
 
     @classmethod
     def of(cls, registry: ServedRegistry, version: Version, options: dict[str, Any]) -> Self:
-        card, given = version.card(), SlideOptions(**options).model_dump(mode="json", exclude_defaults=True)
+        card, given = version.any_card(), SlideOptions(**options).model_dump(mode="json", exclude_defaults=True)
+        if isinstance(card, SlideCard):
+            from histovote.slide_models.sources import Reader, refuse_tile_options
+
+            refuse_tile_options(version, {name: given[name] for name in given.keys() - {"mpp", "min_tissue"}})
+            reader, model = Reader.of(version.folder, card, "cpu"), identity_of(version)
+            settings = reader.settings(given.get("mpp"), given.get("min_tissue", MIN_TISSUE))
+            fields = {"classes": card.classes, "tile_size": reader.tile_size, "options": given, "settings": settings}
+            return cls.model_validate(fields | {"model": model, "base": model, "kind": "slide"})
         return cls(
             model=identity_of(version),
             base=identity_of(registry.base_of(version)),

@@ -3,8 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +39,7 @@ class _Task:
     scene: Scene
     file: SlideFile
     out: Path
+    device: DeviceChoice
 
 
 def compute(slides: Slides, result: Result, use_model: UseModel, settings: Settings) -> None:
@@ -54,12 +54,12 @@ def compute(slides: Slides, result: Result, use_model: UseModel, settings: Setti
         file = layout.slide if layout else SlideFile.of(scene).model_copy(update={"path": slide.name})
     with slides.workspace.writing():
         out.mkdir(parents=True, exist_ok=True)
-    task, registry = _Task(slides, result, slide.stem, scene, file, out), slides.workspace.registry
+    task, registry = _Task(slides, result, slide.stem, scene, file, out, settings.device), slides.workspace.registry
     try:
         if result.lane == "redraw":
             _work(lambda wanted: Model.open(registry.find(wanted).folder, settings.device, lazy=True), task)
         elif settings.scheduler:
-            for _, outcome in run_tasks(partial(_on_worker, settings.device), [task], settings.scheduler):
+            for _, outcome in run_tasks(_on_worker, [task], settings.scheduler):
                 if isinstance(outcome, InputError):
                     raise outcome
         else:
@@ -68,10 +68,10 @@ def compute(slides: Slides, result: Result, use_model: UseModel, settings: Setti
         raise gone or error from None
 
 
-def _on_worker(device: DeviceChoice, task: _Task) -> None:
+def _on_worker(task: _Task) -> None:
     root = task.slides.workspace.registry.find(task.result.plan.model).folder.parents[1]
     try:
-        _work(lambda wanted: nullcontext(load_model(root, wanted, device)), task)
+        _work(lambda wanted: nullcontext(load_model(root, wanted, task.device)), task)
     except HttpError as error:  # It can't be pickled.
         raise InputError(error.code, error.message) from None
 
@@ -93,6 +93,11 @@ def _work(use_model: UseModel, task: _Task) -> None:
             areas = read_areas(slides.annotations_path(task.result.slide, sha256), stored.layout.geometry.origin)
         Results(stored, plan.model, plan.settings, areas).write(task.out, task.name)
 
+    # The whole slide is scanned, so that other annotations need no new scan.
+    whole = ScanTask(task.scene, task.file, plan.settings.model_copy(update={"region_sha256": None}), store)
+    if plan.kind == "slide":
+        _answer(task, whole, Progress(callback=go_on))
+        return
     try:
         with StoredScan(store) as stored:
             if stored.finished(plan.key):
@@ -102,10 +107,21 @@ def _work(use_model: UseModel, task: _Task) -> None:
         if error.code != "damaged_scan" or not task.scene.path.exists():
             raise
         delete_scan(store)
-    # The whole slide is scanned, so that other annotations need no new scan.
-    whole = ScanTask(task.scene, task.file, plan.settings.model_copy(update={"region_sha256": None}), store)
     with use_model(plan.model) as model, scan_slide(whole, model, Progress(callback=go_on), background=True) as stored:
         write(stored)
+
+
+def _answer(task: _Task, whole: ScanTask, progress: Progress) -> None:
+    """With a slide model. Its encoders are loaded for the one slide, outside the cache of models."""
+    from histovote.slide_models.answers import Answered
+    from histovote.slide_models.sources import Reader
+
+    slides, plan = task.slides, task.result.plan
+    model = slides.workspace.registry.find(plan.model).open_slide_model()
+    reader, sha256 = Reader.of(model.folder, model.card, task.device), plan.settings.region_sha256
+    within = slides.annotations_path(task.result.slide, sha256) if sha256 else None
+    tiles = reader.read(reader.loader(), whole, progress, background=True, within=within)
+    Answered.of(model, tiles, replace(whole, settings=plan.settings)).write(task.out, task.name)
 
 
 def changed_tiles(slides: Slides, result: Result, before: Plan) -> list[int]:

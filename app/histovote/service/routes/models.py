@@ -1,6 +1,8 @@
 """Reading the registry: its models, a version's card and its report."""
 
 import asyncio
+from contextlib import suppress
+from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse
@@ -8,7 +10,8 @@ from pydantic import Field
 
 from histovote.errors import HistovoteError, ModelError, NotFoundError
 from histovote.files import hash_file
-from histovote.model.card import Card, read_card_and_digest
+from histovote.model.card import Card
+from histovote.model.slide_card import SlideCard
 from histovote.records import Record
 from histovote.registry import Registry, Version
 from histovote.service.errors import json_response, openapi_errors, without_folders
@@ -34,6 +37,8 @@ class Entry(Record):
     versions: list[int] = Field(default_factory=list, examples=[[1, 2]])
     aliases: dict[str, int] = Field(default_factory=dict, examples=[{"default": 1}])
     bundled: bool = False
+    kind: Literal["tiles", "slide"] = "tiles"
+    """`slide` if its default version is a slide model, which only the routes for slides take."""
     error: str | None = Field(default=None, examples=[None])
     """Why its folder can't be read."""
 
@@ -60,6 +65,10 @@ class CardAndDigest(Card):
     """The hash of the card, as every answer of this version gives it."""
 
 
+class SlideCardAndDigest(SlideCard):
+    digest: str
+
+
 @router.get("", response_model=Listing, responses=openapi_errors(401, 503))
 async def list_models(request: Request) -> Response:
     """The registry's models, and the versions that are loaded."""
@@ -73,12 +82,13 @@ async def list_models(request: Request) -> Response:
     return json_response(Listing(default=service.models.default_ref, models=entries, serving=serving))
 
 
-@router.get("/{ref}", response_model=CardAndDigest, responses=openapi_errors(401, 404, 422, 503))
+@router.get("/{ref}", response_model=CardAndDigest | SlideCardAndDigest, responses=openapi_errors(401, 404, 422, 503))
 async def read_card(request: Request, ref: Ref) -> Response:
     """The card of the version that answers for this ref. Asking does not load it."""
     version = await resolve_version(service_of(request), ref)
-    card, digest = await asyncio.to_thread(read_card_and_digest, version.folder)
-    return json_response(CardAndDigest(**dict(card), digest=digest))
+    card, digest = await asyncio.to_thread(lambda: (version.any_card(), version.digest()))
+    kind = SlideCardAndDigest if isinstance(card, SlideCard) else CardAndDigest
+    return json_response(kind(**dict(card), digest=digest))
 
 
 @router.get(
@@ -100,7 +110,11 @@ async def resolve_version(service: Service, ref: str) -> Version:
 def _entry(registry: Registry, name: str) -> Entry:
     try:
         versions = [version.number for version in registry.versions(name)]
-        return Entry(name=name, versions=versions, aliases=registry.aliases(name), bundled=registry.is_bundled(name))
+        entry = Entry(name=name, versions=versions, aliases=registry.aliases(name), bundled=registry.is_bundled(name))
+        with suppress(HistovoteError):  # A damaged card is reported to whoever asks for that version.
+            if registry.resolve(name).is_slide_model:
+                return entry.model_copy(update={"kind": "slide"})
+        return entry
     except HistovoteError as error:
         return Entry(name=name, error=error.message)
 
@@ -110,7 +124,7 @@ def _report(version: Version) -> bytes:
     from histovote.evaluation.report import stored_page
     from histovote.evaluation.report.writing import REPORT_FOLDER
 
-    card, folder = version.card(), version.folder / REPORT_FOLDER
+    card, folder = version.any_card(), version.folder / REPORT_FOLDER
     if f"{REPORT_FOLDER}/report.html" not in card.files:
         raise NotFoundError("no_report", f"{version} was published without a report. `histovote evaluate` makes one.")
     try:
@@ -118,6 +132,6 @@ def _report(version: Version) -> bytes:
         for file in [folder / "report.html", *folder.glob("report.json")]:
             if hash_file(file) != card.files.get(f"{REPORT_FOLDER}/{file.name}"):
                 raise ModelError("corrupt_file", f"The report of {version} does not match its hash in the card.")
-        return stored_page(folder, card)
+        return stored_page(folder, card) if isinstance(card, Card) else (folder / "report.html").read_bytes()
     except OSError as error:
         raise ModelError("missing_file", f"The report of {version} can't be read: {error.strerror}.") from error

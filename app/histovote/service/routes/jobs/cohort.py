@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from fastapi import Query, Request, Response
 from fastapi.responses import FileResponse
 from pydantic import Field
@@ -28,6 +29,7 @@ from histovote.service.routes.jobs.dependencies import (
 )
 from histovote.service.routes.jobs.slides import SlideStatus, status
 from histovote.service.service import service_of
+from histovote.slide_models.summary import POOLED, SlideSummary
 from histovote.slides.annotations import check_on_slide, read_areas
 from histovote.slides.cohort.tables import Study, Tables, make_tables
 from histovote.slides.identity import SlideFile
@@ -134,16 +136,27 @@ def _save(slides: Slides, changes: dict[str, Any]) -> Study:
 
 def _tables(slides: Slides, only: str | None, model: str | None) -> Tables:
     """A slide with no result yet is in them too, so that its patient is known to lack it."""
-    summaries, failures, chosen = {}, {}, [slides.find(only)[0]] if only else slides.db.select(Slide)
+    summaries: dict[str, Any] = {}
+    failures, folders, chosen = {}, {}, [slides.find(only)[0]] if only else slides.db.select(Slide)
     ref, stems = model and str(slides.workspace.registry.resolve(model)), Counter(each.stem for each in chosen)
     for slide in chosen:
         name, cause = slide.stem if stems[slide.stem] == 1 else f"{slide.stem}-{slide.id}", None
         with suppress(NotFoundError):
             result = slides.find(slide.id, ref)[1]
             if summary := slides.summary(slide, result):
-                summaries[name] = summary
+                summaries[name], folders[name] = summary, slides.folder(result.id) / (slide.stem + POOLED)
                 continue
             cause = result.error
         code, message = (cause.code, cause.message) if cause else ("not_done", "It has no such result yet.")
         failures[name] = SlideFailure(slide=SlideFile(path=slide.name, scene=slide.scene), code=code, message=message)
+    # A table holds one kind of result: that of the newest slide that has one.
+    newest = next(reversed(summaries.values()), None)
+    for name in [name for name, each in summaries.items() if type(each) is not type(newest)]:
+        message = "It shows the result of another kind of model. Name the `model` whose table is wanted."
+        failures[name] = SlideFailure(slide=summaries.pop(name).slide, code="other_kind", message=message)
+    if isinstance(newest, SlideSummary):
+        from histovote.slide_models import cohort
+
+        loaded = slides.workspace.registry.find(newest.model).open_slide_model()
+        return cohort.make_tables(summaries, failures, read_study(slides), loaded, lambda name: np.load(folders[name]))
     return make_tables(summaries, failures, read_study(slides))

@@ -24,6 +24,7 @@ from histovote.service.routes.jobs.dependencies import Limit, Offset, OfModel, S
 from histovote.service.routes.models import resolve_version
 from histovote.service.service import service_of
 from histovote.service.settings import MB
+from histovote.slide_models.summary import SlideSummary
 from histovote.slides.errors import reading
 from histovote.slides.outputs.summary import Summary
 from histovote.slides.readers.find import is_slide
@@ -78,7 +79,7 @@ class SlideStatus(ResultState):
     """The ids of its file's scenes."""
     labels: int
     annotated: bool
-    summary: Summary | None
+    summary: Summary | SlideSummary | None
     warnings: list[str]
     files: list[str]
     results: list[ResultState]
@@ -116,7 +117,10 @@ def read_revision(slides: Store) -> dict[str, int]:
     openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": _FORM}}}},
 )
 async def add_slide(request: Request, slides: Store, options: Annotated[NewSlideOptions, Query()]) -> SlideStatus:
-    """Send a slide in the multipart field `file`, or give its `path`. Each scene of a file becomes a slide."""
+    """Send a slide in the multipart field `file`, or give its `path`. Each scene of a file becomes a slide.
+
+    For a slide model it may also be an HDF5 file of features, and the `summary` is the slide's answer.
+    """
     service = service_of(request)
     version = await resolve_version(service, options.model or service.models.default_ref)
     plan = await asyncio.to_thread(Plan.of, slides.workspace.registry, version, _named(request, options))
@@ -197,7 +201,8 @@ def scan_again(request: Request, slides: Store, id: SlideId, options: Annotated[
     registry, earlier = slides.workspace.registry, slides.find(id)[1].plan
     version, kept = registry.resolve(options.model or ref_of(earlier.model)), earlier.options
     if registry.base_of(version).digest() != earlier.base.digest:
-        kept = {name: kept[name] for name in kept.keys() & {"mpp", "cascade", "min_tissue"}}
+        shared = {"mpp", "min_tissue"} if version.is_slide_model else {"mpp", "cascade", "min_tissue"}
+        kept = {name: kept[name] for name in kept.keys() & shared}
     slides.show(id, Plan.of(registry, version, kept | _named(request, options)))
     return status(slides, id)
 
@@ -242,7 +247,7 @@ def status(slides: Slides, id: str, model: str | None = None) -> SlideStatus:
     )
 
 
-def _files(slide: Slide, summary: Summary | None) -> list[str]:
+def _files(slide: Slide, summary: Summary | SlideSummary | None) -> list[str]:
     return [*(name.removeprefix(f"{slide.stem}.") for name in summary.files), "summary.json"] if summary else []
 
 
