@@ -115,10 +115,8 @@ class Reader:
             return read_file(task.scene.path)
         with scan_slide(task, encoders := load(), progress, background) as stored:
             assert stored.layout
-            area, (*names, rejected) = (
-                read_areas(within, stored.layout.geometry.origin).area if within else None,
-                encoders.needs,
-            )
+            *names, rejected = encoders.needs
+            area = read_areas(within, stored.layout.geometry.origin).area if within else None
             wanted = inside(area, centres(stored.boxes))
             rows = np.flatnonzero(wanted & ~stored.read([rejected])[rejected] if wanted.any() else wanted)
         if not len(rows):
