@@ -13,6 +13,7 @@ from histovote.heads.train import train_heads
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
 from histovote.registry import Registry
+from histovote.slides.readers.find import find_slides
 from histovote.training.workflow import Trained, TrainRequest
 from histovote_train.config.recipe import load_recipe, load_settings
 
@@ -55,9 +56,10 @@ def train(
     it. With `folds` or `repeats` the recipe is only measured. `settings` change the recipe's.
 
     With `slides`, a folder of slides or feature files, `data` is a table of slides, and the result is a slide model. It
-    learns the classes in the column `target`, or `survival` from the two columns of times and events.
+    learns the classes in the column `target`, or `survival` from the two columns of times and events. With `parent`,
+    `slides` are only those on which each class's area is measured before and after.
     """
-    if slides is not None or target or survival or scheduler:
+    if (slides is not None and not parent) or target or survival or scheduler:
         from histovote.api.patients import LabelledSlides
 
         unused: dict[str, object] = {
@@ -91,7 +93,9 @@ def train(
         request = TrainRequest(name, models, report_folder(out), folds, repeats)
         if isinstance(chosen, AdaptSettings):
             with opened(parent or "", models, device) as model:
-                return adapt(model, tiles, request, chosen, mapping or {}).trained
+                return adapt(
+                    model, tiles, request, chosen, mapping or {}, find_slides(slides) if slides else ()
+                ).trained
         if isinstance(chosen, HeadsRecipe):
             return train_heads(tiles, chosen, request, device)
         Progress().say("Loading Keras, whose start-up notices can be ignored")

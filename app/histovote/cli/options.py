@@ -101,7 +101,12 @@ reading_options = _together(
     ),
 )
 slide_options = _together(
-    click.option("--slides", type=EXISTING, metavar="DIR", help="For a slide model: slides, or feature files."),
+    click.option(
+        "--slides",
+        type=EXISTING,
+        metavar="DIR",
+        help="For a slide model: slides, or feature files. With train --from: slides to measure the change on.",
+    ),
     click.option("--target", metavar="COLUMN", help="The column of each slide's class."),
     click.option("--survival", metavar="TIME,EVENT", help="The columns of follow-up, and of 1 for an event or 0."),
     click.option("--scheduler", metavar="ADDRESS", help="Embed the slides on this Dask cluster."),

@@ -86,12 +86,8 @@ class Answered:
             raise InputError("no_coords", f"{self.task.scene.path} doesn't say where its tiles lie, so it has no map.")
         start, end, summary = boxes[:, :2].min(0), (boxes[:, :2] + boxes[:, 2:]).max(0), self.summary
         scale = _PANEL / (end - start).max()
-        plain = Image.new("RGB", size := tuple(np.ceil((end - start) * scale).astype(int).tolist()), "white")
-        if self.tiles.stored:
-            with self.tiles.stored as stored:
-                whole = Image.fromarray((tissue := stored.tissue).overview)
-            frame = np.minimum([start, end] / np.array(tissue.size), 1) * whole.size
-            plain = whole.resize(size, box=tuple(frame.ravel()))
+        size = tuple(np.ceil((end - start) * scale).astype(int).tolist())
+        plain, *pictures = self._pictures(start, end, size)
         painted, top = (
             plain.convert("L").point(lambda level: 130 + level * 115 // 255).convert("RGB"),
             summary.top_tiles,
@@ -108,7 +104,7 @@ class Answered:
             draw.rectangle(place := corners[tile.tile].tolist(), outline=INK, width=2)
             draw_text(draw, (place[0] + 4, place[1] + 17), str(rank), 16)
 
-        panels, pictures = [plain, painted] if self.tiles.stored else [painted], self._pictures()
+        panels = [plain, painted] if self.tiles.stored else [painted]
         width = max(len(panels) * (size[0] + _GAP), len(pictures) * (_THUMBNAIL + _GAP), _PANEL + _GAP) + _GAP
         bottom = _HEAD + size[1] + _GAP
         draw = ImageDraw.Draw(page := Image.new("RGB", (width, bottom + bool(pictures) * (_THUMBNAIL + 40)), "white"))
@@ -124,14 +120,20 @@ class Answered:
             draw_text(draw, (_GAP, 78 + 30 * line), text, 18, ink, width=width - 2 * _GAP)
         return page
 
-    def _pictures(self) -> list[Image.Image]:
-        """Of the top tiles. There are none for a feature file, or a slide that has gone."""
-        scene, settings, size = self.task.scene, self.task.settings, (_THUMBNAIL, _THUMBNAIL)
-        if self.tiles.stored and self.boxes is not None:
-            with suppress(InputError), open_slide(scene.path, settings.mpp, settings.tile_mpp, scene.number) as slide:
-                boxes = self.boxes[[each.tile for each in self.summary.top_tiles]].tolist()
-                return [Image.fromarray(slide.read(tuple(box), size)) for box in boxes]
-        return []
+    def _pictures(self, start: Indices, end: Indices, size: tuple[int, int]) -> list[Image.Image]:
+        """This part of the slide, and then the top tiles. A feature file has no pixels, and a slide may have gone."""
+        if not self.tiles.stored:
+            return [Image.new("RGB", size, "white")]
+        with self.tiles.stored as stored:
+            whole = Image.fromarray((tissue := stored.tissue).overview)
+        frame = np.minimum([start, end] / np.array(tissue.size), 1) * whole.size
+        pictures, scene, settings = [whole.resize(size, box=tuple(frame.ravel()))], self.task.scene, self.task.settings
+        with suppress(InputError), open_slide(scene.path, settings.mpp, settings.tile_mpp, scene.number) as slide:
+            if np.ptp(frame, 0).max() < _PANEL / 2:  # The overview is too coarse.
+                pictures[0] = Image.fromarray(slide.read(tuple(np.append(start, end - start).tolist()), size))
+            for x, y, wide, high in filter(None, (each.box for each in self.summary.top_tiles)):
+                pictures.append(Image.fromarray(slide.read((x, y, wide, high), (_THUMBNAIL, _THUMBNAIL))))
+        return pictures
 
     def _geojson(self, boxes: Indices) -> str:
         """QuPath's measurement maps colour the tiles by `share`."""

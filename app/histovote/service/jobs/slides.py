@@ -18,6 +18,7 @@ from histovote.files import hash_file, move_durably
 from histovote.service.errors import Cause, HttpError
 from histovote.service.jobs.records import Label, Plan, Result, Slide, scene_ids
 from histovote.service.jobs.workspace import Workspace, new_id
+from histovote.slide_models.summary import SlideSummary
 from histovote.slides.errors import reading
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs.folder import SUMMARY, read_record
@@ -68,11 +69,16 @@ class Slides:
         """What was found when the slide was opened, and how many tiles have an answer."""
         with suppress(InputError), StoredScan(self.scan_path(result)) as stored:  # A damaged one is made again.
             if stored.layout:
+                if result.plan.kind == "slide":  # Encoders note each tile's quality.
+                    return stored.layout, stored.rows("quality/rejected")
                 return stored.layout, stored.answered(result.plan.key)
         return None, 0
 
-    def summary(self, slide: Slide, result: Result) -> Summary | None:
-        return read_record(self.folder(result.id) / (slide.stem + SUMMARY), Summary) if result.state == "done" else None
+    def summary(self, slide: Slide, result: Result) -> Summary | SlideSummary | None:
+        file = self.folder(result.id) / (slide.stem + SUMMARY)
+        if result.state != "done":
+            return None
+        return read_record(file, SlideSummary) if result.plan.kind == "slide" else read_record(file, Summary)
 
     def annotations_path(self, id: str, sha256: str) -> Path:
         return self.folder(id) / f"annotations-{sha256[:16]}"
