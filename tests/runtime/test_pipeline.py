@@ -105,9 +105,10 @@ def test_a_large_job_does_not_starve_a_small_one(rig, large):
 
 
 def test_cancelled_work_is_dropped_once_its_running_batches_end(rig):
-    future = rig.submit([image(0)] * 10 * MAX_BATCH * cpu_budget())
+    submission = Submission(Queue(rig.stage), [(None, image(0))] * 10 * MAX_BATCH * cpu_budget(), prepare, finish)
+    future = pipeline().submit(submission)
     wait_for(lambda: len(rig.batches) == cpu_budget())
-    pipeline().cancel(future)
+    submission.abandon()
     assert not future.done()
     rig.opened.set()
     assert isinstance(future.exception(30), InterruptedError)
@@ -128,7 +129,7 @@ def test_a_fault_fails_only_its_own_jobs(rig):
 
 def test_large_images_are_known_by_their_headers_and_held_one_at_a_time(rig, monkeypatch):
     monkeypatch.setattr(pipelines, "SMALL_PIXELS", SIDE**2)
-    monkeypatch.setattr("histovote.runtime.large_images.MEDIUM_PIXELS", SIDE**2)
+    monkeypatch.setattr(pipelines, "MEDIUM_PIXELS", SIDE**2)
     decoded, told = [], []
     future = rig.submit([image(0, 2)] * 5, lambda *each: decoded.append(1) or prepare(*each), on_large=told.append)
     wait_for(lambda: rig.batches)
@@ -197,7 +198,7 @@ def test_a_stream_may_be_finalised_by_a_thread_that_is_working_on_it():
         next(streams[0])
     dropped.set()
     assert finalised.wait(30)
-    wait_for(lambda: not pipeline()._runs)
+    wait_for(lambda: not (pipeline()._waiting or pipeline()._threads))
 
 
 def test_a_failed_finish_spares_the_rest_of_its_batch(rig):

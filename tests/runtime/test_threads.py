@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -79,7 +80,7 @@ def test_parallel_map_nests_on_a_pool_whose_threads_are_all_taken():
 
 
 def test_a_helper_makes_way_for_a_waiting_task_and_then_returns(monkeypatch):
-    single, order, caller = threads.Pool(1), [], threading.current_thread()
+    single, order, caller = ThreadPoolExecutor(1), [], threading.current_thread()
     monkeypatch.setattr(threads, "pool", lambda: single)
     monkeypatch.setattr(threads, "cpu_budget", lambda: 2)
     helped = threading.Event()

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from histovote.service.access import check_access
 from histovote.service.errors import HttpError
+from histovote.service.middleware import check_access
 from histovote.service.settings import Settings
 from tests.serving import encode
 from tests.synthetic import make_tile

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from histovote.imaging.picture import Header
 from histovote.imaging.windows import Windows
 from histovote.model.model import Model
-from histovote.service.admission import Admission
+from histovote.service.admission import Admission, Reservation
 from histovote.service.errors import HttpError
 from histovote.service.uploads import Upload
 from tests.serving import encode, form, wait_for
@@ -27,9 +27,9 @@ def test_budgets_are_never_passed_and_all_comes_back(requests):
     with ExitStack() as stack:
         for size, tiles in requests:
             with suppress(HttpError):
-                reservation = stack.enter_context(admission.admit(size))
+                reservation = stack.enter_context(Reservation(admission, size))
                 reservation.add_bytes(size)
-                reservation.add_images(tiles)
+                reservation.add_work(tiles)
             assert admission.bytes.used <= 1000
             assert admission.tiles.used <= 160
     assert admission.bytes.used == admission.tiles.used == 0
@@ -41,9 +41,9 @@ def test_large_requests_leave_room_for_a_small_one(size, tiles):
     with ExitStack() as stack:
 
         def enter(size, tiles):
-            reservation = stack.enter_context(admission.admit(size))
+            reservation = stack.enter_context(Reservation(admission, size))
             reservation.add_bytes(size)
-            reservation.add_images(tiles)
+            reservation.add_work(tiles)
 
         with pytest.raises(HttpError):
             for _ in range(20):
@@ -53,12 +53,12 @@ def test_large_requests_leave_room_for_a_small_one(size, tiles):
 
 def test_a_body_larger_than_the_queue_and_a_small_one_do_not_shut_each_other_out():
     admission = Admission(max_bytes=1600, max_tiles=160)
-    with admission.admit(50) as early, admission.admit(2000) as large:
+    with Reservation(admission, 50) as early, Reservation(admission, 2000) as large:
         early.add_bytes(50)
         large.add_bytes(2000)
-        with admission.admit(50) as late:
+        with Reservation(admission, 50) as late:
             late.add_bytes(50)
-        with pytest.raises(HttpError), admission.admit(500):
+        with pytest.raises(HttpError), Reservation(admission, 500):
             pass
 
 
@@ -92,7 +92,7 @@ def test_small_files_of_many_windows_are_charged_as_their_windows(start, gate, s
     image = encode(make_tile(size=side), "JPEG", quality=5)
     with ExitStack() as stack:
         for _ in range(15):
-            stack.enter_context(client.app.state.service.admission.admit(0)).add_images(10)
+            stack.enter_context(Reservation(client.app.state.service.admission, 0)).add_work(10)
         gate.opened.set()
         assert client.post(URL, content=image).status_code == 503
         assert not gate.batches

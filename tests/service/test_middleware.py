@@ -4,11 +4,11 @@ import pytest
 
 from histovote.errors import InputError
 from histovote.model.members import Members
+from histovote.service import monitoring
 from histovote.service.errors import HttpError
-from histovote.service.json_bodies import parse_json
-from histovote.service.monitoring import logs
-from histovote.service.routes.v2.tensors import InferRequest
-from histovote.service.service import Service
+from histovote.service.routes.v2 import InferRequest
+from histovote.service.service import Admitted
+from histovote.service.uploads import parse_json
 from tests.serving import encode, form, metric, wait_for
 from tests.synthetic import make_tile
 
@@ -73,10 +73,10 @@ def test_an_unforeseen_error_is_a_500_that_quotes_nothing(client, monkeypatch):
     async def broken(self, model, images, *_):
         raise ValueError(images[0].name)
 
-    monkeypatch.setattr(Service, "classify", broken)
+    monkeypatch.setattr(Admitted, "run", broken)
     response = client.post(URL, files={"files": ("JaneDoe.png", TILE)})
     assert (response.status_code, response.json()["error"]["code"]) == (500, "internal_error")
-    fields = logs._LINES[-1][-1]
+    fields = monitoring._LINES[-1][-1]
     assert fields["exception"] == "ValueError"
     assert "JaneDoe" not in response.text + str(fields)
 
@@ -126,7 +126,7 @@ def test_a_lost_device_shows_in_readiness_until_it_is_back(client, monkeypatch):
 
 def test_a_gpu_that_is_lost_while_idle_shows_in_readiness(client, monkeypatch):
     model = client.app.state.service.models.default
-    monkeypatch.setattr("histovote.service.models.cache._GPU_CHECK_SECONDS", 0)
+    monkeypatch.setattr("histovote.service.model_cache._GPU_CHECK_SECONDS", 0)
     monkeypatch.setattr(model.engine, "run", lambda *_, **__: 1 / 0)
     monkeypatch.setattr(model.engine, "device", "cuda")
     wait_for(lambda: client.get("/health/ready").status_code == 503)
@@ -137,7 +137,7 @@ def test_an_error_names_its_option_as_the_query_does(client, monkeypatch):
         raise InputError("no_scale", "It has no scale.", option="tile_mpp")
 
     assert client.post(f"{URL}?mpp=-1", content=TILE).json()["error"]["option"] == "mpp"
-    monkeypatch.setattr(Service, "classify", no_scale)
+    monkeypatch.setattr(Admitted, "run", no_scale)
     expected = {"code": "no_scale", "message": "It has no scale. Give it with `tile_mpp`.", "option": "tile_mpp"}
     assert client.post(URL, content=TILE).json()["error"] == expected
 

@@ -31,7 +31,7 @@ def settings(monkeypatch):
 
     def settings(*arguments, **env):
         seen = []
-        monkeypatch.setattr("histovote.service.process.server.run", seen.append)
+        monkeypatch.setattr("histovote.service.server.run", seen.append)
         result = CliRunner().invoke(main, ["serve", *arguments], env=env)
         return seen[0] if seen else result
 
@@ -153,7 +153,7 @@ def test_serving_writes_no_file_and_opens_no_connection(registry, serve, tmp_pat
 @posix
 def test_a_log_that_nobody_reads_stalls_nothing():
     script = """
-from histovote.service.monitoring.logs import json_logs, log
+from histovote.service.monitoring import json_logs, log
 with json_logs("info"):
     for number in range(20_000):
         log("request", number=number)

@@ -6,8 +6,8 @@ import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
-from histovote.service.json_bodies import MAX_LISTS
-from histovote.service.routes.v2 import tensors
+from histovote.service.routes import v2
+from histovote.service.uploads import MAX_LISTS
 from tests.serving import encode
 from tests.synthetic import CLASSES, MEMBERS, make_mosaic, make_tiles
 
@@ -157,7 +157,7 @@ def test_plain_json(server, tensor):
 )
 def test_bad_tensors(server, fields, tail, hint):
     head = json.dumps({"inputs": [{"name": "tiles", "datatype": "UINT8", "shape": [1, 1, 1, 3], **fields}]}).encode()
-    response = server.client.post(URL, content=head + tail, headers={tensors.LENGTH_HEADER: str(len(head))})
+    response = server.client.post(URL, content=head + tail, headers={v2.LENGTH_HEADER: str(len(head))})
     assert (response.status_code, list(response.json())) == (400, ["error"])
     assert hint in response.json()["error"]
     assert "SECRET" not in response.text
@@ -169,12 +169,12 @@ def test_bad_tensors(server, fields, tail, hint):
     ids=["past the end", "negative", "binary", "deep"],
 )
 def test_bad_envelopes(server, body, length):
-    response = server.client.post(URL, content=body, headers={tensors.LENGTH_HEADER: length} if length else {})
+    response = server.client.post(URL, content=body, headers={v2.LENGTH_HEADER: length} if length else {})
     assert response.status_code == 400
-    assert tensors.LENGTH_HEADER in response.json()["error"]
+    assert v2.LENGTH_HEADER in response.json()["error"]
 
 
-@pytest.mark.parametrize(("text", "limit"), [(b"0", tensors.MAX_JSON_BYTES), (b"[],", MAX_LISTS), (b'"a":0,', 10_000)])
+@pytest.mark.parametrize(("text", "limit"), [(b"0", v2.MAX_JSON_BYTES), (b"[],", MAX_LISTS), (b'"a":0,', 10_000)])
 def test_long_json_is_refused(client, text, limit):
     response = client.post(URL, content=text * (limit + 1))
     assert response.status_code == 413

@@ -20,6 +20,9 @@ from histovote.runtime.threads import cpu_budget, parallel_map
 
 Outputs = dict[str, Floats]
 
+USUAL = ("probabilities", "features")
+"""The outputs that an engine gives unless it is asked for others."""
+
 CHUNK_PIXELS = 100_000
 """The most pixels in one run: 4 tiles of 150 px. This also bounds the memory that a session's arena keeps."""
 
@@ -90,12 +93,7 @@ class CpuEngine:
         self._graphs = [CpuGraph(graph) for graph in graphs]
         self._tile_size = tile_size
 
-    def run(
-        self,
-        tiles: Pixels,
-        graphs: Sequence[int] | None = None,
-        outputs: Sequence[str] = ("probabilities", "features"),
-    ) -> list[Outputs]:
+    def run(self, tiles: Pixels, graphs: Sequence[int] | None = None, outputs: Sequence[str] = USUAL) -> list[Outputs]:
         return run_graphs(self._graphs if graphs is None else [self._graphs[n] for n in graphs], tiles, outputs)
 
     def warm(self) -> None:

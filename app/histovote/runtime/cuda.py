@@ -25,7 +25,7 @@ from onnxruntime import OrtValue
 from histovote.arrays import Pixels
 from histovote.errors import DeviceError, ModelError
 from histovote.names import Device
-from histovote.runtime.cpu import CpuGraph, Outputs
+from histovote.runtime.cpu import USUAL, CpuGraph, Outputs
 from histovote.runtime.graph_file import GraphFile, session_options
 from histovote.runtime.tables import join
 
@@ -194,12 +194,7 @@ class CudaEngine:
         """Which networks replay a CUDA graph."""
         return [network.capture for network in self._networks]
 
-    def run(
-        self,
-        tiles: Pixels,
-        graphs: Sequence[int] | None = None,
-        outputs: Sequence[str] = ("probabilities", "features"),
-    ) -> list[Outputs]:
+    def run(self, tiles: Pixels, graphs: Sequence[int] | None = None, outputs: Sequence[str] = USUAL) -> list[Outputs]:
         runs = _on_gpu_thread(self._run, tiles, range(len(self._networks)) if graphs is None else graphs, outputs)
         return [join(parts) for parts in zip(*runs, strict=True)]
 

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from histovote.arrays import Pixels
 from histovote.errors import DeviceError, UsageError
 from histovote.names import DEVICES, Device, DeviceChoice
-from histovote.runtime.cpu import CpuEngine, Outputs
+from histovote.runtime.cpu import USUAL, CpuEngine, Outputs
 from histovote.runtime.cuda import CudaEngine, why_no_gpu
 from histovote.runtime.graph_file import GraphFile
 
@@ -23,12 +23,7 @@ class Engine(Protocol):
 
     device: Device
 
-    def run(
-        self,
-        tiles: Pixels,
-        graphs: Sequence[int] | None = None,
-        outputs: Sequence[str] = ("probabilities", "features"),
-    ) -> list[Outputs]:
+    def run(self, tiles: Pixels, graphs: Sequence[int] | None = None, outputs: Sequence[str] = USUAL) -> list[Outputs]:
         """Those of `outputs` that each of `graphs` has (default: every graph), for any number of tiles."""
 
     def warm(self) -> None:

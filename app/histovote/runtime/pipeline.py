@@ -22,12 +22,16 @@ import numpy as np
 from histovote.arrays import Pixels
 from histovote.errors import InputError
 from histovote.imaging.decode import read_header
-from histovote.imaging.picture import Header
 from histovote.imaging.windows import Windows
-from histovote.runtime.large_images import SMALL_PIXELS, LargeImages
 from histovote.runtime.tables import Table, join, take
 from histovote.runtime.threads import cpu_budget, in_pool, parallel_map, pool
-from histovote.runtime.work import Finished, PreparedImage, Queue, Stage, Submission, TileRange, TileSource
+from histovote.runtime.work import Finished, Prepare, PreparedImage, Queue, Stage, Submission, TileRange
+
+SMALL_PIXELS = 1024 * 1024
+"""The largest image that is decoded as part of a batch. Any other waits its turn."""
+
+MEDIUM_PIXELS = 8_000_000
+"""Up to this, a few images are held decoded at once, and beyond it one. So a snapshot never waits for a region."""
 
 _GPU_THREADS = 3
 """One batch on the GPU, one being decoded and one being finished. More would only make batches smaller."""
@@ -59,7 +63,7 @@ class _Image:
     number: int
     name: str | None
     source: Any
-    tiles: TileSource | None = None
+    tiles: Windows | TileRange | None = None
     rows: dict[int, Any] | None = None
     """The stage's rows so far, by their first window, for an image that takes several batches."""
     scored: int = 0
@@ -76,34 +80,26 @@ class _Task(NamedTuple):
 class Pipeline:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._runs: dict[Future[Any], _Run] = {}
         self._queues: dict[Stage, deque[Queue]] = {}
         """A queue is listed while it has tasks."""
         self._threads = self._waiting = self._running = 0
-        self._large: LargeImages[_Image] = LargeImages()
+        self._large: tuple[dict[Queue, deque[_Image]], ...] = {}, {}
+        self._held: tuple[set[_Image], ...] = set(), set()
+        """The large images that wait, and those that are held decoded: of medium size, and beyond it."""
 
     def submit(self, submission: Submission[Table]) -> Future[Finished[Table]]:
-        """Start a submission. Its future ends only once no thread is working on it, even after an error or `cancel`."""
+        """Start a submission. Its future ends only once no thread is working on it, even after an error."""
         future: Future[Finished[Table]] = Future()
-        future.set_running_or_notify_cancel()
         run = _Run(submission, future, len(submission.inputs))
         tasks = []
         for number, (name, source) in enumerate(submission.inputs, submission.first):
             tiles = source if isinstance(source, TileRange) else None
             tasks.append(_Task(_Image(run, number, name, source, tiles), 0, len(tiles) if tiles else 1))
         with self._lock:
-            self._runs[future] = run
             self._enqueue(submission.queue, tasks)
         if not tasks:
-            self._settle([run])
+            self._settle(run)
         return future
-
-    def cancel(self, future: Future[Any]) -> None:
-        """Drop the work of a submission that has not begun."""
-        with self._lock:
-            if run := self._runs.get(future):
-                self._stop(run, InterruptedError("The submission was cancelled."))
-        self._settle([run] if run else [])
 
     def wait(self, future: Future[Finished[Table]]) -> Finished[Table]:
         """A submission's outcome. A thread of the pool runs batches meanwhile, since it may be the only one."""
@@ -119,7 +115,8 @@ class Pipeline:
         added = sum(task.stop - task.start for task in tasks)
         self._waiting += added
         # A lone tile gets one thread, which leaves the others free to run its members side by side.
-        for _ in range(min(added, _most_threads(queue.stage) - self._threads)):
+        most = cpu_budget() if queue.stage.sizer.device == "cpu" else min(cpu_budget(), _GPU_THREADS)
+        for _ in range(min(added, most - self._threads)):
             pool().submit(self._work)
             self._threads += 1
 
@@ -151,7 +148,8 @@ class Pipeline:
             self._running -= size
             for task in tasks:
                 task.image.run.running -= 1
-        self._settle(runs)
+        for run in runs:
+            self._settle(run)
         return True
 
     def _take_batch(self) -> tuple[list[_Task], int]:
@@ -189,23 +187,22 @@ class Pipeline:
 
     def _compute(self, tasks: list[_Task], size: int) -> None:
         queue, began = tasks[0].image.run.submission.queue, time.perf_counter()
-        read = [each for each in zip(tasks, parallel_map(self._read, tasks), strict=True) if each[1] is not None]
-        if not read:
+        pairs = zip(tasks, parallel_map(self._read, tasks), strict=True)
+        if not (read := [(task, tiles) for task, tiles in pairs if tiles is not None]):
             return
-        batch = np.concatenate([tiles for _, tiles in read if tiles is not None])
+        batch = np.concatenate([tiles for _, tiles in read])
         started = time.perf_counter()
         rows = queue.stage.run(batch)
         if queue.on_batch:
             queue.on_batch(len(batch), time.perf_counter() - started)
-        self._finish([(task, len(cast(Pixels, tiles))) for task, tiles in read], rows)
+        self._finish([(task, len(tiles)) for task, tiles in read], rows)
         queue.stage.sizer.record((time.perf_counter() - began) / size)
 
     def _read(self, task: _Task) -> Pixels | None:
         """A task's tiles. None for an image that failed, or that is too large to decode here."""
         image, start, stop = task
         try:
-            if image.run.submission.abandoned:
-                raise InterruptedError("The submission was abandoned.")
+            image.run.submission.check_wanted()
             if image.tiles is None:
                 if isinstance(image.source, InputError):
                     raise image.source
@@ -213,51 +210,54 @@ class Pipeline:
                 if image.source.pixel_count > SMALL_PIXELS:
                     self._defer(image)
                     return None
-                count = len(self._decode(image))
-                if count <= _FEW_WINDOWS:
+                if (count := len(self._decode(image))) <= _FEW_WINDOWS:
                     stop = count
-                else:
-                    # Before its submission's other images, so that few are held decoded at any one time.
-                    self._add_windows(image, _Task(image, 1, count), first=True)
-            return None if image.run.stopped else cast(TileSource, image.tiles).tiles(start, stop)
+                else:  # Before its submission's other images, so that few are held decoded at any one time.
+                    self._add_windows(_Task(image, 1, count), first=True)
+            return None if image.run.stopped else cast(Windows, image.tiles).tiles(start, stop)
         except Exception as error:
             self._fail(image, error)
             return None
 
     def _decode(self, image: _Image) -> Windows:
-        header: Header = image.source
-        image.source, prepare = None, image.run.submission.prepare
-        assert prepare
-        image.tiles = windows = prepare(image.number, header)
+        header, image.source = image.source, None
+        image.tiles = windows = cast(Prepare, image.run.submission.prepare)(image.number, header)
         return windows
 
-    def _add_windows(self, image: _Image, task: _Task, *, first: bool) -> None:
+    def _add_windows(self, task: _Task, *, first: bool) -> None:
         with self._lock:
-            if not image.run.stopped:
-                self._enqueue(image.run.submission.queue, [task], first=first)
+            if not task.image.run.stopped:
+                self._enqueue(task.image.run.submission.queue, [task], first=first)
 
     def _defer(self, image: _Image) -> None:
         submission, pixels = image.run.submission, image.source.pixel_count
-        if submission.on_large:
-            submission.on_large(pixels)
+        submission.on_large(pixels)
         with self._lock:
             if not image.run.stopped:
-                self._large.add(submission.queue, image, pixels)
-                self._start_decoding()
+                self._large[pixels > MEDIUM_PIXELS].setdefault(submission.queue, deque()).append(image)
+                self._release([])
 
-    def _start_decoding(self) -> None:
-        for image in self._large.admit():
-            threading.Thread(target=self._decode_large, args=[image], name="histovote-decode", daemon=False).start()
-            image.run.running += 1
+    def _release(self, images: list[_Image]) -> None:
+        """These are no longer held. Start to decode the large images that there is room for, each queue's in turn."""
+        for waiting, held, most in zip(self._large, self._held, (max(2, min(cpu_budget(), 6)), 1), strict=True):
+            held.difference_update(images)
+            while waiting and len(held) < most:
+                own = waiting.pop(queue := next(iter(waiting)))
+                held.add(image := own.popleft())
+                if own:
+                    waiting[queue] = own
+                threading.Thread(target=self._decode_large, args=[image], name="histovote-decode", daemon=False).start()
+                image.run.running += 1
 
     def _decode_large(self, image: _Image) -> None:
         try:
-            self._add_windows(image, _Task(image, 0, len(self._decode(image))), first=False)
+            image.run.submission.check_wanted()
+            self._add_windows(_Task(image, 0, len(self._decode(image))), first=False)
         except Exception as error:
             self._fail(image, error)
         with self._lock:
             image.run.running -= 1
-        self._settle([image.run])
+        self._settle(image.run)
 
     def _finish(self, counts: list[tuple[_Task, int]], rows: Any) -> None:
         """Hand the images whose last window was in this batch to their submissions' `finish`."""
@@ -306,10 +306,6 @@ class Pipeline:
             else:
                 self._stop(image.run, error)
 
-    def _release(self, images: list[_Image]) -> None:
-        self._large.release(images)
-        self._start_decoding()
-
     def _stop(self, run: _Run, error: BaseException) -> None:
         if run.stopped or run.future is None:
             return
@@ -321,27 +317,20 @@ class Pipeline:
                 self._queues[queue.stage].remove(queue)
                 if not self._queues[queue.stage]:
                     del self._queues[queue.stage]
-        self._large.drop_waiting(queue, lambda image: image.run is run)
+        for waiting in self._large:
+            if kept := deque(image for image in waiting.pop(queue, ()) if image.run is not run):
+                waiting[queue] = kept
 
-    def _settle(self, runs: set[_Run] | list[_Run]) -> None:
-        """End the futures of those that are over."""
-        for run in runs:
-            with self._lock:
-                if run.running or (run.unfinished and not run.stopped) or (future := run.future) is None:
-                    continue
-                # An error's traceback holds the run, so the run must not hold the error.
-                error, run.error, run.future = run.error, None, None
-                del self._runs[future]
-                self._release([image for image in self._large.held if image.run is run])
-            if error:
-                future.set_exception(error)
-            else:
-                future.set_result(_in_order(run))
-            error = future = None
-
-
-def _most_threads(stage: Stage) -> int:
-    return cpu_budget() if stage.sizer.device == "cpu" else min(cpu_budget(), _GPU_THREADS)
+    def _settle(self, run: _Run) -> None:
+        """End its future, if it is over."""
+        with self._lock:
+            if run.running or (run.unfinished and not run.stopped) or (future := run.future) is None:
+                return
+            # An error's traceback holds the run, so the run must not hold the error.
+            error, run.error, run.future = run.error, None, None
+            self._release([image for held in self._held for image in held if image.run is run])
+        future.set_exception(error) if error else future.set_result(_in_order(run))
+        del error, future
 
 
 def _in_order(run: _Run) -> Finished[Any]:

@@ -27,7 +27,7 @@ SUBMISSION_TILES = 256
 SUBMISSION_BYTES = 16 * 2**20
 """A submission ends once its files or arrays pass this, so large images are held, and answered, a few at a time."""
 
-SUBMISSIONS_AHEAD = 3
+_AHEAD = 3
 
 
 def stream_images(
@@ -48,7 +48,7 @@ def stream_images(
             yield Submission(queue, inputs, prepare, finish, first)
 
     # Closing doesn't wait, since the garbage collector may close a dropped stream on a thread that is working on it.
-    return _run_in_order(submissions(), wait_on_close=False)
+    return _in_order(submissions(), wait_on_close=False)
 
 
 def stream_tiles(
@@ -66,7 +66,7 @@ def stream_tiles(
             yield Submission(queue, [(None, tiles)], None, lambda _, rows: [rows])
             first += len(tiles)
 
-    with closing(_run_in_order(submissions(), wait_on_close=True)) as outcomes:
+    with closing(_in_order(submissions(), wait_on_close=True)) as outcomes:
         for outcome in outcomes:
             yield outcome.rows[0]
 
@@ -78,23 +78,18 @@ def source_name(source: Source) -> str | None:
     return os.fsencode(source).decode(errors="backslashreplace")
 
 
-def _run_in_order(
-    submissions: Iterator[Submission[Table]], *, wait_on_close: bool
-) -> Generator[Finished[Table], None, None]:
+def _in_order(submissions: Iterator[Submission[Table]], wait_on_close: bool) -> Generator[Finished[Table], None, None]:
     ahead: deque[tuple[Submission[Table], Future[Finished[Table]]]] = deque()
     try:
         while True:
-            ahead.extend(
-                (submission, pipeline().submit(submission))
-                for submission in islice(submissions, SUBMISSIONS_AHEAD - len(ahead))
-            )
+            ahead.extend((each, pipeline().submit(each)) for each in islice(submissions, _AHEAD - len(ahead)))
             if not ahead:
                 return
             yield pipeline().wait(ahead[0][1])
             ahead.popleft()
     finally:
         for submission, _ in ahead:
-            submission.abandoned = True
+            submission.abandon()
         for _, future in ahead if wait_on_close else ():
             with suppress(Exception):
                 pipeline().wait(future)

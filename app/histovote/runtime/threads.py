@@ -7,14 +7,16 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from histovote.errors import UsageError
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
+
+_POOL = "histovote-pool"
 
 
 @cache
@@ -62,46 +64,17 @@ def _read(path: Path) -> str:
         return ""
 
 
-_thread = threading.local()
-
-
-def _join_pool() -> None:
-    _thread.in_pool = True
-
-
 def in_pool() -> bool:
     """Whether the caller is one of the pool's threads."""
-    return hasattr(_thread, "in_pool")
-
-
-class Pool(ThreadPoolExecutor):
-    """Runs tasks, and lends its idle threads to `parallel_map`."""
-
-    def __init__(self, threads: int) -> None:
-        super().__init__(threads, thread_name_prefix="histovote", initializer=_join_pool)
-        self._unfinished: set[Future[Any]] = set()
-
-    def submit(self, function: Callable[..., Answer], /, *arguments: Any, **keywords: Any) -> Future[Answer]:
-        future = super().submit(function, *arguments, **keywords)
-        self._unfinished.add(future)
-        future.add_done_callback(self._unfinished.discard)
-        return future
-
-    def lend(self, helper: Callable[[], None]) -> Future[None]:
-        return super().submit(helper)
-
-    @property
-    def wanted(self) -> bool:
-        """Whether a task is waiting for a thread."""
-        return not all(future.running() for future in self._unfinished.copy())
+    return threading.current_thread().name.startswith(_POOL)
 
 
 @cache
-def pool() -> Pool:
+def pool() -> ThreadPoolExecutor:
     """The shared pool. A task on it may call `parallel_map`, but must not wait for another task's future."""
     if os.environ.get("HISTOVOTE_THREADS"):  # Otherwise a program that imports histovote keeps its own settings.
         limit_library_threads()
-    return Pool(cpu_budget())
+    return ThreadPoolExecutor(cpu_budget(), _POOL)
 
 
 def parallel_map(function: Callable[[Item], Answer], items: Iterable[Item]) -> list[Answer]:
@@ -116,30 +89,33 @@ def parallel_map(function: Callable[[Item], Answer], items: Iterable[Item]) -> l
     errors: list[BaseException] = []
     helpers: list[Future[None]] = []
 
-    def work(helping: bool) -> None:
-        while waiting and not errors:
-            # Two threads on two calls do more than two on one, where the first to finish must wait for the other.
-            if helping and pool().wanted:
-                helpers.append(pool().lend(partial(work, True)))  # noqa: F821 - deleted only after every helper
-                return
-            try:
-                index, item = waiting.popleft()
-            except IndexError:
-                return
-            try:
-                answers[index] = function(item)
-            except BaseException as error:
-                errors.append(error)
+    def take_one() -> None:
+        try:
+            index, item = waiting.popleft()
+        except IndexError:
+            return
+        try:
+            answers[index] = function(item)
+        except BaseException as error:
+            errors.append(error)
+            waiting.clear()
+
+    def assist() -> None:
+        # Any other task goes first: two threads on two calls do more than two on one, where one waits for the other.
+        take_one()
+        if waiting:
+            helpers.append(pool().submit(assist))  # noqa: F821 - deleted only after every helper
 
     try:
-        helpers.extend([pool().lend(partial(work, True)) for _ in range(threads - 1)])
-        work(False)
+        helpers.extend([pool().submit(assist) for _ in range(threads - 1)])
+        while waiting:
+            take_one()
     finally:
         waiting.clear()
         while helpers:
             if not (helper := helpers.pop()).cancel():
                 helper.result()
-        del work  # It refers to itself, and that cycle would keep the answers until a collection.
+        del assist  # It refers to itself, and that cycle would keep the answers until a collection.
     if errors:
         raise errors[0]
     return [answers[index] for index in range(len(answers))]

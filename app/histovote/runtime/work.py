@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from histovote.arrays import Pixels
 from histovote.errors import InputError
@@ -51,14 +51,6 @@ class Stage:
     run: Callable[[Pixels], Any] = field(compare=False)
     """From a batch of tiles to a table (see `tables`) with one row a tile."""
     sizer: BatchSizer = field(default_factory=BatchSizer)
-
-
-class TileSource(Protocol):
-    """Tiles that are read when their batch is made: an image's windows, or part of a slide."""
-
-    def __len__(self) -> int: ...
-
-    def tiles(self, start: int, stop: int) -> Pixels: ...
 
 
 @dataclass(frozen=True)
@@ -115,12 +107,19 @@ class Submission(Generic[Table]):
     finish: Finish[Table]
     first: int = 0
     """The number of the first image."""
-    on_large: Callable[[int], None] | None = None
+    on_large: Callable[[int], object] = lambda _: None
     """Told the pixels of each large image before it is decoded. It may raise, which fails the submission."""
     started: float | None = None
     """When its first batch began, by `time.perf_counter`."""
     abandoned: bool = False
-    """Set it to stop the submission at its next batch. Unlike `cancel` it takes no lock, so a finaliser may do it."""
+
+    def abandon(self) -> None:
+        """Have it end at its next turn, with InterruptedError. This takes no lock, so a finaliser may call it."""
+        self.abandoned = True
+
+    def check_wanted(self) -> None:
+        if self.abandoned:
+            raise InterruptedError("The submission was abandoned.")
 
 
 @dataclass(frozen=True)

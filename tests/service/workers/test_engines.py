@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from histovote.service.workers import engines, supervisor
-from histovote.service.workers.engines import Link, RemoteEngine, run_batch
+from histovote.service import channel, workers
+from histovote.service.channel import Link, RemoteEngine, run_batch
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
 
@@ -32,11 +32,11 @@ class StandInGpu:
 @pytest.fixture
 def connect(monkeypatch):
     """`connect()` gives the main process's end of a link, which the next batch takes."""
-    monkeypatch.setattr(engines, "FREE_LINKS", SimpleQueue())
+    monkeypatch.setattr(channel, "FREE_LINKS", SimpleQueue())
 
     def connect():
         link, ends = Link.create()
-        engines.FREE_LINKS.put(Link(*ends))
+        channel.FREE_LINKS.put(Link(*ends))
         return link
 
     return connect
@@ -59,7 +59,7 @@ def test_batches_that_wait_for_a_gpu_are_joined_and_each_gets_its_own_rows(conne
 
 
 def test_a_batch_larger_than_the_shared_memory_goes_in_parts(monkeypatch, connect):
-    monkeypatch.setattr(engines, "_LINK_BYTES", 1000)
+    monkeypatch.setattr(channel, "_LINK_BYTES", 1000)
     gpu, link = StandInGpu(), connect()
     gpu.go.set()
     tiles = np.random.default_rng(0).integers(0, 255, (9, 8, 8, 3), np.uint8)
@@ -71,16 +71,16 @@ def test_a_batch_larger_than_the_shared_memory_goes_in_parts(monkeypatch, connec
 
 
 @pytest.mark.parametrize(
-    ("device", "cores", "tiles_a_second", "workers"),
+    ("device", "cores", "tiles_a_second", "count"),
     [("cpu", 2, 450, 1), ("cpu", 16, 3600, 4), ("cuda", 16, 12_700, 13), ("cuda", 4, 12_700, 4), ("cpu", 1, 9000, 1)],
 )
-def test_the_default_number_of_workers_keeps_up_with_the_model(monkeypatch, device, cores, tiles_a_second, workers):
+def test_the_default_number_of_workers_keeps_up_with_the_model(monkeypatch, device, cores, tiles_a_second, count):
     clock = [0.0]
 
     def run(tiles, outputs):
         clock[0] += len(tiles) / tiles_a_second
 
-    monkeypatch.setattr(supervisor, "cpu_budget", lambda: cores)
-    monkeypatch.setattr(supervisor, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(workers, "cpu_budget", lambda: cores)
+    monkeypatch.setattr(workers, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     model = SimpleNamespace(device=device, card=SimpleNamespace(tile_size=8), engine=SimpleNamespace(run=run))
-    assert supervisor.default_workers(model) == workers
+    assert workers.default_workers(model) == count

@@ -21,10 +21,10 @@ from histovote.service.jobs.labels import Labels, tile_label
 from histovote.service.jobs.records import Label, Plan, Result, Round, Slide
 from histovote.service.jobs.slides import Slides
 from histovote.service.jobs.workspace import Workspace
-from histovote.service.models.registry import old_promotion
-from histovote.service.monitoring.logs import log
+from histovote.service.monitoring import log
+from histovote.service.registry import old_promotion
 from histovote.slides.outputs.areas import TileAnswers
-from histovote.slides.outputs.summary import Geometry
+from histovote.slides.outputs.summary import Geometry, Summary
 from histovote.slides.stored_scan import Finished, Layout, StoredScan, named
 from histovote.slides.tissue import Tissue
 
@@ -83,7 +83,7 @@ def _job(slides: Slides, folder: Path, job: dict[str, Any]) -> None:
         raise ValueError("A table is cut short.")
     # With no summary, the scan has yet to end, and then finds the origin and the downsample.
     guess = Geometry(size=old["size"], mpp=old["mpp"], tile=old["tile"], origin=(0, 0), downsample=1)
-    geometry = summary.geometry if (summary := slides.summary(slide, result)) else guess
+    geometry = summary.geometry if isinstance(summary := slides.summary(slide, result), Summary) else guess
     same = {name: old[name] for name in ("tiles", "contrast_gain", "glass_colour", "device")}
     layout = Layout(slide=old["file"], settings=plan.settings, tile_size=plan.tile_size, geometry=geometry, **same)
     boxes = np.column_stack([corners["x"], corners["y"], np.broadcast_to(old["tile"], (len(corners), 2))])

@@ -17,8 +17,8 @@ from histovote.registry import Version
 from histovote.safe_paths import file_name
 from histovote.service.errors import Cause
 from histovote.service.jobs.database import Row
-from histovote.service.models.registry import ServedRegistry, identity_of
-from histovote.service.options import Mpp
+from histovote.service.registry import ServedRegistry, identity_of
+from histovote.service.service import Mpp
 from histovote.slides.outputs.summary import ScanSettings
 from histovote.slides.readers.find import Scene
 from histovote.slides.scan import scan_settings

@@ -6,7 +6,7 @@ from histovote.service.errors import Cause, HttpError
 from histovote.service.jobs.records import PENDING, Label, Result, Round, Step
 from histovote.service.jobs.slides import CANCELLED, Slides
 from histovote.service.jobs.workspace import new_id
-from histovote.service.models.registry import identity_of
+from histovote.service.registry import identity_of
 from histovote.slides.stored_scan import StoredScan
 
 INTERRUPTED = Cause(

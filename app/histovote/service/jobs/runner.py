@@ -15,6 +15,7 @@ from histovote.errors import HistovoteError, UsageError
 from histovote.files import writing
 from histovote.model.model import Model
 from histovote.model.results import Identity
+from histovote.service.allocator import release_free_memory
 from histovote.service.errors import Cause
 from histovote.service.jobs.labels import Labels
 from histovote.service.jobs.migration import migrate
@@ -24,10 +25,9 @@ from histovote.service.jobs.scanning import UseModel, changed_tiles, compute
 from histovote.service.jobs.slides import Slides
 from histovote.service.jobs.upload import remove_abandoned_uploads
 from histovote.service.jobs.workspace import SCRATCH, Workspace
-from histovote.service.models.loaded import LoadedModels
-from histovote.service.models.registry import ref_of
-from histovote.service.monitoring.logs import log, traceback_fields
-from histovote.service.process.allocator import release_free_memory
+from histovote.service.model_cache import LoadedModels
+from histovote.service.monitoring import log, traceback_fields
+from histovote.service.registry import ref_of
 from histovote.service.settings import Settings
 
 _POLL_SECONDS = 0.05

@@ -19,7 +19,7 @@ from histovote.service.jobs.records import HeldBack, Label, Plan, Result, Round,
 from histovote.service.jobs.rounds import Rounds
 from histovote.service.jobs.scanning import UseModel
 from histovote.service.jobs.slides import Slides
-from histovote.service.models.registry import identity_of
+from histovote.service.registry import identity_of
 from histovote.slides.stored_scan import Columns, StoredScan
 
 MOST_TILES = 600

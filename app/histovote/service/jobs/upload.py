@@ -10,7 +10,6 @@ from typing import BinaryIO
 from urllib.parse import parse_qs
 
 from filelock import FileLock
-from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 from starlette.requests import Request
 
@@ -20,7 +19,7 @@ from histovote.service.jobs.records import Plan, Slide
 from histovote.service.jobs.slides import UNFINISHED, Slides, remove_upload
 from histovote.service.jobs.workspace import Workspace, new_id
 from histovote.service.settings import MB, Settings
-from histovote.service.uploads import Form, bad_form, ended_early, read_chunks, stated_length
+from histovote.service.uploads import Form, read_chunks, stated_length
 
 _WRITE_BYTES = 2 * MB
 _RESERVE_BYTES = 256 * MB
@@ -33,18 +32,15 @@ _SLOWEST = 100_000
 
 async def receive_slide(request: Request, slides: Slides, settings: Settings, plan: Plan) -> str:
     """Queue the slide that a body holds or names. Nothing is kept of one that is refused or cut short."""
-    length, most = stated_length(request), settings.max_slide_mb * MB
     kind, options = parse_options_header(request.headers.get("content-type", ""))
     if kind != b"multipart/form-data":
         return await asyncio.to_thread(add_by_path, slides, await _read_path(request, settings, kind), plan)
-    form = _SlideForm(slides, length, settings.max_slide_mb)
+    form = _SlideForm(slides, stated_length(request), settings.max_slide_mb)
     try:
-        parser = form.parser(options.get(b"boundary", b""))
-        async for data in _pieces(request, settings, most + _FORM_BYTES, _too_large(settings.max_slide_mb)):
-            await asyncio.to_thread(parser.write, data)
+        with form.parsing(options.get(b"boundary")) as write:
+            async for data in _pieces(request, settings):
+                await asyncio.to_thread(write, data)
         return await asyncio.to_thread(form.finish, plan)
-    except FormParserError:
-        raise bad_form("a boundary or a part's header is wrong") from None
     finally:
         await asyncio.to_thread(form.cleanup.close)
 
@@ -115,8 +111,6 @@ class _SlideForm(Form):
                 self._file.truncate(self._reserved)
 
     def finish(self, plan: Plan) -> str:
-        if not self.complete:
-            raise ended_early()
         if not self.uploads or not (self._file.tell() if self._file else self.uploads[0].data):
             raise _no_slide()
         if not self._file or not self.name:
@@ -133,7 +127,7 @@ class _SlideForm(Form):
 
 async def _read_path(request: Request, settings: Settings, kind: bytes) -> str:
     """The `path` of a JSON object or of a plain form."""
-    text = b"".join([data async for data in read_chunks(request, settings, _FORM_BYTES, _no_slide())])
+    text = b"".join([data async for data in read_chunks(request, settings, _FORM_BYTES, _no_slide)])
     try:
         path = json.loads(text)["path"] if kind == b"application/json" else parse_qs(text.decode())["path"][0]
         return str.encode(path).decode()
@@ -141,9 +135,11 @@ async def _read_path(request: Request, settings: Settings, kind: bytes) -> str:
         raise _no_slide() from None
 
 
-async def _pieces(request: Request, settings: Settings, most: int, too_much: HttpError) -> AsyncIterator[bytes]:
-    held, first = bytearray(), True
-    async for chunk in read_chunks(request, settings, most, too_much, _SLOWEST):
+async def _pieces(request: Request, settings: Settings) -> AsyncIterator[bytes]:
+    held, first, most_mb = bytearray(), True, settings.max_slide_mb
+    async for chunk in read_chunks(
+        request, settings, most_mb * MB + _FORM_BYTES, lambda: _too_large(most_mb), _SLOWEST
+    ):
         held += chunk
         # The first chunk goes at once, since its headers may be enough to refuse the upload.
         if len(held) >= _WRITE_BYTES or first:

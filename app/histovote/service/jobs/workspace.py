@@ -13,7 +13,7 @@ from histovote.errors import HistovoteError
 from histovote.safe_paths import valid_utf8
 from histovote.service.errors import Cause, HttpError, cause_of
 from histovote.service.jobs.database import FILE, Database
-from histovote.service.models.registry import ServedRegistry
+from histovote.service.registry import ServedRegistry
 from histovote.service.settings import MB, Settings
 
 SCRATCH = ".scratch"

@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from starlette.staticfiles import StaticFiles
 
 from histovote.records import Record
-from histovote.service.access import KEY_HEADER, STATIC, is_public
+from histovote.service.middleware import KEY_HEADER, STATIC, is_public
 
 _SCHEMES = {
     "ApiKey": {"type": "apiKey", "in": "header", "name": KEY_HEADER},

@@ -15,8 +15,7 @@ from histovote.model.slide_card import SlideCard
 from histovote.records import Record
 from histovote.registry import Registry, Version
 from histovote.service.errors import json_response, openapi_errors, without_folders
-from histovote.service.routes.predict import Ref
-from histovote.service.service import Service, service_of
+from histovote.service.service import Ref, service_of
 
 router = APIRouter(prefix="/api/v1/models", tags=["Models"])
 
@@ -85,7 +84,7 @@ async def list_models(request: Request) -> Response:
 @router.get("/{ref}", response_model=CardAndDigest | SlideCardAndDigest, responses=openapi_errors(401, 404, 422, 503))
 async def read_card(request: Request, ref: Ref) -> Response:
     """The card of the version that answers for this ref. Asking does not load it."""
-    version = await resolve_version(service_of(request), ref)
+    version = await service_of(request).resolve(ref)
     card, digest = await asyncio.to_thread(lambda: (version.any_card(), version.digest()))
     kind = SlideCardAndDigest if isinstance(card, SlideCard) else CardAndDigest
     return json_response(kind(**dict(card), digest=digest))
@@ -98,13 +97,8 @@ async def read_card(request: Request, ref: Ref) -> Response:
 )
 async def read_report(request: Request, ref: Ref) -> Response:
     """The evaluation report that was published with the version."""
-    version = await resolve_version(service_of(request), ref)
+    version = await service_of(request).resolve(ref)
     return HTMLResponse(await asyncio.to_thread(_report, version), headers=_SANDBOX)
-
-
-async def resolve_version(service: Service, ref: str) -> Version:
-    """The version that is loaded for a ref, or else the one that a request would load."""
-    return service.models.serving().get(ref) or await asyncio.to_thread(service.registry.resolve, ref)
 
 
 def _entry(registry: Registry, name: str) -> Entry:

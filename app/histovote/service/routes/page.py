@@ -12,7 +12,7 @@ from histovote.imaging.files import IMAGE_SUFFIXES, SYSTEM_FOLDERS
 from histovote.imaging.resample import MAX_MPP, MIN_MPP
 from histovote.model.explain.overlay import RAMP, STRENGTH
 from histovote.names import FUSION_RULES
-from histovote.service.access import STATIC
+from histovote.service.middleware import STATIC
 from histovote.service.service import service_of
 from histovote.service.settings import MB
 

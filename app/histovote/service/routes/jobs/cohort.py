@@ -16,7 +16,6 @@ from histovote.records import Record
 from histovote.service.jobs.database import Row
 from histovote.service.jobs.records import Result, Slide
 from histovote.service.jobs.slides import Slides
-from histovote.service.json_bodies import read_json
 from histovote.service.routes.jobs.dependencies import (
     FILE_BODY,
     OfModel,
@@ -28,7 +27,7 @@ from histovote.service.routes.jobs.dependencies import (
     with_upload,
 )
 from histovote.service.routes.jobs.slides import SlideStatus, status
-from histovote.service.service import service_of
+from histovote.service.service import read_json, service_of
 from histovote.slide_models.summary import POOLED, SlideSummary
 from histovote.slides.annotations import check_on_slide, read_areas
 from histovote.slides.cohort.tables import Study, Tables, make_tables

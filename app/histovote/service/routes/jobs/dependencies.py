@@ -14,12 +14,12 @@ from histovote.service.errors import HttpError, cause_of, openapi_errors
 from histovote.service.jobs.open_slides import OpenSlides
 from histovote.service.jobs.slides import Slides
 from histovote.service.jobs.workspace import Workspace
-from histovote.service.routes.preview import ONE_UPLOAD_OPENAPI, read_one_upload
-from histovote.service.service import service_of
+from histovote.service.service import Admitted, service_of
+from histovote.service.uploads import files_body
 
 Made = TypeVar("Made")
 
-FILE_BODY: dict[str, Any] = {"responses": openapi_errors(400, 408, 413, 415), "openapi_extra": ONE_UPLOAD_OPENAPI}
+FILE_BODY: dict[str, Any] = {"responses": openapi_errors(400, 408, 413, 415), "openapi_extra": files_body(1)}
 
 
 def json_body(kind: Any) -> dict[str, Any]:
@@ -57,7 +57,6 @@ def attachment(name: str) -> dict[str, str]:
 
 async def with_upload(request: Request, workspace: Workspace, use: Callable[[pathlib.Path], Made]) -> Made:
     """Give `use` the one file that was sent, on the disk, as the readers of annotations and tables want it."""
-    service = service_of(request)
 
     def run() -> Made:
         workspace.check_room(len(upload.data))
@@ -70,6 +69,6 @@ async def with_upload(request: Request, workspace: Workspace, use: Callable[[pat
             except InputError as error:
                 raise HttpError(422, error.code, cause_of(error).message.replace(str(file), "The file")) from None
 
-    with service.admit(request) as reservation:
-        upload = await read_one_upload(request, reservation, service.settings)
+    with Admitted(request) as admitted:
+        upload = await admitted.upload()
         return await asyncio.to_thread(run)

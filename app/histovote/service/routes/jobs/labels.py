@@ -18,11 +18,9 @@ from histovote.imaging.picture import Header
 from histovote.imaging.preview import png_bytes
 from histovote.imaging.windows import Windows
 from histovote.records import Record
-from histovote.runtime.work import PreparedImage, Queue
+from histovote.runtime.work import PreparedImage
 from histovote.service.jobs.labels import Labels, class_for
 from histovote.service.jobs.records import Label
-from histovote.service.json_bodies import read_json
-from histovote.service.options import Mpp
 from histovote.service.routes.jobs.dependencies import (
     FILE_BODY,
     Limit,
@@ -33,9 +31,9 @@ from histovote.service.routes.jobs.dependencies import (
     json_body,
     new_router,
 )
-from histovote.service.routes.preview import NO_NETWORK, PNG_CONTENT, read_one_upload
-from histovote.service.service import service_of
+from histovote.service.service import NO_NETWORK, Admitted, Mpp, read_json, service_of
 from histovote.service.settings import MB
+from histovote.service.uploads import BINARY
 
 router = new_router("Corrections")
 
@@ -113,18 +111,18 @@ async def label_image(request: Request, slides: Store, options: Annotated[ImageO
     """Send one image, in the multipart field `files` or as the body. Its pixels are kept until its label is deleted."""
     service, own_mpp = service_of(request), None
 
-    def prepare(_: int, header: Header) -> Windows:
+    def prepare(header: Header) -> Windows:
         nonlocal own_mpp
         windows = model.prepare(header, options.mpp)
         with suppress(InputError):  # The file's scale may be corrupt.
             own_mpp = header.mpp if options.mpp else windows.mpp
         return replace(windows, tops=windows.tops[:1], lefts=windows.lefts[:1])
 
-    with service.admit(request) as reservation:
-        upload = await read_one_upload(request, reservation, service.settings)
-        async with service.use_model(request, reservation, options.model or service.models.default_ref, 1) as model:
+    with Admitted(request) as admitted:
+        upload = await admitted.upload()
+        async with admitted.model(options.model or service.models.default_ref) as model:
             name = class_for(options.label, model.classes)
-            png = (await service.run(Queue(NO_NETWORK), [upload], prepare, _encode, reservation)).only()
+            png = (await admitted.run(NO_NETWORK, [upload], prepare, _encode)).only()
         label = Label(id="", label=name, name=options.name, mpp=options.mpp, own_mpp=own_mpp)
         image, previous = await asyncio.to_thread(Labels(slides).label_image, upload.data, png, label)
     return LabelledImage(image=image, label=name, previous=previous)
@@ -153,7 +151,7 @@ async def change_labelled_images(request: Request, slides: Store) -> None:
     await asyncio.to_thread(change)
 
 
-@router.get("/labels/images/{image}", response_class=Response, responses={200: {"content": PNG_CONTENT}})
+@router.get("/labels/images/{image}", response_class=Response, responses={200: {"content": {"image/png": BINARY}}})
 def read_labelled_image(slides: Store, image: str) -> Response:
     return Response(Labels(slides).png(Labels(slides).image(image)), media_type="image/png")
 

@@ -19,9 +19,8 @@ from histovote.service.jobs.records import Label, Plan, Slide, SlideOptions, Sta
 from histovote.service.jobs.slides import Slides
 from histovote.service.jobs.upload import add_by_path, receive_slide
 from histovote.service.middleware import add_log_fields
-from histovote.service.models.registry import ref_of
+from histovote.service.registry import ref_of
 from histovote.service.routes.jobs.dependencies import Limit, Offset, OfModel, SlideId, Store, Viewed, new_router
-from histovote.service.routes.models import resolve_version
 from histovote.service.service import service_of
 from histovote.service.settings import MB
 from histovote.slide_models.summary import SlideSummary
@@ -122,7 +121,7 @@ async def add_slide(request: Request, slides: Store, options: Annotated[NewSlide
     For a slide model it may also be an HDF5 file of features, and the `summary` is the slide's answer.
     """
     service = service_of(request)
-    version = await resolve_version(service, options.model or service.models.default_ref)
+    version = await service.resolve(options.model or service.models.default_ref)
     plan = await asyncio.to_thread(Plan.of, slides.workspace.registry, version, _named(request, options))
     if options.path is None:
         id = await receive_slide(request, slides, service.settings, plan)

@@ -14,10 +14,9 @@ from histovote.service.errors import HttpError
 from histovote.service.jobs.records import Plan, Round
 from histovote.service.jobs.rounds import Rounds
 from histovote.service.jobs.slides import Slides
-from histovote.service.models.registry import Promotion, identity_of, ref_of
-from histovote.service.monitoring.logs import log
+from histovote.service.monitoring import log
+from histovote.service.registry import Promotion, identity_of, ref_of
 from histovote.service.routes.jobs.dependencies import Store, new_router
-from histovote.service.routes.models import resolve_version
 from histovote.service.service import Service, service_of
 
 router = new_router("Corrections")
@@ -138,7 +137,7 @@ def read_promotion(slides: Store) -> Promoted:
 async def promote(request: Request, slides: Store, model: Annotated[str, Query(description="`name@3`.")]) -> Promoted:
     """Make a version the default, also after a restart."""
     service = service_of(request)
-    return await _switch(service, slides, await resolve_version(service, model))
+    return await _switch(service, slides, await service.resolve(model))
 
 
 @router.delete("/promotion")

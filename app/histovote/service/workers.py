@@ -1,9 +1,14 @@
-"""The main process's side of its workers: it starts them, passes them connections, and answers their calls."""
+"""Serving from several processes, since one Python process can't decode tiles and write answers as fast as a GPU.
+
+The main process is a whole service, which passes connections on to its workers. A worker holds each model without its
+networks, and sends batches of tiles to the main process, so there is one copy of each network.
+"""
 
 import asyncio
 import itertools
 import logging
 import math
+import mmap
 import os
 import signal
 import socket
@@ -13,22 +18,119 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from prometheus_client import Metric
+from uvicorn.loops.auto import auto_loop_factory
 
 from histovote.model.model import Model
 from histovote.runtime.threads import cpu_budget
-from histovote.service.models.cache import ModelCache
-from histovote.service.models.loaded import Entry
-from histovote.service.monitoring.logs import log
-from histovote.service.monitoring.metrics import Metrics, merge
-from histovote.service.process.http_server import Connection
-from histovote.service.settings import Settings
-from histovote.service.workers.channel import Channel
-from histovote.service.workers.engines import Link, RemoteEngine, run_batch, shared_memory
-from histovote.service.workers.worker import Counters, Update
+from histovote.service.admission import Admission
+from histovote.service.allocator import set_malloc_thresholds
+from histovote.service.app import build_app
+from histovote.service.channel import FREE_LINKS, Channel, Link, RemoteEngine, run_batch, shared_memory
+from histovote.service.http_server import Connection, HttpServer
+from histovote.service.model_cache import Entry, Key, LoadedModels, ModelCache, Target
+from histovote.service.monitoring import json_logs, log, merge
+from histovote.service.service import Service
+
+
+def _share(admission: Admission, memory: int, place: int) -> memoryview:
+    """Have limits hold for all processes together. Gives the shared numbers, of which the first counts updates."""
+    numbers = memoryview(mmap.mmap(memory, 0)).cast("q")
+    admission.bytes.parts, admission.tiles.parts = numbers[1::2], numbers[2::2]
+    admission.bytes.place = admission.tiles.place = place
+    return numbers
+
+
+class Update(NamedTuple):
+    """The whole state of the main process's cache, which a worker is sent after each change."""
+
+    number: int
+    refs: dict[Key, int]
+    """The number of the entry that serves each."""
+    new_entries: dict[int, tuple[Target, type, dict[str, Any]]]
+    """Those that this worker has not been sent before, each with its model's class and attributes."""
+    stale: dict[str, str]
+    fault: str | None
+    default_ref: str
+
+
+class RemoteModels(LoadedModels):
+    """The main process keeps each entry that it has sent here open, until this releases it."""
+
+    shared: memoryview
+
+    def __init__(self, default_ref: str, channel: Channel) -> None:
+        super().__init__(default_ref)
+        self._channel, self._applied, self._updated = channel, -1, asyncio.Event()
+
+    def update(self, update: Update) -> None:
+        for number, (target, kind, attributes) in update.new_entries.items():
+            model: Any = object.__new__(kind)
+            model.__dict__.update(attributes)
+            self._entries[number] = Entry(number, target, model, {})
+        self.refs = {ref: self._entries[number] for ref, number in update.refs.items()}
+        self.stale, self.fault, self.default_ref = update.stale, update.fault, update.default_ref
+        for entry in list(self._entries.values()):
+            self._close_if_unused(entry)
+        self._applied = update.number
+        self._updated.set()
+
+    def request_self_test(self) -> None:
+        self._channel.notify("request_self_test")
+
+    async def entry(self, ref: Key) -> Entry:
+        # Once any process has answered with a new version, none begins a request on the old one.
+        while self._applied < self.shared[0]:
+            self._updated.clear()
+            await self._updated.wait()
+        while ref not in self.refs:
+            await self._channel.call("load", ref)
+        return self.refs[ref]
+
+    def _close(self, entry: Entry) -> None:
+        self._channel.notify("release", entry.number)
+
+
+async def _work(channel_end: int, connections_end: int, memory: int) -> None:
+    """A worker is a service whose models hold no network, and whose connections come from the main process."""
+    channel = Channel(*await asyncio.open_connection(sock=socket.socket(fileno=channel_end)))
+    loop, connections = asyncio.get_running_loop(), socket.socket(fileno=connections_end)
+    settings, place, links = (await channel.receive())[2]
+    for descriptors in links:
+        FREE_LINKS.put(Link(*descriptors))
+    models = RemoteModels(settings.ref, channel)
+    models.update(*(await channel.receive())[2])
+    service = Service(settings, models)
+    models.shared = _share(service.admission, memory, place)
+    service.metrics.collect = partial(channel.call, "collect_metrics")
+    server = HttpServer(build_app(service), started=lambda: channel.notify("ready"))
+
+    async def own_metrics() -> list[Metric]:
+        return list(service.metrics.registry.collect())
+
+    def take_connection() -> None:
+        for descriptor in socket.recv_fds(connections, 1, 1)[1]:
+            protocol = partial(Connection, server.config, server.server_state, {})
+            channel.start(loop.connect_accepted_socket(protocol, socket.socket(fileno=descriptor)))
+
+    with json_logs(settings.log_level):
+        loop.add_reader(connections, take_connection)
+        # Without the main process nothing can be classified, so there is no request to finish.
+        listening = channel.start(channel.serve([models.update, own_metrics]))
+        listening.add_done_callback(lambda task: task.cancelled() or os._exit(1))
+        await server.serve([])
+
+
+def main() -> None:
+    """Of a worker. The arguments are file descriptors."""
+    set_malloc_thresholds()
+    with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
+        runner.run(_work(*map(int, sys.argv[1:])))
+
 
 SUPPORTED = sys.platform == "linux"
 
@@ -39,7 +141,7 @@ _TIMING_SECONDS = 0.05
 _METRICS_SECONDS = 2
 _RESTART_SECONDS = 1
 _FLUSH_SECONDS = 0.002
-_COMMAND = [sys.executable, "-P", "-c", "from histovote.service.workers.worker import main; main()"]
+_COMMAND = [sys.executable, "-P", "-c", "from histovote.service.workers import main; main()"]
 
 
 def default_workers(model: Model) -> int:
@@ -68,14 +170,14 @@ class _Worker:
 
     def send_models(self, models: ModelCache, update: int) -> None:
         new = {}
-        for entry in models.entries().values():
+        for entry in models.refs.values():
             if entry.number not in self.held:
                 self.held[entry.number], model = entry, entry.model
                 entry.users += 1
                 remote = RemoteEngine(entry.number, model.device)
                 attributes = {name: remote if each is model.engine else each for name, each in vars(model).items()}
                 new[entry.number] = entry.target, type(model), attributes
-        refs = {ref: entry.number for ref, entry in models.entries().items()}
+        refs = {ref: entry.number for ref, entry in models.refs.items()}
         self.channel.notify("update", Update(update, refs, new, models.stale, models.fault, models.default_ref))
 
     def engine(self, number: int) -> Any:
@@ -88,19 +190,19 @@ class _Worker:
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, models: ModelCache, metrics: Metrics, count: int) -> None:
-        self._settings, self._models, self._metrics, self._count = settings, models, metrics, count
-        self._memory = shared_memory((count + 1) * Counters.BYTES_A_PROCESS)
-        self._counters = Counters(self._memory)
-        self.admission = self._counters.admission(settings, count)
-        """The main process's own."""
+    """Starts the workers, passes them connections, and answers their calls."""
+
+    def __init__(self, service: Service, models: ModelCache, count: int) -> None:
+        self._service, self._models, self._count = service, models, count
+        self._memory = shared_memory((2 * count + 3) * 8)
+        self._shared = _share(service.admission, self._memory, count)
         self._workers: list[_Worker] = []
         self._turns = itertools.count()
         self._tried = asyncio.Semaphore(0)
         """Released when a worker is ready or has failed, so that the start waits for no more than that."""
         self._ended_metrics: list[Metric] = []
         self._stopping = False
-        models.on_change, metrics.collect = self._send_models, self.collect_metrics
+        models.on_change, service.metrics.collect = self._send_models, self.collect_metrics
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -121,7 +223,7 @@ class Supervisor:
 
     def protocol(self) -> type[Connection]:
         """The main process serves a lone client itself, so that its tiles never cross to another process."""
-        pass_on, workers_tiles = self._pass_on, self._counters.queue_tiles[: self._count]
+        pass_on, workers_tiles = self._pass_on, self._service.admission.tiles.parts[: self._count]
 
         class Shared(Connection):
             def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -151,7 +253,8 @@ class Supervisor:
 
     async def collect_metrics(self) -> list[Metric]:
         await asyncio.gather(*(worker.refresh_metrics() for worker in self._workers if worker.is_ready))
-        return merge([self._metrics.registry.collect(), self._ended_metrics, *(each.metrics for each in self._workers)])
+        own = self._service.metrics.registry.collect()
+        return merge([own, self._ended_metrics, *(worker.metrics for worker in self._workers)])
 
     def _pass_on(self, descriptor: int) -> bool:
         """In turn. Workers that took connections for themselves would leave most of a client's with one of them."""
@@ -161,9 +264,9 @@ class Supervisor:
         return False
 
     def _send_models(self) -> None:
-        self._counters.latest_update[0] += 1
+        self._shared[0] += 1
         for worker in self._workers:
-            worker.send_models(self._models, self._counters.latest_update[0])
+            worker.send_models(self._models, self._shared[0])
 
     async def _keep_running(self, place: int) -> None:
         while not self._stopping:
@@ -172,7 +275,7 @@ class Supervisor:
             finally:
                 self._tried.release()
             status = await asyncio.to_thread(worker.process.wait)
-            self._counters.queue_bytes[place] = self._counters.queue_tiles[place] = 0
+            self._service.admission.bytes.parts[place] = self._service.admission.tiles.parts[place] = 0
             if not self._stopping:
                 log("worker_ended", logging.ERROR, pid=worker.process.pid, status=status)
                 await asyncio.sleep(0 if worker.is_ready else _RESTART_SECONDS)
@@ -194,8 +297,8 @@ class Supervisor:
         finally:
             for end in ends:
                 os.close(end)
-        worker = _Worker(process, await Channel.open(channel), connections, links)
-        worker.channel.notify("setup", self._settings, place, link_ends)
+        worker = _Worker(process, Channel(*await asyncio.open_connection(sock=channel)), connections, links)
+        worker.channel.notify("setup", self._service.settings, place, link_ends)
         return worker
 
     async def _attend(self, worker: _Worker) -> None:
@@ -209,13 +312,16 @@ class Supervisor:
         def release(number: int) -> None:
             models.release(worker.held.pop(number))
 
+        async def load(ref: Key) -> None:
+            await models.entry(ref)
+
         self._workers.append(worker)
         if self._stopping:
             worker.process.kill()
-        worker.send_models(models, self._counters.latest_update[0])
+        worker.send_models(models, self._shared[0])
         for link in worker.links:
             loop.add_reader(link.connection, run_batch, link, worker.engine)
-        await worker.channel.serve([ready, release, models.load, models.request_self_test, self.collect_metrics])
+        await worker.channel.serve([ready, release, load, models.request_self_test, self.collect_metrics])
         self._workers.remove(worker)
         # Its counts stay in the totals: Prometheus would read a drop as a restart of the whole service.
         self._ended_metrics = merge([self._ended_metrics, [each for each in worker.metrics if each.type != "gauge"]])

@@ -1,1 +1,0 @@
-"""Running the service as a process."""

@@ -1,0 +1,257 @@
+"""The routes that take images: to classify, explain, embed or preview them."""
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, Literal
+from urllib.parse import quote
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import Field, ValidationError
+from pydantic_core import to_json
+
+from histovote.imaging.picture import Header
+from histovote.imaging.preview import MAX_SIDE, png_bytes, shrink
+from histovote.imaging.windows import Windows, cut_windows
+from histovote.model.explain.maps import Evidence, Explanation, check_choice, check_size
+from histovote.model.result_dicts import with_failures
+from histovote.model.result_tables import columns, rows
+from histovote.model.results import Failure, Prediction, Result
+from histovote.names import DEFAULT_ENCODER, FusionRule, Precision
+from histovote.records import Record
+from histovote.runtime.work import PreparedImage
+from histovote.service.errors import ErrorBody, json_response, openapi_errors
+from histovote.service.middleware import add_log_fields
+from histovote.service.model_cache import EncoderName
+from histovote.service.service import NO_NETWORK, Admitted, Mpp, Options, Ref, read_json, service_of
+from histovote.service.uploads import BINARY, files_body
+from histovote.spreadsheet import csv_text
+
+router = APIRouter(prefix="/api/v1")
+
+_GRID_BYTES, _BYTES_PER_NUMBER = 2000, 64
+"""About what one window of a grid, and one number of an embedding, hold until the answer is sent."""
+
+_ERRORS = openapi_errors(400, 401, 404, 408, 413, 415, 500, 503)
+_ALL_FAILED = "Every file failed, an option is wrong, or no file came."
+_VOTE = {"label": "tumor", "probabilities": {"tumor": 0.97, "stroma": 0.03}}
+_EXAMPLE = {
+    "model": {"name": "example", "version": 1, "digest": f"sha256:{'0' * 64}"},
+    "fusion": "product",
+    "results": [
+        {"index": 0, "source": "a.tif", "status": "ok", "verdict": "confident", **_VOTE, "plausible": ["tumor"]},
+        {"index": 1, "source": "b.txt", "status": "error", "error": {"code": "not_an_image", "message": "..."}},
+    ],
+}
+_PARAMETERS = [
+    {"name": name, "in": "query", "required": False, "schema": schema, "description": schema["description"]}
+    for name, schema in Options.model_json_schema()["properties"].items()
+]
+_PREDICT: dict[str, Any] = {
+    "tags": ["Classify"],
+    "description": "Send one or many images in the multipart field `files`, or one image as the body. "
+    "Results keep the order of the files, and a file that can't be used gets an `error` in its own result.",
+    "openapi_extra": {**files_body(), "parameters": _PARAMETERS},
+    "response_model": Prediction,
+    "responses": {
+        200: {"description": "At least one file was usable.", "content": {"application/json": {"example": _EXAMPLE}}},
+        **_ERRORS,
+        422: {"model": Prediction | ErrorBody, "description": _ALL_FAILED},
+    },
+}
+_EXPLAIN: dict[str, Any] = {
+    "tags": ["Explain"],
+    "description": "Send one image, in the multipart field `files` or as the body. The answer has a Grad-CAM map for "
+    "each member and a fused one. A PNG has the headers `X-Label` (its class, percent-encoded) and `X-Verdict`.",
+    "openapi_extra": files_body(1),
+    "response_model": Explanation,
+    "responses": {
+        200: {"description": "The maps.", "content": {"image/png": BINARY}},
+        **_ERRORS,
+        422: {"model": ErrorBody, "description": "The image can't be used, an option is wrong, or there is no map."},
+    },
+}
+
+
+@router.post("/predict", summary="Classify images with the default model", **_PREDICT)
+async def predict(request: Request) -> Response:
+    return await predict_with(request, service_of(request).models.default_ref)
+
+
+@router.post("/models/{ref}/predict", summary="Classify images with a named model", **_PREDICT)
+async def predict_with(request: Request, ref: Ref) -> Response:
+    try:  # FastAPI would take several times as long to read the options.
+        options = Options.model_validate(dict(request.query_params))
+    except ValidationError as error:
+        raise RequestValidationError([each | {"loc": ("query", *each["loc"])} for each in error.errors()]) from None
+
+    def prepare(header: Header) -> Windows:
+        windows = model.prepare(header, options.mpp)
+        if options.grid:
+            admitted.add_bytes(len(windows) * _GRID_BYTES)
+        return windows
+
+    with Admitted(request) as admitted:
+        uploads = await admitted.uploads()
+        async with admitted.model(ref) as model:
+            finish = model.result_builder(options.fusion, options.grid)
+            outcome = await admitted.run(model.stage(options.cascade), uploads, prepare, finish, model.card)
+    metrics, results = service_of(request).metrics, with_failures(outcome)
+    metrics.count_answers(model.card, [each["verdict"] for each in results], [each["label"] for each in results])
+    metrics.count_image_errors(error.code for _, error in outcome.errors.values())
+    prediction = {"model": model.identity, "fusion": model.rule(options.fusion), "results": results}
+    return Response(to_json(prediction), 200 if outcome.numbers else 422, media_type="application/json")
+
+
+class _HeldResult(Result):
+    """What a row needs of a result. One that has not come yet is `waiting`."""
+
+    status: Literal["ok", "error", "waiting"]  # type: ignore[assignment]
+    plausible: Annotated[list[str], Field(fail_fast=True)] | None = None
+    members: None = None
+    fused: None = None
+    grid: None = None
+
+
+class _CsvRequest(Record):
+    classes: list[str] = Field(max_length=1000, fail_fast=True)
+    results: list[_HeldResult] = Field(max_length=200, fail_fast=True)
+    header: bool = True
+
+
+@router.post("/csv", include_in_schema=False)
+async def results_as_csv(request: Request) -> Response:
+    """For the page: results that it holds, as the rows of `histovote predict --format csv`."""
+    wanted = await read_json(request, _CsvRequest, "bad_results", "Send `classes` and `results`.")
+    header = columns(wanted.classes)
+    table = [row for result in wanted.results for row in rows(result, header)]
+    return Response(csv_text([header, *table] if wanted.header else table), media_type="text/csv")
+
+
+class Question(Record):
+    """Which maps a request wants, and in what form."""
+
+    label: str | None = None
+    """The class to explain. By default, the image's likeliest."""
+    format: Literal["json", "png"] = "json"
+    """Every map as numbers, or one painted over the image."""
+    member: str | None = None
+    """Whose map the PNG shows. By default, the fused one."""
+    fusion: FusionRule | None = None
+    """The rule that gives the result, and so the likeliest class. By default, the model's own."""
+    mpp: Mpp | None = None
+    """The image's micrometres per pixel, in place of what its file says."""
+
+
+@router.post("/explain", summary="Map the evidence with the default model", **_EXPLAIN)
+async def explain(request: Request, question: Annotated[Question, Query()]) -> Response:
+    return await explain_with(request, service_of(request).models.default_ref, question)
+
+
+@router.post("/models/{ref}/explain", summary="Map the evidence with a named model", **_EXPLAIN)
+async def explain_with(request: Request, ref: Ref, question: Annotated[Question, Query()]) -> Response:
+    def prepare(header: Header) -> Windows:
+        return check_size(model.prepare(header, question.mpp))
+
+    with Admitted(request) as admitted:
+        upload = await admitted.upload()
+        async with admitted.model(ref) as model:
+            check_choice(model.card, question.label, question.member)
+            finish = model.evidence_builder(question.label, question.fusion)
+            outcome = await admitted.run(model.maps_stage(), [upload], prepare, finish, model.card)
+            return await asyncio.to_thread(_respond, outcome.only(), question)
+
+
+def _respond(evidence: Evidence, question: Question) -> Response:
+    if question.format == "json":
+        return json_response(evidence.record())
+    headers = {"X-Label": quote(evidence.label, safe=""), "X-Verdict": str(evidence.result.verdict)}
+    return Response(png_bytes(evidence.overlay(question.member)), headers=headers, media_type="image/png")
+
+
+@router.post(
+    "/preview",
+    tags=["Explain"],
+    summary="Show an image as models read it",
+    openapi_extra=files_body(1),
+    response_class=Response,
+    responses={200: {"content": {"image/png": BINARY}}, **openapi_errors(400, 401, 408, 413, 415, 422, 503)},
+)
+async def preview(request: Request, side: Annotated[int, Query(ge=16, le=MAX_SIDE)] = MAX_SIDE) -> Response:
+    """Send one image of any format that can be classified. It comes back upright, in 8-bit RGB.
+
+    A longer side than `side` is reduced to it. The headers `X-Width` and `X-Height` give the image's own size.
+    """
+    with Admitted(request) as admitted:
+        return (await admitted.run(NO_NETWORK, [await admitted.upload()], _whole, partial(_draw, side))).only()
+
+
+def _whole(header: Header) -> Windows:
+    return cut_windows(header.decode(), 1, None)
+
+
+def _draw(side: int, images: Sequence[PreparedImage], _: object) -> list[Response]:
+    pixels = images[0].windows.pixels
+    size = {"X-Width": str(pixels.shape[1]), "X-Height": str(pixels.shape[0])}
+    return [Response(png_bytes(shrink(pixels, side)), headers=size, media_type="image/png")]
+
+
+class EmbedOptions(Record):
+    encoder: str = Field(default=DEFAULT_ENCODER, description="The name of an encoder in the registry.")
+
+
+class EncoderIdentity(Record):
+    """The encoder that answered."""
+
+    name: str
+    digest: str
+    precision: Precision
+
+
+class EmbeddingResult(Record):
+    """The answer for one image. A key that does not apply is null."""
+
+    index: int
+    """The image's place among those sent, from 0."""
+    source: str | None
+    """Its file's name, where it has one."""
+    status: Literal["ok", "error"]
+    embedding: list[float] | None = None
+    """Of the whole image, resized to the encoder's input."""
+    error: Failure | None = None
+
+
+class Embeddings(Record):
+    """The answers to one request, in the order of its files."""
+
+    encoder: EncoderIdentity
+    results: list[EmbeddingResult]
+
+
+@router.post(
+    "/embed",
+    tags=["Embed"],
+    summary="Embed images with an encoder",
+    openapi_extra=files_body(),
+    response_model=Embeddings,
+    responses={**_ERRORS, 422: {"model": Embeddings | ErrorBody, "description": _ALL_FAILED}},
+)
+async def embed(request: Request, options: Annotated[EmbedOptions, Query()]) -> Response:
+    """Send images as to `/api/v1/predict`. A file that can't be used gets an `error` in its own result."""
+    with Admitted(request) as admitted:
+        uploads = await admitted.uploads()
+        async with service_of(request).models.use(EncoderName(options.encoder)) as embedder:
+            add_log_fields(request.scope, encoder=embedder.name)
+            admitted.add_bytes(len(uploads) * embedder.embedding_size * _BYTES_PER_NUMBER)
+            outcome = await admitted.run(embedder.stage(), uploads, partial(embedder.prepare, 0), embedder.finish)
+    results = [
+        EmbeddingResult(index=number, source=uploads[number][0], status="ok", embedding=outcome.rows[row].tolist())
+        for row, number in enumerate(outcome.numbers)
+    ] + [
+        EmbeddingResult(index=number, source=name, status="error", error=Failure(code=each.code, message=each.message))
+        for number, (name, each) in outcome.errors.items()
+    ]
+    identity = EncoderIdentity(name=embedder.name, digest=embedder.digest, precision=embedder.precision)
+    answer = Embeddings(encoder=identity, results=sorted(results, key=lambda result: result.index))
+    return json_response(answer, 200 if outcome.numbers else 422)
