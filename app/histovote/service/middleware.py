@@ -145,7 +145,7 @@ class RequestMiddleware:
         # The template, not the path: a client may put anything in a path.
         route = getattr(scope.get("route"), "path", "other")
         self._metrics.count_request(route, exchange.status, seconds)
-        routine = (path in PROBES or path == "/metrics") and exchange.status == 200
+        routine = (path in PROBES or path in ("/metrics", "/api/v1/revision")) and exchange.status == 200
         level = logging.DEBUG if routine else logging.ERROR if exchange.status == 500 else logging.INFO
         asked = {"request_id": exchange.id.decode(), "method": scope["method"], "route": route}
         log("request", level, **asked, status=exchange.status, ms=round(seconds * 1000, 1), **fields)

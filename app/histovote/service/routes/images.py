@@ -1,6 +1,7 @@
 """The routes that take images: to classify, explain, embed or preview them."""
 
 import asyncio
+import hashlib
 from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -181,20 +182,23 @@ def _respond(evidence: Evidence, question: Question) -> Response:
 async def preview(request: Request, side: Annotated[int, Query(ge=16, le=MAX_SIDE)] = MAX_SIDE) -> Response:
     """Send one image of any format that can be classified. It comes back upright, in 8-bit RGB.
 
-    A longer side than `side` is reduced to it. The headers `X-Width` and `X-Height` give the image's own size.
+    A longer side than `side` is reduced to it. The headers `X-Width` and `X-Height` give the image's own size, and
+    `X-SHA256` the file's hash.
     """
     with Admitted(request) as admitted:
-        return (await admitted.run(NO_NETWORK, [await admitted.upload()], _whole, partial(_draw, side))).only()
+        upload = await admitted.upload()
+        return (await admitted.run(NO_NETWORK, [upload], _whole, partial(_draw, side, upload.data))).only()
 
 
 def _whole(header: Header) -> Windows:
     return cut_windows(header.decode(), 1, None)
 
 
-def _draw(side: int, images: Sequence[PreparedImage], _: object) -> list[Response]:
+def _draw(side: int, sent: bytes, images: Sequence[PreparedImage], _: object) -> list[Response]:
     pixels = images[0].windows.pixels
     size = {"X-Width": str(pixels.shape[1]), "X-Height": str(pixels.shape[0])}
-    return [Response(png_bytes(shrink(pixels, side)), headers=size, media_type="image/png")]
+    headers = size | {"X-SHA256": hashlib.sha256(sent).hexdigest()}  # A page can't hash a file over plain HTTP.
+    return [Response(png_bytes(shrink(pixels, side)), headers=headers, media_type="image/png")]
 
 
 class EmbedOptions(Record):

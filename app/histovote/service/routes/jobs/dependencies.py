@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeVar
 from fastapi import APIRouter, Depends, Path, Query, Request
 from pydantic import TypeAdapter
 
+from histovote.data.tables import WORKBOOK_SUFFIXES
 from histovote.errors import InputError
 from histovote.service.errors import HttpError, cause_of, openapi_errors
 from histovote.service.jobs.open_slides import OpenSlides
@@ -61,8 +62,9 @@ async def with_upload(request: Request, workspace: Workspace, use: Callable[[pat
     def run() -> Made:
         workspace.check_room(len(upload.data))
         with workspace.writing(), TemporaryDirectory(dir=workspace.scratch()) as folder:
-            # A workbook is a zip or an OLE file.
+            # The table reader tells a workbook by its suffix, which a body lacks.
             suffix = {b"PK\3\4": ".xlsx", b"\xd0\xcf\x11\xe0": ".xls"}.get(upload.data[:4], "")
+            suffix = next(filter((upload.name or "").lower().endswith, WORKBOOK_SUFFIXES), suffix)
             (file := pathlib.Path(folder, "file" + suffix)).write_bytes(upload.data)
             try:
                 return use(file)
