@@ -23,7 +23,7 @@ from histovote.embedding.slides import embed_slides
 from histovote.embedding.tiles import embed_tiles
 from histovote.imaging.files import find_images
 from histovote.registry.encoder import lowest_cosine
-from histovote.registry.onnx_import.settings import PREPROCESSING
+from histovote.registry.import_settings import PREPROCESSING
 from histovote.runtime.threads import cpu_budget
 
 BATCH = 16

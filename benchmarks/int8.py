@@ -68,8 +68,8 @@ def with_onnxruntime(exact: onnx.ModelProto, sample: Pixels) -> Iterator[tuple[s
 
 def untrained(backbone: str, sample: Pixels) -> tuple[onnx.ModelProto, onnx.ModelProto]:
     """A backbone's float32 graph, and our int8 one."""
-    from histovote_train.config.settings import MemberSettings
-    from histovote_train.export.convert import convert, trace
+    from histovote_train.config import MemberSettings
+    from histovote_train.export.conversion import convert, trace
     from histovote_train.export.int8 import Quantiser, integer_steps
     from histovote_train.networks.classifier import build_classifier
 

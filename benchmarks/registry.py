@@ -9,8 +9,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from histovote.registry import Registry
-from histovote.registry.onnx_import.publish import import_onnx
-from histovote.registry.onnx_import.settings import PREPROCESSING, ImportSettings
+from histovote.registry.import_settings import PREPROCESSING, ImportSettings
+from histovote.registry.onnx_import import import_onnx
 from histovote.registry.pack import import_pack, write_pack
 
 SIDE = 64

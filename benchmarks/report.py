@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from histovote.evaluation.intervals import Bootstrap
+from histovote.evaluation.metrics import Bootstrap
 from histovote.evaluation.report import write_report
 from tests.evaluation.made import make_predictions
 

@@ -31,9 +31,8 @@ def _rates(member: str, plain: bool, work: Path) -> tuple[float, float]:
     """Tiles a second, and a second of CPU time."""
     import keras
 
-    from histovote_train.config.recipe import load_recipe
-    from histovote_train.fitting.examples import Examples
-    from histovote_train.fitting.loop import fit, keep_freed_memory
+    from histovote_train.config import load_recipe
+    from histovote_train.fitting import Examples, fit, keep_freed_memory
     from histovote_train.networks.blocks import BatchNorm
     from histovote_train.networks.classifier import build_classifier
 

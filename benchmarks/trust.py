@@ -21,13 +21,13 @@ from histovote.cli.options import model_option, registry_option
 from histovote.data.duplicates import exact_keys
 from histovote.data.seen import were_seen
 from histovote.evaluation import metrics
-from histovote.evaluation.intervals import Bootstrap
+from histovote.evaluation.metrics import Bootstrap
 from histovote.imaging.files import find_images
 from histovote.imaging.resample import resize
+from histovote.model.image_stats import image_stats
 from histovote.model.members import served_precisions
 from histovote.model.model import Model
-from histovote.model.ood.image_stats import image_stats
-from histovote.model.ood.rejection import probe_scores, read_probes, reject
+from histovote.model.ood import probe_scores, read_probes, reject
 from histovote.names import FUSION_RULES
 from histovote.registry import Registry
 

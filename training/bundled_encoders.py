@@ -25,7 +25,7 @@ from histovote.registry.encoder import EncoderGraph, EncoderRecord, lowest_cosin
 from histovote.registry.graphs import read_graph
 from histovote.registry.registry import BUNDLED
 from histovote.runtime.graph_builder import Array, GraphBuilder, attributes
-from histovote_train.export.member import round_weights, write_graphs
+from histovote_train.export import round_weights, write_graphs
 
 _KATHER = "kather-crc/1"
 _KATHER_LICENCE = "Apache-2.0. Trained on Kather et al., Sci Rep 6:27988 (2016), CC BY 4.0"

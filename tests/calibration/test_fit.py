@@ -1,9 +1,14 @@
 import numpy as np
 import pytest
 
-from histovote.calibration.conformal import fit_threshold, tiles_needed
-from histovote.calibration.fit import fit_calibration, fit_trust, shortfalls
-from histovote.calibration.temperature import fit_temperature
+from histovote.calibration.fit import (
+    fit_calibration,
+    fit_temperature,
+    fit_threshold,
+    fit_trust,
+    shortfalls,
+    tiles_needed,
+)
 from histovote.data.tile_store import DiskArray
 from histovote.errors import UsageError
 from histovote.model.fusion import softmax

@@ -5,8 +5,7 @@ import pytest
 from scipy import stats
 
 from histovote.errors import InputError, UsageError
-from histovote.evaluation.comparison import Candidate, compare_all
-from histovote.evaluation.correctness import Correctness
+from histovote.evaluation.comparison import Candidate, Correctness, compare_all
 from tests.evaluation.made import make_predictions
 
 FOLDS = {"folds": np.arange(600) // 60, "trained": np.full(600, 540)}

@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 from sklearn import metrics as reference
 from sklearn.calibration import calibration_curve
 
-from histovote.evaluation.intervals import Bootstrap
-from histovote.evaluation.metrics import BINS, compute_metrics
+from histovote.evaluation.metrics import BINS, Bootstrap, compute_metrics
 from histovote.model.fusion import softmax
 
 

@@ -10,10 +10,14 @@ from histovote.data.seen import write_seen
 from histovote.data.splits import fold_tiles
 from histovote.data.tile_store import in_batches, store_tiles
 from histovote.errors import InputError
-from histovote.evaluation.colour_baseline import colour_features, cross_validated_baseline
 from histovote.evaluation.predictions import Predictions
-from histovote.evaluation.scoring import predictions_from_scores, score_labelled
-from histovote.evaluation.tile_properties import tile_properties
+from histovote.evaluation.scoring import (
+    colour_features,
+    cross_validated_baseline,
+    predictions_from_scores,
+    score_labelled,
+    tile_properties,
+)
 from histovote.imaging.resample import resize
 from histovote.model.model import Model
 from tests.evaluation.made import make_predictions

@@ -4,7 +4,7 @@ import pytest
 from histovote.registry import Registry
 from histovote.runtime.cpu import CpuGraph, run_graph
 from histovote.runtime.graph_file import GraphFile
-from histovote_train.config.recipe import load_recipe
+from histovote_train.config import load_recipe
 from tests.synthetic import make_tiles
 
 

@@ -129,6 +129,6 @@ def test_a_setting_that_does_not_apply_says_so(train, tiles, arguments, cause):
 
 
 def test_it_imports_no_training_framework():
-    imports = "import histovote.heads.train, histovote.heads.adaptation.adapt, histovote_train.config.recipe"
+    imports = "import histovote.heads.train, histovote.heads.adaptation.adapt, histovote_train.config"
     program = f"import sys; {imports}; assert not {{'keras', 'tensorflow', 'torch'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -4,10 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic_core import to_json
 
+from histovote.model.answers import SMALL_TISSUE, ResultBuilder
 from histovote.model.legacy import abstentions
-from histovote.model.ood.reasons import REASON_CODES, REASONS, WRONG_SCALE
-from histovote.model.regions import SMALL_TISSUE
-from histovote.model.result_dicts import ResultBuilder
+from histovote.model.ood import REASON_CODES, REASONS, WRONG_SCALE
 from histovote.model.results import Result
 from histovote.model.scores import Scores
 from histovote.model.trust import Calibration

@@ -5,7 +5,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from histovote.model.fusion import softmax
-from histovote.registry.onnx_import.settings import PREPROCESSING
+from histovote.registry.import_settings import PREPROCESSING
 from histovote_train.encoders.add import add_encoder
 from histovote_train.encoders.conversion import EncoderOptions
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from histovote.errors import ModelError, NotFoundError, UsageError
 from histovote.registry import Registry
-from histovote.registry.refs import parse_ref
+from histovote.registry.version import parse_ref
 from tests.synthetic import make_tile
 
 

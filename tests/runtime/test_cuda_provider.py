@@ -7,8 +7,8 @@ import pytest
 
 import histovote
 from histovote.registry import Registry
-from histovote.registry.onnx_import.publish import import_onnx
-from histovote.registry.onnx_import.settings import PREPROCESSING, ImportSettings
+from histovote.registry.import_settings import PREPROCESSING, ImportSettings
+from histovote.registry.onnx_import import import_onnx
 from histovote.runtime.graph_builder import GraphBuilder
 from tests.registry.networks import SIZE, add_transformer, write_network
 from tests.runtime import stand_in

@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
-from histovote.evaluation.intervals import Bootstrap
-from histovote.model.bags import Bag
-from histovote.model.slide_model import Graphs
+from histovote.evaluation.metrics import Bootstrap
+from histovote.model.slide_model import Bag, Graphs
 from histovote.progress import Progress
 from histovote.slide_models.ensemble import fit_ensembles
 from histovote.slide_models.export import slide_graph, tile_graph

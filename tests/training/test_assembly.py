@@ -1,6 +1,6 @@
 import pytest
 
-from histovote_train.config.recipe import load_recipe
+from histovote_train.config import load_recipe
 from histovote_train.pipeline import coverage_warning
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from histovote_train.augment import RandomValues, augment, crop
-from histovote_train.config.settings import Augment
+from histovote_train.config import Augment
 from tests.synthetic import make_tiles
 
 CHANGES = [name for name in Augment.model_fields if name != "flips"]

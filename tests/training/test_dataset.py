@@ -8,7 +8,7 @@ from histovote.data.tile_store import MAX_TILE_SIZE
 from histovote.errors import InputError
 from histovote.training.dataset import store_dataset
 from histovote.training.splitting import make_splits
-from histovote_train.config.recipe import load_recipe
+from histovote_train.config import load_recipe
 from histovote_train.run import start_run
 from tests.synthetic import make_tile, write_dataset
 

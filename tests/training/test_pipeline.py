@@ -16,8 +16,8 @@ from histovote.registry import Registry
 from histovote.training.dataset import store_dataset
 from histovote.training.splitting import make_splits
 from histovote.training.work_folder import RUNS_FOLDER, work_folder
-from histovote_train.config.recipe import load_recipe
-from histovote_train.parents import without_seen
+from histovote_train.config import load_recipe
+from histovote_train.pipeline import without_seen
 from tests.serving import encode, form
 from tests.synthetic import CLASSES, make_tiles, write_dataset
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from histovote_train.config.settings import Augment
+from histovote_train.config import Augment
 from histovote_train.networks.blocks import Tensor
 
 

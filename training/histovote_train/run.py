@@ -19,11 +19,8 @@ from histovote.files import hash_file
 from histovote.imaging.stain import StainTarget, normalise
 from histovote.records import Record
 from histovote.training.dataset import Dataset, fit_stain
-from histovote_train.config.recipe import bad_settings
-from histovote_train.config.settings import MemberSettings, Recipe
-from histovote_train.fitting.checkpoint import History
-from histovote_train.fitting.examples import Examples
-from histovote_train.fitting.loop import as_features, fit
+from histovote_train.config import MemberSettings, Recipe, bad_settings
+from histovote_train.fitting import Examples, History, as_features, fit
 
 _Options = TypeVar("_Options", bound=Record)
 

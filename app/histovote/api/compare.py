@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from histovote.api.arguments import AnyModel, StrPath, Tiles, labelled_tiles, opened, version_of
 from histovote.errors import InputError, UsageError
-from histovote.evaluation.comparison import Candidate, Comparison, Pairing, compare_all
-from histovote.evaluation.correctness import CORRECTNESS_FILE, Correctness
+from histovote.evaluation.comparison import CORRECTNESS_FILE, Candidate, Comparison, Correctness, Pairing, compare_all
 from histovote.evaluation.outcome import Evaluation
 from histovote.evaluation.predictions import MODEL
-from histovote.evaluation.report import REPORT_FOLDER
-from histovote.evaluation.report.writing import SCORES_FILE
+from histovote.evaluation.report import REPORT_FOLDER, SCORES_FILE
 from histovote.evaluation.scoring import score_labelled
 from histovote.model.model import Model
 from histovote.model.slide_model import SlideModel

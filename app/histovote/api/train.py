@@ -15,7 +15,7 @@ from histovote.progress import Progress
 from histovote.registry import Registry
 from histovote.slides.readers.find import find_slides
 from histovote.training.workflow import Trained, TrainRequest
-from histovote_train.config.recipe import load_recipe, load_settings
+from histovote_train.config import load_recipe, load_settings
 
 _NEEDS_EXTRA = (
     'This recipe fine-tunes networks, which needs the `train` extra: pip install ".[train]" in a clone, or '

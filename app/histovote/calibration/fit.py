@@ -1,26 +1,25 @@
 """Fitting all of a model's trust: temperatures, conformal sets, the cascade, rejection and the scale check."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from histovote.arrays import Floats, Indices, Pixels
-from histovote.calibration.cascade import MIN_CASCADE_TILES, cascade_scores, fit_cascade
-from histovote.calibration.conformal import COVERAGES, fit_threshold, supported_coverage, tiles_needed
-from histovote.calibration.ood.fit import MIN_TILES, PASSES, fit_ood, joined, reference_rows
-from histovote.calibration.ood.probe_tiles import COPIES
-from histovote.calibration.temperature import fit_temperature
+from histovote.arrays import Flags, Floats, Indices, Pixels
+from histovote.calibration.ood import MIN_TILES, PASSES, fit_ood, joined, reference_rows
+from histovote.calibration.probe_tiles import COPIES
 from histovote.data.grouping import group_numbers
 from histovote.data.tile_store import AnyArray, in_batches, stored_image_stats
-from histovote.errors import InputError
+from histovote.errors import InputError, UsageError
 from histovote.imaging.stain import normalise
 from histovote.model.card import Card
+from histovote.model.fusion import floored_log, softmax
 from histovote.model.model import Model
-from histovote.model.ood.rejection import reject
-from histovote.model.scores import Scores
-from histovote.model.scoring import Scorer
-from histovote.model.trust import Calibration, Probes, Rejection, Trust
+from histovote.model.ood import reject
+from histovote.model.scores import Scorer, Scores, top_probability
+from histovote.model.trust import Calibration, Cascade, Probes, Rejection, Trust
 from histovote.model.verdicts import calibrated
 from histovote.names import FUSION_RULES, FusionRule
 from histovote.progress import Advance, ignore
@@ -144,3 +143,106 @@ def shortfalls(trust: Trust, card: Card, labels: Indices) -> list[str]:
             "images that don't state it."
         )
     return notes
+
+
+def fit_temperature(logits: Floats, labels: Indices) -> float:
+    """The temperature, from 0.05 to 100, at which these labels are likeliest.
+
+    Half a mistake is spread over the tiles' runners-up, or a set with no mistakes would ask for certainty.
+    """
+    from scipy.optimize import minimize_scalar
+    from scipy.special import logsumexp
+
+    rows, values = np.arange(len(labels)), logits.astype(np.float64)
+    others = values.copy()
+    others[rows, labels] = -np.inf
+    error_rate = 0.5 / (len(labels) + 1)
+    observed = (1 - error_rate) * values[rows, labels] + error_rate * others.max(1)
+
+    def loss(log_temperature: float) -> float:
+        temperature = np.exp(log_temperature)
+        return float(np.mean(logsumexp(values / temperature, axis=1) - observed / temperature))
+
+    best = minimize_scalar(loss, bounds=np.log([0.05, 100]), method="bounded")
+    return float(f"{np.exp(best.x):.5g}")
+
+
+COVERAGES = (0.99, 0.98, 0.95, 0.9)
+
+
+def tiles_needed(coverage: float) -> int:
+    """The fewest calibration tiles that can guarantee this coverage."""
+    if not 0 < coverage < 1:
+        raise UsageError("bad_coverage", f"Coverage is a share between 0 and 1, such as 0.99, not {coverage}.")
+    return max(1, math.ceil(coverage / (1 - coverage) - 1e-9))
+
+
+def supported_coverage(tiles: int) -> float:
+    """The highest of `COVERAGES` that this many calibration tiles can guarantee, or else the lowest."""
+    return next((coverage for coverage in COVERAGES if tiles_needed(coverage) <= tiles), COVERAGES[-1])
+
+
+def fit_threshold(probabilities: Floats, labels: Indices, coverage: float) -> float | None:
+    """The probability from which a class must be plausible, for a new tile's set to hold its true class this often."""
+    if len(labels) < tiles_needed(coverage):
+        return None
+    rows, likeliest = np.arange(len(labels)), probabilities.argmax(1)
+    # The likeliest class is in every set, whatever its probability.
+    truth = np.where(likeliest == labels, 1, probabilities[rows, labels])
+    conformal = np.sort(truth)[max(1, math.floor((len(labels) + 1) * (1 - coverage) + 1e-9)) - 1]
+    return float(f"{min(conformal * (1 - 1e-4), max_threshold(coverage)):.6g}")
+
+
+def max_threshold(coverage: float) -> float:
+    """A class this likely is always plausible: 3% at 99% coverage.
+
+    The conformal threshold rests on a handful of mistakes, and may be too high by chance. For a model that is right
+    more often than the coverage asks, it would even call a tie `confident`. A lower one keeps the coverage.
+    """
+    return min(0.5, 3 * (1 - coverage))
+
+
+MIN_PROBABILITY = 0.85
+"""However well the first member agrees with the rest, it never answers alone with less."""
+
+CASCADE_LOSS = 0.001
+"""The accuracy that the cascade may lose on the calibration tiles."""
+
+CASCADE_CHANGES = 0.005
+"""The share of their labels that it may change."""
+
+CASCADE_MISSES = 0.003
+"""The coverage that it may lose. Larger sets must win that back, which leaves fewer answers `confident`."""
+
+MIN_CASCADE_TILES = 50
+
+
+def fit_cascade(scores: Scores, labels: Indices, together: Floats, coverage: float) -> Cascade:
+    """The lowest probability at which the first member can answer alone, within the limits above."""
+    first, accepted = scores.members[:, 0], scores.rejections == 0
+    temperature = fit_temperature(floored_log(first), labels)
+    alone = softmax(floored_log(first) / np.float32(temperature))
+    sure = alone.max(1)
+    order = np.flatnonzero(accepted)[np.argsort(-sure[accepted], kind="stable")]
+
+    def cost(worse: Flags, better: Flags | bool = False) -> Floats:
+        total: Floats = (worse.astype(np.float32) - better)[order].cumsum(dtype=np.float32) / np.float32(len(labels))
+        return total
+
+    wrong = [probabilities.argmax(1) != labels for probabilities in (alone, together)]
+    missed = [
+        probabilities[np.arange(len(labels)), labels] < max_threshold(coverage) for probabilities in (alone, together)
+    ]
+    changed = alone.argmax(1) != together.argmax(1)
+    too_far = order[
+        (cost(*wrong) > CASCADE_LOSS) | (cost(*missed) > CASCADE_MISSES) | (cost(changed) > CASCADE_CHANGES)
+    ]
+    threshold = max(MIN_PROBABILITY, min(1.0, float(sure[too_far[0]]) + 1e-6)) if len(too_far) else MIN_PROBABILITY
+    return Cascade(temperature=temperature, sure=threshold, share=round((accepted & (sure >= threshold)).mean(), 4))
+
+
+def cascade_scores(scores: Scores, cascade: Cascade) -> Scores:
+    """The scores that the cascade would have given."""
+    members, accepted = scores.members.copy(), scores.rejections == 0
+    members[accepted & (top_probability(members[:, 0], cascade.temperature) >= cascade.sure), 1:] = 0
+    return replace(scores, members=members, cascaded=np.ones_like(accepted))

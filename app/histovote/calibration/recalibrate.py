@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from histovote.arrays import Indices
-from histovote.calibration.conformal import supported_coverage, tiles_needed
-from histovote.calibration.fit import fit_trust, shortfalls
-from histovote.calibration.ood.fit import PASSES
-from histovote.calibration.ood.probe_tiles import COPIES, count_probe_tiles
+from histovote.calibration.fit import fit_trust, shortfalls, supported_coverage, tiles_needed
+from histovote.calibration.ood import PASSES
+from histovote.calibration.probe_tiles import COPIES, count_probe_tiles
 from histovote.data.duplicates import exact_keys
 from histovote.data.labelled import LabelledTiles
 from histovote.data.seen import SEEN_FILE, were_seen, write_seen
@@ -26,7 +25,7 @@ from histovote.model.card import CARD_FILE, Card
 from histovote.model.model import Model
 from histovote.progress import Progress
 from histovote.registry import Registry, Version
-from histovote.registry.contents import copy_files
+from histovote.registry.disk import copy_files
 
 TEST_SHARE = 0.25
 MIN_TILES = 10

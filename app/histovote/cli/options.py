@@ -11,7 +11,7 @@ import click
 from histovote.names import DEFAULT_MODEL, DEVICES, FUSION_RULES
 
 if TYPE_CHECKING:
-    from histovote.registry.onnx_import.settings import Preprocessing
+    from histovote.registry.import_settings import Preprocessing
 
 EXISTING = click.Path(exists=True, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -140,7 +140,7 @@ preprocessing_options = _together(
 
 
 def read_preprocessing(preprocess: str | None, mean: Any, std: Any, bgr: bool) -> "Preprocessing | None":
-    from histovote.registry.onnx_import.settings import PREPROCESSING
+    from histovote.registry.import_settings import PREPROCESSING
 
     changes = {key: value for key, value in {"mean": mean, "std": std, "bgr": bgr}.items() if value}
     if bgr and not (mean or std) and preprocess in (None, "imagenet"):

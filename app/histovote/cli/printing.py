@@ -36,7 +36,7 @@ def announce(done: "Trained", registry: Path | None) -> None:
 def say_how_to_serve(version: "Version", registry: "Registry") -> None:
     """The command names the registry unless it is the usual one, so that it works as it is pasted."""
     from histovote.registry import Registry
-    from histovote.registry.refs import DEFAULT_ALIAS
+    from histovote.registry.version import DEFAULT_ALIAS
 
     if registry.aliases(version.name).get(DEFAULT_ALIAS) == version.number:
         command = ["serve", *(["--workspace", "work"] if version.is_slide_model else ["--model", version.name])]

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from histovote.cli.printing import printable
-from histovote.model.result_tables import columns, rows
-from histovote.model.results import Grid, Result
+from histovote.model.results import Grid, Result, columns, rows
 from histovote.spreadsheet import csv_text
 
 Style = tuple[str | None, Callable[[Result], str]]

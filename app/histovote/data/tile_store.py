@@ -21,7 +21,7 @@ from histovote.errors import InputError
 from histovote.files import replacing, writing
 from histovote.imaging.decode import read_header, read_image
 from histovote.imaging.windows import to_tile
-from histovote.model.ood.image_stats import ImageStats, image_stats
+from histovote.model.image_stats import ImageStats, image_stats
 from histovote.progress import Advance, ignore
 from histovote.runtime.tables import join
 from histovote.runtime.threads import parallel_map

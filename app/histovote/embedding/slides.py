@@ -23,9 +23,9 @@ from histovote.embedding.feature_files import (
 from histovote.embedding.hdf5 import feature_file
 from histovote.errors import InputError, ModelError
 from histovote.imaging.resample import check_mpp
+from histovote.model.image_stats import BLANK_MARKS, image_stats
 from histovote.model.members import resize_tiles
-from histovote.model.ood.image_stats import BLANK_MARKS, image_stats
-from histovote.model.ood.rejection import reject
+from histovote.model.ood import reject
 from histovote.model.trust import Rejection
 from histovote.names import DEFAULT_ENCODER, DeviceChoice, Precision
 from histovote.progress import Progress

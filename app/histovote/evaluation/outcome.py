@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from histovote.errors import UsageError
 from histovote.evaluation.predictions import MODEL, Predictions
-from histovote.evaluation.report import figure_lines
-from histovote.evaluation.report.writing import prediction_rows
+from histovote.evaluation.report import figure_lines, prediction_rows
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -1,39 +1,76 @@
-"""Runs labelled tiles through the stages that serve them, and keeps every prediction."""
+"""Runs labelled tiles through the stages that serve them, and keeps every prediction, with a baseline's.
 
+Staining and scanning differ from slide to slide, and that alone can tell classes apart. A model that does no better
+may not be reading morphology.
+"""
+
+import hashlib
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from histovote.arrays import Floats, Indices, Pixels, evenly
+from histovote.data.duplicates import Keys, link_copies
 from histovote.data.grouping import group_numbers, merge_groups
 from histovote.data.labelled import LabelledTiles
 from histovote.data.seen import were_seen
+from histovote.data.splits import fold_numbers
 from histovote.data.tile_store import AnyArray, Unreadable, unusable
-from histovote.evaluation.colour_baseline import (
-    DEVIATIONS,
-    MOST_TILES,
-    colour_features,
-    cross_validated_baseline,
-    trained_baseline,
-)
 from histovote.evaluation.predictions import COLOUR, MODEL, Predictions
-from histovote.evaluation.tile_properties import TileProperties, image_id, tile_properties
 from histovote.imaging.picture import Header, Picture
 from histovote.imaging.windows import Windows, to_tile
+from histovote.model.answers import ImageAnswers, answer_images
 from histovote.model.card import Card
 from histovote.model.model import Model
-from histovote.model.regions import ImageAnswers, answer_images
 from histovote.model.scores import Scores
 from histovote.model.verdicts import Judgement, judge
 from histovote.names import FUSION_RULES, FusionRule
 from histovote.progress import Advance, ignore
 from histovote.runtime.streams import stream_images
+from histovote.runtime.threads import parallel_map
 from histovote.runtime.work import PreparedImage
+
+_STEP = 16
+
+
+@dataclass(frozen=True, eq=False)
+class TileProperties:
+    ids: Keys
+    """Each image's `image_id`."""
+    keys: Keys
+    """Each tile's hash, whichever way it is turned or flipped."""
+    copies: Indices
+    """A number that a tile shares with its copies."""
+    colours: Floats
+    """The colour baseline's features."""
+
+
+def tile_properties(batches: Iterable[Pixels], ids: Keys | None = None, progress: Advance = ignore) -> TileProperties:
+    """`ids` are those of the images that the tiles were made from. By default each tile is its own image."""
+    own_ids: list[int] = []
+    colours: list[Floats] = []
+
+    def each() -> Iterator[Pixels]:
+        for batch in batches:
+            colours.extend(parallel_map(colour_features, np.split(batch, range(_STEP, len(batch), _STEP))))
+            own_ids.extend(parallel_map(image_id, batch) if ids is None else ())
+            yield batch
+            progress(len(batch))
+
+    keys, copies = link_copies(each())
+    return TileProperties(np.array(own_ids, np.uint64) if ids is None else ids, keys, copies, np.concatenate(colours))
+
+
+def image_id(pixels: Pixels) -> int:
+    """A hash of an image as it was decoded. By it, `compare` pairs the reports of models of any tile size."""
+    return int.from_bytes(hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:8])
 
 
 def score_labelled(
@@ -186,3 +223,55 @@ def _columns(fused: Sequence[Judgement | ImageAnswers], members: Floats, member_
         "verdicts": served.verdicts,
         "plausible": np.zeros_like(served.probabilities, np.bool_) if served.plausible is None else served.plausible,
     }
+
+
+MOST_TILES = 5000
+"""That the baseline learns from."""
+DEVIATIONS = slice(3, 6)
+"""Among the features."""
+_FOLDS = 5
+_SIDE = 32
+
+
+def colour_features(images: Iterable[Pixels]) -> Floats:
+    """`[N,15]`: the mean, the deviation and the 10th, 50th and 90th percentiles of red, green and blue.
+
+    They are taken at one small size, since the spread of an image's own pixels grows with its resolution.
+    """
+    resized = (
+        Image.fromarray(image).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=2) for image in images
+    )
+    small = np.stack([np.asarray(image) for image in resized])
+    values = np.sort(np.moveaxis(small, 3, 1).reshape(len(small), 3, -1), kind="stable")
+    percentiles = values[..., [values.shape[2] * tenth // 10 for tenth in (1, 5, 9)]].reshape(len(small), -1)
+    return np.hstack([values.mean(axis=2), values.std(axis=2), percentiles], dtype=np.float32)
+
+
+def trained_baseline(known: Floats, labels: Indices, features: Floats, classes: int) -> Floats:
+    """Probabilities for `features`, learnt from the `known` features of the tiles that trained the model."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    chosen = evenly(len(labels), MOST_TILES)
+    probabilities, present = np.zeros((len(features), classes), np.float32), np.unique(labels[chosen])
+    if len(present) == 1:
+        probabilities[:, present] = 1
+        return probabilities
+    model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=500))
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        model.fit(known[chosen].astype(np.float64), labels[chosen])
+    probabilities[:, present] = model.predict_proba(features.astype(np.float64))
+    return probabilities
+
+
+def cross_validated_baseline(features: Floats, labels: Indices, group_of: Indices, classes: int) -> Floats | None:
+    """Out-of-fold probabilities, keeping each group's tiles together. None if there is too little to learn from."""
+    folds = fold_numbers(labels, group_of, _FOLDS, "colour")
+    if not folds.any() or len(set(labels.tolist())) < 2:
+        return None
+    probabilities = np.empty((len(labels), classes), np.float32)
+    for tested in (folds == fold for fold in range(folds.max() + 1)):
+        probabilities[tested] = trained_baseline(features[~tested], labels[~tested], features[tested], classes)
+    return probabilities

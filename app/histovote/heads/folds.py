@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histovote.arrays import Floats, Indices
-from histovote.calibration.conformal import tiles_needed
-from histovote.calibration.fit import fit_calibration
+from histovote.calibration.fit import fit_calibration, tiles_needed
 from histovote.data.grouping import group_numbers, merge_groups
 from histovote.data.splits import fold_numbers
 from histovote.evaluation.predictions import Predictions

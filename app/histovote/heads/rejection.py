@@ -6,14 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Floats, Indices, Pixels
-from histovote.calibration.ood.fit import fit_ood, reference_rows
+from histovote.calibration.ood import fit_ood, reference_rows
 from histovote.data.grouping import group_numbers, merge_groups
 from histovote.data.tile_store import DiskArray, stored_image_stats
 from histovote.heads.cached_embedder import CachedEmbedder
 from histovote.heads.folds import row_batches
 from histovote.heads.head import Scaler
-from histovote.model.ood.novelty import Features
-from histovote.model.ood.rejection import Checks
+from histovote.model.ood import Checks, Features
 from histovote.model.scores import Scores
 from histovote.model.trust import Probes, Rejection
 from histovote.progress import Advance

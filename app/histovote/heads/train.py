@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from histovote.arrays import Indices, evenly
 from histovote.calibration.fit import fit_calibration, shortfalls
-from histovote.calibration.ood.probe_tiles import COPIES
+from histovote.calibration.probe_tiles import COPIES
 from histovote.data.grouping import group_numbers
 from histovote.data.labelled import LabelledTiles
 from histovote.data.seen import write_seen_keys
@@ -30,7 +30,7 @@ from histovote.heads.rejection import fit_rejection
 from histovote.heads.views import count_views
 from histovote.imaging.stain import normalise
 from histovote.model.card import Gate, Graph, Member
-from histovote.model.corrections import stain_colours
+from histovote.model.members import stain_colours
 from histovote.model.scores import Scores
 from histovote.names import DeviceChoice
 from histovote.progress import Progress

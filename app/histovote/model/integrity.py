@@ -1,17 +1,20 @@
 """Proof that a version is what was published: file hashes, and a self-test of the graphs as they run here."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
+from numpy.typing import NDArray
 
 from histovote.arrays import Floats, Pixels
 from histovote.errors import ModelError
 from histovote.files import hash_file
-from histovote.model.card import CARD_FILE, Card, Graph, Member, write_card
+from histovote.model.card import CARD_FILE, AnyCard, Card, Graph, Member, write_card
 from histovote.model.members import Members, served_precisions
-from histovote.model.slide_card import AnyCard
 from histovote.names import Precision
 from histovote.runtime.engine import Engine
 from histovote.runtime.graph_file import changed_file, locate
@@ -128,3 +131,13 @@ def _are_probabilities(values: Floats, classes: int) -> bool:
     return values.shape == (TEST_TILES, classes) and bool(
         values.min() >= 0 and np.allclose(values.sum(1), 1, atol=0.02)
     )
+
+
+@contextmanager
+def open_archive(path: Path) -> Iterator[Mapping[str, NDArray[Any]]]:
+    """A damaged file, or an array that is missing or wrongly named, is a ModelError."""
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            yield archive
+    except (OSError, KeyError, ValueError, BadZipFile) as error:
+        raise ModelError("corrupt_file", f"Can't read {path}: {error}.") from error

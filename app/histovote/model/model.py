@@ -17,17 +17,15 @@ from histovote.errors import ModelError
 from histovote.imaging.decode import Source, read_image
 from histovote.imaging.resample import check_mpp
 from histovote.imaging.windows import Windows, cut_windows
+from histovote.model.answers import ResultBuilder, ResultDict, with_failures
 from histovote.model.card import Card, card_bytes, digest_of, read_card_and_digest
-from histovote.model.explain.maps import Evidence, EvidenceBuilder, check_choice, check_size
+from histovote.model.explain import Evidence, EvidenceBuilder, check_choice, check_size
 from histovote.model.fusion import check_rule
+from histovote.model.image_stats import ImageStats, image_stats
 from histovote.model.integrity import check_files, self_test
 from histovote.model.members import COLOURS_KEY, Encoded, Heads, Members, class_maps_of
-from histovote.model.ood.image_stats import ImageStats, image_stats
-from histovote.model.result_dicts import ResultBuilder, ResultDict, with_failures
-from histovote.model.result_tables import Results
-from histovote.model.results import Identity, Result
-from histovote.model.scores import Scores
-from histovote.model.scoring import ClassMaps, Scorer
+from histovote.model.results import Identity, Result, Results
+from histovote.model.scores import ClassMaps, Scorer, Scores
 from histovote.model.verdicts import Judgement, SlideJudgement, judge, judge_slide
 from histovote.names import Device, DeviceChoice, FusionRule
 from histovote.runtime.cpu import Outputs

@@ -1,15 +1,29 @@
-"""What the members say of some tiles, before any fusion rule is chosen."""
+"""What the members say of some tiles, all of them or as a cascade, before any fusion rule is chosen."""
 
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from histovote.arrays import Flags, Floats, Indices
-from histovote.model.fusion import Fused, fuse
+from histovote.arrays import Flags, Floats, Indices, Pixels
+from histovote.errors import InputError
+from histovote.imaging.stain import normalise
+from histovote.model.card import Card
+from histovote.model.fusion import Fused, floored_log, fuse, softmax
+from histovote.model.image_stats import ImageStats, image_stats
+from histovote.model.legacy import abstentions
+from histovote.model.ood import Checks, Features
+from histovote.model.trust import Cascade, Rejection
 from histovote.names import FusionRule
-from histovote.runtime.tables import take
+from histovote.runtime.cpu import Outputs
+from histovote.runtime.engine import Engine
+from histovote.runtime.tables import join, take
+from histovote.runtime.threads import parallel_map
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,3 +73,93 @@ class Scores:
         """Which tiles the cascade's first member answered alone."""
         alone: Flags = self.cascaded & ~self.members[:, -1].any(1)
         return alone
+
+
+ClassMaps = dict[int, Floats]
+"""`[N,h,w,C]` for each member that has them, by its place in the card."""
+
+
+class Scorer:
+    """Turns tiles, or the members' outputs for them, into `Scores`, as a card says."""
+
+    def __init__(self, folder: Path, card: Card) -> None:
+        self._card = card
+        self._cascade = card.trust and card.trust.cascade
+        rejection = (card.trust and card.trust.rejection) or Rejection()
+        self._blank_only = rejection == Rejection()
+        self._checks = Checks(folder, rejection, card.trust.scale if card.trust else None)
+        self._outputs = ("probabilities", "features") if self._checks.members else ("probabilities",)
+
+    def score(self, engine: Engine, tiles: Pixels, cascade: bool = False) -> Scores:
+        if cascade and self._cascade:
+            return self._score_in_turn(engine, tiles, self._cascade)
+        return self.from_outputs(*self._run(engine, self.normalised(tiles), tiles, None, self._outputs))
+
+    def score_with_maps(self, engine: Engine, tiles: Pixels) -> tuple[Scores, ClassMaps]:
+        outputs, stats = self._run(engine, self.normalised(tiles), tiles, None, (*self._outputs, "class_maps"))
+        maps = {number: output["class_maps"] for number, output in enumerate(outputs) if "class_maps" in output}
+        return self.from_outputs(outputs, stats), maps
+
+    def from_outputs(self, outputs: Sequence[Outputs], stats: ImageStats) -> Scores:
+        """Scores from every member's outputs, or from the first member's where the cascade stopped at it."""
+        members = np.zeros((len(stats.blank), len(self._card.members), len(self._card.classes)), np.float32)
+        for number, output in enumerate(outputs):
+            members[:, number] = output["probabilities"]
+        checks, features = self._checks, self._features(outputs)
+        return Scores(
+            members,
+            checks.rejections(stats, features),
+            stats.blank,
+            np.zeros_like(stats.blank),
+            abstentions([member.abstains for member in self._card.members], members),
+            checks.wrong_scale(stats, features),
+            checks.novelty(features),
+            checks.dab(stats),
+        )
+
+    def check_probes(self, engine: Engine) -> None:
+        """Raise ModelError unless the probes fit the members' features."""
+        if self._card.trust and self._card.trust.files:
+            outputs = enumerate(engine.run(np.zeros((1, self._card.tile_size, self._card.tile_size, 3), np.uint8)))
+            self._checks.check_widths({n: out["features"].shape[1] for n, out in outputs if "features" in out})
+
+    def normalised(self, tiles: Pixels) -> Pixels:
+        side = self._card.tile_size
+        if tiles.dtype != np.uint8 or tiles.shape[1:] != (side, side, 3):
+            raise InputError("bad_pixels", f"Tiles must be uint8 [N,{side},{side},3], not {tiles.dtype} {tiles.shape}.")
+        return normalise(tiles, self._card.stain)
+
+    def _run(
+        self, engine: Engine, normalised: Pixels, tiles: Pixels, members: Sequence[int] | None, outputs: Sequence[str]
+    ) -> tuple[list[Outputs], ImageStats]:
+        """Statistics are of the tiles as they came, since normalising paints anything in H&E's colours."""
+        steps: list[Callable[[], Any]] = [
+            partial(engine.run, normalised, members, outputs),
+            partial(image_stats, tiles, self._blank_only),
+        ]
+        found, stats = parallel_map(operator.call, steps)
+        return found, stats
+
+    def _score_in_turn(self, engine: Engine, tiles: Pixels, cascade: Cascade) -> Scores:
+        normalised = self.normalised(tiles)
+        first, stats = self._run(engine, normalised, tiles, [0], self._outputs)
+        sure = top_probability(first[0]["probabilities"], cascade.temperature) >= cascade.sure
+        stopped = sure & self._checks.first_accepts(stats, self._features(first))
+        scores = self.from_outputs(first, stats)
+        if len(rest := np.flatnonzero(~stopped)):
+            others = engine.run(normalised[rest], range(1, len(self._card.members)), self._outputs)
+            full = self.from_outputs([take(first[0], rest), *others], take(stats, rest))
+            rows = np.arange(len(tiles))
+            rows[rest] = len(tiles) + np.arange(len(rest))
+            scores = join([scores, full])[rows]
+        scores.cascaded[:] = True
+        return scores
+
+    def _features(self, outputs: Sequence[Outputs]) -> Features:
+        return {number: output["features"] for number, output in enumerate(outputs) if number in self._checks.members}
+
+
+def top_probability(probabilities: Floats, temperature: float) -> Floats:
+    """`[N]`: one member's calibrated probability of its likeliest class."""
+    highest: Floats = softmax(floored_log(probabilities) / np.float32(temperature)).max(1)
+    return highest

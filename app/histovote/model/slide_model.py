@@ -7,22 +7,56 @@ whose terms differ from the pooled ones has more or less than an equal share of 
 """
 
 import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from histovote.arrays import Floats
 from histovote.errors import InputError, ModelError
-from histovote.model.bags import Bag
+from histovote.model.card import SlideCard, SlideTrust, Voter
 from histovote.model.fusion import softmax
 from histovote.model.integrity import check_files
-from histovote.model.ood.novelty import Reference
+from histovote.model.ood import Reference
 from histovote.model.results import Identity
-from histovote.model.slide_card import SlideCard, SlideTrust, Voter
 from histovote.records import Record
 from histovote.runtime.cpu import CpuGraph, Outputs
 from histovote.runtime.graph_file import GraphFile
+from histovote.runtime.threads import parallel_map
+
+BLOCK = 2048
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True, eq=False)
+class Bag:
+    slides: Sequence[tuple[int, Callable[[slice], Floats]]]
+    """Each slide's number of tiles, and a function that reads some of its rows."""
+
+    @classmethod
+    def of(cls, features: Floats) -> "Bag":
+        return cls([(len(features), features.__getitem__)])
+
+    @classmethod
+    def join(cls, bags: Sequence["Bag"]) -> "Bag":
+        return cls([slide for bag in bags for slide in bag.slides])
+
+    def __len__(self) -> int:
+        return sum(size for size, _ in self.slides)
+
+    def map(self, function: Callable[[Floats], _T]) -> list[_T]:
+        """Apply a function to each block of rows, on all cores."""
+        blocks = [(read, slice(start, start + BLOCK)) for size, read in self.slides for start in range(0, size, BLOCK)]
+        return parallel_map(lambda block: function(block[0](block[1])), blocks)
+
+    def sample(self, most: int) -> Floats:
+        """About `most` rows, evenly spread, or all of them."""
+        step = -(-len(self) // most)
+        return np.concatenate([read(slice(None, None, step)) for _, read in self.slides])
+
 
 RISK_GROUPS = ("low", "middle", "high")
 UNFAMILIAR = "Its features are unlike those that the model knows: it may be another tissue, stain, scanner or scale."

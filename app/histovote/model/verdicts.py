@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from histovote.arrays import Flags, Floats, Indices
 from histovote.model.fusion import floored_log, softmax
-from histovote.model.ood.reasons import REASON_CODES
+from histovote.model.ood import REASON_CODES
 from histovote.model.scores import Scores
 from histovote.model.trust import Trust
 from histovote.names import FusionRule

@@ -16,8 +16,8 @@ from histovote.model.card import Encoder, Name, Sha256, digest_of
 from histovote.names import Precision
 from histovote.records import Record
 from histovote.registry import disk
-from histovote.registry.contents import ENCODERS_IN_VERSION, plain_files, try_link
-from histovote.registry.refs import check_name, is_name
+from histovote.registry.disk import ENCODERS_IN_VERSION, plain_files, try_link
+from histovote.registry.version import check_name, is_name
 from histovote.safe_paths import InnerPath
 
 if TYPE_CHECKING:

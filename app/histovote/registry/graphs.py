@@ -8,8 +8,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from histovote.errors import ModelError
-from histovote.model.slide_card import AnyCard
-from histovote.registry.contents import check_path
+from histovote.model.card import AnyCard
+from histovote.registry.disk import check_path
 from histovote.runtime.graph_builder import submessages
 
 

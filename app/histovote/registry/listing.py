@@ -5,8 +5,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from histovote.errors import HistovoteError
-from histovote.model.card import Card
-from histovote.model.slide_card import SlideCard
+from histovote.model.card import Card, SlideCard
 from histovote.records import Record
 from histovote.registry.registry import Registry
 from histovote.registry.version import Version

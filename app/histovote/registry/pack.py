@@ -10,10 +10,9 @@ from pathlib import Path
 
 from histovote.errors import ModelError, UsageError
 from histovote.files import replacing, writing
-from histovote.model.card import CARD_FILE, write_card
-from histovote.model.slide_card import AnyCard, parse_any_card
+from histovote.model.card import CARD_FILE, AnyCard, parse_any_card, write_card
 from histovote.registry import disk
-from histovote.registry.contents import check_path, is_weights_file
+from histovote.registry.disk import check_path, is_weights_file
 from histovote.registry.registry import Registry
 from histovote.registry.version import Version
 

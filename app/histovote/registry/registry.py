@@ -11,14 +11,21 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 
 from histovote.errors import HistovoteError, ModelError, NotFoundError, UsageError
 from histovote.files import flush, hash_file, move_durably, replacing
-from histovote.model.card import CARD_FILE, write_card
-from histovote.model.slide_card import AnyCard, SlideCard
+from histovote.model.card import CARD_FILE, AnyCard, SlideCard, write_card
 from histovote.names import DeviceChoice
 from histovote.registry import disk
-from histovote.registry.contents import copy_files, is_weights_file, version_files
+from histovote.registry.disk import copy_files, is_weights_file, version_files
 from histovote.registry.encoder import EncoderStore
-from histovote.registry.refs import DEFAULT_ALIAS, check_alias, check_name, is_name, is_number, parse_ref
-from histovote.registry.version import Version, runtime_errors
+from histovote.registry.version import (
+    DEFAULT_ALIAS,
+    Version,
+    check_alias,
+    check_name,
+    is_name,
+    is_number,
+    parse_ref,
+    runtime_errors,
+)
 
 INDEX_FILE = "index.json"
 

@@ -1,21 +1,67 @@
-"""One version's folder: reading its card, loading it and verifying it."""
+"""One version: the `name@...` references that name it, and reading, loading and verifying its folder."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from histovote.errors import HistovoteError, ModelError, UsageError
-from histovote.model.card import CARD_FILE, Card, digest_of, stored_card
-from histovote.model.slide_card import AnyCard, SlideCard, parse_any_card
+from histovote.errors import HistovoteError, ModelError, NotFoundError, UsageError
+from histovote.model.card import CARD_FILE, AnyCard, Card, SlideCard, digest_of, parse_any_card, stored_card
 from histovote.names import DeviceChoice
-from histovote.registry.contents import check_path, version_files
-from histovote.registry.disk import reading
+from histovote.registry.disk import check_path, reading, version_files
+from histovote.safe_paths import is_windows_device
 
 if TYPE_CHECKING:
     from histovote.model.model import Model
     from histovote.model.slide_model import SlideModel
+
+DEFAULT_ALIAS = "default"
+
+_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,62}[A-Za-z0-9])?")
+_ALIAS = re.compile(r"[A-Za-z][A-Za-z0-9._-]{0,63}")
+_NUMBER = re.compile(r"[1-9][0-9]{0,8}")
+
+
+def is_name(text: str) -> bool:
+    """Whether `text` can name a model: one folder, on every platform, and one segment of a URL."""
+    return bool(_NAME.fullmatch(text)) and not is_windows_device(text)
+
+
+def is_number(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text))
+
+
+def check_name(name: str, kind: str = "a model") -> None:
+    if is_windows_device(name):
+        raise UsageError("bad_name", f"{name!r} can't name {kind}, because Windows reserves it.")
+    if not is_name(name):
+        raise UsageError(
+            "bad_name",
+            f"{name!r} can't name {kind}. Use up to 64 letters, digits, '.', '_' and '-', "
+            "with a letter or a digit at each end.",
+        )
+
+
+def check_alias(alias: str) -> None:
+    if not _ALIAS.fullmatch(alias):
+        raise UsageError(
+            "bad_alias", f"{alias!r} can't be an alias. Use a letter, then up to 63 letters, digits, '.', '_' and '-'."
+        )
+
+
+def parse_ref(ref: str) -> tuple[str, int | str]:
+    """Split a reference into the model's name and a version number or an alias."""
+    name, at, selector = ref.partition("@")
+    if is_name(name):
+        if not at:
+            return name, DEFAULT_ALIAS
+        if is_number(selector):
+            return name, int(selector)
+        if _ALIAS.fullmatch(selector):
+            return name, selector
+    raise NotFoundError("model_not_found", f"{ref[:140]!r} names no model. Write name, name@3 or name@alias.")
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from histovote.model.integrity import self_test
 from histovote.model.model import Model
 from histovote.names import DeviceChoice
 from histovote.registry import Registry, Version
-from histovote.registry.contents import ENCODERS_IN_VERSION
+from histovote.registry.disk import ENCODERS_IN_VERSION
 from histovote.registry.encoder import StoredEncoder
-from histovote.registry.refs import parse_ref
+from histovote.registry.version import parse_ref
 from histovote.service.allocator import release_free_memory
 from histovote.service.monitoring import Metrics, log, traceback_fields
 from histovote.service.registry import ServedRegistry

@@ -7,7 +7,7 @@ from pathlib import Path
 from histovote.errors import HistovoteError, ModelError, NotFoundError
 from histovote.model.results import Identity
 from histovote.registry import Registry, Version
-from histovote.registry.refs import DEFAULT_ALIAS, parse_ref
+from histovote.registry.version import DEFAULT_ALIAS, parse_ref
 from histovote.service.jobs.database import FILE, Database, Row
 from histovote.service.settings import Settings
 

@@ -19,8 +19,8 @@ from histovote.data.tile_table import PARTS
 from histovote.embedding.slides import Encoders
 from histovote.errors import HistovoteError, InputError, UsageError
 from histovote.files import writing
-from histovote.model.bags import Bag
-from histovote.model.slide_card import FeatureKind
+from histovote.model.card import FeatureKind
+from histovote.model.slide_model import Bag
 from histovote.progress import Progress
 from histovote.slide_models.outcomes import Classes, Outcome, Survival
 from histovote.slide_models.sources import Reader, Tiles, find_inputs, is_features, read_file

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from histovote.arrays import Flags, Floats, Indices
-from histovote.model.bags import Bag
+from histovote.model.slide_model import Bag
 from histovote.progress import Progress
 from histovote.slide_models.members import STEPS, Attention, descend, fit_attention, fit_ridge
 from histovote.slide_models.outcomes import Outcome

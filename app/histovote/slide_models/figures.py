@@ -13,8 +13,7 @@ from scipy import stats
 
 from histovote.arrays import Floats, Indices
 from histovote.data.grouping import group_numbers
-from histovote.evaluation.intervals import Bootstrap, Estimate, Numbers, ratio
-from histovote.evaluation.metrics import Detail, auc_draws, compute_metrics
+from histovote.evaluation.metrics import Bootstrap, Detail, Estimate, Numbers, auc_draws, compute_metrics, ratio
 from histovote.evaluation.predictions import MODEL
 from histovote.model.slide_model import RISK_GROUPS, Answer, Vote
 from histovote.records import Record

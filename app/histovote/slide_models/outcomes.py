@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from histovote.arrays import Flags, Floats, Indices
-from histovote.evaluation.intervals import Numbers
+from histovote.evaluation.metrics import Numbers
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from histovote.arrays import Flags, Floats
-from histovote.model.bags import Bag
+from histovote.model.slide_model import Bag
 from histovote.progress import Progress
 
 DIRECTIONS = 1024

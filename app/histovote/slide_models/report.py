@@ -15,10 +15,9 @@ from scipy import stats
 
 from histovote.errors import InputError, UsageError
 from histovote.evaluation.comparison import holm
-from histovote.evaluation.intervals import Bootstrap, Estimate
+from histovote.evaluation.metrics import Bootstrap, Estimate
 from histovote.evaluation.predictions import MODEL
-from histovote.evaluation.report import charts
-from histovote.evaluation.report.writing import SCORES_FILE, render_template, write_files
+from histovote.evaluation.report import SCORES_FILE, charts, render_template, write_files
 from histovote.model.slide_model import SlideModel
 from histovote.records import Record
 from histovote.slide_models.figures import SlideReport, Test, Tested, ranking

@@ -15,11 +15,11 @@ from histovote.embedding.slides import TILE_MPP, Encoders
 from histovote.errors import InputError, UsageError
 from histovote.imaging.files import FEATURE_SUFFIXES, find_files
 from histovote.imaging.resample import check_mpp
-from histovote.model.bags import Bag
-from histovote.model.slide_card import FeatureKind, SlideCard
+from histovote.model.card import FeatureKind, SlideCard
+from histovote.model.slide_model import Bag
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
-from histovote.registry.contents import ENCODERS_IN_VERSION
+from histovote.registry.disk import ENCODERS_IN_VERSION
 from histovote.registry.encoder import StoredEncoder, read_encoder
 from histovote.slides.annotations import read_areas
 from histovote.slides.cluster import load_once

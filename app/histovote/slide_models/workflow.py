@@ -10,20 +10,19 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Floats, Indices, evenly
-from histovote.calibration.conformal import fit_threshold, supported_coverage
-from histovote.calibration.ood.novelty import fit_reference
-from histovote.calibration.temperature import fit_temperature
+from histovote.calibration.fit import fit_temperature, fit_threshold, supported_coverage
+from histovote.calibration.ood import fit_reference
 from histovote.data.grouping import components, group_numbers, merge_groups
 from histovote.data.splits import fold_numbers
 from histovote.errors import InputError
 from histovote.evaluation.report import REPORT_FOLDER
+from histovote.model.card import SlideCard, SlideTrust, Voter
 from histovote.model.fusion import softmax
-from histovote.model.ood.novelty import Reference
-from histovote.model.slide_card import SlideCard, SlideTrust, Voter
+from histovote.model.ood import Reference
 from histovote.model.slide_model import Answer, Graphs, SlideModel, mean_tiles
 from histovote.progress import Progress
 from histovote.registry import Registry
-from histovote.registry.contents import ENCODERS_IN_VERSION, copy_files
+from histovote.registry.disk import ENCODERS_IN_VERSION, copy_files
 from histovote.registry.encoder import RECORD_FILE, StoredEncoder
 from histovote.slide_models.cases import Case, Cases, outcome_of
 from histovote.slide_models.ensemble import MEMBERS, Ensemble, fit_ensembles

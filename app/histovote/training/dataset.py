@@ -10,7 +10,7 @@ from histovote.data.check import conflict_lines
 from histovote.data.labelled import LabelledTiles
 from histovote.data.tile_store import AnyArray, DiskArray, fingerprint, in_batches, measure_tiles, read_each
 from histovote.errors import InputError, UsageError
-from histovote.evaluation.tile_properties import TileProperties, image_id, tile_properties
+from histovote.evaluation.scoring import TileProperties, image_id, tile_properties
 from histovote.imaging.decode import read_image
 from histovote.imaging.stain import StainTarget, fit_target
 from histovote.imaging.windows import to_tile

@@ -17,8 +17,8 @@ from histovote.evaluation.predictions import Predictions
 from histovote.evaluation.report import REPORT_FOLDER, write_report
 from histovote.imaging.stain import StainTarget
 from histovote.model.card import Card, Member, named_as_glass
+from histovote.model.image_stats import image_stats
 from histovote.model.model import Model
-from histovote.model.ood.image_stats import image_stats
 from histovote.registry import Registry, Version
 from histovote.training.dataset import Dataset
 from histovote.training.recipe import BaseRecipe

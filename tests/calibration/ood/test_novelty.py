@@ -5,9 +5,8 @@ import pytest
 
 import histovote
 from histovote.calibration.fit import fit_trust
-from histovote.calibration.ood.novelty import extend_novelty, fit_novelty, fit_reference
-from histovote.model.ood.novelty import Reference
-from histovote.model.ood.reasons import REASON_CODES, SENTENCES
+from histovote.calibration.ood import extend_novelty, fit_novelty, fit_reference
+from histovote.model.ood import REASON_CODES, SENTENCES, Reference
 from tests.synthetic import make_mosaic, make_tiles
 
 

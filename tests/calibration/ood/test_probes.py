@@ -3,13 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from histovote.calibration.ood.altered_tissue import rescaled
-from histovote.calibration.ood.fit import fit_ood
-from histovote.calibration.ood.probe_tiles import plan_probe_tiles
-from histovote.calibration.ood.probes import fit_scale_probes
+from histovote.calibration.ood import fit_ood, fit_scale_probes
+from histovote.calibration.probe_tiles import plan_probe_tiles, rescaled
 from histovote.imaging.resample import resize
-from histovote.model.ood.image_stats import image_stats
-from histovote.model.ood.rejection import Checks, probe_scores, read_probes, reject
+from histovote.model.image_stats import image_stats
+from histovote.model.ood import Checks, probe_scores, read_probes, reject
 from tests.synthetic import make_tile, make_tiles
 
 

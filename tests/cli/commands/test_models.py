@@ -4,7 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from histovote.cli.main import main
-from histovote.registry.onnx_import.settings import PREPROCESSING
+from histovote.registry.import_settings import PREPROCESSING
 from tests.registry.networks import write_network
 from tests.synthetic import write_version
 

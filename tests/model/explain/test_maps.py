@@ -11,7 +11,7 @@ from histovote.imaging.resample import resize
 from histovote.imaging.stain import fit_target, normalise
 from histovote.imaging.windows import cut_windows
 from histovote.model.explain import maps as evidence
-from histovote.model.explain.maps import stitch
+from histovote.model.explain import stitch
 from histovote.model.model import Model
 from tests.model.mapless import write_version_without_a_map
 from tests.synthetic import MEMBERS, MPP, TILE_SIZE, make_mosaic, make_tile, write_version

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
+from histovote.model.image_stats import image_stats
 from histovote.model.integrity import self_test_tiles
 from histovote.model.model import Model
-from histovote.model.ood.image_stats import image_stats
-from histovote.model.ood.rejection import reject
+from histovote.model.ood import reject
 from tests.synthetic import CLASSES, MEMBERS, make_tile, make_tiles, write_version
 
 TISSUES = CLASSES[:3]

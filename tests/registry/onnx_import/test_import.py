@@ -4,8 +4,8 @@ import pytest
 from onnx import TensorProto
 
 from histovote.errors import HistovoteError, ModelError
-from histovote.registry.onnx_import.publish import import_onnx
-from histovote.registry.onnx_import.settings import PREPROCESSING, ImportSettings, Preprocessing
+from histovote.registry.import_settings import PREPROCESSING, ImportSettings, Preprocessing
+from histovote.registry.onnx_import import import_onnx
 from histovote.runtime.cpu import run_graph
 from tests.registry import networks
 from tests.registry.networks import SIZE, write_network

@@ -10,8 +10,8 @@ from playwright.sync_api import expect
 
 from histovote.cli.result_lines import csv_lines
 from histovote.colours import class_colours
-from histovote.model.explain.overlay import RAMP
-from histovote.model.ood.reasons import WRONG_SCALE
+from histovote.model.explain import RAMP
+from histovote.model.ood import WRONG_SCALE
 from tests.service.page.samples import NOISE, NOTES, ODD_CLASSES, ODD_FILES, TUMOR, part_unread, region
 from tests.serving import encode, wait_for
 from tests.synthetic import CLASSES, make_mosaic, make_tile

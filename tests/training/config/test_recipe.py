@@ -3,7 +3,7 @@ from click.testing import CliRunner
 
 from histovote.cli.main import main
 from histovote.errors import UsageError
-from histovote_train.config.recipe import load_recipe, recipe_names
+from histovote_train.config import load_recipe, recipe_names
 
 TEXT = """
 rate = 0.5

@@ -20,9 +20,8 @@ from histovote.registry import Registry
 from histovote.registry.encoder import lowest_cosine
 from histovote.runtime.cpu import CpuGraph
 from histovote_train.encoders.add import add_encoder
-from histovote_train.encoders.conversion import EncoderOptions
-from histovote_train.encoders.presets import PRESETS, preset_for_folder
-from histovote_train.encoders.pytorch.timm_models import TimmNetwork
+from histovote_train.encoders.conversion import PRESETS, EncoderOptions, preset_for_folder
+from histovote_train.encoders.pytorch.sources import TimmNetwork
 from tests.synthetic import make_tile, make_tiles, write_dataset
 
 TILES = make_tiles(1, size=224, seed=7)[0]

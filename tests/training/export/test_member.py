@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from histovote.errors import ModelError
 from histovote.runtime.cpu import CpuGraph, run_graph
+from histovote_train import export as exporting
 from histovote_train.export import export_member
-from histovote_train.export import member as exporting
 from tests.runtime import stand_in
 from tests.training.export.networks import HELD_OUT, HELD_OUT_LABELS, SIZE, TILES, TRUNKS, network
 

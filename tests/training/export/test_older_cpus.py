@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from histovote_train.export.convert import convert, trace
+from histovote_train.export.conversion import convert, trace
 from histovote_train.export.int8 import Quantiser, integer_steps
 from tests.training.export.networks import HELD_OUT, TILES, network
 

@@ -3,7 +3,7 @@ import pytest
 
 from histovote.model.card import Gate
 from histovote.training.precision_gate import passes
-from histovote_train.export.member import precision_check
+from histovote_train.export import precision_check
 
 LABELS = np.arange(100) % 2
 # Each tile is filled with its number, and has a mark in one corner that shows how it was turned.

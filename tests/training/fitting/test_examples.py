@@ -3,9 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from histovote_train.config.settings import MemberSettings
-from histovote_train.fitting.examples import Batches, Examples
-from histovote_train.fitting.learner import plateau_rate
+from histovote_train.config import MemberSettings
+from histovote_train.fitting import Batches, Examples, plateau_rate
 
 
 def drawn(labels, groups=None, seed=0, epoch=0, **settings):

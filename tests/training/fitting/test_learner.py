@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from keras import layers
 
-from histovote_train.config.settings import MemberSettings
-from histovote_train.fitting.learner import Learner, shrink_batch
+from histovote_train.config import MemberSettings
+from histovote_train.fitting import Learner, shrink_batch
 
 
 class Side(layers.Layer):

@@ -4,9 +4,8 @@ import pytest
 from keras import layers
 
 from histovote.errors import ModelError
-from histovote_train.config.settings import Augment, MemberSettings
-from histovote_train.fitting.examples import Examples
-from histovote_train.fitting.loop import fit
+from histovote_train.config import Augment, MemberSettings
+from histovote_train.fitting import Examples, fit
 from histovote_train.networks.classifier import add_head
 from tests.synthetic import make_tiles
 

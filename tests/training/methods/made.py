@@ -4,8 +4,8 @@ import numpy as np
 from PIL import Image
 
 from histovote.data.tile_store import DiskArray
-from histovote_train.config.recipe import load_recipe
-from histovote_train.fitting.examples import Examples
+from histovote_train.config import load_recipe
+from histovote_train.fitting import Examples
 from histovote_train.run import Run
 from tests.synthetic import make_tiles
 

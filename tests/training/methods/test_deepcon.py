@@ -2,8 +2,8 @@ import keras
 import numpy as np
 import pytest
 
-from histovote_train.config.recipe import load_recipe
-from histovote_train.fitting.examples import Examples
+from histovote_train.config import load_recipe
+from histovote_train.fitting import Examples
 from histovote_train.methods import deepcon
 from histovote_train.methods.deepcon import decompose, subclasses
 from histovote_train.networks.classifier import backbone_layers

@@ -5,13 +5,11 @@ from scipy import ndimage
 from skimage.filters import threshold_otsu
 from sklearn.linear_model import Ridge
 
-from histovote_train.fitting.examples import Examples
-from histovote_train.fitting.loop import probabilities
+from histovote_train.fitting import Examples, probabilities
 from histovote_train.methods import ecnet
 from histovote_train.methods.ecnet import elm
-from histovote_train.methods.ecnet.masks import Pair
-from histovote_train.methods.ecnet.segmenting import Options, dice, haematoxylin_threshold, make_segmenter
-from histovote_train.networks import nuclei
+from histovote_train.methods.ecnet.segmenting import Options, Pair, dice, haematoxylin_threshold, make_segmenter
+from histovote_train.networks import ecnet as nuclei
 from tests.synthetic import make_tile, make_tiles
 from tests.training.methods.made import make_run, write_masks
 

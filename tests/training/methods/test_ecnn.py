@@ -1,5 +1,5 @@
 from histovote_train.methods import ecnn
-from histovote_train.networks import timm_weights
+from histovote_train.networks import weights as timm_weights
 from tests.training.methods.made import make_run
 
 

@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 from histovote.cli.main import main
 from histovote.registry import Registry
-from histovote_train.config.recipe import recipe_names
+from histovote_train.config import recipe_names
 from tests.synthetic import make_tile, write_dataset
 from tests.training.methods.made import CLASSES, SIZE, TINY, write_masks
 

@@ -1,6 +1,6 @@
 import pytest
 
-from histovote_train.config.recipe import load_recipe
+from histovote_train.config import load_recipe
 from histovote_train.methods import finetune
 from histovote_train.networks.classifier import backbone_layers
 from histovote_train.run import Run

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from histovote_train.config.recipe import load_recipe
-from histovote_train.fitting import checkpoint
-from histovote_train.fitting.loop import probabilities
+from histovote_train import fitting
+from histovote_train.config import load_recipe
+from histovote_train.fitting import probabilities
 from histovote_train.methods import hve
 from histovote_train.methods.hve import build_plain
 from tests.training.methods.made import make_run, same_weights
@@ -15,7 +15,7 @@ CHANGES = ("epochs=4", "options.last=[2,3]")
 def in_float32():
     """Then an epoch's loss identifies its weights."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("histovote_train.fitting.learner._gains_on_cpu", lambda _: False)
+        patch.setattr("histovote_train.fitting._gains_on_cpu", lambda _: False)
         yield
 
 
@@ -53,7 +53,7 @@ def test_the_vote_that_validates_best_is_published(trained):
 
 
 def test_a_killed_run_gives_the_same_members(trained, tmp_path, monkeypatch):
-    save = checkpoint.save
+    save = fitting.save_checkpoint
 
     def die_in_epoch_four(path, variables, history):
         if len(history) == 4:
@@ -61,7 +61,7 @@ def test_a_killed_run_gives_the_same_members(trained, tmp_path, monkeypatch):
         save(path, variables, history)
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint, "save", die_in_epoch_four)
+        patch.setattr(fitting, "save_checkpoint", die_in_epoch_four)
         with pytest.raises(KeyboardInterrupt):
             hve.train(make_run(tmp_path, "hve", *CHANGES))
     resumed = hve.train(make_run(tmp_path, "hve", *CHANGES))

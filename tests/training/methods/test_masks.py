@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from histovote.errors import InputError
-from histovote_train.methods.ecnet.masks import Pair, cut_patches, find_pairs, read_mask, read_pair, split_patients
+from histovote_train.methods.ecnet.segmenting import Pair, cut_patches, find_pairs, read_mask, read_pair, split_patients
 from tests.training.methods.made import write_masks
 
 MASK = np.arange(48).reshape(6, 8) % 5 == 0

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from histovote.errors import InputError
-from histovote_train.config.settings import MemberSettings
+from histovote_train.config import MemberSettings
 from histovote_train.networks.backbones import MOBILENET_V1, XCEPTION
 from histovote_train.networks.classifier import build_classifier
 from tests.synthetic import make_tiles

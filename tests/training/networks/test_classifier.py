@@ -8,8 +8,8 @@ from safetensors.numpy import save_file
 
 from benchmarks.ports import PORTS, digest, our_map, probe
 from histovote.errors import InputError, UsageError
-from histovote_train.config.settings import MemberSettings
-from histovote_train.networks import timm_weights
+from histovote_train.config import MemberSettings
+from histovote_train.networks import weights as timm_weights
 from histovote_train.networks.classifier import build_classifier
 from tests.synthetic import make_tiles
 

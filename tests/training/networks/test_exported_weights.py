@@ -6,10 +6,10 @@ import pytest
 from histovote.errors import InputError
 from histovote.registry import Registry
 from histovote.runtime.graph_builder import GraphBuilder
-from histovote_train.config.settings import MemberSettings
+from histovote_train.config import MemberSettings
 from histovote_train.networks.blocks import BatchNorm
 from histovote_train.networks.classifier import build_classifier
-from histovote_train.networks.exported_weights import unfold_batch_norms
+from histovote_train.networks.weights import unfold_batch_norms
 from tests.synthetic import make_tiles
 
 TILES = make_tiles(1, size=150)[0]

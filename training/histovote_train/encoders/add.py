@@ -1,6 +1,7 @@
 """`encoders add`: convert a source, check the result against it, and make the cheaper precisions."""
 
 import importlib.util
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -8,20 +9,29 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Floats, Pixels
-from histovote.errors import ModelError, UsageError
+from histovote.errors import HistovoteError, ModelError, UsageError
 from histovote.model.integrity import TEST_TILES
 from histovote.names import Precision
 from histovote.progress import Advance, Progress
 from histovote.registry import Registry
 from histovote.registry.encoder import EncoderGraph, EncoderRecord, StoredEncoder, lowest_cosine
 from histovote.registry.graphs import read_graph
+from histovote.registry.onnx_import import OnnxNetwork
 from histovote.registry.version import runtime_errors
-from histovote.runtime.cpu import CpuGraph, run_graphs
+from histovote.runtime.cpu import CpuGraph, Outputs, run_graphs
 from histovote.runtime.graph_builder import GraphBuilder, store_weights
 from histovote.runtime.threads import cpu_budget
 from histovote_train.encoders import int8
-from histovote_train.encoders.conversion import FLOAT32_GRAPH, Conversion, EncoderOptions
-from histovote_train.encoders.onnx_file import convert_onnx
+from histovote_train.encoders.conversion import (
+    DEFAULT_SIZE,
+    FLOAT32_GRAPH,
+    Conversion,
+    EncoderOptions,
+    Pooling,
+    check_tiles,
+    count_prefix_tokens,
+    get_preset,
+)
 from histovote_train.float16 import to_float16
 
 MAX_ERROR = 0.01
@@ -126,3 +136,59 @@ def _cheaper_graphs(folder: Path, tiles: Pixels, exact: Floats, advance: Advance
             for file in folder.glob(f"{precision}.*"):
                 file.unlink()
     return kept
+
+
+def convert_onnx(source: str, folder: Path, options: EncoderOptions) -> Conversion:
+    path = Path(source).expanduser()
+    try:
+        return _convert(path, folder, options)
+    except HistovoteError as error:
+        raise type(error)(error.code, f"Can't add {path}. {error.message}") from error
+
+
+def _convert(path: Path, folder: Path, options: EncoderOptions) -> Conversion:
+    preset = get_preset(options.preset) if options.preset else None
+    preprocessing = options.preprocessing or (preset.preprocessing if preset else None)
+    network = OnnxNetwork.read(path, folder / FLOAT32_GRAPH, options.input_size, preprocessing, DEFAULT_SIZE)
+    tiles = check_tiles(network.tile_size, options.tiles, with_tissue=False)
+    outputs = network.run(tiles[:4])
+    chosen = _choose_output(outputs, options.output)
+    wanted = {name: outputs[name] for name in (chosen, "pooled", "feature_map") if name in outputs}
+    graph, (first, *others), _ = network.wrap(tiles, wanted)
+    pooling = options.pooling or (preset.pooling if preset else None)
+    _add_embedding(graph, first, wanted.pop(chosen).shape[1:], pooling, network.channels_first)
+    for name, value in zip(wanted, others, strict=True):
+        graph.output(name, value, ["N", *wanted[name].shape[1:]])
+    graph.write(folder / FLOAT32_GRAPH)
+    return Conversion(path.name, "an ONNX graph", preset.licence if preset else None, tiles)
+
+
+def _choose_output(outputs: Outputs, asked: str | None) -> str:
+    if asked is None and len(outputs) == 1:
+        return next(iter(outputs))
+    if (asked or "embedding") not in outputs:
+        shapes = ", ".join(f"{name} {list(values.shape[1:])}" for name, values in outputs.items()) or "none"
+        raise UsageError("bad_output", f"Name the output that holds the embedding with --output. It has: {shapes}.")
+    return asked or "embedding"
+
+
+def _add_embedding(
+    graph: GraphBuilder, values: str, shape: tuple[int, ...], pooling: Pooling | None, channels_first: bool
+) -> None:
+    """One vector for each tile, from vectors, from tokens `[N,T,D]` or from a feature map."""
+    width = math.prod(shape)
+    if len(shape) == 3:
+        planes = values if channels_first else graph.add("Transpose", values, perm=[0, 3, 1, 2])
+        values, width = graph.add("GlobalAveragePool", planes), shape[0 if channels_first else 2]
+    elif len(shape) == 2 and shape[0] > 1:
+        if pooling is None:
+            raise UsageError(
+                "bad_pooling",
+                f"It gives {shape[0]} tokens for a tile. "
+                "Say how its publisher makes one embedding of them: --pool class, mean or class+mean.",
+            )
+        tokens, prefix = np.arange(shape[0]), count_prefix_tokens(shape[0])
+        shares = {"class": 1.0 * (tokens == 0), "mean": (tokens >= prefix) / (shape[0] - prefix)}
+        parts = np.stack([shares[name] for name in pooling.split("+")])
+        values, width = graph.add("MatMul", parts, values), len(parts) * shape[1]
+    graph.output("embedding", graph.add("Flatten", values), ["N", width])

@@ -14,7 +14,7 @@ import onnx
 
 from histovote.arrays import Floats, Pixels
 from histovote.runtime.graph_builder import RUNTIME_DOMAIN, Array, GraphBuilder, attributes
-from histovote_train.export.rewrites import is_rectifier
+from histovote_train.export.conversion import is_rectifier
 
 _REDUCERS = ("ReduceMin", "ReduceMax", "ReduceMean")
 _GRID = 3

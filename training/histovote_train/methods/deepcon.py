@@ -16,8 +16,8 @@ from histovote.arrays import Floats, Indices, evenly
 from histovote.data.tile_store import AnyArray, in_batches
 from histovote.errors import UsageError
 from histovote.records import Record
-from histovote_train.config.settings import MemberSettings
-from histovote_train.fitting.examples import Examples
+from histovote_train.config import MemberSettings
+from histovote_train.fitting import Examples
 from histovote_train.networks.classifier import backbone_layers, build_classifier
 from histovote_train.run import Run
 

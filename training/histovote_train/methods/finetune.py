@@ -7,7 +7,7 @@ import keras
 from pydantic import Field
 
 from histovote.records import Record
-from histovote_train.config.settings import MemberSettings, Share
+from histovote_train.config import MemberSettings, Share
 from histovote_train.networks.classifier import backbone_layers, build_classifier
 from histovote_train.run import Run
 

@@ -12,9 +12,8 @@ from pydantic import Field, PositiveInt
 from histovote.errors import UsageError
 from histovote.model.fusion import FLOOR, floored_log, fuse
 from histovote.records import Record
-from histovote_train.config.settings import MemberSettings
-from histovote_train.fitting import checkpoint
-from histovote_train.fitting.loop import probabilities
+from histovote_train.config import MemberSettings
+from histovote_train.fitting import History, probabilities, restore_checkpoint, save_checkpoint
 from histovote_train.run import Run
 
 
@@ -35,14 +34,14 @@ def train(run: Run) -> dict[str, keras.Model]:
     def snapshot(epoch: int) -> Path:
         return run.folder_for(name, settings) / f"epoch-{epoch}.safetensors"
 
-    def keep(network: keras.Model, history: checkpoint.History) -> None:
+    def keep(network: keras.Model, history: History) -> None:
         if len(history) in kept:
-            checkpoint.save(snapshot(len(history)), network.weights, history)
+            save_checkpoint(snapshot(len(history)), network.weights, history)
 
     run.fit(name, settings, build, after_epoch=keep)
     networks = [build() for _ in kept]
     for epoch, network in zip(kept, networks, strict=True):
-        checkpoint.restore(snapshot(epoch), network.weights)
+        restore_checkpoint(snapshot(epoch), network.weights)
 
     run.baselines["last-epoch"] = networks[0]
     run.baselines |= {f"last-{count}": _voting(networks[:count]) for count in counts}

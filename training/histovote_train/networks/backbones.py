@@ -10,7 +10,7 @@ from keras import layers
 
 from histovote.errors import InputError
 from histovote_train.networks.blocks import MOMENTUM, Stages, Tensor, batch_norm, conv, conv_norm, relu, stem_pool
-from histovote_train.networks.timm_weights import TimmWeights
+from histovote_train.networks.weights import TimmWeights
 
 # VGG-16's convolutions (Simonyan and Zisserman, 2014).
 

@@ -9,10 +9,10 @@ import numpy as np
 from keras import layers, ops
 
 from histovote.errors import UsageError
-from histovote_train.config.settings import Colour, MemberSettings
+from histovote_train.config import Colour, MemberSettings
 from histovote_train.networks.backbones import BACKBONES, Backbone
 from histovote_train.networks.blocks import Tensor
-from histovote_train.networks.exported_weights import is_exported, load_exported
+from histovote_train.networks.weights import is_exported, load_exported
 
 # Added to a tile's deviation, in grey levels, so that the noise of blank glass is not blown up into texture.
 _DEVIATION_FLOOR = 12.0

@@ -102,7 +102,7 @@ def alias(name: str, alias: str, version: int | None, delete: bool, registry: Pa
 
     To promote version 2 of lab: histovote models alias lab default 2
     """
-    from histovote.registry.refs import DEFAULT_ALIAS
+    from histovote.registry.version import DEFAULT_ALIAS
 
     if delete == (version is not None):
         raise click.UsageError(f"Give either a VERSION or --delete. {_MOVE_DEFAULT}")
@@ -206,8 +206,8 @@ def import_(files: tuple[Path, ...], name: str | None, registry: Path | None, **
             raise click.UsageError(f"--{given[0].replace('_', '-')} is for ONNX files, and {files[0]} is a zip file.")
         version = import_pack(store, files[0], name)
     else:
-        from histovote.registry.onnx_import.publish import import_onnx
-        from histovote.registry.onnx_import.settings import ImportSettings
+        from histovote.registry.import_settings import ImportSettings
+        from histovote.registry.onnx_import import import_onnx
 
         if name is None or options["classes"] is None:
             raise click.UsageError(f"{files[0]} is not a pack. To import it as ONNX, give --name and --classes.")

@@ -17,7 +17,7 @@ from histovote.errors import InputError, UsageError
 from histovote.progress import Progress
 
 if TYPE_CHECKING:
-    from histovote.model.explain.maps import Evidence
+    from histovote.model.explain import Evidence
 
 _NEVER_CONFIDENT = (
     "This model has had too few calibration tiles to call any answer `confident`. Run `histovote calibrate` on more "
@@ -131,7 +131,7 @@ def explain(
     A file that can't be used gets an error, the others go on, and the exit code is then 1.
     """
     from histovote.cli.result_lines import table_lines
-    from histovote.model.explain.maps import NO_MAP
+    from histovote.model.explain import NO_MAP
     from histovote.model.results import failed
     from histovote.runtime.streams import source_name
 

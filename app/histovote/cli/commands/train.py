@@ -64,7 +64,7 @@ def train(data: Path, **given: Any) -> None:
 @click.argument("name", required=False)
 def recipes(name: str | None) -> None:
     """List the built-in recipes, or print one to start your own from."""
-    from histovote_train.config.recipe import load_recipe, recipe_names, recipe_path
+    from histovote_train.config import load_recipe, recipe_names, recipe_path
 
     if name:
         click.echo(recipe_path(name).read_text(encoding="utf-8"), nl=False)

@@ -1,6 +1,297 @@
-"""The evaluation report: one HTML page that needs no network, with the same figures as JSON and CSV."""
+"""The evaluation report: one HTML page with no script and nothing to fetch, the same as JSON and CSV, and a summary."""
 
-from histovote.evaluation.report.main_figures import figure_lines
-from histovote.evaluation.report.writing import REPORT_FOLDER, stored_page, write_report
+import base64
+import io
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+from typing import Any
 
-__all__ = ["REPORT_FOLDER", "figure_lines", "stored_page", "write_report"]
+import jinja2
+
+from histovote.colours import class_colours
+from histovote.errors import InputError
+from histovote.evaluation.comparison import CORRECTNESS_FILE, Correctness
+from histovote.evaluation.metrics import BINS, RESAMPLES, Estimate
+from histovote.evaluation.predictions import COLOUR, MODEL, Predictions
+from histovote.evaluation.report import charts
+from histovote.evaluation.report.contents import History, Report, compute_report
+from histovote.files import flush, replacing, writing
+from histovote.imaging.decode import read_image
+from histovote.imaging.preview import shrink
+from histovote.model.card import Card
+from histovote.spreadsheet import csv_text, write_csv
+
+_THUMBNAIL = 192
+Lines = Iterator[Sequence[object]]
+REPORT_FOLDER = "report"
+"""Where a version keeps its report."""
+
+SCORES_FILE = "scores.npz"
+"""What `compare` reads of a slide model."""
+
+PRIVATE_BYTES = 400_000
+_CORRECTNESS_BYTES = 150_000
+_PREDICTIONS_FILE = "predictions.csv"
+
+
+def write_report(
+    folder: Path | None,
+    predictions: Predictions,
+    *,
+    title: str,
+    history: History | None = None,
+    notes: Sequence[str] = (),
+    private: bool = True,
+) -> dict[str, Any]:
+    """Write report.html, report.json, the CSV files and what `compare` reads. Returns the figures for a card.
+
+    A `private` report is fit for a registry: it holds no pixels, names no file or group, and leaves out detail to
+    stay under `PRIVATE_BYTES`. Any other also has pictures of the worst mistakes, and every tile's prediction.
+    Without a `folder`, nothing is written.
+    """
+    report = compute_report(predictions, title, history or {}, notes, private)
+    if folder is None:
+        return summarise(report)
+    correctness = Correctness.of(predictions).to_bytes()
+    for for_page, for_data in _shorter_forms(report):
+        files = {
+            "report.html": render_page(for_page).encode(errors="replace"),
+            "report.json": for_data.model_dump_json().encode(),
+            "metrics.csv": csv_text(metric_rows(for_data)).encode(errors="replace"),
+            "confusion.csv": csv_text(confusion_rows(for_data)).encode(errors="replace"),
+        }
+        if not private or len(correctness) < _CORRECTNESS_BYTES:
+            files[CORRECTNESS_FILE] = correctness
+        if not private or sum(map(len, files.values())) < PRIVATE_BYTES:
+            break
+
+    write_files(folder, files, None if private else prediction_rows(predictions))
+    return summarise(report)
+
+
+def write_files(folder: Path, files: dict[str, bytes], predictions: Iterable[Iterable[object]] | None) -> None:
+    """No file is replaced until all are on the disk, so a full disk leaves an earlier report whole."""
+    with writing(folder), ExitStack() as stack:
+        folder.mkdir(parents=True, exist_ok=True)
+        names = [*files, *([_PREDICTIONS_FILE] if predictions else [])]
+        drafts = {name: stack.enter_context(replacing(folder / name)) for name in names}
+        for name, data in files.items():
+            drafts[name].write_bytes(data)
+        if predictions:
+            with drafts[_PREDICTIONS_FILE].open("w", encoding="utf-8", errors="replace", newline="") as file:
+                write_csv(file, predictions)
+        for draft in drafts.values():
+            flush(draft)
+        for stale in {CORRECTNESS_FILE, SCORES_FILE, _PREDICTIONS_FILE} - drafts.keys():
+            (folder / stale).unlink(missing_ok=True)
+
+
+def _shorter_forms(report: Report) -> Iterator[tuple[Report, Report]]:
+    """What the page and the data files could hold. Every predictor always keeps its overall figures."""
+
+    def detailed(*kept: str) -> Report:
+        bare = {"detail": None}
+        metrics = {name: m if name in kept else m.model_copy(update=bare) for name, m in report.metrics.items()}
+        return report.model_copy(update={"metrics": metrics})
+
+    yield report, report
+    yield detailed(MODEL), report
+    yield detailed(MODEL), detailed(MODEL)
+    yield detailed(), detailed(MODEL)
+    yield (least := detailed().model_copy(update={"history": {}})), least
+
+
+def metric_rows(report: Report) -> Lines:
+    """A figure that is of all classes has an empty `class`."""
+    yield "predictor", "class", "metric", "value", "low", "high"
+    served = report.served
+    for predictor, metrics in report.metrics.items():
+        overall = {name: value for name, value in metrics if isinstance(value, Estimate)} | metrics.macro
+        if predictor == MODEL:
+            overall |= {name: getattr(served, name) for name in ("strict_accuracy", "coverage", "confident_accuracy")}
+            overall |= served.verdicts
+            overall |= {f"case_{name}": value for name, value in report.by_case or () if isinstance(value, Estimate)}
+        for name, figures in [("", overall), *(metrics.detail.per_class.items() if metrics.detail else ())]:
+            for metric, estimate in figures.items():
+                yield predictor, name, metric, estimate.value, estimate.low, estimate.high
+
+
+def confusion_rows(report: Report) -> Lines:
+    """Cells without tiles are left out."""
+    yield "predictor", "truth", "label", "tiles", "share_of_truth"
+    for predictor, metrics in report.metrics.items():
+        if detail := metrics.detail:
+            for truth, counts, shares in zip(
+                report.classes, detail.confusion, detail.normalised_confusion, strict=True
+            ):
+                cells = zip(report.classes, counts, shares, strict=True)
+                yield from ((predictor, truth, label, count, share) for label, count, share in cells if count)
+
+
+def prediction_rows(predictions: Predictions) -> Lines:
+    """`label` is the likeliest class, whatever the verdict. The last columns are each other predictor's."""
+    classes = predictions.classes
+    probabilities, labels = predictions.of(MODEL)
+    others = [column for column, name in enumerate(predictions.predictors) if name != MODEL]
+    yield (
+        *("path", "group", "repeat", "fold", "seen", "truth", "label", "verdict", "plausible"),
+        *(f"prob_{name}" for name in classes),
+        *(predictions.predictors[column] for column in others),
+    )
+    for row, path in enumerate(predictions.paths):
+        yield (
+            path,
+            predictions.groups[row] if predictions.groups else None,
+            predictions.repeats[row] + 1,
+            predictions.folds[row] + 1,
+            int(predictions.seen[row]),
+            classes[predictions.truth[row]],
+            classes[labels[row]],
+            str(predictions.verdicts[row]),
+            "|".join(name for name, kept in zip(classes, predictions.plausible[row], strict=True) if kept),
+            *probabilities[row],
+            *(classes[label] for label in predictions.labels[row, others]),
+        )
+
+
+def render_page(report: Report, pictures: bool = True) -> str:
+    # Learning curves take a colour for each member.
+    colours = max(len(report.classes), len(report.history))
+    return render_template("report.html", colours, report=report, pictures=pictures, bins=BINS)
+
+
+def render_template(name: str, colours: int, **context: object) -> str:
+    template = _environment().get_template(name)
+    return template.render(palette=class_colours(colours), charts=charts, resamples=RESAMPLES, **context)
+
+
+def stored_page(folder: Path, card: Card) -> bytes:
+    """The page of the report in `folder`, drawn anew from its figures with all that the card says.
+
+    A report that was not made here is returned as it is. Raises OSError if there is none.
+    """
+    try:
+        report = Report.model_validate_json((folder / "report.json").read_bytes())
+        return render_page(report.with_card(card), pictures=False).encode(errors="replace")
+    except (OSError, ValueError, LookupError, ArithmeticError, jinja2.TemplateError):
+        return (folder / "report.html").read_bytes()
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "thumbnail": _thumbnail,
+        "file_name": lambda path: Path(path).name,
+        "count": "{:,}".format,
+        "percent": "{:.1%}".format,
+        "mean": statistics.fmean,
+        "deviation": statistics.stdev,
+    }
+    return environment
+
+
+def _thumbnail(path: str) -> str | None:
+    try:
+        pixels = read_image(path).pixels
+    except InputError:
+        # The file has gone since it was scored, and its picture is not worth the whole report.
+        return None
+    buffer = io.BytesIO()
+    shrink(pixels, _THUMBNAIL).save(buffer, "JPEG", quality=88)
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def summarise(report: Report) -> dict[str, Any]:
+    model, served = report.metrics[MODEL], report.served
+    kappa, cases = model.weighted_kappa or Estimate(), report.by_case
+    accuracies = {name: metrics.accuracy.value for name, metrics in report.metrics.items()}
+
+    def of_kind(prefix: str) -> dict[str, float | None]:
+        return {name.removeprefix(prefix): value for name, value in accuracies.items() if name.startswith(prefix)}
+
+    return {
+        "tiles": report.tiles,
+        "groups": report.groups,
+        "split": report.split,
+        "fusion": report.fusion,
+        "accuracy": model.accuracy.value,
+        "accuracy_interval": _interval(model.accuracy),
+        "balanced_accuracy": model.balanced_accuracy.value,
+        "f1": model.macro["f1"].value,
+        "auc": model.macro["auc"].value,
+        "ece": model.ece.value,
+        "weighted_kappa": kappa.value,
+        "weighted_kappa_interval": _interval(kappa),
+        "cases": cases and cases.cases,
+        "case_accuracy": cases and cases.accuracy.value,
+        "case_accuracy_interval": cases and _interval(cases.accuracy),
+        "strict_accuracy": served.strict_accuracy.value,
+        "coverage": served.coverage.value,
+        "confident_accuracy": served.confident_accuracy.value,
+        **{verdict: share.value for verdict, share in served.verdicts.items()},
+        "rules": of_kind("rule:"),
+        "members": of_kind("member:"),
+        "baselines": of_kind("baseline:"),
+        "colour_baseline": accuracies.get(COLOUR),
+        "runs": {run.name: run.accuracy for run in [*report.runs, *report.repeats]},
+        "lacking": {run.name: run.lacks for run in [*report.runs, *report.repeats] if run.lacks},
+        "caveats": report.caveats,
+    }
+
+
+def _interval(estimate: Estimate) -> list[float | None] | None:
+    return None if estimate.low is None else [estimate.low, estimate.high]
+
+
+def figure_lines(figures: Mapping[str, Any]) -> list[str]:
+    """What `write_report` returned, as lines of text."""
+
+    def share(key: str) -> str:
+        return "n/a" if figures[key] is None else f"{figures[key]:.1%}"
+
+    def listed(key: str) -> str:
+        return ", ".join(f"{name} {value:.1%}" for name, value in figures[key].items())
+
+    def interval(key: str, form: str = ".1%") -> str:
+        ends = figures.get(f"{key}_interval")
+        return f" (95% interval {ends[0]:{form}} to {ends[1]:{form}})" if ends else ""
+
+    groups, auc, kappa, cases = (figures.get(key) for key in ("groups", "auc", "weighted_kappa", "cases"))
+    origin = f" of {groups:,} {'slides or patients' if groups > 1 else 'slide or patient'}" if groups else ""
+    rows = {
+        "Tested": f"{figures['tiles']:,} tiles" + origin,
+        "Accuracy": f"{share('accuracy')} with the {figures['fusion']} rule" + interval("accuracy"),
+        "By case": cases
+        and f"{share('case_accuracy')} of {cases:,} case{'s' * (cases > 1)}{interval('case_accuracy')}",
+        "Grades": kappa is not None and f"quadratic weighted kappa {kappa:.3f}{interval('weighted_kappa', '.3f')}",
+        "As served": f"{share('strict_accuracy')}, with rejected ({share('rejected')}) and mixed ({share('mixed')}) "
+        "tiles as wrong",
+        "Over classes": f"balanced accuracy {share('balanced_accuracy')}, F1 {share('f1')}, "
+        f"AUC {'n/a' if auc is None else format(auc, '.3f')}",
+        "Confident": f"{share('confident')} of tiles, of which {share('confident_accuracy')} are right"
+        if figures["confident"]
+        else "no tile",
+        "Calibration": f"expected calibration error {share('ece')}"
+        + (
+            f"; the true class was plausible for {share('coverage')} of tiles"
+            if figures["coverage"] is not None
+            else ""
+        ),
+        "Rules": listed("rules"),
+        "Members": listed("members"),
+        "Baselines": listed("baselines"),
+        "Colour alone": share("colour_baseline"),
+        "Runs": listed("runs"),
+        "Lacking": "; ".join(f"{run} has no {', '.join(names)}" for run, names in figures["lacking"].items()),
+    }
+    return [f"{name:<14}{text}" for name, text in rows.items() if text] + [f"Warning: {c}" for c in figures["caveats"]]

@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt
 
 from histovote.arrays import Indices, Pixels, evenly
 from histovote.calibration.fit import fit_calibration, shortfalls
-from histovote.calibration.ood.novelty import extend_novelty
+from histovote.calibration.ood import extend_novelty
 from histovote.data.class_names import class_name, normalise_name
 from histovote.data.grouping import group_numbers
 from histovote.data.labelled import LabelledTiles
@@ -19,7 +19,7 @@ from histovote.data.seen import SEEN_FILE, were_seen, write_seen_keys
 from histovote.data.tile_store import DiskArray, fingerprint, in_batches
 from histovote.errors import InputError
 from histovote.evaluation.report import REPORT_FOLDER
-from histovote.evaluation.tile_properties import tile_properties
+from histovote.evaluation.scoring import tile_properties
 from histovote.heads.adaptation.correction import Tiles, fit_correction
 from histovote.heads.adaptation.effect import Effect, measure_effect
 from histovote.heads.adaptation.exemplars import choose_exemplars, read_exemplars, write_exemplars
@@ -27,18 +27,16 @@ from histovote.heads.folds import assign_folds, fold_notes, out_of_fold_predicti
 from histovote.heads.head import Head
 from histovote.heads.views import count_views, in_views
 from histovote.model.card import CARD_FILE, Card, Correction, named_as_glass
-from histovote.model.corrections import corrected_members
-from histovote.model.members import Encoded
+from histovote.model.members import Encoded, corrected_members
 from histovote.model.model import Model
-from histovote.model.ood.rejection import probe_scores, read_probes, stain_penalty
-from histovote.model.scores import Scores
-from histovote.model.scoring import Scorer
+from histovote.model.ood import probe_scores, read_probes, stain_penalty
+from histovote.model.scores import Scorer, Scores
 from histovote.model.trust import Trust
 from histovote.model.verdicts import judge
 from histovote.progress import Progress, Status
 from histovote.records import Record
 from histovote.registry import Registry, Version
-from histovote.registry.contents import copy_files
+from histovote.registry.disk import copy_files
 from histovote.runtime.tables import join, take
 from histovote.slides.readers.find import find_scenes
 from histovote.slides.readers.open import open_slide

@@ -22,10 +22,9 @@ from histovote.heads.adaptation.effect import ENOUGH_LABELS
 from histovote.heads.adaptation.exemplars import Exemplars
 from histovote.heads.folds import Folds
 from histovote.heads.head import Head, Scaler, fit_logistic, likeness, squared_distances, whitening
-from histovote.model.corrections import COLOUR_WIDTH, head_input
-from histovote.model.members import COLOURS_KEY, Encoded
+from histovote.model.image_stats import ImageStats
+from histovote.model.members import COLOUR_WIDTH, COLOURS_KEY, Encoded, head_input
 from histovote.model.model import Model
-from histovote.model.ood.image_stats import ImageStats
 from histovote.runtime.tables import join, take
 
 _NEAR, _FAR = np.array([2.8, 2, 4]), np.array([0.5, 0.1, 1.5])

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from histovote.arrays import Floats, Indices, evenly
 from histovote.data.tile_store import AnyArray
 from histovote.imaging.stain import normalise
-from histovote.model.archives import open_archive
-from histovote.model.corrections import COLOUR_WIDTH, features_of, stain_colours
+from histovote.model.integrity import open_archive
+from histovote.model.members import COLOUR_WIDTH, features_of, stain_colours
 from histovote.model.model import Model
 from histovote.runtime.tables import join, take
 

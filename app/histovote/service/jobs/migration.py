@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histovote.files import replacing
-from histovote.model.ood.reasons import REASON_CODES
+from histovote.model.ood import REASON_CODES
 from histovote.service.jobs.database import Database
 from histovote.service.jobs.labels import Labels, tile_label
 from histovote.service.jobs.records import Label, Plan, Result, Round, Slide

@@ -8,9 +8,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from histovote.heads.adaptation.effect import Effect
-from histovote.model.card import Card
+from histovote.model.card import Card, SlideCard
 from histovote.model.results import Identity
-from histovote.model.slide_card import SlideCard
 from histovote.names import FusionRule
 from histovote.records import Record
 from histovote.registry import Version

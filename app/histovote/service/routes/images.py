@@ -15,10 +15,9 @@ from pydantic_core import to_json
 from histovote.imaging.picture import Header
 from histovote.imaging.preview import MAX_SIDE, png_bytes, shrink
 from histovote.imaging.windows import Windows, cut_windows
-from histovote.model.explain.maps import Evidence, Explanation, check_choice, check_size
-from histovote.model.result_dicts import with_failures
-from histovote.model.result_tables import columns, rows
-from histovote.model.results import Failure, Prediction, Result
+from histovote.model.answers import with_failures
+from histovote.model.explain import Evidence, Explanation, check_choice, check_size
+from histovote.model.results import Failure, Prediction, Result, columns, rows
 from histovote.names import DEFAULT_ENCODER, FusionRule, Precision
 from histovote.records import Record
 from histovote.runtime.work import PreparedImage

@@ -10,8 +10,7 @@ from pydantic import Field
 
 from histovote.errors import HistovoteError, ModelError, NotFoundError
 from histovote.files import hash_file
-from histovote.model.card import Card
-from histovote.model.slide_card import SlideCard
+from histovote.model.card import Card, SlideCard
 from histovote.records import Record
 from histovote.registry import Registry, Version
 from histovote.service.errors import json_response, openapi_errors, without_folders
@@ -115,8 +114,7 @@ def _entry(registry: Registry, name: str) -> Entry:
 
 def _report(version: Version) -> bytes:
     # These are slow to import, and few services need them.
-    from histovote.evaluation.report import stored_page
-    from histovote.evaluation.report.writing import REPORT_FOLDER
+    from histovote.evaluation.report import REPORT_FOLDER, stored_page
 
     card, folder = version.any_card(), version.folder / REPORT_FOLDER
     if f"{REPORT_FOLDER}/report.html" not in card.files:

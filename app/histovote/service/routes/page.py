@@ -10,7 +10,7 @@ from histovote.colours import REJECTED, class_colours
 from histovote.imaging.decode import OTHER_FORMATS, READABLE, SIGNATURE_BYTES
 from histovote.imaging.files import IMAGE_SUFFIXES, SYSTEM_FOLDERS
 from histovote.imaging.resample import MAX_MPP, MIN_MPP
-from histovote.model.explain.overlay import RAMP, STRENGTH
+from histovote.model.explain import RAMP, STRENGTH
 from histovote.names import FUSION_RULES
 from histovote.service.middleware import STATIC
 from histovote.service.service import service_of

@@ -21,8 +21,8 @@ from pydantic_core import to_json
 
 from histovote.arrays import Floats, Pixels
 from histovote.imaging.preview import png_bytes
+from histovote.model.answers import answer_images
 from histovote.model.card import Card
-from histovote.model.regions import answer_images
 from histovote.model.scores import Scores
 from histovote.names import FusionRule
 from histovote.records import Record

@@ -10,20 +10,19 @@ import torch
 
 from histovote.errors import HistovoteError, ModelError, UsageError
 from histovote.registry.graphs import read_graph
-from histovote.registry.onnx_import.settings import Preprocessing
+from histovote.registry.import_settings import Preprocessing
 from histovote.runtime.graph_builder import GraphBuilder, rename
 from histovote.runtime.threads import cpu_budget
 from histovote_train.encoders.conversion import (
     DEFAULT_SIZE,
     FLOAT32_GRAPH,
     FLOAT32_WEIGHTS,
+    PRESETS,
     Conversion,
     EncoderOptions,
     check_tiles,
 )
-from histovote_train.encoders.presets import PRESETS
-from histovote_train.encoders.pytorch.network import Features, TorchNetwork
-from histovote_train.encoders.pytorch.sources import ModelFiles, find_source
+from histovote_train.encoders.pytorch.sources import Features, ModelFiles, TorchNetwork, find_source
 
 OPSET = 20
 
@@ -93,11 +92,11 @@ def _load(source: ModelFiles, size: int, options: EncoderOptions) -> tuple[Torch
     config, preset = source.read_json("config.json"), source.preset
     pooling = options.pooling or (preset.pooling if preset else None)
     if kind := config.get("architecture") or (preset and preset.architecture):
-        from histovote_train.encoders.pytorch.timm_models import load_timm
+        from histovote_train.encoders.pytorch.sources import load_timm
 
         network, stated = load_timm(source, size, pooling)
     elif kind := config.get("model_type"):
-        from histovote_train.encoders.pytorch.transformers_models import load_transformers
+        from histovote_train.encoders.pytorch.sources import load_transformers
 
         network, stated = load_transformers(source, pooling, trust_remote_code=options.trust_remote_code)
     else:

@@ -10,14 +10,13 @@ from keras import layers
 
 from histovote.data.tile_store import DiskArray
 from histovote.errors import UsageError
-from histovote_train.config.settings import Augment, MemberSettings, Recipe
-from histovote_train.fitting.examples import Examples
-from histovote_train.fitting.loop import forward, say
+from histovote_train.config import Augment, MemberSettings, Recipe
+from histovote_train.fitting import Examples, forward, say
 from histovote_train.methods.ecnet import elm
 from histovote_train.methods.ecnet.segmenting import Options, make_segmenter
-from histovote_train.networks.attention import MIN_SIZE, attention_resnet
 from histovote_train.networks.blocks import Tensor
 from histovote_train.networks.classifier import add_backbone, add_head
+from histovote_train.networks.ecnet import MIN_SIZE, attention_resnet
 from histovote_train.run import Run
 
 Trunk = Callable[[Tensor, MemberSettings], Tensor]

@@ -4,9 +4,9 @@ import numpy as np
 from scipy.linalg import solve
 
 from histovote.arrays import Floats
-from histovote.calibration.temperature import fit_temperature
+from histovote.calibration.fit import fit_temperature
 from histovote.data.tile_store import AnyArray, in_batches
-from histovote_train.fitting.examples import Examples
+from histovote_train.fitting import Examples
 
 Dense = list[Floats]
 """A dense layer's kernel and bias."""

@@ -7,7 +7,7 @@ import numpy as np
 from fastapi import Query, Response
 from pydantic import Field
 
-from histovote.model.ood.reasons import SENTENCES
+from histovote.model.ood import SENTENCES
 from histovote.model.results import Identity
 from histovote.records import Record
 from histovote.service.errors import json_response

@@ -1,22 +1,99 @@
-"""Deciding which tiles a model does not know, from their image statistics and from the members' features.
+"""Out-of-distribution tests: which tiles a model does not know, from their image statistics and the members' features.
+
+It is the logarithm of what the calibration rows' first principal components leave unexplained (the residual of Wang
+et al., "ViM", CVPR 2022). The scale is set on held-out groups: 0 is their median, and 1 in 20 of them is over 1.
 
 Neither is enough alone. Members that were trained to ignore a lab's colours can hardly tell H&E from another stain,
 and colours can't tell tissue from a pink flower.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from histovote.arrays import Flags, Floats
 from histovote.errors import ModelError
-from histovote.model.archives import open_archive
-from histovote.model.ood.image_stats import ImageStats
-from histovote.model.ood.novelty import Features, Reference
-from histovote.model.ood.reasons import REASON_CODES
+from histovote.model.image_stats import ImageStats
+from histovote.model.integrity import open_archive
 from histovote.model.trust import Probes, Rejection
+
+REASONS = {
+    "": "",
+    "colourless": "It has no colour: it may be a greyscale image or a document.",
+    "stain": "Its colours are not those of H&E: it may be another stain, or a photograph.",
+    "blank": "It is blank, and the model has no class for empty glass.",
+    "blur": "It is too blurred to classify.",
+    "noise": "It looks like noise, not tissue.",
+    "unfamiliar": "Its texture is unlike the tissue that the model was trained on.",
+}
+"""For rejection. Stored scans hold a reason's place here."""
+
+REASON_CODES = tuple(REASONS)
+
+WRONG_SCALE = (
+    "The image states no scale, and its tissue does not look like the scale that was assumed. "
+    "Give its mpp (micrometres per pixel): about 0.25 at 40x, 0.5 at 20x, 1 at 10x and 2 at 5x."
+)
+
+SENTENCES = {code: sentence or None for code, sentence in REASONS.items()} | {
+    "scale": WRONG_SCALE,
+    "unlike": "It is unlike the tiles that the model was calibrated on: it may be of another organ, lab or scale.",
+    "slide": "The slide as a whole is unlike the model's tissue.",
+}
+"""For every code in a `Judgement`. The last three leave a tile its label, and make it `uncertain`."""
+
+Features = Mapping[int, Floats]
+"""`[N,F]` for each member that has features, by its place in the card."""
+
+
+@dataclass(frozen=True, eq=False)
+class Subspace:
+    """Where one member's features of the calibration rows lie."""
+
+    mean: Floats
+    deviation: Floats
+    components: Floats
+    """`[K,F]`, orthonormal, of the standardised features."""
+    marks: Floats
+    """The log residuals whose novelty is 0 and 1."""
+
+    def log_residuals(self, features: Floats) -> Floats:
+        scaled = (features - self.mean) / self.deviation
+        # Row by row: one large product would wake BLAS's threads, which then spin on the members' cores.
+        inside = np.vecdot(scaled[:, None], self.components)
+        logs: Floats = np.log(np.maximum(np.vecdot(scaled, scaled) - np.vecdot(inside, inside), 1e-6))
+        return logs
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """A set of known rows, as a subspace for each member."""
+
+    members: dict[int, Subspace]
+
+    def novelty(self, features: Features) -> Floats:
+        """`[N]`: the mean over those members that are given."""
+        spaces = [(self.members[member], values) for member, values in features.items()]
+        each = [(space.log_residuals(values) - space.marks[0]) / np.ptp(space.marks) for space, values in spaces]
+        mean: Floats = np.mean(each, axis=0, dtype=np.float32)
+        return mean
+
+    def write(self, path: Path) -> None:
+        arrays: dict[str, Any] = {
+            f"{member}.{name}": values for member, space in self.members.items() for name, values in vars(space).items()
+        }
+        np.savez(path, allow_pickle=False, **arrays)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        with open_archive(path) as archive:
+            members, names = {int(key.split(".")[0]) for key in archive}, Subspace.__annotations__
+            return cls({member: Subspace(*(archive[f"{member}.{name}"] for name in names)) for member in members})
+
 
 CLEAR_STAIN = 0.3
 """Below this, a weak stain adds to the probes' score: the most, `MAX_STAIN_PENALTY`, at the stain's own limit."""

@@ -12,14 +12,12 @@ from PIL import Image
 
 from histovote.arrays import Flags, Floats, Pixels
 from histovote.errors import InputError, UsageError
+from histovote.imaging.preview import shrink
 from histovote.imaging.windows import Windows
+from histovote.model.answers import ResultBuilder, answer_images
 from histovote.model.card import Card
-from histovote.model.explain.overlay import draw_overlay
-from histovote.model.regions import answer_images
-from histovote.model.result_dicts import ResultBuilder
 from histovote.model.results import Identity, Result
-from histovote.model.scores import Scores
-from histovote.model.scoring import ClassMaps
+from histovote.model.scores import ClassMaps, Scores
 from histovote.names import FusionRule
 from histovote.records import Record
 from histovote.runtime.work import PreparedImage
@@ -200,3 +198,24 @@ def _weights(starts: tuple[int, ...], side: int, length: int, count: int, cells:
         weights.append(weight[:, None] * (1 - abs(place[:, None] - np.arange(cells))).clip(0))
         total[span] += weight
     return [(span, (each / total[span, None]).astype(np.float32)) for span, each in zip(spans, weights, strict=True)]
+
+
+# From dark blue to yellow, ever lighter, so that the order holds for colour-blind readers and in grey print.
+_STOPS = np.array([(35, 25, 95), (45, 90, 150), (25, 155, 145), (115, 205, 75), (255, 235, 30)])
+
+RAMP: Pixels = np.stack(
+    [np.interp(np.linspace(0, 1, 256), np.linspace(0, 1, len(_STOPS)), channel) for channel in _STOPS.T], axis=1
+).astype(np.uint8)
+"""`[256,3]`: the colours from no evidence to the strongest."""
+
+STRENGTH = 0.55
+
+_PALER = [min(255, round(50 + 0.91 * level)) for level in range(256)]
+
+
+def draw_overlay(pixels: Pixels, values: Floats) -> Image.Image:
+    """Colours over a pale grey copy, since pink and purple would distort them."""
+    grey = shrink(pixels).convert("L").point(_PALER)
+    heat = Image.fromarray(np.rint(values * 255).astype(np.uint8)).resize(grey.size, Image.Resampling.BILINEAR)
+    heat.putpalette(RAMP.tobytes())
+    return Image.blend(grey.convert("RGB"), heat.convert("RGB"), STRENGTH)

@@ -1,1 +1,0 @@
-"""Fitting the tests that reject out-of-distribution tiles."""

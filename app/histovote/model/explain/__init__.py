@@ -1,1 +1,0 @@
-"""Evidence maps: where in an image the members found a class."""

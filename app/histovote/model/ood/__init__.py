@@ -1,1 +1,0 @@
-"""Out-of-distribution tests, which reject tiles that a model does not know."""
