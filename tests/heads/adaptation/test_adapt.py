@@ -215,6 +215,8 @@ def test_corrections_of_a_polyp_are_learnt_and_spoil_little_else(registry, real_
         for images in (sorted((real_data / "tcga_crc").rglob("*.jp*g")), lc25000):
             assert truediv(*tumour_kept(model, no_tumour.done, images)) >= 0.8
         assert abs(polyp.paint_three(0).uncertain) <= 0.05
+        stroke = np.concatenate([np.flatnonzero(polyp.was("stroma"))[-12:], np.flatnonzero(polyp.was("lympho"))[-2:]])
+        assert truediv(*polyp.changed(polyp.paint(stroke, ["muscle"] * 14), polyp.was("lympho"))) <= 0.05
     assert truediv(*polyp.changed(mucus, polyp.was("mucosa") & (polyp.before.verdicts == "confident"))) <= 0.01
     assert mucus.uncertain <= 0.1 and truediv(*mucus.followed) >= 0.5
     assert truediv(*polyp.changed(adenoma, polyp.was("lympho"))) <= 0.05

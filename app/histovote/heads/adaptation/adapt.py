@@ -124,8 +124,8 @@ def adapt_tiles(
     """Adapt with `[N,T,T,3]` tiles at the model's size and scale, and publish the next version of `name`.
 
     A label that the model lacks becomes a new class. Tiles with the same group are held back together, and "" is
-    for an unknown one. `untouched` is what `Model.encode` made of the slides' other tiles: the effect is measured on
-    them. `callback` gets the progress, and may raise to stop the run.
+    for an unknown one. `untouched` is what `Model.encode` made of the slides' other tiles: they help to keep
+    the other classes, and the effect is measured on them. `callback` gets the progress, and may raise to stop the run.
     """
     side = model.card.tile_size
     if not len(labels) or tiles.dtype != np.uint8 or tiles.shape != (len(labels), side, side, 3):
@@ -184,8 +184,9 @@ def _adapt(
     progress.step("Learning from the tiles")
     groups = group_numbers(data.groups) if data.groups else None
     folds = assign_folds(labels, dataset.summary.copies, groups, _FOLDS, settings.seed)
-    old, kept = model.judge(Scores.of(tiles.members)).labels, read_exemplars(model.folder, tiles.widths)
-    head, of_exemplars = fit_correction(viewed, labels, old, folds, kept, work / "likeness.npy")
+    old, kept = tiles.answers, read_exemplars(model.folder, tiles.widths)
+    others = Tiles.store(model, untouched, work / "untouched.npy") if untouched else tiles[:0]
+    head, of_exemplars = fit_correction(viewed, labels, folds, kept, others, work / "likeness.npy")
 
     folder, chosen, notes = _copy_version(model, work / "draft"), choose_exemplars(labels), list[str]()
     card = _corrected_card(model, dataset, request.name, settings)
@@ -202,11 +203,10 @@ def _adapt(
         card = card.model_copy(update={"trust": trust.model_copy(update={"cascade": None})})
         notes += shortfalls(trust, card, labels)
 
-    if untouched:
-        tiles = Tiles.store(model, untouched, work / "untouched.npy")
+    compared = others if untouched else tiles
     new = judge(scores, card.fusion, card.trust).labels
-    before = model.judge(_scores(model.folder, parent, tiles))
-    after = judge(_scores(folder, card, tiles, head), card.fusion, card.trust)
+    before = model.judge(_scores(model.folder, parent, compared))
+    after = judge(_scores(folder, card, compared, head), card.fusion, card.trust)
     effect = measure_effect(card.classes, (labels, old, new), (kept.labels, of_exemplars), before, after)
     card = card.model_copy(update={"metrics": {"effect": effect.model_dump(), "caveats": effect.warnings}})
 

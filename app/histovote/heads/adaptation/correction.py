@@ -1,7 +1,8 @@
 """Fitting a correction's head, whose classes are the user's labels and "unchanged". See `model/corrections.py`.
 
 It measures a tile's likeness to the labelled ones, and learns "unchanged" from the model's exemplars. Each exemplar
-counts twice: as it is, and with the colour of the nearest labelled tile, as it would look in this lab.
+counts twice: as it is, and with the colour of the nearest labelled tile, as it would look in this lab. So do the
+slides' other tiles, of classes in which few tiles or none were corrected: a stray stroke must not move a class.
 
 How far it reaches depends on the labels. Tiles that only overrule an answer don't show where that answer is still
 right, so the correction stays close to them, the closer the fewer they are, and spares tiles with other answers. Where
@@ -18,16 +19,17 @@ import numpy as np
 
 from histovote.arrays import Floats, Indices, evenly
 from histovote.data.tile_store import DiskArray, in_batches
-from histovote.heads.adaptation.effect import ENOUGH_LABELS
-from histovote.heads.adaptation.exemplars import Exemplars
+from histovote.heads.adaptation.effect import ENOUGH_LABELS, STRAY_LABELS
+from histovote.heads.adaptation.exemplars import Exemplars, choose_exemplars
 from histovote.heads.folds import Folds
 from histovote.heads.head import Head, Scaler, fit_logistic, likeness, squared_distances, whitening
 from histovote.model.image_stats import ImageStats
 from histovote.model.members import COLOUR_WIDTH, COLOURS_KEY, Encoded, head_input
 from histovote.model.model import Model
+from histovote.model.scores import Scores
 from histovote.runtime.tables import join, take
 
-_NEAR, _FAR = np.array([2.8, 2, 4]), np.array([0.5, 0.1, 1.5])
+_NEAR, _FAR = np.array([2.5, 2, 4]), np.array([0.5, 0.1, 2])
 """At the two ends of the reach: the kernel's weights on features and on the answer, and a factor on the logits."""
 _ON_COLOUR = 20
 _EXEMPLAR_WEIGHT = 12
@@ -49,6 +51,7 @@ class Tiles:
     """Of each member's features."""
     members: Floats
     """`[N,M,C]` probabilities."""
+    answers: Indices
     stats: ImageStats
 
     @classmethod
@@ -58,14 +61,16 @@ class Tiles:
         def inputs(encoded: Encoded) -> Floats:
             outputs, stats = model.outputs_of(encoded)
             members = np.stack([each["probabilities"] for each in outputs], axis=1)
-            rest.append((members, stats))
+            rest.append((members, model.judge(Scores.of(members)).labels, stats))
             widths[:] = [each["features"].shape[1] for each in outputs]
             return head_input([each["features"] for each in outputs], members.mean(1), encoded[COLOURS_KEY])
 
         return cls(DiskArray.write(path, map(inputs, batches)), widths, *join(rest))
 
     def __getitem__(self, rows: slice | Indices) -> "Tiles":
-        return Tiles(self.inputs.view(rows), self.widths, self.members[rows], take(self.stats, rows))
+        return Tiles(
+            self.inputs.view(rows), self.widths, self.members[rows], self.answers[rows], take(self.stats, rows)
+        )
 
     def features(self) -> dict[int, Floats]:
         return dict(enumerate(np.split(self.inputs[:], np.cumsum(self.widths), axis=1)[:-1]))
@@ -75,13 +80,14 @@ class Tiles:
 
 
 def fit_correction(
-    tiles: Tiles, labels: Indices, answers: Indices, folds: Folds, exemplars: Exemplars, scratch: Path
+    tiles: Tiles, labels: Indices, folds: Folds, exemplars: Exemplars, untouched: Tiles, scratch: Path
 ) -> tuple[Head, Indices]:
     """The head, with a fit for each fold; and the class that it gives each recoloured exemplar that is held back.
 
-    `tiles` holds each labelled tile's views, one after another, and `answers` the model's class for each tile.
+    `tiles` holds each labelled tile's views, one after another.
     """
     inputs, views, known = tiles.inputs, len(tiles.inputs) // len(labels), tiles.members.shape[2]
+    answers = tiles.answers[::views]
     confirmed = np.minimum(np.bincount(labels[labels == answers], minlength=known) / ENOUGH_LABELS, 1)
     reach = confirmed[answers[labels != answers]].mean() if (labels != answers).any() else 0
     taught, targets = np.unique(labels, return_inverse=True)
@@ -97,8 +103,13 @@ def fit_correction(
     nearest = squared_distances(*(scaler(rows)[:, :-COLOUR_WIDTH] for rows in (kept, sample))).argmin(1)
     recoloured = np.hstack([kept[:, :-COLOUR_WIDTH], sample[nearest, -COLOUR_WIDTH:]])
     kept = np.vstack([recoloured, np.where(np.isnan(kept), recoloured, kept)])
-    alike = likeness(scaler(kept), scaler(sample))
-    closest = np.argsort(-alike.sum(1))[:_EXEMPLAR_CENTRES]
+    narrowing = max(_NEAR[0] / on_features, 1)
+    alike = likeness(scaler(kept), scaler(sample)) ** narrowing
+    others, of_others = _spared(untouched, labels, answers)
+    # Glass, say, is all alike, and a labelled tile of it must still take its label.
+    of_others *= likeness(scaler(others), scaler(sample)).max(1) ** narrowing < 0.8
+    kept = np.vstack([kept, others])
+    closest = np.argsort(-likeness(scaler(kept), scaler(sample)).sum(1))[:_EXEMPLAR_CENTRES]
     centres = scaler(np.vstack([sample, kept[closest]])).clip(-10, 10).astype(np.float16).astype(np.float32)
 
     # The fits: one without each fold of the labels, one without each fold of the exemplars, and one on everything.
@@ -109,7 +120,9 @@ def fit_correction(
     own = np.pad(folds.training_weights(labels), ((0, 0), (0, _EXEMPLAR_FOLDS)), "edge").repeat(views, axis=0) / views
     # Where an exemplar can't be told from a labelled tile, as when a class is renamed, the label prevails.
     unlike = np.stack([1 - (alike * fitted).max(1) for fitted in own[sampled].T > 0], axis=1)
-    weights = np.vstack([own, used * each[:, None] * unlike**2], dtype=np.float32)
+    weights = np.vstack(
+        [own, used * each[:, None] * unlike**2, np.outer(of_others, np.ones(own.shape[1]))], dtype=np.float32
+    )
 
     targets = np.pad(targets.repeat(views), (0, len(kept)), constant_values=len(taught))
     prior = np.pad(np.array([_UNCHANGED], np.float32), (len(taught), 0))
@@ -120,6 +133,14 @@ def fit_correction(
     head = head.times(np.full(weights.shape[1], sharpness, np.float32))
     chosen = head.probabilities(recoloured, of_exemplar).argmax(1)
     return head, np.where(chosen == len(taught), exemplars.labels, taught.take(chosen, mode="clip"))
+
+
+def _spared(untouched: Tiles, labels: Indices, answers: Indices) -> tuple[Floats, Floats]:
+    """Some of the slides' other tiles, of classes that are neither taught nor much corrected, and their weights."""
+    corrected = np.bincount(answers[labels != answers], minlength=untouched.members.shape[2])
+    rows = np.flatnonzero((corrected[untouched.answers] <= STRAY_LABELS) & ~np.isin(untouched.answers, labels))
+    rows = rows[choose_exemplars(untouched.answers[rows])] if len(rows) else rows
+    return untouched.inputs[rows], (1 - corrected[untouched.answers[rows]] / (STRAY_LABELS + 2)).astype(np.float32) / 4
 
 
 def _scaler(

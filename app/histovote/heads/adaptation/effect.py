@@ -10,6 +10,8 @@ from histovote.records import Record
 
 ENOUGH_LABELS = 10
 """For a class to be taught, or an answer confirmed, in full."""
+STRAY_LABELS = 4
+"""So few corrections of a class may be slips of the brush."""
 
 
 class ClassEffect(Record):
@@ -80,9 +82,10 @@ def measure_effect(
                 f"{name} got worse on the model's own tiles: stained like yours, {each.exemplars_kept} of "
                 f"{each.exemplars} keep their class, and most others become {taker}. Check it on a slide that has it."
             )
-        if label not in old[old != labels] and (each.area_before * 0.9 - each.area_after) * count > 2:
+        corrected = np.sum((old == label) & (labels != label))
+        if corrected <= STRAY_LABELS and (each.area_before * 0.9 - each.area_after) * count > 2 + corrected:
             shrunk = f"from {each.area_before:.1%} to {each.area_after:.1%} of the area"
-            warnings.append(f"{name} went {shrunk}, though you corrected none of it. Label some that is right.")
+            warnings.append(f"{name} went {shrunk}, though only {corrected} of its tiles were corrected.")
     if few := [f"{each.name} ({each.labelled})" for each in classes if 0 < each.labelled < ENOUGH_LABELS]:
         warnings.append(f"There are too few labels of {', '.join(few)}. Give each class {ENOUGH_LABELS} or more.")
     was, now = (float(np.sum(each.verdicts[compared] == "uncertain") / count) for each in (before, after))
