@@ -94,7 +94,7 @@ def fit_head(embeddings: DiskArray, labels: Indices, folds: Folds, classes: int,
     views, scaler = len(embeddings) // len(labels), Scaler.fit(embeddings)
     length = np.float32(np.sqrt(embeddings.shape[1]))
     rows = scaler(embeddings[evenly(len(embeddings), _SAMPLE)]) / length
-    basis: Floats = rows.T @ whitening(rows @ rows.T) / length
+    basis = np.asarray(rows.T @ whitening(rows @ rows.T) / length, np.float32)
     with_ones: Iterable[Floats] = (
         np.pad(scaler(batch) @ basis, ((0, 0), (0, 1)), constant_values=1) for batch in in_batches(embeddings)
     )

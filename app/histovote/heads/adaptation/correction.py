@@ -34,6 +34,7 @@ _NEAR, _FAR = np.array([2.5, 2, 4]), np.array([0.5, 0.1, 2])
 _ON_COLOUR = 20
 _EXEMPLAR_WEIGHT = 12
 """A class's exemplars together count as this many labelled tiles."""
+_UNTOUCHED_WEIGHT = 0.25
 _UNCHANGED = 4
 """The logit of "unchanged" far from all labelled tiles."""
 _PENALTY = 0.003
@@ -140,7 +141,8 @@ def _spared(untouched: Tiles, labels: Indices, answers: Indices) -> tuple[Floats
     corrected = np.bincount(answers[labels != answers], minlength=untouched.members.shape[2])
     rows = np.flatnonzero((corrected[untouched.answers] <= STRAY_LABELS) & ~np.isin(untouched.answers, labels))
     rows = rows[choose_exemplars(untouched.answers[rows])] if len(rows) else rows
-    return untouched.inputs[rows], (1 - corrected[untouched.answers[rows]] / (STRAY_LABELS + 2)).astype(np.float32) / 4
+    weights = (1 - corrected[untouched.answers[rows]] / (STRAY_LABELS + 2)) * _UNTOUCHED_WEIGHT
+    return untouched.inputs[rows], np.asarray(weights, np.float32)
 
 
 def _scaler(

@@ -76,6 +76,9 @@ def measure_effect(
         if each.held_back_after < each.held_back_before:
             right = f"{each.held_back_after} of your {each.labelled} tiles are right, and {each.held_back_before} were"
             warnings.append(f"{name} got worse: {right} before.")
+        elif each.labelled >= ENOUGH_LABELS and each.held_back_after < each.labelled / 2:
+            right = f"{each.held_back_after} of {each.labelled} are right when held back"
+            warnings.append(f"There are too few labels of {name} for how much they differ: {right}. Label more.")
         if each.exemplars_kept < 0.9 * each.exemplars:
             taker = names[int(np.bincount(given[(own == label) & (given != label)]).argmax())]
             warnings.append(
