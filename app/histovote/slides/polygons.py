@@ -1,12 +1,13 @@
-"""From GeoJSON coordinates to valid areas, and the limits that keep this quick."""
+"""From GeoJSON coordinates to valid areas, with the limits that keep this quick, and between areas and grids."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import shapely
+from numpy.typing import NDArray
 
-from histovote.arrays import Floats
+from histovote.arrays import Flags, Floats, Indices
 
 MAX_POINTS = 2_000_000
 MAX_CROSSINGS = 50_000
@@ -61,6 +62,51 @@ def cross_too_often(shapes: Sequence[shapely.Geometry]) -> bool:
         if crossings > MAX_CROSSINGS:
             return True
     return False
+
+
+def rasterise(area: shapely.Geometry, shape: tuple[int, ...]) -> Flags:
+    """Which cells of a grid of unit squares have their centre in an area. Each edge flips those to its right."""
+    points, ring = shapely.get_coordinates(shapely.get_rings(shapely.get_parts(area)), return_index=True)
+    (x0, y0), (x1, y1) = points[:-1][ring[1:] == ring[:-1]].T, points[1:][ring[1:] == ring[:-1]].T
+    first, last = np.ceil(np.sort([y0, y1], axis=0) - 0.5).clip(0, shape[0]).astype(np.intp)
+    edge = np.repeat(np.arange(len(first)), last - first)
+    rows = last[edge] - np.cumsum(last - first)[edge] + np.arange(len(edge))
+    x = x0[edge] + (rows + 0.5 - y0[edge]) * (x1 - x0)[edge] / (y1 - y0)[edge]
+    flips = np.zeros((shape[0], shape[1] + 1), bool)
+    np.logical_xor.at(flips, (rows, np.ceil(x - 0.5).clip(0, shape[1]).astype(np.intp)), True)
+    return np.logical_xor.accumulate(flips, axis=1)[:, :-1]
+
+
+def trace(labels: NDArray[Any]) -> tuple[NDArray[Any], Indices]:
+    """The polygon of each connected piece of a grid, along its cells' edges, and its label. Holes of 0 are pieces too."""
+    padded, lines = np.pad(labels, 1), []
+    for cells, order in ((padded, [0, 1]), (padded.T, [1, 0])):
+        # A line between two rows runs for as long as the same two labels face each other.
+        facing = cells[1:] != cells[:-1]
+        changes = cells[:, 1:] != cells[:, :-1]
+        ends = changes[1:] | changes[:-1]
+        (y, start), (_, stop) = np.nonzero(ends & facing[:, 1:]), np.nonzero(ends & facing[:, :-1])
+        lines.append(np.array([[start, y], [stop, y]], float).transpose(2, 0, 1)[..., order])
+    pieces = shapely.get_parts(shapely.polygonize(shapely.linestrings(np.concatenate(lines))))
+    x, y = shapely.get_coordinates(shapely.point_on_surface(pieces)).astype(np.intp).T
+    return pieces, labels[y, x].astype(np.intp)
+
+
+def smooth(pieces: NDArray[Any], labels: NDArray[Any]) -> NDArray[Any]:
+    """Round off the steps of what `trace` gave for `labels`, and simplify it. Neighbours still share their borders."""
+    if not len(pieces):
+        return pieces
+    kind, points, offsets = shapely.to_ragged_array(shapely.segmentize(pieces, 1))
+    x, y = np.rint(points).astype(np.intp).T
+    round_it = np.pad(labels, 1)[y + np.array([[0], [0], [1], [1]]), x + np.array([[0], [1], [1], [0]])]
+    is_junction = (round_it != np.roll(round_it, 1, axis=0)).sum(0) > 2
+    first, last = offsets[0][:-1], offsets[0][1:] - 1
+    before, after = np.arange(len(points)) - 1, np.arange(len(points)) + 1
+    before[first], after[last] = last - 1, first + 1
+    points = np.rint(points)
+    for _ in range(2):
+        points = np.where(is_junction[:, None], points, (points[before] + points[after]) / 4 + points / 2)
+    return np.asarray(shapely.coverage_simplify(shapely.from_ragged_array(kind, points, offsets), 0.8))
 
 
 def _points(ring: Any) -> Floats:

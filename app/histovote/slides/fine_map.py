@@ -1,0 +1,229 @@
+"""The fine map: the class at each point of the tissue, on a grid of cells several times finer than the tiles.
+
+A tile's answer says how much of each class it holds, and the members' class maps say where. These are joined, blurred
+and trimmed to the tissue a block at a time, so only the result, of two small numbers a cell, spans the slide.
+"""
+
+import io
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from histovote.arrays import Flags, Floats, Indices
+from histovote.model.fusion import floored_log, softmax
+from histovote.slides.morphology import dilate, erode
+from histovote.slides.outputs.areas import TileAnswers
+from histovote.slides.polygons import rasterise
+from histovote.slides.stored_scan import StoredScan
+from histovote.slides.tissue import DENSE
+
+CELLS, MAX_CELLS = 8, 32_000_000
+"""Along a tile's side, unless the slide would then have more than this in all."""
+DETAIL, BLUR = 0.75, 0.16
+"""The class maps' weight against their tile's answer, and the blur's deviation in tiles. See `benchmarks/maps.py`."""
+SPECK = 0.25
+"""In tiles: a smaller piece or hole goes to what lies round it, and a confident tile keeps this much at least."""
+WHITE = 18
+"""What is within this many levels of the glass's colour holds no tissue."""
+
+_BLOCK, _MARGIN = 32, 2
+"""In tiles."""
+_FAT = re.compile(r"\b(fat|adi\b|adip)", re.IGNORECASE)
+
+Codes = NDArray[np.unsignedinteger[Any]]
+ReadMaps = Callable[[int, int], list[Floats]]
+"""The members' `[n,h,w,C]` class maps for a range of tiles, in the units of calibrated logits."""
+
+
+@dataclass(frozen=True, eq=False)
+class FineMap:
+    labels: Codes
+    """0 where there is no answer, then the classes from 1, and last rejected."""
+    doubts: Codes
+    """For a cell of an uncertain tile, its row of `plausible`. Otherwise 0."""
+    plausible: Flags
+    cell: NDArray[np.float64]
+    """A cell's width and height in pixels."""
+    corner: Indices
+    """The first cell's column and row on the slide."""
+
+    def to_column(self) -> Codes:
+        np.savez_compressed(file := io.BytesIO(), **vars(self))
+        return np.frombuffer(file.getvalue(), np.uint8)
+
+    @classmethod
+    def from_column(cls, column: Codes) -> Self:
+        return cls(**np.load(io.BytesIO(column.tobytes())))
+
+    def within(self, area: shapely.Geometry | None) -> Self:
+        """The cells whose centres lie in an area."""
+        if area is None:
+            return self
+        in_cells = shapely.transform(area, lambda points: points / self.cell - self.corner)
+        bounds = np.nan_to_num(shapely.bounds(in_cells)).reshape(2, 2) + np.array([[0], [1]])
+        start, stop = bounds.clip(0, self.labels.shape[::-1]).astype(np.intp)
+        window = np.s_[start[1] : stop[1], start[0] : stop[0]]
+        kept = rasterise(shapely.transform(in_cells, lambda points: points - start), self.labels[window].shape)
+        return replace(
+            self, labels=self.labels[window] * kept, doubts=self.doubts[window] * kept, corner=self.corner + start
+        )
+
+
+def make_fine_map(
+    stored: StoredScan, classes: Sequence[str], answers: TileAnswers, read_maps: ReadMaps | None = None
+) -> FineMap:
+    """Without class maps, it has the outlines of the tiles."""
+    tiles = _Tiles(stored, classes, answers)
+    sets, set_of = np.unique(answers.plausible[answers.uncertain], axis=0, return_inverse=True)
+    doubt = np.zeros(len(tiles.boxes) + 1, np.min_scalar_type(len(sets)))
+    doubt[:-1][answers.uncertain] = set_of + 1
+    first, last = tiles.bounds(np.arange(len(tiles.boxes)))
+    labels = np.zeros((last - first)[::-1], np.min_scalar_type(len(classes) + 1))
+    doubts = np.zeros(labels.shape, doubt.dtype)
+    for inner, near, detail in tiles.blocks(read_maps):
+        start, stop = tiles.bounds(near)
+        found, owners = tiles.paint(near, detail, start, stop)
+        low = np.maximum(inner[0], start)
+        high = np.maximum(np.minimum(inner[1], stop), low)
+        part, place = (tuple(map(slice, (low - at)[::-1], (high - at)[::-1])) for at in (start, first))
+        labels[place], doubts[place] = found[part], doubt[owners[part]] * (found[part] > 0)
+    return FineMap(labels, doubts, np.pad(sets, ((1, 0), (0, 0))), tiles.cell, first)
+
+
+class _Tiles:
+    """A scan's tiles on their grid. Row -1 of a table of tiles stands for no tile."""
+
+    def __init__(self, stored: StoredScan, classes: Sequence[str], answers: TileAnswers) -> None:
+        assert (layout := stored.layout)
+        self.boxes, self.tissue, self.answers, self.rejected = stored.boxes, stored.tissue, answers, len(classes) + 1
+        self.side, size = np.array(layout.geometry.tile), np.array(layout.geometry.size)
+        self.cells = int(np.clip(math.sqrt(MAX_CELLS / np.prod(size / self.side)), 1, CELLS))
+        self.cell = self.side / self.cells
+        self.extent = np.rint(size / self.cell).astype(np.intp)
+        self.slots = -(-self.boxes[:, :2] // self.side)
+        """Each tile's column and row. One that ends at the slide's edge has the slot that it reaches into."""
+        self.codes = np.append(np.where(answers.labels < 0, self.rejected, answers.labels + 1), 0)
+        self.confident = np.append(~answers.uncertain & (answers.labels >= 0), False)
+        self.is_fat = np.array([False, *(bool(_FAT.search(name.replace("_", " "))) for name in classes), False])
+        self.whitest = np.minimum(layout.glass_colour, 245) - WHITE / layout.contrast_gain
+
+    def bounds(self, rows: Indices) -> tuple[Indices, Indices]:
+        """The first cell of these tiles and of a slot round them, and the one past the last."""
+        slots = self.slots[rows] if len(rows) else np.full((1, 2), -2)
+        return (slots.min(0) - 1).clip(0) * self.cells, np.minimum((slots.max(0) + 2) * self.cells, self.extent)
+
+    def blocks(self, read_maps: ReadMaps | None) -> Iterator[tuple[Indices, Indices, Floats | None]]:
+        """Each block's first and last cell, the tiles in and round it, and their `_detail`."""
+        columns, rows = self.slots.T
+        for top in range(0, rows.max(initial=-2) + 2, _BLOCK):
+            start, stop = np.searchsorted(rows, [top - _MARGIN, top + _BLOCK + _MARGIN]).tolist()
+            maps = read_maps(start, stop) if read_maps and start < stop else []
+            for left in range(0, columns.max() + 2, _BLOCK):
+                own = np.flatnonzero(abs(columns[start:stop] - left - (_BLOCK - 1) / 2) < _BLOCK / 2 + _MARGIN)
+                if len(own):
+                    details = [_detail(each[own], self.cells) for each in maps if each.shape[1] > 1]
+                    inner = (np.array([left, top]) + np.array([[0], [_BLOCK]])) * self.cells
+                    yield inner, start + own, DETAIL * np.sum(details, 0) if details else None
+
+    def paint(self, rows: Indices, detail: Floats | None, start: Indices, stop: Indices) -> tuple[Codes, Indices]:
+        """The labels of the cells from `start` to `stop`, and the tile that each belongs to."""
+        cells, slots = self.cells, tuple((self.slots[rows] - start // self.cells).T[::-1])
+        grid = np.full(-(-(stop - start) // cells)[::-1], -1)
+        grid[slots] = rows
+        y, x = np.ogrid[start[1] : stop[1], start[0] : stop[0]]
+        slot = (y - start[1]) // cells, (x - start[0]) // cells
+        own = grid[slot]
+        # Tissue that was too little for a tile of its own takes the answer beside it, up to half a tile away.
+        distance, nearest = ndimage.distance_transform_edt(own < 0, return_indices=True)
+        owners = own[tuple(nearest)]
+        white, solid, tissue = self._look(y, x)
+        pale, fat = self._pale_tiles(grid, own, white, solid)
+
+        if detail is None:
+            chances = (self.codes[owners, None] == np.arange(1, self.rejected)).astype(np.float32)
+        else:
+            answers = np.zeros((*grid.shape, self.rejected - 1), np.float32)
+            answers[slots] = self.answers.probabilities[rows] * (self.answers.labels[rows, None] >= 0)
+            # Class maps overstate rare classes, so each is held down unless some tile nearby is likely to be of it.
+            logits = floored_log(answers) + floored_log(ndimage.maximum_filter(answers, (3, 3, 1)))
+            place = (
+                ((at + 0.5) - self.boxes[owners, axis] / self.cell[axis]).astype(np.intp).clip(0, cells - 1)
+                for axis, at in ((1, y), (0, x))
+            )
+            chances = softmax(logits[slots][:, None, None] + detail)[np.searchsorted(rows, owners), *place]
+            chances[self.codes[owners] == self.rejected] = 0
+            chances = ndimage.gaussian_filter(chances, BLUR * cells, mode="nearest", truncate=3, axes=(0, 1))
+        # Models take lumens and edges for fat. Away from real fat, what they hold goes to the next likeliest class.
+        allowed = np.where(self.is_fat[1:-1] & ~fat[slot][..., None], 0, chances)
+        labels = np.where(allowed.any(2), allowed.argmax(2) + 1, 0)
+        # The tissue's mask misses some fat, so it trims only that of the outermost tiles.
+        outermost = ~erode(grid >= 0, 3)[slot] & fat[slot] | (own < 0)
+        labels[np.where(pale[*slot, labels], ~tissue & outermost, white | ~tissue)] = 0
+        labels[(distance > cells / 2) | (self.codes[owners] == self.rejected)] = 0
+        labels = _without_specks(labels, SPECK * cells**2)
+        labels[self.codes[own] == self.rejected] = self.rejected
+        self._keep_confident(labels, own, chances, white)
+        return labels, owners
+
+    def _look(self, y: Indices, x: Indices) -> tuple[Flags, Flags, Flags]:
+        """Which cells are white, which are solid tissue, and which are in the tissue's mask."""
+        scale = self.cell * self.tissue.mask.shape[::-1] / self.tissue.size
+        at = tuple(
+            np.minimum((each + 0.5) * scale[1 - axis], self.tissue.mask.shape[axis] - 1).astype(np.intp)
+            for axis, each in enumerate((y, x))
+        )
+        pixels = self.tissue.overview[at]
+        white = ndimage.gaussian_filter((pixels >= self.whitest).all(2).astype(np.float32), 1, mode="nearest") > 0.5
+        return white, dilate(erode(pixels[..., 1] < DENSE, 3), 3), self.tissue.mask[at]
+
+    def _pale_tiles(self, grid: Indices, own: Indices, white: Flags, solid: Flags) -> tuple[Flags, Flags]:
+        """For each slot, the labels whose white is part of them there, as fat's is; and whether fat may lie there.
+
+        A lumen or an edge is white beside solid tissue. Fat and mucin are pale throughout, and confident or not alone.
+        """
+        count, codes = len(self.codes), self.codes[grid]
+        area, whites, solids = (np.bincount(own[each] % count, minlength=count)[grid] for each in (own >= 0, white, solid))
+        unmixed = (np.minimum(whites, solids) < 0.1 * area) & ((whites > area / 2) | self.is_fat[codes]) & (grid >= 0)
+        kinds = (codes[..., None] == np.arange(self.rejected + 1)) & unmixed[..., None]
+        company = ndimage.correlate(kinds.astype(np.uint8), np.ones((3, 3, 1)), mode="constant")
+        pale = ndimage.maximum_filter(kinds & (self.confident[grid][..., None] | (company > 3)), (3, 3, 1))
+        return pale, (pale & self.is_fat).any(2)
+
+    def _keep_confident(self, labels: Codes, own: Indices, chances: Floats, white: Flags) -> None:
+        """A confident tile that has lost its class gets it back in the cells that are likeliest to be of it."""
+        least, wanted = math.ceil(SPECK * self.cells**2), self.confident[own]
+        area, kept = (np.bincount(own[each], minlength=len(self.codes)) for each in (wanted, wanted & (labels == self.codes[own])))
+        for tile in np.flatnonzero(kept < np.minimum(area, least) / 2):
+            y, x = (each.ravel() for each in np.indices((self.cells, self.cells)))
+            off_centre = np.hypot(y - y.mean(), x - x.mean()) / self.cells
+            top, left = divmod(int((own == tile).argmax()), own.shape[1])
+            y, x = np.minimum(y + top, own.shape[0] - 1), np.minimum(x + left, own.shape[1] - 1)
+            best = np.argsort(off_centre + white[y, x] / 4 - chances[y, x, self.codes[tile] - 1])[:least]
+            labels[y[best], x[best]] = self.codes[tile]
+
+
+def _detail(maps: Floats, cells: int) -> Floats:
+    """How each cell differs from its tile. The maps are interpolated to be `cells` wide."""
+
+    def weights(count: int) -> Floats:
+        centres = (np.arange(cells) + 0.5) * count / cells - 0.5
+        return np.array([np.interp(centres, np.arange(count), row) for row in np.eye(count)], np.float32).T
+
+    centred = maps - maps.mean((1, 2), keepdims=True)
+    found: Floats = np.einsum("ih,nhwc,jw->nijc", weights(maps.shape[1]), centred, weights(maps.shape[2]), optimize=True)
+    return found
+
+
+def _without_specks(labels: Codes, least: float) -> Codes:
+    specks = np.zeros(labels.shape, bool)
+    for code in np.flatnonzero(np.bincount(labels.ravel())):
+        pieces = ndimage.label(labels == code)[0]
+        specks |= (np.bincount(pieces.ravel()) < least)[pieces] & (pieces > 0)
+    return labels[tuple(ndimage.distance_transform_edt(specks, return_distances=False, return_indices=True))]

@@ -1,0 +1,107 @@
+"""The fine map as a mask, and as outlines that QuPath opens."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import shapely
+import tifffile
+
+from histovote.colours import REJECTED, Colour, class_colours
+from histovote.slides.annotation_formats import rejected_class
+from histovote.slides.fine_map import Codes, FineMap
+from histovote.slides.outputs.measures import longest_diameter
+from histovote.slides.polygons import repair, smooth, trace
+from histovote.slides.stored_scan import Layout
+
+LISTED = 20
+"""How many of a class's foci are annotations of their own. Thousands would make QuPath slow."""
+_TIFF_TILE = 512
+
+
+@dataclass(frozen=True)
+class Outline:
+    kind: Literal["class", "rejected", "uncertain", "zone", "hotspot"]
+    name: str
+    label: str
+    """Its class in QuPath, where a star marks those that are no kind of tissue."""
+    colour: Colour
+    area: shapely.Geometry
+    measurements: dict[str, float]
+
+
+def outline_map(fine: FineMap, mpp: Sequence[float], classes: Sequence[str]) -> Iterator[Outline]:
+    """The classes, then what is rejected, then what is uncertain. Measurements are of the cells, before smoothing."""
+    cell_mm = fine.cell * mpp / 1000
+
+    def traced(labels: Codes) -> Iterator[tuple[int, shapely.Geometry, shapely.Geometry]]:
+        """Each piece's label, its outline on the slide, and its cells in mm. The largest come first."""
+        pieces, codes = trace(labels)
+        outlines = shapely.transform(smooth(pieces, labels), lambda points: (points + fine.corner) * fine.cell)
+        in_mm = shapely.transform(pieces, lambda points: points * cell_mm)
+        return ((codes[n], outlines[n], in_mm[n]) for n in np.argsort(-shapely.area(pieces), kind="stable"))
+
+    def joined(pieces: Sequence[tuple[int, shapely.Geometry, shapely.Geometry]]) -> tuple[shapely.Geometry, dict[str, float]]:
+        _, outlines, in_mm = zip(*pieces, strict=True)
+        more = {"foci": len(pieces)} if len(pieces) > 1 else {"diameter_mm": longest_diameter(in_mm[0])}
+        area = shapely.multipolygons(outlines) if len(pieces) > 1 else outlines[0]
+        return repair(area), {"area_mm2": round(shapely.area(in_mm).sum(), 6), **more}
+
+    found = list(traced(fine.labels))
+    for code, (name, colour) in enumerate(zip(classes, class_colours(len(classes)), strict=True), 1):
+        foci = [each for each in found if each[0] == code]
+        for number, focus in enumerate(foci[:LISTED], 1):
+            yield Outline("class", f"{name} {number}", name, colour, *joined([focus]))
+        if foci[LISTED:]:
+            yield Outline("class", f"{name}, smaller foci", name, colour, *joined(foci[LISTED:]))
+    if rejected := [each for each in found if each[0] > len(classes)]:
+        yield Outline("rejected", "rejected", rejected_class(classes), REJECTED, *joined(rejected))
+    if uncertain := [each for each in traced((fine.doubts > 0).view(np.uint8)) if each[0]]:
+        yield Outline("uncertain", "uncertain", "Uncertain*", (255, 255, 255), *joined(uncertain))
+
+
+def write_outlines(path: Path, outlines: Sequence[Outline]) -> None:
+    def feature(each: Outline) -> str:
+        properties = {
+            "objectType": "annotation",
+            "name": each.name,
+            "classification": {"name": each.label, "color": each.colour},
+            "color": each.colour,
+            "measurements": each.measurements,
+            "metadata": {"kind": each.kind},
+        }
+        area = repair(shapely.transform(each.area, lambda points: points.round(2)))
+        return f'{{"type":"Feature","geometry":{shapely.to_geojson(area)},"properties":{json.dumps(properties)}}}'
+
+    features = ",\n".join(map(feature, outlines))
+    path.write_bytes(f'{{"type":"FeatureCollection","features":[\n{features}\n]}}\n'.encode())
+
+
+def write_mask(path: Path, fine: FineMap, layout: Layout, classes: Sequence[str]) -> None:
+    """It spans the whole image, which is no whole number of cells. So it is resampled, finely where it is small."""
+    origin, size = np.array(layout.geometry.origin), np.array(layout.level_0)
+    size = np.maximum(size, origin + layout.geometry.size)
+    times = int(np.clip((4e6 / np.prod(size / fine.cell)) ** 0.5, 1, 8))
+    extent = np.minimum(np.ceil(size / fine.cell * times), size).astype(int)
+    labels = np.pad(fine.labels * (fine.labels <= len(classes)), 1)
+
+    def cells(axis: int, start: int) -> Codes:
+        pixels = (np.arange(start, start + _TIFF_TILE) + 0.5) * size[axis] / extent[axis] - origin[axis]
+        return (pixels // fine.cell[axis] - fine.corner[axis] + 1).clip(0, labels.shape[1 - axis] - 1).astype(np.uintp)
+
+    corners = product(*(range(0, side, _TIFF_TILE) for side in extent[::-1]))
+    tifffile.imwrite(
+        path,
+        (labels[cells(1, top)][:, cells(0, left)] for top, left in corners),
+        shape=tuple(extent[::-1].tolist()),
+        dtype=labels.dtype,
+        tile=(_TIFF_TILE, _TIFF_TILE),
+        compression="zlib",
+        resolution=tuple((1e4 * extent / size / layout.geometry.mpp).tolist()),
+        resolutionunit="centimeter",
+        metadata={"classes": list(classes)},
+    )
