@@ -5,6 +5,8 @@ import colorsys
 Colour = tuple[int, int, int]
 
 REJECTED: Colour = (70, 70, 70)
+ZONES: list[Colour] = [(0, 0, 0), (130, 0, 200), (0, 90, 40), (120, 60, 0)]
+HOTSPOT: Colour = (230, 0, 120)
 OPACITY = 0.62
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and then some that differ from those.

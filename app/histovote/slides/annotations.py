@@ -177,6 +177,8 @@ def _select(feature: Any, tiles: TileChoice) -> tuple[Annotation, list[Any]] | s
     wanted = {"none": False, "reclassified": reclassified, "all": not is_rejected(properties, label)}
     if is_tile and not wanted[tiles]:
         return "tiles"
+    if (properties.get("metadata") or {}).get("kind") == "rejected" and is_rejected(properties, label):
+        return "rejected areas"
     geometry = feature if "coordinates" in feature or "geometries" in feature else feature["geometry"]
     parts = list(polygons.polygons_of(geometry)) if geometry else []
     name = qupath_class(properties.get("name"))

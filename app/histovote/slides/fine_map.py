@@ -101,7 +101,8 @@ class _Tiles:
     """A scan's tiles on their grid. Row -1 of a table of tiles stands for no tile."""
 
     def __init__(self, stored: StoredScan, classes: Sequence[str], answers: TileAnswers) -> None:
-        assert (layout := stored.layout)
+        layout = stored.layout
+        assert layout
         self.boxes, self.tissue, self.answers, self.rejected = stored.boxes, stored.tissue, answers, len(classes) + 1
         self.side, size = np.array(layout.geometry.tile), np.array(layout.geometry.size)
         self.cells = int(np.clip(math.sqrt(MAX_CELLS / np.prod(size / self.side)), 1, CELLS))
@@ -144,7 +145,8 @@ class _Tiles:
         distance, nearest = ndimage.distance_transform_edt(own < 0, return_indices=True)
         owners = own[tuple(nearest)]
         white, solid, tissue = self._look(y, x)
-        pale, fat = self._pale_tiles(grid, own, white, solid)
+        outermost = ~erode(grid >= 0, 3)
+        pale, fat = self._pale_tiles(grid, outermost, own, white, solid)
 
         if detail is None:
             chances = (self.codes[owners, None] == np.arange(1, self.rejected)).astype(np.float32)
@@ -161,11 +163,11 @@ class _Tiles:
             chances[self.codes[owners] == self.rejected] = 0
             chances = ndimage.gaussian_filter(chances, BLUR * cells, mode="nearest", truncate=3, axes=(0, 1))
         # Models take lumens and edges for fat. Away from real fat, what they hold goes to the next likeliest class.
-        allowed = np.where(self.is_fat[1:-1] & ~fat[slot][..., None], 0, chances)
+        allowed = chances if detail is None else np.where(self.is_fat[1:-1] & ~fat[slot][..., None], 0, chances)
         labels = np.where(allowed.any(2), allowed.argmax(2) + 1, 0)
         # The tissue's mask misses some fat, so it trims only that of the outermost tiles.
-        outermost = ~erode(grid >= 0, 3)[slot] & fat[slot] | (own < 0)
-        labels[np.where(pale[*slot, labels], ~tissue & outermost, white | ~tissue)] = 0
+        masked = (outermost & fat | (grid < 0))[slot]
+        labels[np.where(pale[*slot, labels], ~tissue & masked, white | ~tissue)] = 0
         labels[(distance > cells / 2) | (self.codes[owners] == self.rejected)] = 0
         labels = _without_specks(labels, SPECK * cells**2)
         labels[self.codes[own] == self.rejected] = self.rejected
@@ -183,23 +185,32 @@ class _Tiles:
         white = ndimage.gaussian_filter((pixels >= self.whitest).all(2).astype(np.float32), 1, mode="nearest") > 0.5
         return white, dilate(erode(pixels[..., 1] < DENSE, 3), 3), self.tissue.mask[at]
 
-    def _pale_tiles(self, grid: Indices, own: Indices, white: Flags, solid: Flags) -> tuple[Flags, Flags]:
+    def _pale_tiles(
+        self, grid: Indices, outermost: Flags, own: Indices, white: Flags, solid: Flags
+    ) -> tuple[Flags, Flags]:
         """For each slot, the labels whose white is part of them there, as fat's is; and whether fat may lie there.
 
-        A lumen or an edge is white beside solid tissue. Fat and mucin are pale throughout, and confident or not alone.
+        A lumen or an edge is white beside solid tissue, while fat and mucin are pale throughout. Several such tiles
+        speak for their neighbours too. One alone speaks only for itself, if it is confident and is not at an edge.
         """
         count, codes = len(self.codes), self.codes[grid]
-        area, whites, solids = (np.bincount(own[each] % count, minlength=count)[grid] for each in (own >= 0, white, solid))
+        area, whites, solids = (
+            np.bincount(own[each & (own >= 0)], minlength=count)[grid] for each in (True, white, solid)
+        )
         unmixed = (np.minimum(whites, solids) < 0.1 * area) & ((whites > area / 2) | self.is_fat[codes]) & (grid >= 0)
         kinds = (codes[..., None] == np.arange(self.rejected + 1)) & unmixed[..., None]
         company = ndimage.correlate(kinds.astype(np.uint8), np.ones((3, 3, 1)), mode="constant")
-        pale = ndimage.maximum_filter(kinds & (self.confident[grid][..., None] | (company > 3)), (3, 3, 1))
+        confident = self.confident[grid][..., None]
+        pale = ndimage.maximum_filter(kinds & (company + confident > 3), (3, 3, 1))
+        pale |= kinds & confident & ~(outermost[..., None] & self.is_fat)
         return pale, (pale & self.is_fat).any(2)
 
     def _keep_confident(self, labels: Codes, own: Indices, chances: Floats, white: Flags) -> None:
         """A confident tile that has lost its class gets it back in the cells that are likeliest to be of it."""
         least, wanted = math.ceil(SPECK * self.cells**2), self.confident[own]
-        area, kept = (np.bincount(own[each], minlength=len(self.codes)) for each in (wanted, wanted & (labels == self.codes[own])))
+        area, kept = (
+            np.bincount(own[each], minlength=len(self.codes)) for each in (wanted, wanted & (labels == self.codes[own]))
+        )
         for tile in np.flatnonzero(kept < np.minimum(area, least) / 2):
             y, x = (each.ravel() for each in np.indices((self.cells, self.cells)))
             off_centre = np.hypot(y - y.mean(), x - x.mean()) / self.cells
@@ -216,9 +227,9 @@ def _detail(maps: Floats, cells: int) -> Floats:
         centres = (np.arange(cells) + 0.5) * count / cells - 0.5
         return np.array([np.interp(centres, np.arange(count), row) for row in np.eye(count)], np.float32).T
 
-    centred = maps - maps.mean((1, 2), keepdims=True)
-    found: Floats = np.einsum("ih,nhwc,jw->nijc", weights(maps.shape[1]), centred, weights(maps.shape[2]), optimize=True)
-    return found
+    count, height, width, classes = maps.shape
+    centring = np.kron(weights(height), weights(width)) - np.float32(1 / (height * width))
+    return (centring @ maps.reshape(count, -1, classes)).reshape(count, cells, cells, classes)
 
 
 def _without_specks(labels: Codes, least: float) -> Codes:

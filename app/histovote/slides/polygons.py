@@ -64,7 +64,7 @@ def cross_too_often(shapes: Sequence[shapely.Geometry]) -> bool:
     return False
 
 
-def rasterise(area: shapely.Geometry, shape: tuple[int, ...]) -> Flags:
+def rasterise(area: shapely.Geometry | NDArray[Any], shape: tuple[int, ...]) -> Flags:
     """Which cells of a grid of unit squares have their centre in an area. Each edge flips those to its right."""
     points, ring = shapely.get_coordinates(shapely.get_rings(shapely.get_parts(area)), return_index=True)
     (x0, y0), (x1, y1) = points[:-1][ring[1:] == ring[:-1]].T, points[1:][ring[1:] == ring[:-1]].T
@@ -78,7 +78,7 @@ def rasterise(area: shapely.Geometry, shape: tuple[int, ...]) -> Flags:
 
 
 def trace(labels: NDArray[Any]) -> tuple[NDArray[Any], Indices]:
-    """The polygon of each connected piece of a grid, along its cells' edges, and its label. Holes of 0 are pieces too."""
+    """Each connected piece of a grid as a polygon of cells, and its label. Holes of 0 are pieces too."""
     padded, lines = np.pad(labels, 1), []
     for cells, order in ((padded, [0, 1]), (padded.T, [1, 0])):
         # A line between two rows runs for as long as the same two labels face each other.

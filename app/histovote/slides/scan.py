@@ -2,17 +2,18 @@
 
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol, Self
 
 import numpy as np
 
-from histovote.arrays import Flags, Pixels
+from histovote.arrays import Flags, Floats, Pixels
 from histovote.errors import InputError, UsageError
 from histovote.files import hash_file
 from histovote.imaging.resample import check_mpp
 from histovote.model.card import Card
-from histovote.model.fusion import check_rule
+from histovote.model.fusion import check_rule, floored_log
 from histovote.model.model import Model
 from histovote.model.scores import Scores
 from histovote.names import Device, FusionRule
@@ -23,6 +24,7 @@ from histovote.runtime.threads import parallel_map
 from histovote.runtime.work import BatchSizer, Stage
 from histovote.slides.annotations import read_areas
 from histovote.slides.errors import reading
+from histovote.slides.fine_map import make_fine_map
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs.areas import TileAnswers
 from histovote.slides.outputs.class_map import close_up
@@ -163,7 +165,7 @@ def _usable_layout(stored: StoredScan, task: ScanTask, tile_size: int) -> Layout
     """The stored layout, if it has the tiles that this task would find."""
 
     def decisive(file: SlideFile, settings: ScanSettings, size: int) -> object:
-        return file.fingerprint, settings.model_dump(exclude={"fusion", "cascade"}), size
+        return file.fingerprint, settings.model_dump(exclude={"fusion", "cascade", "measures"}), size
 
     layout, wanted = stored.layout, decisive(task.file, task.settings, tile_size)
     return layout if layout and decisive(layout.slide, layout.settings, layout.tile_size) == wanted else None
@@ -200,7 +202,9 @@ class _Classifier:
     """A model as `Networks`. Its scores are stored exactly, so another fusion rule needs no features."""
 
     def __init__(self, model: Model, task: ScanTask) -> None:
-        self._model, self._settings, self._keep_features = model, task.settings, task.keep_features
+        self._model, self._settings, self._slide = model, task.settings, task.scene.path
+        # A corrected model's class maps follow from its parent's and the features.
+        self._keep_features = task.keep_features or bool(model.card.corrections)
         self._key = answers_key(model.identity, task.settings)
         self._scores = f"{self._key.rpartition('/')[0]}/scores"
         self.tile_size, self.needs = model.card.tile_size, [f"{self._scores}/members"]
@@ -230,6 +234,9 @@ class _Classifier:
         model, done = self._model, stored.rows(*self.needs)
         if stored.answered(self._key) < done:
             stored.append(0, self._columns(self._stored_scores(stored)))
+        # Another head on the same encoders has other class maps. With the slide gone, it does without.
+        if not (self._settings.cascade or stored.finished(self._key)) and self._slide.exists():
+            self.needs += model.map_needs
         if self._settings.cascade or done >= (encoded := stored.rows(*model.needs)):
             return
         progress.step("From the stored scan", encoded)(done)
@@ -243,10 +250,34 @@ class _Classifier:
         if stored.finished(self._key):
             return
         model, answers, warning = self._model, TileAnswers.empty(0, len(self._model.classes)), None
-        if stored.rows(*self.needs):
+        if tiles := stored.rows(*self.needs):
             judged = model.judge_slide(scores := self._stored_scores(stored), self._settings.fusion)
             answers, warning = TileAnswers.of(scores, judged.tiles), judged.reason
-        stored.finish(self._key, answers, Finished(classes=model.classes, features=model.feature_keys, warning=warning))
+        keys = [*model.map_needs, *(model.needs if model.card.corrections else ())]
+        has_maps = not self._settings.cascade and stored.rows(*keys) >= tiles > 0
+        has_maps = has_maps and any(each.shape[1] > 1 for each in stored.read(model.map_needs, 0, 1).values())
+        fine = make_fine_map(stored, model.classes, answers, partial(self._maps, stored, keys) if has_maps else None)
+        finished = Finished(classes=model.classes, features=model.feature_keys, warning=warning, class_maps=has_maps)
+        stored.finish(self._key, answers, finished, fine.to_column())
+
+    def _maps(self, stored: StoredScan, keys: list[str], start: int, stop: int) -> list[Floats]:
+        """The members' class maps for some tiles, in the units of the product rule's calibrated logits."""
+        card, encoded = self._model.card, stored.read(keys, start, stop)
+        maps = (
+            self._model.class_maps(encoded).values()
+            if card.corrections
+            else map(encoded.__getitem__, self._model.map_needs)
+        )
+        (members,) = stored.read([f"{self._scores}/members"], start, stop).values()
+        scaled = []
+        for number, each in enumerate(np.asarray(each, np.float32) for each in maps):
+            # A tile's logits are the mean of a head's cells, but the sum of Grad-CAM's.
+            spread, cells = floored_log(members[:, number]).std(1).mean(), each.shape[1] * each.shape[2]
+            is_summed = not card.members[number].encoder and each.mean((1, 2)).std(1).mean() * cells**0.5 < spread
+            scaled.append(
+                each * (cells if is_summed else 1) / (card.trust.rules["product"].temperature if card.trust else 1)
+            )
+        return scaled
 
     def _columns(self, scores: Scores) -> Columns:
         answers = TileAnswers.of(scores, self._model.judge(scores, self._settings.fusion))

@@ -62,6 +62,8 @@ class Finished(Record):
     features: list[str] = []  # noqa: RUF012 - pydantic copies a default
     """The names of the columns that hold its networks' features."""
     warning: str | None = None
+    class_maps: bool = False
+    """Whether its fine map was made from any."""
 
 
 def answers_key(model: Identity, settings: ScanSettings) -> str:
@@ -174,7 +176,7 @@ class StoredScan:
     def append(self, start: int, columns: Mapping[str, NDArray[Any]]) -> None:
         """Add rows that begin at `start`. Rows that a column has are left as they are, and it is given no gap."""
         with self._transaction(write=True) as database:
-            if self.layout is None or self._record("layout") != self.layout.model_dump_json():
+            if not (text := self._record("layout")) or Layout.model_validate_json(text) != self.layout:
                 raise InputError("scan_replaced", "Another run has started this slide's scan again.")
             for name, rows in columns.items():
                 if start <= (held := self.rows(name)) < start + len(rows) or start == held == len(rows) == 0:
@@ -184,10 +186,10 @@ class StoredScan:
                     block = name, start + len(rows), held, kind, zlib.crc32(data), data
                     database.execute("REPLACE INTO blocks VALUES (?, ?, ?, ?, ?, ?)", block)
 
-    def finish(self, key: str, answers: TileAnswers, finished: Finished) -> None:
+    def finish(self, key: str, answers: TileAnswers, finished: Finished, fine_map: NDArray[Any] | None = None) -> None:
         with self._transaction(write=True, durable=True) as database:
             self.forget(f"{key}/")
-            self.append(0, named(key, answers))
+            self.append(0, named(key, answers) | ({} if fine_map is None else {f"{key}/map": fine_map}))
             database.execute("REPLACE INTO records VALUES (?, ?)", [key, finished.model_dump_json()])
 
     def forget(self, prefix: str) -> None:

@@ -1,7 +1,7 @@
 """Zones: the bed of a class, such as the tumour bed, and bands along its edge."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -47,14 +47,21 @@ def parse_zone(text: str, classes: Collection[str]) -> Zone:
     return Zone(name=(found[1] or "").strip() or usual, of=of, band=band)
 
 
-def find_bed(foci: NDArray[Any], least: float) -> shapely.Geometry:
-    """Foci, in µm, with the gaps between them and all that they enclose. Each part holds the area `least` of them."""
+def find_bed(foci: NDArray[Any], least: float, confident: Callable[[shapely.Geometry], float]) -> shapely.Geometry:
+    """Foci, in µm, with the gaps between them and all that they enclose.
+
+    A model's scattered mistakes make no bed: each part holds one focus of the area `least`, or else that much of the
+    class that is `confident`.
+    """
     grown = shapely.union_all(shapely.buffer(_filled(foci), GAP_UM / 2, quad_segs=6))
     # Shrinking by a little less keeps the chords of the round corners from cutting into the foci.
     parts = _filled(shapely.get_parts(grown.buffer(-0.99 * GAP_UM / 2)))
     parts = shapely.get_parts(shapely.union_all(parts))
     part, focus = shapely.STRtree(shapely.point_on_surface(foci)).query(parts, "contains")
-    return shapely.multipolygons(parts[np.bincount(part, shapely.area(foci)[focus], len(parts)) >= least]).simplify(1)
+    areas = shapely.area(foci)[focus]
+    enough = np.flatnonzero(np.bincount(part, areas, len(parts)) >= least)
+    kept = [number for number in enough if areas[part == number].max() >= least or confident(parts[number]) >= least]
+    return shapely.MultiPolygon(list(parts[kept])).simplify(1)
 
 
 def _filled(polygons: NDArray[Any]) -> NDArray[Any]:

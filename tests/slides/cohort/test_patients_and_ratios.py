@@ -9,7 +9,9 @@ from histovote.errors import InputError, UsageError
 from histovote.slides import scan_slides
 from histovote.slides.cohort.patients import pair_slides, read_patients
 from histovote.slides.cohort.ratios import Ratio, parse_ratio
-from histovote.slides.outputs.areas import TileAnswers, sum_areas
+from histovote.slides.fine_map import FineMap
+from histovote.slides.outputs.areas import TileAnswers
+from histovote.slides.outputs.measures import measure
 from tests.slides.makers import feature, mosaic, read_csv, ring, write_geojson, write_svs
 
 TILE_MM2 = 0.032**2
@@ -60,6 +62,14 @@ def test_a_patients_row_sums_their_slides_and_later_runs_keep_it_current(tmp_pat
     assert (first["status"], first["ratio_tsr"]) == ("different_models", "")
 
 
+def sum_areas(answers, cells, mpp):
+    """Each tile is so many cells of one pixel."""
+    doubts = np.where(answers.uncertain, np.arange(len(cells)) + 1, 0)
+    rows = (np.repeat(each, cells)[None].astype(np.uint8) for each in (answers.labels + 1, doubts))
+    fine = FineMap(*rows, np.pad(answers.plausible, ((1, 0), (0, 0))), np.ones(2), np.zeros(2, int))
+    return measure(fine, (mpp, mpp), CLASSES, answers.labels, 0)
+
+
 @pytest.mark.parametrize(
     ("tiles", "min_area", "expected"),
     [
@@ -73,7 +83,7 @@ def test_a_patients_row_sums_their_slides_and_later_runs_keep_it_current(tmp_pat
 def test_a_ratio_of_few_tiles_is_empty_with_the_reason_and_a_true_zero_stays(tiles, min_area, expected):
     answers = TileAnswers.empty(sum(tiles), 3)
     answers.labels[:] = np.repeat(range(3), tiles)
-    found = sum_areas(CLASSES, answers, np.full(sum(tiles), 0.01), 0)
+    found = sum_areas(answers, np.ones(sum(tiles), int), 100)
     assert parse_ratio("a/(a+b)", CLASSES).cells([found], min_area) == expected
 
 
@@ -88,7 +98,7 @@ def test_a_ratios_range_is_that_of_every_choice_of_plausible_classes(tiles, top,
     answers = TileAnswers(
         plausible.astype(np.float32), labels, plausible.sum(1) > 1, plausible, labels < 0, labels.astype(str)
     )
-    found = sum_areas(CLASSES, answers, np.array(areas, float), 0)
+    found = sum_areas(answers, areas, 1000)
     value, low, high = Ratio(name="r", numerator=top, denominator=bottom).of([found])
 
     choices = [
@@ -109,7 +119,7 @@ def test_a_ratios_range_is_that_of_every_choice_of_plausible_classes(tiles, top,
     ],
 )
 def test_ratios_are_read_as_people_type_them(text, expected):
-    assert tuple(dict(parse_ratio(text, ["tumor", "stroma", "CD8+"])).values()) == expected
+    assert tuple(dict(parse_ratio(text, ["tumor", "stroma", "CD8+"])).values()) == (*expected, None)
 
 
 @pytest.mark.parametrize("text", ["stroma", "stroma/tumour", "a=stroma/", "stroma/tumor/stroma"])

@@ -31,8 +31,18 @@ if TYPE_CHECKING:
     "--ratio",
     "ratios",
     multiple=True,
-    metavar="NAME=A/(A+B)",
-    help="A ratio between the areas of classes, such as 'tsr=stroma/(tumor+stroma)'. May be repeated.",
+    metavar="'NAME=A/(A+B) [in ZONE]'",
+    help="A ratio between classes' areas, such as 'tsr=stroma/(tumor+stroma) in tumor bed'. May be repeated.",
+)
+@click.option(
+    "--zone",
+    "zones",
+    multiple=True,
+    metavar="[NAME=]CLASS[:FROM..TO]",
+    help="Measure a class's bed, or a band in um from its edge, such as margin=tumor:-500..500. May be repeated.",
+)
+@click.option(
+    "--hotspot", type=float, metavar="UM", help="Find the field of this diameter where each ratio is highest."
 )
 @click.option(
     "--min-ratio-area",
@@ -62,8 +72,8 @@ if TYPE_CHECKING:
 def slide(files: tuple[Path, ...], out: Path, ref: str, **settings: Any) -> None:
     """Classify the tissue of whole slides.
 
-    FILE is a slide, a large image, or a folder of slides. Each gets a CSV, a GeoJSON for QuPath, a class map, a
-    summary and a stored scan, and cohort.csv has a row for each. A rerun skips the slides that are finished.
+    FILE is a slide, a large image, or a folder of slides. Each gets a map, a mask, outlines and tiles for QuPath,
+    a CSV, a summary and a stored scan, and cohort.csv has a row for each. A rerun skips the slides that are finished.
 
     With a slide model, each gets one answer and a map of its tiles' shares, and FILE may be a file of features.
     """

@@ -15,6 +15,7 @@ from PIL import Image
 from histovote.arrays import Floats
 from histovote.errors import InputError, UsageError
 from histovote.safe_paths import valid_utf8
+from histovote.slides.annotations import read_areas
 from histovote.slides.cohort.tables import Study, Tables, make_tables
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs.results import Results
@@ -36,6 +37,8 @@ class SlideResult:
     scene: int | None = None
     """Its number, where the slide has several."""
     stored: StoredScan | None = field(default=None, repr=False, compare=False)
+    region: Path | None = field(default=None, repr=False)
+    """Its file of annotations."""
 
     @cached_property
     def tiles(self) -> "pd.DataFrame":
@@ -61,7 +64,7 @@ class SlideResult:
 
     def map(self) -> Image.Image:
         """The picture of `NAME.map.png`."""
-        with (results := self._results()).stored:
+        with (results := self._results(self.region)).stored:
             return results.map(self.name)
 
     def to_anndata(self) -> Any:
@@ -114,11 +117,12 @@ class SlideResult:
         source = f"data:image/jpeg;base64,{base64.b64encode(picture.getvalue()).decode()}"
         return f'<p>{html.escape(str(self))}</p><img src="{source}" alt="The map of classes" style="max-width:100%">'
 
-    def _results(self) -> Results:
+    def _results(self, region: Path | None = None) -> Results:
         if not (self.summary and self.stored):
             raise self.error or ValueError("The result has no scan.")
+        annotated = read_areas(region, self.summary.geometry.origin) if region else None
         with self.stored:
-            return Results(self.stored, self.summary.model, self.summary.settings)
+            return Results(self.stored, self.summary.model, self.summary.settings, annotated)
 
 
 class Cohort(list[SlideResult]):

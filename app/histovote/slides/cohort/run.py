@@ -53,6 +53,8 @@ def scan_slides(
     patients: "TableSource | None" = None,
     ratios: str | Sequence[str] = (),
     min_ratio_area: float | None = None,
+    zones: str | Sequence[str] = (),
+    hotspot: float | None = None,
     keep_features: bool = True,
     scheduler: "str | Cluster | None" = None,
     force: bool = False,
@@ -75,13 +77,14 @@ def scan_slides(
         settings = scan_settings(opened.card, mpp, tile_mpp, fusion, cascade, min_tissue)
         place = None if out is None else Path(out).absolute()
         found = Slides(slides, named_slides(place, Summary) if place and place.exists() else {}, region)
-        study = Study.of(
-            patients, [ratios] if isinstance(ratios, str) else ratios, opened.classes, min_ratio_area, found.paths
-        )
+        ratios, zones = ([texts] if isinstance(texts, str) else texts for texts in (ratios, zones))
+        earlier = folder.read_record(place / STUDY, Study) if place else None
+        study = Study.of(patients, ratios, opened.classes, min_ratio_area, found.paths, zones, hotspot, earlier)
         results: dict[Scene, SlideResult] = {}
         if place:
             study = keep_study(place, study, found.lost)
             stack.callback(_tabulate, place, results if scheduler else {})
+        settings = settings.model_copy(update={"measures": study.measures()})
 
         def plan(scene: Scene, name: str, region: Path | None) -> SlideTask:
             store = place and place / (name + folder.SCAN)
@@ -98,9 +101,9 @@ def scan_slides(
                     with folder.locked(place):
                         folder.write_record(place / (name + folder.ERROR), result.failure)
             else:
-                result = SlideResult(
-                    scene.path, name, "skipped" if skipped else "scanned", outcome[0], None, scene.number, outcome[1]
-                )
+                status: Any = "skipped" if skipped else "scanned"
+                drawn = found.region_of(scene)
+                result = SlideResult(scene.path, name, status, outcome[0], None, scene.number, outcome[1], drawn)
             results[scene] = result
             if report:
                 report(result)
@@ -123,9 +126,12 @@ def _finished(model: Identity, task: SlideTask) -> tuple[Summary, StoredScan] | 
     """An earlier result, if it is whole and is what this task would give."""
     if not task.out or not (summary := folder.read_record(task.out / (task.name + folder.SUMMARY), Summary)):
         return None
-    wanted = model, task.scan.settings, task.file.fingerprint, {task.name + kind for kind in folder.RESULTS}
-    found = summary.model, summary.settings, summary.slide.fingerprint, set(summary.files)
-    if found != wanted or not folder.is_whole(task.out, task.name, summary):
+    is_same = (summary.model, summary.settings, summary.slide.fingerprint) == (
+        model,
+        task.scan.settings,
+        task.file.fingerprint,
+    )
+    if not (is_same and task.name + folder.MASK in summary.files and folder.is_whole(task.out, task.name, summary)):
         return None
     folder.publish(task.out, task.name, summary := summary.model_copy(update={"slide": task.file}))
     return summary, StoredScan(task.scan.store)
@@ -150,7 +156,8 @@ def keep_study(out: Path, given: Study, lost: Sequence[str]) -> Study:
             folder.remove(out, name)
         study = folder.read_record(out / STUDY, Study) or Study()
         if changes := {name: getattr(given, name) for name in given.model_fields_set}:
-            folder.write_record(out / STUDY, study := study.model_copy(update=changes))
+            (study := study.model_copy(update=changes)).measures()  # Zones that clash are refused, and not kept.
+            folder.write_record(out / STUDY, study)
     return study
 
 

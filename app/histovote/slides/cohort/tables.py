@@ -1,4 +1,4 @@
-"""A cohort's tables: a row for each slide, for each named annotation and for each patient."""
+"""A cohort's tables: a row for each slide, for each named annotation or zone, and for each patient."""
 
 import io
 from collections import Counter
@@ -10,15 +10,19 @@ from histovote.data.tables import TableSource, table_name
 from histovote.errors import InputError, UsageError
 from histovote.records import Record
 from histovote.slides.cohort.patients import Pairing, pair_slides, read_patients
-from histovote.slides.cohort.ratios import Ratio, parse_ratio
+from histovote.slides.cohort.ratios import Measures, Ratio, parse_ratio
 from histovote.slides.outputs.areas import Areas, share
 from histovote.slides.outputs.summary import SlideFailure, Summary
+from histovote.slides.zones import MAX_UM, Zone, parse_zone
 from histovote.spreadsheet import write_csv
 
 if TYPE_CHECKING:
     import pandas as pd
 
 SLIDES, ANNOTATIONS, PATIENTS = "cohort.csv", "cohort.annotations.csv", "cohort.patients.csv"
+
+MIN_FIELD_UM = 50
+_FOCI = ("foci", "largest_focus_mm2", "largest_focus_diameter_mm")
 
 Row = dict[str, object]
 
@@ -33,6 +37,16 @@ class Study(Record):
     ratios: list[Ratio] = []  # noqa: RUF012
     min_ratio_area: float | None = None
     """In mm². A ratio with a smaller denominator is left empty."""
+    zones: list[Zone] = []  # noqa: RUF012
+    hotspot: float | None = None
+    """The diameter in µm of the field that is moved about to find where each ratio is highest."""
+
+    def measures(self) -> Measures:
+        zones: dict[str, Zone] = {}
+        for zone in filter(None, [*self.zones, *(ratio.zone for ratio in self.ratios)]):
+            if zones.setdefault(zone.name, zone) != zone:
+                raise UsageError("bad_zone", f"Two different zones, or a zone and a ratio's, are named {zone.name}.")
+        return Measures(zones=list(zones.values()), hotspot=self.hotspot, ratios=self.ratios if self.hotspot else [])
 
     @classmethod
     def of(
@@ -42,11 +56,25 @@ class Study(Record):
         classes: Sequence[str] = (),
         min_ratio_area: float | None = None,
         paths: Mapping[str, str] | None = None,
+        zones: Sequence[str] = (),
+        hotspot: float | None = None,
+        earlier: "Study | None" = None,
     ) -> Self:
-        """Check a user's options. Only those given are set. The patients must fit `paths`, each slide's by its name."""
+        """Check a user's options. Only those given are set. The patients must fit `paths`, each slide's by its name.
+
+        A ratio may name a zone of the `earlier` study, if no zones are given.
+        """
         given: dict[str, object] = {}
+        known = [parse_zone(text, classes) for text in zones] or (earlier.zones if earlier else [])
+        if zones:
+            given["zones"] = known
+        if hotspot is not None:
+            if not MIN_FIELD_UM <= hotspot <= MAX_UM:
+                advice = f"Give {{}} in micrometres, from {MIN_FIELD_UM} to {MAX_UM:,}."
+                raise UsageError("bad_hotspot", f"{hotspot:g} um is no field's diameter.", "hotspot", advice)
+            given["hotspot"] = hotspot
         if ratios:
-            given["ratios"] = parsed = [parse_ratio(text, classes) for text in ratios]
+            given["ratios"] = parsed = [parse_ratio(text, classes, known) for text in ratios]
             if len({ratio.name for ratio in parsed}) < len(parsed):
                 raise UsageError("bad_ratio", "Two ratios have the same name.")
         if min_ratio_area is not None:
@@ -90,7 +118,7 @@ class Tables:
 def make_tables(summaries: Mapping[str, Summary], failures: Mapping[str, SlideFailure], study: Study) -> Tables:
     """Both are by each slide's name. One that failed has no figures, even if an earlier run left it a summary."""
     paths = {name: (failures.get(name) or summaries[name]).slide.path for name in sorted({*summaries, *failures})}
-    done = {name: summaries[name] for name in paths if name not in failures}
+    done = {name: _current(summaries[name], study) for name in paths if name not in failures}
     paired = pair_slides(study.patients, paths)
     patient_of, warnings = paired.values, paired.problems
     slides: list[Row] = []
@@ -99,9 +127,10 @@ def make_tables(summaries: Mapping[str, Summary], failures: Mapping[str, SlideFa
         known: Row = {"slide": name, "patient": patient_of.get(name), "path": path}
         if summary := done.get(name):
             known |= _scan_cells(summary)
-            slides.append(known | _area_cells([summary], study))
-            for label, areas in summary.annotations.items():
-                annotations.append(known | {"annotation": label} | _area_cells([areas], study))
+            slides.append(known | _area_cells({name: summary}, study))
+            for kind, named in (("annotation", summary.annotations), ("zone", summary.zones)):
+                for label, areas in named.items():
+                    annotations.append(known | {"annotation": label, "kind": kind} | _area_cells({name: areas}, study))
         else:
             slides.append(known | {"status": "error", "error": failures[name].message})
 
@@ -110,10 +139,18 @@ def make_tables(summaries: Mapping[str, Summary], failures: Mapping[str, SlideFa
     figures += [f"{kind}_{name}" for kind in ("area_mm2", "share") for name in classes]
     more = ["classified_mm2", "rejected_mm2", "ink_mm2"]
     more += [f"ratio_{ratio.name}{end}" for ratio in study.ratios for end in ("", "_low", "_high", "_note")]
+    more += [f"{kind}_{name}" for kind in _FOCI for name in classes]
+    more += [f"area_mm2_{name}_in_{zone.name}" for zone in study.measures().zones for name in classes]
+    spots = [f"ratio_{ratio.name}_hotspot" for ratio in study.measures().ratios]
+    more += [spot + end for spot in spots for end in ("", "_x", "_y")]
     patient, model = ["patient"] if study.patients else [], ["model", "digest", "fusion"]
     of_slides = ["slide", "status", "mpp", *figures, *model, "region", "path", "error", "warning", *more, *patient]
-    of_annotations = ["slide", "annotation", *patient, *figures, *more, *model, "warning"]
+    of_slides.append("map")
+    of_annotations = ["slide", "annotation", *patient, *figures, *more, *model, "warning", "kind"]
     columns = ["patient", "status", "slides", "slides_missing", *figures, *more, *model, "warning"]
+    columns += [f"{spot}_slide" for spot in spots]
+    if study.hotspot and not spots:
+        warnings.append("A hotspot is where a ratio is highest, and no ratio is given.")
     # The user's columns come last. One with the name of one of ours gives way.
     theirs = {name: f"table_{name}" if name in columns else name for own in study.columns.values() for name in own}
     patients = [
@@ -125,6 +162,15 @@ def make_tables(summaries: Mapping[str, Summary], failures: Mapping[str, SlideFa
         warnings.append(f"The table of patients lacks {len(unlisted):,} of the slides: {examples}")
     by_patient = Table([*columns, *theirs.values()], patients)
     return Tables(Table(of_slides, slides), Table(of_annotations, annotations), by_patient, warnings)
+
+
+def _current(summary: Summary, study: Study) -> Summary:
+    """A slide that was not in the latest run may have other zones and hotspots under the study's names."""
+    if summary.settings.measures == study.measures():
+        return summary
+    none: dict[str, object] = {"zones": {}, "hotspots": {}}
+    annotations = {name: areas.model_copy(update=none) for name, areas in summary.annotations.items()}
+    return summary.model_copy(update=none | {"annotations": annotations})
 
 
 def _patient_rows(
@@ -146,7 +192,7 @@ def _patient_rows(
         if len({(each.model.digest, each.settings.fusion) for each in summaries}) > 1:
             yield row | {"status": "different_models"}
         elif summaries:
-            row |= _scan_cells(summaries[0]) | _area_cells(summaries, study)
+            row |= _scan_cells(summaries[0]) | _area_cells({n: done[n] for n in sorted(own) if n in done}, study)
             warnings = [f"{name}: {text}" for name in sorted(own) if name in done for text in done[name].warnings]
             yield row | {"status": "incomplete" if absent else "ok", "warning": " ".join(warnings) or None}
         else:
@@ -162,11 +208,13 @@ def _scan_cells(summary: Summary) -> Row:
         "digest": summary.model.digest,
         "fusion": summary.settings.fusion,
         "region": "yes" if summary.settings.region_sha256 else "no",
+        "map": summary.map,
     }
 
 
-def _area_cells(parts: Sequence[Areas], study: Study) -> Row:
+def _area_cells(by_slide: Mapping[str, Areas], study: Study) -> Row:
     """Where nothing was classified, shares are empty, so that no mean takes them for zeros."""
+    parts = list(by_slide.values())
     areas = {name: sum(part.classes[name].area_mm2 for part in parts) for name in parts[0].classes}
     classified = sum(areas.values())
     rejected = sum(part.area_mm2 * part.rejected_share for part in parts)
@@ -184,6 +232,19 @@ def _area_cells(parts: Sequence[Areas], study: Study) -> Row:
     if classified:
         row["uncertain_share"] = share(uncertain, classified)
         row |= {f"share_{name}": share(area, classified) for name, area in areas.items()}
+    for name in areas:
+        found = [part.classes[name] for part in parts]
+        if all(each.foci is not None for each in found):
+            largest = max(found, key=lambda each: each.largest_focus_mm2 or 0)
+            row |= {f"{kind}_{name}": getattr(largest, kind) for kind in _FOCI}
+            row[f"foci_{name}"] = sum(each.foci or 0 for each in found)
+        for zone in set.intersection(*(set(part.zones) for part in parts)):
+            row[f"area_mm2_{name}_in_{zone}"] = round(sum(part.zones[zone].classes[name].area_mm2 for part in parts), 6)
     for ratio in study.ratios:
-        row |= {f"ratio_{ratio.name}{end}": cell for end, cell in ratio.cells(parts, study.min_ratio_area).items()}
+        cells = ratio.cells(parts, study.min_ratio_area)
+        spots = {slide: part.hotspots[ratio.name] for slide, part in by_slide.items() if ratio.name in part.hotspots}
+        if spots and "_note" not in cells:
+            spot = spots[slide := max(spots, key=lambda each: spots[each].value)]
+            cells |= {"_hotspot": spot.value, "_hotspot_x": spot.x, "_hotspot_y": spot.y, "_hotspot_slide": slide}
+        row |= {f"ratio_{ratio.name}{end}": cell for end, cell in cells.items()}
     return row

@@ -1,8 +1,6 @@
-"""A slide's answers tile by tile, and the areas that they add up to."""
+"""A slide's answers tile by tile, and the records of its areas."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress
 from typing import Self
 
 import numpy as np
@@ -54,14 +52,25 @@ class TileAnswers:
 class ClassArea(Record):
     tiles: int
     area_mm2: float
-    """Of the tiles with this label, confident or uncertain."""
+    """In the fine map, as every area is."""
     confident_mm2: float
+    """The part of it that lies in confident tiles."""
     share: float
     """Of the classified area."""
+    foci: int | None = None
+    largest_focus_mm2: float | None = None
+    largest_focus_diameter_mm: float | None = None
+
+
+class Hotspot(Record):
+    value: float
+    x: int
+    y: int
+    """The field's centre, in QuPath's coordinates."""
 
 
 class UncertainArea(Record):
-    """The uncertain tiles that have the same plausible classes."""
+    """The uncertain areas that have the same plausible classes."""
 
     classes: list[str]
     area_mm2: float
@@ -70,7 +79,7 @@ class UncertainArea(Record):
 class Areas(Record):
     tiles: int
     area_mm2: float
-    """Of the scanned tiles: the classified and the rejected."""
+    """What was scanned: the classified and the rejected."""
     classified_mm2: float = 0
     rejected_mm2: float = 0
     ink_mm2: float = 0
@@ -81,38 +90,9 @@ class Areas(Record):
     """Of the scanned area."""
     classes: dict[str, ClassArea]
     uncertain: list[UncertainArea] | None = None
-
-
-def sum_areas(classes: Sequence[str], answers: TileAnswers, tile_mm2: NDArray[np.float64], ink_mm2: float) -> Areas:
-    labels, uncertain = answers.labels, answers.uncertain
-
-    def area(chosen: Flags) -> float:
-        return round(float(tile_mm2[chosen].sum()), 6)
-
-    def of_class(chosen: Flags) -> ClassArea:
-        return ClassArea(
-            tiles=int(chosen.sum()),
-            area_mm2=area(chosen),
-            confident_mm2=area(chosen & ~uncertain),
-            share=share(area(chosen), classified),
-        )
-
-    classified, rejected = area(labels >= 0), area(labels < 0)
-    sets, set_of = np.unique(answers.plausible[uncertain], axis=0, return_inverse=True)
-    return Areas(
-        tiles=len(labels),
-        area_mm2=round(classified + rejected, 6),
-        classified_mm2=classified,
-        rejected_mm2=rejected,
-        ink_mm2=round(ink_mm2, 6),
-        uncertain_share=share(area(uncertain), classified),
-        rejected_share=share(rejected, classified + rejected),
-        classes={name: of_class(labels == number) for number, name in enumerate(classes)},
-        uncertain=[
-            UncertainArea(classes=list(compress(classes, members)), area_mm2=round(mm2, 6))
-            for members, mm2 in zip(sets, np.bincount(set_of, tile_mm2[uncertain]).tolist(), strict=True)
-        ],
-    )
+    zones: dict[str, "Areas"] = {}  # noqa: RUF012 - pydantic copies a default
+    hotspots: dict[str, Hotspot] = {}  # noqa: RUF012
+    """By each ratio's name."""
 
 
 def share(part: float, whole: float) -> float:

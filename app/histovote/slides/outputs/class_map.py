@@ -2,23 +2,28 @@
 
 import textwrap
 import unicodedata
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 
 import numpy as np
+import shapely
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from histovote.arrays import Flags, Indices, Pixels
 from histovote.colours import OPACITY, REJECTED, Colour, class_colours
 from histovote.imaging.resample import resize
-from histovote.slides.outputs.areas import Areas, TileAnswers
+from histovote.slides.outputs.areas import Areas
+from histovote.slides.outputs.map_files import Outline
 from histovote.slides.outputs.summary import Summary
+from histovote.slides.polygons import rasterise
 from histovote.slides.readers.slide import Box, Slide
 from histovote.slides.tiling import without_overlap
 from histovote.slides.tissue import Tissue
 
 INK, FAINT, RULE, WARNING = (25, 25, 25), (105, 105, 105), (190, 190, 190), (176, 32, 32)
 
+_LINES = ("zone", "hotspot")
 _PANEL, _GAP, _HEAD, _LOCATOR = 1200, 24, 96, 240
 _WIDTH, _LINE, _SWATCH = 460, 36, (26, 26)
 """The legend's width, the height of its lines, and the size of its colours."""
@@ -38,16 +43,15 @@ def draw_map(
     tissue: Tissue,
     picture: Pixels | None,
     scanned: Indices,
-    boxes: Indices,
-    answers: TileAnswers,
+    outlines: Sequence[Outline],
     title: str,
 ) -> Image.Image:
-    """`picture` is the `close_up` of the tiles that were `scanned`. Those of `boxes` are painted."""
+    """`picture` is the `close_up` of the tiles that were `scanned`."""
     frame = _frame(scanned, tissue.size)
     plain = Image.fromarray(resize(_crop(tissue, frame) if picture is None else picture, *_panel_size(frame)[::-1]))
     colours = class_colours(len(summary.classes))
-    painted = _paint(plain, frame, without_overlap(boxes), answers, colours)
-    legend = draw_legend(summary, colours)
+    painted = _paint(plain, frame, outlines)
+    legend = draw_legend(summary, colours, [each for each in outlines if each.kind in _LINES])
     locator = draw_locator(tissue, frame) if frame[2:] != tissue.size else Image.new("RGB", (0, 0))
 
     # The panels lie side by side, or one above the other for a wide slide.
@@ -93,32 +97,34 @@ def _crop(tissue: Tissue, frame: Box) -> Pixels:
     return tissue.overview[top : top + height, left : left + width]
 
 
-def _paint(plain: Image.Image, frame: Box, boxes: Indices, tiles: TileAnswers, colours: list[Colour]) -> Image.Image:
+def _paint(plain: Image.Image, frame: Box, outlines: Sequence[Outline]) -> Image.Image:
     """Colours over a grey copy, since over pink they would not be the legend's."""
-    scale = np.tile(np.divide(plain.size, frame[2:]), 2)
-    corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]) - np.tile(frame[:2], 2)
-    # 0 is unscanned, then come the classes, then rejected.
-    codes = np.where(tiles.labels < 0, len(colours), tiles.labels) + 1
-    index, uncertain_pixels = np.zeros(plain.size[::-1], np.intp), np.zeros(plain.size[::-1], bool)
-    places = np.rint(corners * scale).astype(int).tolist()
-    for (left, top, right, bottom), code, is_uncertain in zip(
-        places, codes.tolist(), tiles.uncertain.tolist(), strict=True
-    ):
-        index[top:bottom, left:right], uncertain_pixels[top:bottom, left:right] = code, is_uncertain
-    grey = plain.convert("L").point(lambda level: 90 + level * 165 // 255).convert("RGB")
-    paint = Image.fromarray(np.array([(0, 0, 0), *colours, REJECTED], np.uint8)[index])
-    opacity = np.where(uncertain_pixels & stripes(*index.shape), 0.3, index > 0) * (255 * OPACITY)
-    return Image.composite(paint, grey, Image.fromarray(opacity.astype(np.uint8)))
+    scale, shape = np.divide(plain.size, frame[2:]), plain.size[::-1]
+    areas = shapely.transform([each.area for each in outlines], lambda points: (points - frame[:2]) * scale)
+    paint = np.zeros((*shape, 4), np.uint8)
+    for colour, kind in dict.fromkeys((each.colour, each.kind) for each in outlines if each.kind not in _LINES):
+        covered = rasterise(areas[[(each.colour, each.kind) == (colour, kind) for each in outlines]], shape)
+        if kind == "uncertain":
+            paint[covered & stripes(*shape), 3] //= 3
+        else:
+            paint[covered] = *colour, round(255 * OPACITY)
+    painted = plain.convert("L").point(lambda level: 90 + level * 165 // 255).convert("RGB")
+    painted.paste(layer := Image.fromarray(paint), mask=layer)
+    draw = ImageDraw.Draw(painted)
+    for each, area in zip(outlines, areas, strict=True):
+        for ring in shapely.get_rings(shapely.get_parts(area)) if each.kind in _LINES else ():
+            draw.line(list(ring.coords), each.colour, 4, "curve")
+    return painted
 
 
 def stripes(height: int, width: int) -> Flags:
-    """The gaps in an uncertain tile's colour."""
+    """The gaps in an uncertain area's colour."""
     gaps: Flags = np.add.outer(np.arange(height, dtype=np.int16), np.arange(width, dtype=np.int16)) % 12 < 4
     return gaps
 
 
-def draw_legend(areas: Areas, colours: list[Colour]) -> Image.Image:
-    legend = Image.new("RGB", (_WIDTH, (len(colours) + 6) * _LINE), "white")
+def draw_legend(areas: Areas, colours: list[Colour], lines: Sequence[Outline]) -> Image.Image:
+    legend = Image.new("RGB", (_WIDTH, (len(colours) + len(lines) + 6) * _LINE), "white")
     draw = ImageDraw.Draw(legend)
     digits = 3 if areas.area_mm2 < 10 else 1
 
@@ -144,6 +150,17 @@ def draw_legend(areas: Areas, colours: list[Colour]) -> Image.Image:
     legend.paste("white", (0, (line + 1) * _LINE), Image.fromarray(stripes(*_SWATCH)))
     entry(line + 2, "rejected", areas.rejected_mm2, None, REJECTED)
     entry(line + 3, "pen ink, not scanned", areas.ink_mm2, None, None)
+    for number, each in enumerate(lines, line + 4):
+        draw.rectangle((1, number * _LINE, _SWATCH[0], number * _LINE + _SWATCH[1]), None, each.colour, 4)
+        area, ratio = each.measurements.get("area_mm2"), each.measurements.get("ratio")
+        row(
+            number,
+            38,
+            each.name,
+            "" if area is None else f"{area:,.{digits}f}",
+            "" if ratio is None else f"{ratio:.3g}",
+            INK,
+        )
     return legend
 
 

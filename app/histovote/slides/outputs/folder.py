@@ -14,7 +14,8 @@ from histovote.records import Record
 
 CSV, GEOJSON, MAP, SUMMARY, ERROR = ".tiles.csv", ".tiles.geojson", ".map.png", ".summary.json", ".error.json"
 SCAN = ".scan"
-RESULTS = (CSV, GEOJSON, MAP)
+MASK, OUTLINES = ".mask.tif", ".outlines.geojson"
+RESULTS = (CSV, GEOJSON, MAP, MASK, OUTLINES)
 """The files that a summary lists."""
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)

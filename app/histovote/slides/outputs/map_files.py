@@ -45,7 +45,9 @@ def outline_map(fine: FineMap, mpp: Sequence[float], classes: Sequence[str]) -> 
         in_mm = shapely.transform(pieces, lambda points: points * cell_mm)
         return ((codes[n], outlines[n], in_mm[n]) for n in np.argsort(-shapely.area(pieces), kind="stable"))
 
-    def joined(pieces: Sequence[tuple[int, shapely.Geometry, shapely.Geometry]]) -> tuple[shapely.Geometry, dict[str, float]]:
+    def joined(
+        pieces: Sequence[tuple[int, shapely.Geometry, shapely.Geometry]],
+    ) -> tuple[shapely.Geometry, dict[str, float]]:
         _, outlines, in_mm = zip(*pieces, strict=True)
         more = {"foci": len(pieces)} if len(pieces) > 1 else {"diameter_mm": longest_diameter(in_mm[0])}
         area = shapely.multipolygons(outlines) if len(pieces) > 1 else outlines[0]

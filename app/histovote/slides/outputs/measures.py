@@ -15,8 +15,10 @@ from histovote.slides.cohort.ratios import Ratio
 from histovote.slides.fine_map import FineMap
 from histovote.slides.outputs.areas import Areas, ClassArea, Hotspot, UncertainArea, share
 
-FIELD_TISSUE, FIELD_DENOMINATOR = 0.5, 0.1
+FIELD_TISSUE, FIELD_DENOMINATOR = 0.25, 0.1
 """The least shares of a hotspot's field that are classified, and that are of the ratio's denominator."""
+FULL = 0.8
+"""It also holds this share of the fullest field's tissue. Otherwise fields that hang over an edge would always win."""
 
 
 def measure(fine: FineMap, mpp: Sequence[float], classes: Sequence[str], tiles: Indices, ink_mm2: float) -> Areas:
@@ -81,7 +83,9 @@ def longest_diameter(shape: shapely.Geometry) -> float:
     return round(float(abs(hull[:, None] - hull).max()), 6)
 
 
-def find_hotspot(fine: FineMap, mpp: Sequence[float], classes: Sequence[str], ratio: Ratio, um: float) -> Hotspot | None:
+def find_hotspot(
+    fine: FineMap, mpp: Sequence[float], classes: Sequence[str], ratio: Ratio, um: float
+) -> Hotspot | None:
     """The round field, `um` across, where a ratio is highest. Of equal ones, it has the largest denominator."""
     radius = um / 2 / (fine.cell * mpp)
     # Cells are summed in squares, of which a field is some 60 across, to bound the time and the memory.
@@ -97,10 +101,12 @@ def find_hotspot(fine: FineMap, mpp: Sequence[float], classes: Sequence[str], ra
             cells = np.add.reduceat(cells, np.arange(0, cells.shape[axis], step), axis, np.float32)
         shape = [fft.next_fast_len(side) for side in np.add(cells.shape, field.shape)]
         sums = fft.irfft2(fft.rfft2(cells.astype(float), shape) * fft.rfft2(field, shape), shape)
-        return np.asarray(sums[-y.min() :, -x.min() :][: cells.shape[0], : cells.shape[1]].round() / step**2 / field.sum())
+        return np.asarray(
+            sums[-y.min() :, -x.min() :][: cells.shape[0], : cells.shape[1]].round() / step**2 / field.sum()
+        )
 
-    above, below = in_field(ratio.numerator), in_field(ratio.denominator)
-    if not (usable := (in_field(classes) >= FIELD_TISSUE) & (below >= FIELD_DENOMINATOR)).any():
+    above, below, tissue = in_field(ratio.numerator), in_field(ratio.denominator), in_field(classes)
+    if not (usable := (tissue >= max(FIELD_TISSUE, FULL * tissue.max())) & (below >= FIELD_DENOMINATOR)).any():
         return None
     values = np.where(usable, above / np.maximum(below, FIELD_DENOMINATOR), -1)
     best = np.where(values == values.max(), below, 0)

@@ -1,10 +1,11 @@
 """The records in an output folder: a scan's settings, and its summary or why it failed."""
 
-from typing import Self
+from typing import Literal, Self
 
 from histovote.model.results import Identity
 from histovote.names import Device, FusionRule
 from histovote.records import Record
+from histovote.slides.cohort.ratios import Measures
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs.areas import Areas
 from histovote.slides.readers.slide import Slide
@@ -22,6 +23,7 @@ class ScanSettings(Record):
     cascade: bool = False
     min_tissue: float
     region_sha256: str | None = None
+    measures: Measures = Measures()
 
 
 class Geometry(Record):
@@ -53,6 +55,8 @@ class Summary(Areas):
 
     annotations: dict[str, Areas] = {}  # noqa: RUF012 - pydantic copies a default
     """The same areas for each named annotation of the region."""
+    map: Literal["fine", "tiles"] = "tiles"
+    """With no class maps to go by, the map has the outlines of the tiles."""
     contrast_gain: float = 1
     """Over 1 where the slide was faded, and its contrast was restored."""
     wrong_scale: bool = False
