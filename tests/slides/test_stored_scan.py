@@ -111,16 +111,18 @@ def test_a_corrected_model_reads_no_pixels_and_keeps_the_first_ones_answers(tmp_
     assert list(first.tiles.label) == list(TRUTH.values())
 
 
-def test_so_does_another_head_on_the_same_encoder(tmp_path, slide, tiles_read):
+def test_another_head_reads_pixels_for_its_fine_map_and_does_without_if_the_slide_has_gone(tmp_path, slide, tiles_read):
     one, other = (
         histovote.train(write_dataset(tmp_path / name, 4, ["stroma", name]), mpp=0.5, encoders=["kather-mobilenetv2"])
         for name in ("tumor", "lympho")
     )
     fresh = histovote.scan(slide, other)
-    histovote.scan(slide, one, out=tmp_path)
-    tiles_read.clear()
-    again = histovote.scan(slide, other, out=tmp_path)
-    assert not tiles_read and again.summary.model == fresh.summary.model
+    for out in ("a", "b"):
+        histovote.scan(slide, one, out=tmp_path / out)
+    assert histovote.scan(slide, other, out=tmp_path / "a").summary.classes == fresh.summary.classes
+    slide.unlink()
+    again = histovote.scan(slide, other, out=tmp_path / "b")
+    assert (again.summary.model, again.summary.map, fresh.summary.map) == (fresh.summary.model, "tiles", "fine")
     np.testing.assert_allclose(probabilities(again), probabilities(fresh), atol=2e-3)
 
 

@@ -69,7 +69,7 @@ class CachedEmbedder:
         """Whether `feature_map` shows where in the tile that output comes from."""
 
     def embed(self, tiles: Pixels) -> Floats:
-        return self._cache.get(tiles, self._compute)
+        return self._cache.get(tiles, self.compute)
 
     def store(self, tiles: AnyArray, views: int, path: Path, advance: Advance) -> DiskArray:
         """`[N * views, D]`: each tile's views, one after another."""
@@ -92,10 +92,11 @@ class CachedEmbedder:
         graph = GraphFile(self._draft, self.files[self.precision], hashes)
         return on_device(lambda device: load_engine([graph], self.input_size, device), self._device)
 
-    def _compute(self, tiles: Pixels) -> Floats:
+    def compute(self, tiles: Pixels, output: str | None = None) -> Floats:
+        """Past the cache. Another `output` may be asked for."""
         size, stained = self.input_size, normalise(tiles, self._stain)
         resized = np.stack(parallel_map(lambda tile: resize(tile, size, size), stained))
-        vectors = self._engine.run(resized, None, [self.output])[0][self.output]
+        vectors = self._engine.run(resized, None, [output or self.output])[0][output or self.output]
         if not np.isfinite(vectors).all():
             raise ModelError("bad_encoder", f"The encoder {self.encoder.name} gives values that are not finite.")
         return vectors

@@ -57,8 +57,11 @@ class Head:
         """With each fit's logits multiplied by its factor."""
         return replace(self, weights=self.weights * factors[:, None], bias=self.bias * factors[:, None])
 
-    def write(self, path: Path, source: str, with_maps: bool = False) -> None:
-        """The last fit as a graph, from the input `source`. Its `features` are the scaled vector."""
+    def write(self, path: Path, source: str, map_weights: Floats | None = None) -> None:
+        """The last fit as a graph, from the input `source`. Its `features` are the scaled vector.
+
+        `map_weights`, `[D,C]`, turn the scaled cells of a feature map into class maps.
+        """
         graph, mean, deviation = GraphBuilder(), self.scaler.mean, self.scaler.deviation
         weights, classes = self.weights[:, -1], self.weights.shape[2]
         x = graph.add("Div", graph.add("Sub", graph.input(source, ["N", len(mean)]), mean), deviation)
@@ -70,10 +73,10 @@ class Head:
             x = graph.add("Exp", graph.add("Neg", distances))
         logits = graph.add("Gemm", x, weights, self.bias[-1])
         graph.output("probabilities", graph.add("Softmax", logits), ["N", classes])
-        if with_maps:
+        if map_weights is not None:
             # An input with a default is optional: the large feature map is fed only when class maps are wanted.
             cells = graph.input("feature_map", ["M", "h", "w", len(mean)], default=mean[None, None, None])
-            kernel = weights / deviation[:, None]
+            kernel = map_weights / deviation[:, None]
             maps = graph.add("Sub", graph.add("MatMul", cells, kernel), mean @ kernel)
             graph.output("class_maps", maps, ["M", "h", "w", classes])
         graph.write(path)

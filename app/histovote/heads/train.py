@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from histovote.arrays import Indices, evenly
+from histovote.arrays import Floats, Indices, evenly
 from histovote.calibration.fit import fit_calibration, shortfalls
 from histovote.calibration.probe_tiles import COPIES
 from histovote.data.grouping import group_numbers
@@ -25,6 +25,7 @@ from histovote.heads.adaptation.exemplars import Exemplars, choose_exemplars, wr
 from histovote.heads.cached_embedder import CachedEmbedder
 from histovote.heads.folds import Folds, assign_folds, fit_weights, fold_notes, out_of_fold_predictions, row_batches
 from histovote.heads.head import Head, Scaler, fit_head
+from histovote.heads.outlines import map_weights
 from histovote.heads.recipe import HeadsRecipe
 from histovote.heads.rejection import fit_rejection
 from histovote.heads.views import count_views
@@ -36,6 +37,7 @@ from histovote.names import DeviceChoice
 from histovote.progress import Progress
 from histovote.registry.encoder import StoredEncoder
 from histovote.runtime.threads import parallel_map
+from histovote.slides.training_tiles.outlined import OutlinedTiles
 from histovote.training.dataset import Dataset, fit_stain, store_dataset
 from histovote.training.precision_gate import compare_labels, passes
 from histovote.training.work_folder import work_folder
@@ -137,8 +139,12 @@ class _Trainer:
         scores = self._scores(heads, rows, folds.of_tile)
         rejection, scale = self.fitted.rejection, self.fitted.scale
         trust = fit_calibration(scores, labels, recipe.fusion, recipe.coverage, rejection=rejection, scale=scale)
+        outlined = (
+            None if self.request.measures else OutlinedTiles.read(data.subset(rows), dataset.tile_size, dataset.mpp)
+        )
+        maps = [map_weights(*pair, outlined, self.progress) for pair in zip(self.embedders, heads, strict=True)]
         members = [
-            _write_member(self.folder, self.embedders[n], head, self._gate(n, head, rows, folds))
+            _write_member(self.folder, self.embedders[n], head, maps[n], self._gate(n, head, rows, folds))
             for n, head in enumerate(heads)
         ]
         card = draft_card(self.request.name, dataset, recipe, split, members, self.stain)
@@ -189,10 +195,10 @@ class _Trainer:
         return compare_labels(cheaply, exactly, self.dataset.data.labels[tested])
 
 
-def _write_member(folder: Path, embedder: CachedEmbedder, head: Head, int8: Gate | None) -> Member:
+def _write_member(folder: Path, embedder: CachedEmbedder, head: Head, maps: Floats | None, int8: Gate | None) -> Member:
     """`int8` is that graph's gate, unless the head was fitted on it or it has none."""
     encoder, file = embedder.encoder, f"{embedder.encoder.name}.head.onnx"
-    head.write(folder / file, embedder.output, embedder.has_map)
+    head.write(folder / file, embedder.output, maps)
     graphs = {
         precision: Graph(file=file, encoder_file=encoder_file, gate=int8 if precision == "int8" else None)
         for precision, encoder_file in embedder.files.items()

@@ -4,10 +4,9 @@ A tile's answer says how much of each class it holds, and the members' class map
 and trimmed to the tissue a block at a time, so only the result, of two small numbers a cell, spans the slide.
 """
 
-import io
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from histovote.arrays import Flags, Floats, Indices
+from histovote.model.card import Card
 from histovote.model.fusion import floored_log, softmax
 from histovote.slides.morphology import dilate, erode
 from histovote.slides.outputs.areas import TileAnswers
@@ -38,8 +38,6 @@ _BLOCK, _MARGIN = 32, 2
 _FAT = re.compile(r"\b(fat|adi\b|adip)", re.IGNORECASE)
 
 Codes = NDArray[np.unsignedinteger[Any]]
-ReadMaps = Callable[[int, int], list[Floats]]
-"""The members' `[n,h,w,C]` class maps for a range of tiles, in the units of calibrated logits."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,14 +51,6 @@ class FineMap:
     """A cell's width and height in pixels."""
     corner: Indices
     """The first cell's column and row on the slide."""
-
-    def to_column(self) -> Codes:
-        np.savez_compressed(file := io.BytesIO(), **vars(self))
-        return np.frombuffer(file.getvalue(), np.uint8)
-
-    @classmethod
-    def from_column(cls, column: Codes) -> Self:
-        return cls(**np.load(io.BytesIO(column.tobytes())))
 
     def within(self, area: shapely.Geometry | None) -> Self:
         """The cells whose centres lie in an area."""
@@ -76,22 +66,44 @@ class FineMap:
         )
 
 
+def tile_detail(card: Card, maps: Iterable[Floats], members: Floats) -> NDArray[np.float16] | None:
+    """`[N,CELLS,CELLS,C]`: how each cell's logits differ from its tile's, by the members that have class maps.
+
+    `members` are their `[N,M,C]` probabilities.
+    """
+    found = []
+    for member, own, answers in zip(card.members, maps, members.swapaxes(0, 1), strict=True):
+        if (cells := (own := np.asarray(own, np.float32)).shape[1] * own.shape[2]) > 1:
+            # A tile's logits are the mean of a head's cells. Of a whole network's, they may be the sum.
+            is_sum = own.mean((1, 2)).std(1).mean() * math.sqrt(cells) < floored_log(answers).std(1).mean()
+            found.append(_centred(own, CELLS) * (cells if is_sum and not member.encoder else 1))
+    temperature = card.trust.rules["product"].temperature if card.trust else 1
+    return np.clip(np.sum(found, 0) / temperature, -1000, 1000).astype(np.float16) if found else None
+
+
 def make_fine_map(
-    stored: StoredScan, classes: Sequence[str], answers: TileAnswers, read_maps: ReadMaps | None = None
+    stored: StoredScan, rows: Indices, answers: TileAnswers, classes: Sequence[str], detail: str | None
 ) -> FineMap:
-    """Without class maps, it has the outlines of the tiles."""
-    tiles = _Tiles(stored, classes, answers)
+    """From these tiles of a scan, and its column of `tile_detail`. With none, the map has the outlines of the tiles."""
+
+    def read(start: int, stop: int) -> NDArray[np.float16] | None:
+        return (
+            stored.read([detail], rows[start], rows[stop - 1] + 1)[detail][rows[start:stop] - rows[start]]
+            if detail
+            else None
+        )
+
+    tiles = _Tiles(stored, rows, classes, answers)
     sets, set_of = np.unique(answers.plausible[answers.uncertain], axis=0, return_inverse=True)
     doubt = np.zeros(len(tiles.boxes) + 1, np.min_scalar_type(len(sets)))
     doubt[:-1][answers.uncertain] = set_of + 1
     first, last = tiles.bounds(np.arange(len(tiles.boxes)))
     labels = np.zeros((last - first)[::-1], np.min_scalar_type(len(classes) + 1))
     doubts = np.zeros(labels.shape, doubt.dtype)
-    for inner, near, detail in tiles.blocks(read_maps):
+    for corner, near, own_detail in tiles.blocks(read):
         start, stop = tiles.bounds(near)
-        found, owners = tiles.paint(near, detail, start, stop)
-        low = np.maximum(inner[0], start)
-        high = np.maximum(np.minimum(inner[1], stop), low)
+        found, owners = tiles.paint(near, own_detail, start, stop)
+        low, high = (np.clip(corner + end, start, stop) for end in (0, _BLOCK * tiles.cells))
         part, place = (tuple(map(slice, (low - at)[::-1], (high - at)[::-1])) for at in (start, first))
         labels[place], doubts[place] = found[part], doubt[owners[part]] * (found[part] > 0)
     return FineMap(labels, doubts, np.pad(sets, ((1, 0), (0, 0))), tiles.cell, first)
@@ -100,10 +112,15 @@ def make_fine_map(
 class _Tiles:
     """A scan's tiles on their grid. Row -1 of a table of tiles stands for no tile."""
 
-    def __init__(self, stored: StoredScan, classes: Sequence[str], answers: TileAnswers) -> None:
+    def __init__(self, stored: StoredScan, rows: Indices, classes: Sequence[str], answers: TileAnswers) -> None:
         layout = stored.layout
         assert layout
-        self.boxes, self.tissue, self.answers, self.rejected = stored.boxes, stored.tissue, answers, len(classes) + 1
+        self.boxes, self.tissue, self.answers, self.rejected = (
+            stored.boxes[rows],
+            stored.tissue,
+            answers,
+            len(classes) + 1,
+        )
         self.side, size = np.array(layout.geometry.tile), np.array(layout.geometry.size)
         self.cells = int(np.clip(math.sqrt(MAX_CELLS / np.prod(size / self.side)), 1, CELLS))
         self.cell = self.side / self.cells
@@ -120,18 +137,19 @@ class _Tiles:
         slots = self.slots[rows] if len(rows) else np.full((1, 2), -2)
         return (slots.min(0) - 1).clip(0) * self.cells, np.minimum((slots.max(0) + 2) * self.cells, self.extent)
 
-    def blocks(self, read_maps: ReadMaps | None) -> Iterator[tuple[Indices, Indices, Floats | None]]:
-        """Each block's first and last cell, the tiles in and round it, and their `_detail`."""
+    def blocks(
+        self, read: Callable[[int, int], NDArray[np.float16] | None]
+    ) -> Iterator[tuple[Indices, Indices, Floats | None]]:
+        """Each block's first cell, the tiles in and round it, and their detail."""
         columns, rows = self.slots.T
         for top in range(0, rows.max(initial=-2) + 2, _BLOCK):
             start, stop = np.searchsorted(rows, [top - _MARGIN, top + _BLOCK + _MARGIN]).tolist()
-            maps = read_maps(start, stop) if read_maps and start < stop else []
+            band = read(start, stop) if start < stop else None
             for left in range(0, columns.max() + 2, _BLOCK):
                 own = np.flatnonzero(abs(columns[start:stop] - left - (_BLOCK - 1) / 2) < _BLOCK / 2 + _MARGIN)
                 if len(own):
-                    details = [_detail(each[own], self.cells) for each in maps if each.shape[1] > 1]
-                    inner = (np.array([left, top]) + np.array([[0], [_BLOCK]])) * self.cells
-                    yield inner, start + own, DETAIL * np.sum(details, 0) if details else None
+                    detail = None if band is None else DETAIL * _centred(band[own].astype(np.float32), self.cells)
+                    yield np.array([left, top]) * self.cells, start + own, detail
 
     def paint(self, rows: Indices, detail: Floats | None, start: Indices, stop: Indices) -> tuple[Codes, Indices]:
         """The labels of the cells from `start` to `stop`, and the tile that each belongs to."""
@@ -182,7 +200,8 @@ class _Tiles:
             for axis, each in enumerate((y, x))
         )
         pixels = self.tissue.overview[at]
-        white = ndimage.gaussian_filter((pixels >= self.whitest).all(2).astype(np.float32), 1, mode="nearest") > 0.5
+        white = (pixels >= self.whitest).all(2)
+        white &= ndimage.gaussian_filter(white.astype(np.float32), 1, mode="nearest") > 0.5
         return white, dilate(erode(pixels[..., 1] < DENSE, 3), 3), self.tissue.mask[at]
 
     def _pale_tiles(
@@ -220,8 +239,8 @@ class _Tiles:
             labels[y[best], x[best]] = self.codes[tile]
 
 
-def _detail(maps: Floats, cells: int) -> Floats:
-    """How each cell differs from its tile. The maps are interpolated to be `cells` wide."""
+def _centred(maps: Floats, cells: int) -> Floats:
+    """Maps less their means, interpolated to be `cells` wide."""
 
     def weights(count: int) -> Floats:
         centres = (np.arange(cells) + 0.5) * count / cells - 0.5

@@ -2,18 +2,17 @@
 
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Protocol, Self
 
 import numpy as np
 
-from histovote.arrays import Flags, Floats, Pixels
+from histovote.arrays import Flags, Pixels
 from histovote.errors import InputError, UsageError
 from histovote.files import hash_file
 from histovote.imaging.resample import check_mpp
 from histovote.model.card import Card
-from histovote.model.fusion import check_rule, floored_log
+from histovote.model.fusion import check_rule
 from histovote.model.model import Model
 from histovote.model.scores import Scores
 from histovote.names import Device, FusionRule
@@ -24,7 +23,7 @@ from histovote.runtime.threads import parallel_map
 from histovote.runtime.work import BatchSizer, Stage
 from histovote.slides.annotations import read_areas
 from histovote.slides.errors import reading
-from histovote.slides.fine_map import make_fine_map
+from histovote.slides.fine_map import tile_detail
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs.areas import TileAnswers
 from histovote.slides.outputs.class_map import close_up
@@ -32,7 +31,16 @@ from histovote.slides.outputs.summary import Geometry, ScanSettings
 from histovote.slides.readers.find import Scene
 from histovote.slides.readers.open import open_slide
 from histovote.slides.readers.slide import Slide
-from histovote.slides.stored_scan import Columns, Finished, Layout, StoredScan, answers_key, delete_scan, named
+from histovote.slides.stored_scan import (
+    Columns,
+    Finished,
+    Layout,
+    StoredScan,
+    answers_key,
+    delete_scan,
+    detail_column,
+    named,
+)
 from histovote.slides.tiling import Tiling, restore_contrast, tile_slide
 from histovote.slides.tissue import MIN_TISSUE, check_min_tissue
 
@@ -250,34 +258,19 @@ class _Classifier:
         if stored.finished(self._key):
             return
         model, answers, warning = self._model, TileAnswers.empty(0, len(self._model.classes)), None
-        if tiles := stored.rows(*self.needs):
+        if stored.rows(*self.needs):
             judged = model.judge_slide(scores := self._stored_scores(stored), self._settings.fusion)
             answers, warning = TileAnswers.of(scores, judged.tiles), judged.reason
-        keys = [*model.map_needs, *(model.needs if model.card.corrections else ())]
-        has_maps = not self._settings.cascade and stored.rows(*keys) >= tiles > 0
-        has_maps = has_maps and any(each.shape[1] > 1 for each in stored.read(model.map_needs, 0, 1).values())
-        fine = make_fine_map(stored, model.classes, answers, partial(self._maps, stored, keys) if has_maps else None)
-        finished = Finished(classes=model.classes, features=model.feature_keys, warning=warning, class_maps=has_maps)
-        stored.finish(self._key, answers, finished, fine.to_column())
-
-    def _maps(self, stored: StoredScan, keys: list[str], start: int, stop: int) -> list[Floats]:
-        """The members' class maps for some tiles, in the units of the product rule's calibrated logits."""
-        card, encoded = self._model.card, stored.read(keys, start, stop)
-        maps = (
-            self._model.class_maps(encoded).values()
-            if card.corrections
-            else map(encoded.__getitem__, self._model.map_needs)
-        )
-        (members,) = stored.read([f"{self._scores}/members"], start, stop).values()
-        scaled = []
-        for number, each in enumerate(np.asarray(each, np.float32) for each in maps):
-            # A tile's logits are the mean of a head's cells, but the sum of Grad-CAM's.
-            spread, cells = floored_log(members[:, number]).std(1).mean(), each.shape[1] * each.shape[2]
-            is_summed = not card.members[number].encoder and each.mean((1, 2)).std(1).mean() * cells**0.5 < spread
-            scaled.append(
-                each * (cells if is_summed else 1) / (card.trust.rules["product"].temperature if card.trust else 1)
-            )
-        return scaled
+        corrected, name = bool(model.card.corrections), detail_column(self._key)
+        keys = [*model.map_needs, *(model.needs if corrected else ())]
+        tiles = 0 if self._settings.cascade or stored.rows(*keys) < len(answers.labels) else len(answers.labels)
+        for start in range(stored.rows(name), tiles, _BLOCK):
+            encoded = stored.read([*keys, members := f"{self._scores}/members"], start, start + _BLOCK)
+            maps = model.class_maps(encoded).values() if corrected else [encoded[key] for key in model.map_needs]
+            if (detail := tile_detail(model.card, maps, encoded[members])) is None:
+                break
+            stored.append(start, {name: detail})
+        stored.finish(self._key, answers, Finished(classes=model.classes, features=model.feature_keys, warning=warning))
 
     def _columns(self, scores: Scores) -> Columns:
         answers = TileAnswers.of(scores, self._model.judge(scores, self._settings.fusion))

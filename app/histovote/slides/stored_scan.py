@@ -62,12 +62,15 @@ class Finished(Record):
     features: list[str] = []  # noqa: RUF012 - pydantic copies a default
     """The names of the columns that hold its networks' features."""
     warning: str | None = None
-    class_maps: bool = False
-    """Whether its fine map was made from any."""
 
 
 def answers_key(model: Identity, settings: ScanSettings) -> str:
     return f"{model.digest}/{'cascade' if settings.cascade else 'all'}/{settings.fusion}"
+
+
+def detail_column(key: str) -> str:
+    """Where a model's class maps are kept, joined into one: see `fine_map.tile_detail`. All fusion rules share it."""
+    return f"{key.rpartition('/')[0]}/detail"
 
 
 def named(prefix: str, table: object) -> Columns:
@@ -186,10 +189,10 @@ class StoredScan:
                     block = name, start + len(rows), held, kind, zlib.crc32(data), data
                     database.execute("REPLACE INTO blocks VALUES (?, ?, ?, ?, ?, ?)", block)
 
-    def finish(self, key: str, answers: TileAnswers, finished: Finished, fine_map: NDArray[Any] | None = None) -> None:
+    def finish(self, key: str, answers: TileAnswers, finished: Finished) -> None:
         with self._transaction(write=True, durable=True) as database:
             self.forget(f"{key}/")
-            self.append(0, named(key, answers) | ({} if fine_map is None else {f"{key}/map": fine_map}))
+            self.append(0, named(key, answers))
             database.execute("REPLACE INTO records VALUES (?, ?)", [key, finished.model_dump_json()])
 
     def forget(self, prefix: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from filelock import FileLock
 from pydantic import ValidationError
@@ -80,7 +80,8 @@ def publish(out: Path, name: str, summary: _Summary, draft: Path | None = None) 
             (out / (name + SUMMARY)).unlink(missing_ok=True)
             for file in summary.files:
                 move_durably(draft / file, out / file)
-        if read_record(out / (name + SUMMARY), type(summary)) != summary:
+        kind: Any = type(summary)
+        if read_record(out / (name + SUMMARY), kind) != summary:
             write_record(out / (name + SUMMARY), summary)
         (out / (name + ERROR)).unlink(missing_ok=True)
 

@@ -25,7 +25,7 @@ from histovote.slides.outputs.map_files import Outline, outline_map, write_mask,
 from histovote.slides.outputs.measures import find_hotspot, measure
 from histovote.slides.outputs.summary import ScanSettings, Summary
 from histovote.slides.outputs.tile_files import write_tiles_csv, write_tiles_geojson
-from histovote.slides.stored_scan import StoredScan, answers_key
+from histovote.slides.stored_scan import StoredScan, answers_key, detail_column
 from histovote.slides.tiling import centres, inside
 from histovote.slides.zones import MIN_TILES, find_bed
 
@@ -48,14 +48,13 @@ class Results:
         self.rows = inside(annotated.area if annotated else None, centres(boxes))
         """Which of the stored tiles count."""
         self.boxes, self.answers, self._all_boxes = boxes[self.rows], answers[self.rows], boxes
-        self._all_answers, self._key, self._area = answers, key, annotated.area if annotated else None
+        self._area = annotated.area if annotated else None
+        self._detail = detail_column(key) if stored.rows(detail_column(key)) >= layout.tiles else None
 
     @cached_property
     def fine(self) -> FineMap:
-        """A scan that was migrated has none stored."""
-        if self.stored.rows(name := f"{self._key}/map"):
-            return FineMap.from_column(self.stored.read([name])[name]).within(self._area)
-        return make_fine_map(self.stored, self.finished.classes, self._all_answers).within(self._area)
+        fine = make_fine_map(self.stored, np.flatnonzero(self.rows), self.answers, self.finished.classes, self._detail)
+        return fine.within(self._area)
 
     @cached_property
     def zones(self) -> dict[str, shapely.Geometry]:
@@ -104,7 +103,7 @@ class Results:
         return Summary(
             **dict(self._measure(self.fine, [self._area], 2)),
             annotations={name: self._measure(self.fine.within(area), [area]) for name, area in named.items()},
-            map="fine" if self.finished.class_maps else "tiles",
+            map="fine" if self._detail else "tiles",
             contrast_gain=layout.contrast_gain,
             wrong_scale=bool(2 * self.answers.wrong_scale.sum() > len(self.boxes)),
             warning=self.finished.warning,

@@ -64,7 +64,8 @@ def find_scenes(path: Path) -> list[Scene]:
 
 
 def is_slide(path: Path) -> bool:
-    return path.suffix.lower() in SLIDE_SUFFIXES or _is_dicom_slide(path)
+    """The masks that a scan wrote are not."""
+    return (path.suffix.lower() in SLIDE_SUFFIXES and not path.name.endswith(".mask.tif")) or _is_dicom_slide(path)
 
 
 def _is_dicom_slide(path: Path) -> bool:

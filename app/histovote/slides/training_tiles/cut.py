@@ -20,9 +20,11 @@ from histovote.slides.outputs.folder import drafting
 from histovote.slides.readers.find import Scene, StrPath, find_scenes, find_slides
 from histovote.slides.readers.open import open_slide
 from histovote.slides.readers.slide import Slide
+from histovote.slides.tiling import Tiling, grid
 from histovote.slides.tissue import find_tissue
 from histovote.slides.training_tiles import training_set
 from histovote.slides.training_tiles.corrections import Tile
+from histovote.slides.training_tiles.outlined import save_outlined
 from histovote.slides.training_tiles.placement import choose_tiles
 
 _A = TypeVar("_A")
@@ -78,7 +80,7 @@ def cut_tiles(
             drawn = read_annotations(file, "all" if all_tiles else "reclassified", slide.origin)
             check_on_slide(shapely.GeometryCollection([each.area for each in drawn]).envelope, slide.size)
             side = slide.field(tile_size, tile_mpp)
-            chosen = choose_tiles(drawn, find_tissue(slide), side, min_cover)
+            chosen = choose_tiles(drawn, tissue := find_tissue(slide), side, min_cover)
             chosen = {label: _sample(found, max_per_class) for label, found in sorted(chosen.items())}
             _check_found(chosen, file, side)
             tiles, name = [tile for found in chosen.values() for tile in found], training_set.claim_name(out, scene)
@@ -88,6 +90,9 @@ def cut_tiles(
                 _save(slide, {draft / tile.file(name): tile for tile in tiles}, tile_size, tile_mpp)
                 added, kept = training_set.add_tiles(
                     out, draft, name, tiles, mpp=tile_mpp, group=(group or "").strip(), default_group=default_group
+                )
+                save_outlined(
+                    out, name, Tiling(slide, tissue, grid(slide.size, side), tile_size, tile_mpp), drawn, tiles
                 )
         counts = {label: len(found) for label, found in chosen.items()}
         return CutResult(scene.path, counts, None, scene.number, added, kept)

@@ -42,21 +42,25 @@ def choose_tiles(
     }
 
 
-def _fill_classes(
-    drawn: Sequence[Annotation], tissue: Tissue, field: tuple[int, int], min_cover: float
-) -> dict[str, Indices]:
+def class_areas(drawn: Sequence[Annotation]) -> dict[str, shapely.Geometry]:
+    """What each class's annotations cover, less what they lose to others."""
     tree = shapely.STRtree([each.area for each in drawn])
     areas = defaultdict(list)
     for each in drawn:
-        if each.label and not each.ignored:
+        if each.label and each.tissue_class and not each.ignored:
             others = [
                 drawn[near].area for near in tree.query(each.area, "intersects") if _loses_overlap(each, drawn[near])
             ]
             areas[each.label].append(each.area.difference(shapely.union_all(others)))
-    slide = shapely.box(0, 0, *tissue.size)
+    return {label: shapely.union_all(pieces) for label, pieces in areas.items()}
+
+
+def _fill_classes(
+    drawn: Sequence[Annotation], tissue: Tissue, field: tuple[int, int], min_cover: float
+) -> dict[str, Indices]:
     found = {}
-    for label, pieces in areas.items():
-        parts = shapely.get_parts(shapely.union_all(pieces).intersection(slide))
+    for label, area in class_areas(drawn).items():
+        parts = shapely.get_parts(area.intersection(shapely.box(0, 0, *tissue.size)))
         filled = [_fill(part, field, tissue.size, min_cover) for part in parts if part.area]
         boxes = np.concatenate([np.empty((0, 4), np.intp), *filled])
         stained = tissue.fills(boxes, MIN_TISSUE)
