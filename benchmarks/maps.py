@@ -76,7 +76,7 @@ def kather_tiles(data: Path, folder: str, count: int) -> list[np.ndarray]:
 
 
 def write_slide(path: Path, side: int, plan: np.ndarray, tiles: list[list[np.ndarray]]) -> Path:
-    """`plan` has a kind of tissue, or -1, for each 300 px square. A reduced level spares reading all of it for an overview."""
+    """`plan` has a kind of tissue, or -1, for each 300 px square."""
     rng, glass = np.random.default_rng(0), np.full((300, 300, 3), 243, np.uint8)
     squares = [
         [np.vstack([np.hstack(each[n : n + 2]), np.hstack(each[n + 2 : n + 4])]) for n in range(0, len(each) - 3, 4)]

@@ -87,11 +87,8 @@ def make_fine_map(
     """From these tiles of a scan, and its column of `tile_detail`. With none, the map has the outlines of the tiles."""
 
     def read(start: int, stop: int) -> NDArray[np.float16] | None:
-        return (
-            stored.read([detail], rows[start], rows[stop - 1] + 1)[detail][rows[start:stop] - rows[start]]
-            if detail
-            else None
-        )
+        first, last = rows[[start, stop - 1]].tolist()
+        return stored.read([detail], first, last + 1)[detail][rows[start:stop] - first] if detail else None
 
     tiles = _Tiles(stored, rows, classes, answers)
     sets, set_of = np.unique(answers.plausible[answers.uncertain], axis=0, return_inverse=True)

@@ -44,7 +44,8 @@ def save_outlined(out: Path, name: str, tiling: Tiling, drawn: Sequence[Annotati
         rows[near[rows] > 1][: PER_SLIDE // 2], rows[: PER_SLIDE // 2 + max(0, PER_SLIDE // 2 - (near[rows] > 1).sum())]
     )
     if not len(rows):
-        return file.unlink(missing_ok=True)
+        file.unlink(missing_ok=True)
+        return
     masks, cell = np.zeros((len(rows), SIDE, SIDE), np.uint16), boxes[0, 2:] / SIDE
     for code, area in enumerate(areas.values(), 1):
         shapely.prepare(in_cells := shapely.transform(area, lambda points: points / cell))
