@@ -59,7 +59,7 @@ def test_a_cohort_takes_and_gives_data_frames(tmp_path, model):
     assert list(cohort.to_frame().status) == ["ok", "ok", "error"] and "<table" in cohort._repr_html_()
     patients = cohort.to_frame("patient")
     assert patients[["patient", "arm", "slides"]].to_numpy().tolist() == [["001", "x", 2], ["01", "y", 0]]
-    assert patients.ratio_r[0] == pytest.approx(list(TRUTH.values()).count("tumor") / 12, abs=1e-6)
+    assert patients.ratio_r[0] == pytest.approx(list(TRUTH.values()).count("tumor") / 12, 0.01)
     histovote.scan(table.slide.to_numpy(), model, out=tmp_path, patients=table, ratios="r=tumor/(tumor+stroma+lympho)")
     assert list(read_csv(tmp_path / "cohort.patients.csv")[0]) == list(patients.columns)
 

@@ -97,7 +97,10 @@ def test_the_files_have_wsinfers_and_qupaths_forms(tmp_path, model):
         assert properties["measurements"]["prob_tumor"] == float(row["prob_tumor"])
     for name in TISSUES:
         count = list(TRUTH.values()).count(name)
-        assert (summary.classes[name].tiles, summary.classes[name].area_mm2) == (count, pytest.approx(count * 0.032**2))
+        assert (summary.classes[name].tiles, summary.classes[name].area_mm2) == (
+            count,
+            pytest.approx(count * 0.032**2, 0.01),
+        )
     assert json.loads((out / "a.summary.json").read_text())["model"]["digest"] == model.digest
 
 

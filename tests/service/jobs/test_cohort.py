@@ -44,6 +44,25 @@ def test_the_tables_are_those_of_the_command_with_no_new_scan(api, slide, regist
     assert api.ended(ids[0])["summary"]["tiles"] == 36
 
 
+def test_zones_and_hotspots_are_measured_on_every_slide_with_no_new_scan(api, slide, registry, tmp_path, pause):
+    pause.over.set()
+    id, scanned = api.scan(slide)["id"], pause.tiles
+    study = {
+        "ratios": [f"{RATIO} in tumor bed", "t=tumor/(tumor+lympho)"],
+        "zones": ["m=tumor:-20..20"],
+        "hotspot": 100,
+    }
+    api.call("PATCH", "study", json=study)
+    assert list(api.ended(id)["summary"]["zones"]) == ["m", "tumor bed"] and pause.tiles == scanned
+    assert api.call("PATCH", "study", 422, json={"zones": ["tumor bed=stroma"]})["error"]["code"] == "bad_zone"
+
+    scan_slides(slide, out := tmp_path / "out", model="toy", registry=registry.root, **study)
+    for name in ("cohort.csv", "cohort.annotations.csv"):
+        assert rows(api.get(name)) == rows((out / name).read_bytes())
+    assert float(rows(api.get("cohort.csv"))[0]["ratio_t_hotspot"]) > 0.5
+    assert api.get(f"slides/{id}/mask.tif") == (out / f"{slide.stem}.mask.tif").read_bytes()
+
+
 def test_a_study_is_changed_in_parts_and_bad_input_changes_nothing(api, slide, workspace):
     id, book = api.scan(slide)["id"], openpyxl.Workbook()
     for row in (["Slide", "Patient"], ["Case 7", 7], ["other", "P2"]):

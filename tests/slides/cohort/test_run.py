@@ -45,7 +45,7 @@ def test_the_command_carries_on_past_bad_slides(slide, out, registry):
         assert cause in rows[name]["error"]
         assert rows[name]["error"] in result.stderr
     assert float(rows["a"]["area_mm2"]) == pytest.approx(12 * 0.032**2)
-    assert len([file for file in out.iterdir() if not file.name.startswith(".lock")]) == 2 * 5 + 3 + 1
+    assert len([file for file in out.iterdir() if not file.name.startswith(".lock")]) == 2 * 7 + 3 + 1
 
     again = CliRunner().invoke(main, ["slide", str(slide), *options])
     assert (again.exit_code, again.stdout.splitlines()[0]) == (0, "a: finished earlier")

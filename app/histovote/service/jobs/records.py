@@ -18,6 +18,7 @@ from histovote.service.errors import Cause
 from histovote.service.jobs.database import Row
 from histovote.service.registry import ServedRegistry, identity_of
 from histovote.service.service import Mpp
+from histovote.slides.cohort.tables import Study
 from histovote.slides.outputs.summary import ScanSettings
 from histovote.slides.readers.find import Scene
 from histovote.slides.scan import scan_settings
@@ -197,6 +198,11 @@ class Round(Row):
     changed: dict[str, int] = Field(default_factory=dict)
     """For each slide that was redrawn, how many of its tiles have another class than it showed."""
     notes: list[str] = Field(default_factory=list)
+
+
+class SavedStudy(Row):
+    id: str = "study"
+    study: Study = Study()
 
 
 def scene_ids(file_id: str, count: int) -> list[str]:

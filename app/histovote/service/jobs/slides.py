@@ -16,9 +16,10 @@ from typing import Any, Literal
 from histovote.errors import InputError, NotFoundError
 from histovote.files import hash_file, move_durably
 from histovote.service.errors import Cause, HttpError
-from histovote.service.jobs.records import Label, Plan, Result, Slide, scene_ids
+from histovote.service.jobs.records import Label, Plan, Result, SavedStudy, Slide, scene_ids
 from histovote.service.jobs.workspace import Workspace, new_id
 from histovote.slide_models.summary import SlideSummary
+from histovote.slides.cohort.tables import Study
 from histovote.slides.errors import reading
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs.folder import SUMMARY, read_record
@@ -135,13 +136,13 @@ class Slides:
         redraw = any((each.scan_file, each.base) == (plan.scan_file, plan.base) for each in usable)
         fields |= {"lane": "redraw" if redraw else "scan", "has_features": redraw or not plan.settings.cascade}
         id = f"{slide.id}/results-{new_id()}"
-        return self.db.save(Result(id=id, slide=slide.id, plan=_annotated(plan, slide), **fields))
+        return self.db.save(Result(id=id, slide=slide.id, plan=self._applied(plan, slide), **fields))
 
     def show(self, id: str, plan: Plan) -> None:
         """Show the result of a plan. It is queued unless it is there already, or if it is the one that is shown."""
         with self.db.changing():
             slide, shown = self.find(id)
-            plan, retiled = _annotated(plan, slide), plan.scan_file != shown.plan.scan_file
+            plan, retiled = self._applied(plan, slide), plan.scan_file != shown.plan.scan_file
             if retiled and self.db.count(Label, "slide = ?", id):
                 raise HttpError(
                     409,
@@ -160,15 +161,37 @@ class Slides:
         """Take this file, or none, as the slide's annotations, and compute each model's result again."""
         sha256 = hash_file(file) if file else None
         with self.db.changing(), self.workspace.writing():
-            slide, shown = self.find(id)
+            slide = self.find(id)[0]
             if file and sha256:
                 self.folder(id).mkdir(parents=True, exist_ok=True)
                 move_durably(file, self.annotations_path(id, sha256))
-            slide = self.db.save(slide, annotations=sha256)
-            for plan in {each.plan.model: each.plan for each in self.results(id)}.values():
-                if plan.model != shown.plan.model:
-                    self.queue(slide, plan)
-            self.show(id, shown.plan)
+            self._redraw(self.db.save(slide, annotations=sha256))
+
+    def study(self) -> Study:
+        return (self.db.get(SavedStudy, "study") or SavedStudy()).study
+
+    def change_study(self, changes: dict[str, Any]) -> Study:
+        """Other zones or hotspots are measured on every slide, from its stored scan."""
+        with self.db.changing():
+            study = self.db.save(SavedStudy(study=self.study().model_copy(update=changes))).study
+            measures = study.measures()
+            for shown in self.shown():
+                if shown.plan.kind == "tiles" and shown.plan.settings.measures != measures and not shown.error:
+                    self._redraw(self.find(shown.slide)[0])
+        return study
+
+    def _redraw(self, slide: Slide) -> None:
+        shown = self.find(slide.id)[1]
+        for plan in {each.plan.model: each.plan for each in self.results(slide.id)}.values():
+            if plan.model != shown.plan.model:
+                self.queue(slide, plan)
+        self.show(slide.id, shown.plan)
+
+    def _applied(self, plan: Plan, slide: Slide) -> Plan:
+        """With the slide's annotations and the study's measures."""
+        study = self.study() if plan.kind == "tiles" else Study()
+        changes = {"region_sha256": slide.annotations, "measures": study.measures()}
+        return plan.model_copy(update={"settings": plan.settings.model_copy(update=changes)})
 
     def is_running(self, result: Result) -> bool:
         """A run asks after each batch, also from another machine."""
@@ -249,7 +272,3 @@ def remove_upload(folder: Path) -> None:
 def _identify(scene: Scene, *_stamp: int) -> SlideFile:
     """A viewer asks for each of its tiles, so a file is sampled again only if its times or size have changed."""
     return SlideFile.of(scene)
-
-
-def _annotated(plan: Plan, slide: Slide) -> Plan:
-    return plan.model_copy(update={"settings": plan.settings.model_copy(update={"region_sha256": slide.annotations})})

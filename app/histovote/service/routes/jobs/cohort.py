@@ -13,7 +13,6 @@ from pydantic import Field
 
 from histovote.errors import NotFoundError
 from histovote.records import Record
-from histovote.service.jobs.database import Row
 from histovote.service.jobs.records import Result, Slide
 from histovote.service.jobs.slides import Slides
 from histovote.service.routes.jobs.dependencies import (
@@ -39,16 +38,15 @@ router = new_router("Annotations, patients and ratios")
 OneSlide = Annotated[str | None, Query(description="The `id` of the one slide whose rows are wanted.")]
 
 
-class _SavedStudy(Row):
-    id: str = "study"
-    study: Study = Study()
-
-
 class StudyChanges(Record):
     patients: dict[str, Annotated[str, Field(min_length=1, max_length=200)] | None] = Field(default_factory=dict)
     """By a slide's name. The others stay, and `null` removes one."""
     ratios: list[Annotated[str, Field(max_length=1000)]] | None = Field(default=None, max_length=100)
-    """Each as `NAME=A/(A+B)`. They replace the earlier ones."""
+    """Each as `NAME=A/(A+B)`, and perhaps ` in ZONE`. They replace the earlier ones."""
+    zones: list[Annotated[str, Field(max_length=1000)]] | None = Field(default=None, max_length=10)
+    """Each as `CLASS` for its bed, or `NAME=CLASS:FROM..TO` for a band, in µm. They replace the earlier ones."""
+    hotspot: float | None = None
+    """The diameter in µm of the field in which each ratio's highest value is found."""
     min_ratio_area: float | None = Field(default=None, ge=0)
     """In mm². A ratio with a smaller denominator is left empty."""
 
@@ -83,22 +81,25 @@ def remove_annotations(slides: Store, id: SlideId) -> SlideStatus:
 
 @router.get("/study")
 def read_study(slides: Store) -> Study:
-    """Each slide's patient, and the ratios."""
-    return (slides.db.get(_SavedStudy, "study") or _SavedStudy()).study
+    """Each slide's patient, and the ratios and zones."""
+    return slides.study()
 
 
 @router.patch("/study", **json_body(StudyChanges))
 async def change_study(request: Request, slides: Store) -> Study:
-    changes = await read_json(request, StudyChanges, "bad_study", "Send patients, ratios or min_ratio_area.")
+    changes = await read_json(
+        request, StudyChanges, "bad_study", "Send patients, ratios, zones, hotspot or min_ratio_area."
+    )
     classes = set(service_of(request).models.default.classes)
 
     def change() -> Study:
         classes.update(name for each in slides.db.select(Result) for name in each.plan.classes)
-        parsed = Study.of(ratios=changes.ratios or (), classes=sorted(classes), min_ratio_area=changes.min_ratio_area)
+        given = {name: value for name, value in changes if name != "patients" and value is not None}
+        parsed = Study.of(classes=sorted(classes), earlier=slides.study(), **given)
         named = {name: getattr(parsed, name) for name in changes.model_fields_set}
         with slides.db.changing():
-            patients = read_study(slides).patients | changes.patients
-            return _save(slides, named | {"patients": {name: each for name, each in patients.items() if each}})
+            patients = slides.study().patients | changes.patients
+            return slides.change_study(named | {"patients": {name: each for name, each in patients.items() if each}})
 
     return await asyncio.to_thread(change)
 
@@ -107,7 +108,7 @@ async def change_study(request: Request, slides: Store) -> Study:
 async def replace_patients(request: Request, slides: Store) -> Study:
     """Send a CSV or a workbook with the columns `slide` and `patient`."""
     study = await with_upload(request, slides.workspace, lambda file: Study.of(patients=file))
-    return await asyncio.to_thread(_save, slides, {"patients": study.patients, "columns": study.columns})
+    return await asyncio.to_thread(slides.change_study, {"patients": study.patients, "columns": study.columns})
 
 
 @router.get("/cohort")
@@ -126,11 +127,6 @@ def export_cohort(
     """`cohort.csv`, `cohort.annotations.csv` or `cohort.patients.csv`, as `histovote slide` writes them."""
     text = getattr(_tables(slides, slide, model), table.strip(".") or "slides").csv()
     return Response(text, media_type="text/csv", headers=attachment(f"cohort{table}csv"))
-
-
-def _save(slides: Slides, changes: dict[str, Any]) -> Study:
-    with slides.db.changing():
-        return slides.db.save(_SavedStudy(study=read_study(slides).model_copy(update=changes))).study
 
 
 def _tables(slides: Slides, only: str | None, model: str | None) -> Tables:
@@ -157,5 +153,5 @@ def _tables(slides: Slides, only: str | None, model: str | None) -> Tables:
         from histovote.slide_models import cohort
 
         loaded = slides.workspace.registry.find(newest.model).open_slide_model()
-        return cohort.make_tables(summaries, failures, read_study(slides), loaded, lambda name: np.load(folders[name]))
+        return cohort.make_tables(summaries, failures, slides.study(), loaded, lambda name: np.load(folders[name]))
     return make_tables(summaries, failures, read_study(slides))
