@@ -154,4 +154,4 @@ def _tables(slides: Slides, only: str | None, model: str | None) -> Tables:
 
         loaded = slides.workspace.registry.find(newest.model).open_slide_model()
         return cohort.make_tables(summaries, failures, slides.study(), loaded, lambda name: np.load(folders[name]))
-    return make_tables(summaries, failures, read_study(slides))
+    return make_tables(summaries, failures, slides.study())
