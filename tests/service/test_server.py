@@ -31,7 +31,7 @@ def settings(monkeypatch):
 
     def settings(*arguments, **env):
         seen = []
-        monkeypatch.setattr("histovote.service.server.run", seen.append)
+        monkeypatch.setattr("histovote.service.app.run", seen.append)
         result = CliRunner().invoke(main, ["serve", *arguments], env=env)
         return seen[0] if seen else result
 

@@ -1,55 +1,40 @@
-"""The FastAPI application."""
+"""The FastAPI application, and `histovote serve`, which runs it in this process or with workers."""
 
+import ipaddress
+import logging
+import socket
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from importlib.metadata import version
-from typing import Any, cast
+from typing import Any
 
 from fastapi import APIRouter, FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
 
-from histovote.errors import HistovoteError
+from histovote.errors import HistovoteError, UsageError
+from histovote.service.allocator import set_malloc_thresholds
 from histovote.service.errors import HttpError
+from histovote.service.http_server import HttpServer
 from histovote.service.middleware import RequestMiddleware, handle_error
-from histovote.service.model_cache import ModelCache
-from histovote.service.routes import docs, health, images, models, page, v2
+from histovote.service.model_cache import LoadedModels, ModelCache
+from histovote.service.monitoring import json_logs, log
+from histovote.service.routes import docs, images, page, status, v2
 from histovote.service.service import Service
 from histovote.service.settings import Settings
+from histovote.service.workers import SUPPORTED, Supervisor, default_workers
 
 
-class _App(FastAPI):
-    service: Service
+def create_app(settings: Settings, of_worker: LoadedModels | None = None) -> FastAPI:
+    """The app, with its default model loaded and its workspace taken. What `app.state.running` has lasts as long."""
+    service, running = Service(settings, of_worker), []
+    if isinstance(service.models, ModelCache) and not of_worker:
+        running.append(service.models.running())
+        if settings.workspace:
+            from histovote.service.jobs.runner import Runner
 
-    def build_middleware_stack(self) -> ASGIApp:
-        return RequestMiddleware(super().build_middleware_stack(), self.service.settings, self.service.metrics)
-
-    def openapi(self) -> dict[str, Any]:
-        schema = super().openapi()
-        docs.add_record(schema, v2.InferRequest)
-        if self.service.settings.api_key is not None:
-            docs.add_security(schema)
-        return schema
-
-
-def create_app(settings: Settings) -> FastAPI:
-    """The app of a service in one process, with its default model loaded and warm."""
-    return build_app(service := Service(settings), *service_tasks(service))
-
-
-def service_tasks(service: Service) -> list[AbstractAsyncContextManager[None]]:
-    """What the main process does between requests. It takes the workspace now, if there is one."""
-    following = cast(ModelCache, service.models).running()
-    if not service.settings.workspace:
-        return [following]
-    from histovote.service.jobs.runner import Runner
-
-    return [following, Runner(service.settings, service.models).running()]
-
-
-def build_app(service: Service, *running: AbstractAsyncContextManager[None]) -> FastAPI:
-    """`app.state.service` is the service. What is `running` lasts as long as the app."""
+            running.append(Runner(settings, service.models).running())
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -58,7 +43,7 @@ def build_app(service: Service, *running: AbstractAsyncContextManager[None]) -> 
                 await stack.enter_async_context(each)
             yield
 
-    app = _App(
+    app = FastAPI(
         title="histovote",
         version=version("histovote"),
         description="Classifies H&E histopathology tiles with an ensemble of CNNs. For research, not diagnosis.",
@@ -71,22 +56,32 @@ def build_app(service: Service, *running: AbstractAsyncContextManager[None]) -> 
         # FastAPI would otherwise report requests to any OpenTelemetry exporter that the environment sets up.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.service = app.state.service = service
-    for kind in (HistovoteError, RequestValidationError, HTTPException, Exception):
+    app.state.service, app.state.running = service, running
+    app.add_middleware(RequestMiddleware, settings, service.metrics)
+    for kind in (RequestValidationError, HTTPException):  # FastAPI would answer these in its own words.
         app.add_exception_handler(kind, handle_error)
-    for group in (images, models, health, v2, page):
+    for group in (images, status, v2, page):
         app.include_router(group.router)
-    for router in _job_routers() if service.settings.workspace else [_no_workspace()]:
+    for router in _job_routers() if settings.workspace else [_no_workspace()]:
         app.include_router(router)
     docs.mount_assets(app)
+    generate = app.openapi
+
+    def openapi() -> dict[str, Any]:
+        docs.add_record(schema := generate(), v2.InferRequest)
+        if settings.api_key is not None:
+            docs.add_security(schema)
+        return schema
+
+    app.openapi = openapi  # type: ignore[method-assign]
     return app
 
 
 def _job_routers() -> list[APIRouter]:
-    from histovote.service.routes.jobs import cohort, labels, slides, training, viewer
+    from histovote.service.routes.jobs import cohort, corrections, slides, viewer
 
     # The last route of `slides` matches any name below a slide.
-    return [viewer.router, labels.router, cohort.router, slides.router, training.router]
+    return [viewer.router, corrections.router, cohort.router, slides.router]
 
 
 def _no_workspace() -> APIRouter:
@@ -104,3 +99,42 @@ def _no_workspace() -> APIRouter:
         for path in (f"/{name}", f"/{name}/{{rest:path}}"):
             router.add_api_route(path, refuse, methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
     return router
+
+
+def run(settings: Settings) -> None:
+    """Serve until SIGTERM or Ctrl+C."""
+    if (settings.workers or 1) > 1 and not SUPPORTED:
+        raise UsageError("bad_workers", "More than one worker needs Linux. Leave out --workers, or use Docker.")
+    with json_logs(settings.log_level), _listen(settings.host, settings.port) as listener:
+        set_malloc_thresholds()
+        service = (app := create_app(settings)).state.service
+        workers = settings.workers or default_workers(service.models.default)
+        started = partial(_log_start, settings, listener, workers)
+        if workers > 1:
+            app.state.running.append((supervisor := Supervisor(service, service.models, workers)).running())
+            server = HttpServer(app, started, supervisor.protocol())
+            server.on_signal = supervisor.stop
+        else:
+            server = HttpServer(app, started)
+        server.run([listener])
+        log("stopped")
+
+
+def _log_start(settings: Settings, listener: socket.socket, workers: int) -> None:
+    address, port = listener.getsockname()[:2]
+    if settings.api_key is None and not ipaddress.ip_address(address).is_loopback:
+        log("no_api_key", logging.WARNING, message="Whoever can reach this port can use the service.")
+    host = f"[{address}]" if ":" in address else address
+    log("listening", url=f"http://{host}:{port}", workers=workers)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Take the port before the model loads, so that a port in use fails at once and early clients just wait."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        cause = f"Can't listen on {host}, port {port}: {error.strerror}. Use another --port or --host."
+        raise HistovoteError("cannot_listen", cause) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -87,9 +87,9 @@ def to_http_error(error: Exception, registry: Path) -> HttpError:
     return HttpError(500, "internal_error", "The service failed. Its log has the details, under this request's id.")
 
 
-def without_folders(message: str, registry: Path) -> str:
-    """For a client, a file is `lab/2/card.json`. Where the registry lies is only for the log."""
-    for root in (registry, BUNDLED):
+def without_folders(message: str, *roots: Path | None) -> str:
+    """For a client, a file is `lab/2/card.json`. Where the service's folders lie is only for the log."""
+    for root in filter(None, (*roots, BUNDLED)):
         message = message.replace(f"{root}{os.sep}", "")
     return message
 

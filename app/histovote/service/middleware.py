@@ -130,62 +130,44 @@ class RequestMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started = time.perf_counter()
-        path = route_path(scope)
-        exchange = _Exchange(dict(scope["headers"]), receive, send)
+        started, path, headers = time.perf_counter(), route_path(scope), dict(scope["headers"])
         fields = scope["histovote.log"] = {}
-        try:
-            check_access(self._settings, scope["method"], path, exchange.headers)
-            await self._app(scope, exchange.receive, exchange.send)
-        except Exception as error:
-            if not exchange.status:
-                response = await handle_error(Request(scope), error)
-                await response(scope, exchange.receive, exchange.send)
-        seconds = time.perf_counter() - started
-        # The template, not the path: a client may put anything in a path.
-        route = getattr(scope.get("route"), "path", "other")
-        self._metrics.count_request(route, exchange.status, seconds)
-        routine = (path in PROBES or path in ("/metrics", "/api/v1/revision")) and exchange.status == 200
-        level = logging.DEBUG if routine else logging.ERROR if exchange.status == 500 else logging.INFO
-        asked = {"request_id": exchange.id.decode(), "method": scope["method"], "route": route}
-        log("request", level, **asked, status=exchange.status, ms=round(seconds * 1000, 1), **fields)
-        return await exchange.linger()
-
-
-class _Exchange:
-    """One request's messages, watched for the status and for a body that was answered before it was read."""
-
-    def __init__(self, headers: dict[bytes, bytes], receive: Receive, send: Send) -> None:
-        self.headers = headers
         offered = headers.get(b"x-request-id", b"")
-        self.id = offered if _REQUEST_ID.fullmatch(offered) else b"%016x" % random.getrandbits(64)
-        self.status = 0
-        self._unread = headers.get(b"content-length", b"0") != b"0" or b"transfer-encoding" in headers
-        self._lingering = False
-        self._receive, self._send = receive, send
+        id = offered if _REQUEST_ID.fullmatch(offered) else b"%016x" % random.getrandbits(64)
+        unread = headers.get(b"content-length", b"0") != b"0" or b"transfer-encoding" in headers
+        status, early = 0, False  # An early answer is one that begins before the body has been read.
 
-    async def receive(self) -> Message:
-        message = await self._receive()
-        self._unread = message.get("more_body", False)
-        return message
+        async def read() -> Message:
+            nonlocal unread
+            unread = (message := await receive()).get("more_body", False)
+            return message
 
-    async def send(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            self.status = message["status"]
-            self._lingering = self._unread
-            added = [(b"x-request-id", self.id), (b"x-content-type-options", b"nosniff")]
-            if self._lingering:
-                added.append((b"connection", b"close"))
-            message = {**message, "headers": [*message["headers"], *added]}
-        elif self._lingering:
-            message = {**message, "more_body": True}
-        await self._send(message)
+        async def write(message: Message) -> None:
+            nonlocal status, early
+            if message["type"] == "http.response.start":
+                status, early = message["status"], unread
+                added = [(b"x-request-id", id), (b"x-content-type-options", b"nosniff")]
+                message = {**message, "headers": [*message["headers"], *added, *[(b"connection", b"close")] * early]}
+            await send({**message, "more_body": True} if early else message)
 
-    async def linger(self) -> None:
-        """Discard what is left of a refused body. Closing on it would reset the connection, and lose the answer."""
-        if self._lingering:
+        try:
+            check_access(self._settings, scope["method"], path, headers)
+            await self._app(scope, read, write)
+        except Exception as error:
+            response = await handle_error(Request(scope), error)
+            if not status:
+                await response(scope, read, write)
+        # The template, not the path: a client may put anything in a path.
+        seconds, route = time.perf_counter() - started, getattr(scope.get("route"), "path", "other")
+        self._metrics.count_request(route, status, seconds)
+        routine = (path in PROBES or path in ("/metrics", "/api/v1/revision")) and status == 200
+        level = logging.DEBUG if routine else logging.ERROR if status == 500 else logging.INFO
+        asked = {"request_id": id.decode(), "method": scope["method"], "route": route}
+        log("request", level, **asked, status=status, ms=round(seconds * 1000, 1), **fields)
+        if early:  # To close on what is left of the body would reset the connection, and lose the answer.
             with suppress(TimeoutError):
-                async with asyncio.timeout(0 if self.status == 408 else DISCARD_SECONDS):
-                    while self._unread:
-                        await self.receive()
-            await self._send({"type": "http.response.body"})
+                async with asyncio.timeout(0 if status == 408 else DISCARD_SECONDS):
+                    while unread:
+                        await read()
+            await send({"type": "http.response.body"})
+        return None

@@ -15,13 +15,14 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from fastapi import FastAPI
 from prometheus_client import Metric
 from uvicorn.loops.auto import auto_loop_factory
 
@@ -29,7 +30,6 @@ from histovote.model.model import Model
 from histovote.runtime.threads import cpu_budget
 from histovote.service.admission import Admission
 from histovote.service.allocator import set_malloc_thresholds
-from histovote.service.app import build_app
 from histovote.service.channel import FREE_LINKS, Channel, Link, RemoteEngine, run_batch, shared_memory
 from histovote.service.http_server import Connection, HttpServer
 from histovote.service.model_cache import Entry, Key, LoadedModels, ModelCache, Target
@@ -95,7 +95,7 @@ class RemoteModels(LoadedModels):
         self._channel.notify("release", entry.number)
 
 
-async def _work(channel_end: int, connections_end: int, memory: int) -> None:
+async def _work(create_app: Callable[..., FastAPI], channel_end: int, connections_end: int, memory: int) -> None:
     """A worker is a service whose models hold no network, and whose connections come from the main process."""
     channel = Channel(*await asyncio.open_connection(sock=socket.socket(fileno=channel_end)))
     loop, connections = asyncio.get_running_loop(), socket.socket(fileno=connections_end)
@@ -104,10 +104,10 @@ async def _work(channel_end: int, connections_end: int, memory: int) -> None:
         FREE_LINKS.put(Link(*descriptors))
     models = RemoteModels(settings.ref, channel)
     models.update(*(await channel.receive())[2])
-    service = Service(settings, models)
+    service = (app := create_app(settings, models)).state.service
     models.shared = _share(service.admission, memory, place)
     service.metrics.collect = partial(channel.call, "collect_metrics")
-    server = HttpServer(build_app(service), started=lambda: channel.notify("ready"))
+    server = HttpServer(app, started=lambda: channel.notify("ready"))
 
     async def own_metrics() -> list[Metric]:
         return list(service.metrics.registry.collect())
@@ -125,11 +125,11 @@ async def _work(channel_end: int, connections_end: int, memory: int) -> None:
         await server.serve([])
 
 
-def main() -> None:
+def main(create_app: Callable[..., FastAPI]) -> None:
     """Of a worker. The arguments are file descriptors."""
     set_malloc_thresholds()
     with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
-        runner.run(_work(*map(int, sys.argv[1:])))
+        runner.run(_work(create_app, *map(int, sys.argv[1:])))
 
 
 SUPPORTED = sys.platform == "linux"
@@ -141,7 +141,7 @@ _TIMING_SECONDS = 0.05
 _METRICS_SECONDS = 2
 _RESTART_SECONDS = 1
 _FLUSH_SECONDS = 0.002
-_COMMAND = [sys.executable, "-P", "-c", "from histovote.service.workers import main; main()"]
+_PROGRAM = "from histovote.service import app, workers; workers.main(app.create_app)"
 
 
 def default_workers(model: Model) -> int:
@@ -289,7 +289,7 @@ class Supervisor:
         ends = [channel_end.detach(), connections_end.detach(), *itertools.chain(*link_ends)]
         try:
             process = subprocess.Popen(
-                [*_COMMAND, *map(str, [*ends[:2], self._memory])],
+                [sys.executable, "-P", "-c", _PROGRAM, *map(str, [*ends[:2], self._memory])],
                 env=os.environ | {"HISTOVOTE_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)},
                 pass_fds=[*ends, self._memory],
                 process_group=0,  # Ctrl+C reaches only the main process, which passes it on once.

@@ -79,7 +79,7 @@ def test_image_labels_follow_a_corrected_scale_and_have_no_groups(api, monkeypat
         return adapt_tiles(model, tiles, *arguments, groups=groups, **named)
 
     seen, tiles = [], [make_tile("lympho", seed=seed) for seed in range(4)]
-    monkeypatch.setattr("histovote.service.jobs.training.adapt_tiles", spy)
+    monkeypatch.setattr("histovote.heads.adaptation.adapt.adapt_tiles", spy)
     for number, tile in enumerate(tiles):
         api.call("POST", f"labels/images?label=a&mpp=0.5&name={number}.png", content=encode(enlarge(tile, 2)))
     listed = api.get("labels/images", limit=3)
@@ -161,7 +161,7 @@ def test_a_model_of_another_scale_learns_from_the_slide_at_that_scale(api, slide
 
     seen, id = [], api.scan(slide)["id"]
     publish("wide", mpp=1.0)
-    monkeypatch.setattr("histovote.service.jobs.training.adapt_tiles", spy)
+    monkeypatch.setattr("histovote.heads.adaptation.adapt.adapt_tiles", spy)
     api.call("PATCH", f"slides/{id}/labels", json={"7": "tumor"})
     api.call("POST", "training?model=wide", 202)
     x, y = list(TRUTH)[7]

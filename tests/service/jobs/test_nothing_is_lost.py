@@ -10,7 +10,8 @@ import zipfile
 import numpy as np
 import pytest
 
-from histovote.service.jobs import labels, runner, training
+from histovote.heads.adaptation import adapt
+from histovote.service.jobs import labels, runner
 from tests.serving import wait_for
 from tests.slides.makers import contents, mosaic, write_images, write_svs
 
@@ -217,8 +218,8 @@ def test_cancelled_training_leaves_no_version(api, slide, monkeypatch):
         api.call("POST", "training/cancel")
         return done[0]
 
-    done, adapt_tiles = [], training.adapt_tiles
-    monkeypatch.setattr(training, "adapt_tiles", cancelled_at_the_end)
+    done, adapt_tiles = [], adapt.adapt_tiles
+    monkeypatch.setattr(adapt, "adapt_tiles", cancelled_at_the_end)
     api.paint(api.scan(slide)["id"], 8)
     api.call("POST", "training", 202)
     assert api.trained(state="failed")["error"]["code"] == "cancelled"

@@ -15,7 +15,7 @@ from openslide.deepzoom import DeepZoomGenerator
 from PIL import Image
 
 from histovote.errors import UsageError
-from histovote.service.app import build_app, create_app
+from histovote.service.app import create_app
 from histovote.service.jobs.runner import Runner
 from histovote.service.jobs.slides import Slides
 from histovote.service.jobs.workspace import Workspace
@@ -245,7 +245,7 @@ def test_a_restart_goes_on_from_the_tiles_that_are_done(registry, workspace, sli
 def test_a_slide_that_keeps_killing_the_service_is_given_up(registry, workspace, slide):
     settings = Settings(ref="toy", registry=registry.root, device="cpu", workspace=workspace)
     runner, slides = Runner(settings, None), Slides(Workspace.of(settings))
-    id = Api(TestClient(build_app(Service(settings)), "http://localhost")).send(slide)
+    id = Api(TestClient(create_app(settings, Service(settings).models), "http://localhost")).send(slide)
     for _ in range(5):
         assert slides.find(id)[1].state == "queued"
         slides.db.save(slides.find(id)[1], state="running")

@@ -115,6 +115,6 @@ def serve(**options: Any) -> None:
     if (options["slides"] or options["scheduler"]) and not options["workspace"]:
         raise click.UsageError("--slides and --scheduler are for slide jobs, which need --workspace DIR too.")
 
-    from histovote.service.server import run
+    from histovote.service.app import run
 
     run(Settings(**options))

@@ -1,26 +1,91 @@
-"""One round of training: adapt the base model with the labels, publish it in the workspace, and queue the redrawing."""
+"""Rounds of training, and the versions that they leave."""
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 
 from histovote.arrays import Pixels
 from histovote.errors import HistovoteError, InputError
-from histovote.heads.adaptation.adapt import adapt_tiles
 from histovote.imaging.decode import read_image
 from histovote.imaging.windows import to_tile
 from histovote.model.card import Card
+from histovote.model.model import Model
+from histovote.model.results import Identity
 from histovote.progress import Status
+from histovote.registry import Version
+from histovote.service.errors import Cause, HttpError
 from histovote.service.jobs.labels import NO_PIXELS, Labels, left_out
-from histovote.service.jobs.records import HeldBack, Label, Plan, Result, Round, Step
-from histovote.service.jobs.rounds import Rounds
-from histovote.service.jobs.scanning import UseModel
-from histovote.service.jobs.slides import Slides
+from histovote.service.jobs.records import PENDING, HeldBack, Label, Plan, Result, Round, Step
+from histovote.service.jobs.slides import CANCELLED, Slides
+from histovote.service.jobs.workspace import new_id
 from histovote.service.registry import identity_of
 from histovote.slides.stored_scan import Columns, StoredScan
+
+INTERRUPTED = Cause(
+    code="interrupted", message="The service stopped during training. The labels are kept: train again."
+)
+
+
+class Rounds:
+    def __init__(self, slides: Slides) -> None:
+        self.slides, self.db, self.registry = slides, slides.db, slides.workspace.registry
+
+    def latest(self) -> Round | None:
+        """It is stored as done once its version is published, and is given as running while slides are redrawn."""
+        with self.db.reading():
+            for round in self.db.select(Round, order="DESC", limit=1):
+                if left := self.db.count(Result, f"{PENDING} AND round = ?", round.id):
+                    step = Step(step="Redrawing the maps", fraction=1 - left / (left + len(round.changed)))
+                    return round.model_copy(update={"state": "running", "progress": step})
+                return round
+        return None
+
+    def start(self, base: Version, slide: str | None) -> Round:
+        """It ends the redrawing of the round before."""
+        with self.db.changing():
+            if self.db.count(Round, PENDING):
+                raise HttpError(409, "busy", "A model is being trained. Wait for it to finish, or cancel it.")
+            if not self.db.count(Label):
+                raise InputError("no_labels", "Nothing has a label yet. Give some tiles a class first.")
+            self.cancel()
+            return self.db.save(Round(id=new_id(), base=str(base), slide=slide))
+
+    def update(self, id: str, **changes: object) -> None:
+        """Change a round that is being trained, or raise if it has been stopped."""
+        with self.db.changing():
+            if not (rounds := self.db.select(Round, "id = ? AND state = 'running'", id)):
+                raise InputError("stopped", "Training was stopped.")
+            self.db.save(rounds[0], **changes)
+
+    def cancel(self) -> None:
+        with self.db.changing():
+            for round in self.db.select(Round, PENDING):
+                self.db.save(round, state="failed", error=CANCELLED)
+            for result in self.db.select(Result, f"{PENDING} AND round NOT NULL"):
+                self.slides.withdraw(result)
+
+    def remove_version(self, version: Version) -> None:
+        """With it go its results, but for those of slides that have no other."""
+        identity = identity_of(version)
+        with self.db.changing():
+            results = [each for each in self.db.select(Result) if each.plan.model == identity]
+            for result in results:
+                self.slides.withdraw(result)
+            self.db.delete(*(each for each in self.db.select(Round) if each.model == identity))
+            self.registry.remove_trained(version)
+            self.db.touch()
+        for result in results:
+            self.slides.remove_unused(result.slide)
+            if all(each.plan.model != identity for each in self.slides.results(result.slide)):
+                with StoredScan(self.slides.scan_path(result)) as stored:
+                    if stored.layout:
+                        stored.forget(identity.digest)
+
+
+UseModel = Callable[[Identity], AbstractContextManager[Model]]
 
 MOST_TILES = 600
 """A few strokes can label thousands, and neighbours teach little more than one of them."""
@@ -31,6 +96,9 @@ _UNTOUCHED, _UNTOUCHED_SLIDES, _BLOCK = 4000, 16, 2048
 
 
 def train(slides: Slides, round: Round, use_model: UseModel) -> None:
+    """Adapt the base model with the labels, publish it in the workspace, and queue the redrawing."""
+    from histovote.heads.adaptation.adapt import adapt_tiles
+
     db, registry, rounds, labels, reported = slides.db, slides.workspace.registry, Rounds(slides), Labels(slides), 0.0
 
     def report(status: Status) -> None:

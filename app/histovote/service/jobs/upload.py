@@ -3,7 +3,6 @@
 import asyncio
 import io
 import json
-from collections.abc import AsyncIterator
 from contextlib import ExitStack, suppress
 from pathlib import PureWindowsPath
 from typing import BinaryIO
@@ -21,7 +20,6 @@ from histovote.service.jobs.workspace import Workspace, new_id
 from histovote.service.settings import MB, Settings
 from histovote.service.uploads import Form, read_chunks, stated_length
 
-_WRITE_BYTES = 2 * MB
 _RESERVE_BYTES = 256 * MB
 """How much of the workspace is taken at a time by an upload that states no length."""
 _FORM_BYTES = 16_384
@@ -35,10 +33,10 @@ async def receive_slide(request: Request, slides: Slides, settings: Settings, pl
     kind, options = parse_options_header(request.headers.get("content-type", ""))
     if kind != b"multipart/form-data":
         return await asyncio.to_thread(add_by_path, slides, await _read_path(request, settings, kind), plan)
-    form = _SlideForm(slides, stated_length(request), settings.max_slide_mb)
+    form = _SlideForm(slides, stated_length(request), most := settings.max_slide_mb)
     try:
         with form.parsing(options.get(b"boundary")) as write:
-            async for data in _pieces(request, settings):
+            async for data in read_chunks(request, settings, most * MB + _FORM_BYTES, form.too_large, _SLOWEST):
                 await asyncio.to_thread(write, data)
         return await asyncio.to_thread(form.finish, plan)
     finally:
@@ -95,12 +93,15 @@ class _SlideForm(Form):
                 raise _no_slide()
             return super().on_part_data(data, start, end)
         if (size := self._file.tell() + end - start) > self._most_mb * MB:
-            raise _too_large(self._most_mb)
+            raise self.too_large()
         self._reserve(size)
         with self._workspace.writing():
             while start < end:
                 start += self._file.write(memoryview(data)[start:end])
         return None
+
+    def too_large(self) -> HttpError:
+        return HttpError(413, "slide_too_large", f"The slide is over {self._most_mb:,} MB (--max-slide-mb).")
 
     def _reserve(self, size: int) -> None:
         """The file is given its length at once, so that uploads in any process count against the limit."""
@@ -133,23 +134,6 @@ async def _read_path(request: Request, settings: Settings, kind: bytes) -> str:
         return str.encode(path).decode()
     except (ValueError, LookupError, TypeError, RecursionError):
         raise _no_slide() from None
-
-
-async def _pieces(request: Request, settings: Settings) -> AsyncIterator[bytes]:
-    held, first, most_mb = bytearray(), True, settings.max_slide_mb
-    async for chunk in read_chunks(
-        request, settings, most_mb * MB + _FORM_BYTES, lambda: _too_large(most_mb), _SLOWEST
-    ):
-        held += chunk
-        # The first chunk goes at once, since its headers may be enough to refuse the upload.
-        if len(held) >= _WRITE_BYTES or first:
-            yield bytes(held)
-            held, first = bytearray(), False
-    yield bytes(held)
-
-
-def _too_large(most_mb: int) -> HttpError:
-    return HttpError(413, "slide_too_large", f"The slide is over {most_mb:,} MB (--max-slide-mb).")
 
 
 def _no_slide() -> HttpError:

@@ -11,7 +11,7 @@ from typing import Self
 
 from histovote.errors import HistovoteError
 from histovote.safe_paths import valid_utf8
-from histovote.service.errors import Cause, HttpError, cause_of
+from histovote.service.errors import Cause, HttpError, cause_of, without_folders
 from histovote.service.jobs.database import FILE, Database
 from histovote.service.registry import ServedRegistry
 from histovote.service.settings import MB, Settings
@@ -80,7 +80,5 @@ class Workspace:
 
     def cause(self, error: HistovoteError) -> Cause:
         """An error as a client is told it, without the service's folders."""
-        message = valid_utf8(cause_of(error).message)
-        for root in filter(None, (self.root, self.slide_folder, self.registry.root)):
-            message = message.replace(f"{root}{os.sep}", "")
+        message = without_folders(valid_utf8(cause_of(error).message), self.root, self.slide_folder, self.registry.root)
         return Cause(code=error.code, message=message, option=error.option)

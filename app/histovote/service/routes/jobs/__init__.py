@@ -1,1 +1,76 @@
-"""The routes that need a workspace. They are imported only when there is one, since slides need large libraries."""
+"""What the routes that need a workspace share. They are imported only with one: slides need large libraries."""
+
+import asyncio
+import pathlib
+from collections.abc import Callable
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any, TypeVar
+
+from fastapi import APIRouter, Depends, Path, Query, Request
+from pydantic import TypeAdapter
+
+from histovote.data.tables import WORKBOOK_SUFFIXES
+from histovote.errors import InputError
+from histovote.service.errors import HttpError, cause_of, openapi_errors
+from histovote.service.jobs.open_slides import OpenSlides
+from histovote.service.jobs.slides import Slides
+from histovote.service.jobs.workspace import Workspace
+from histovote.service.service import Admitted, service_of
+from histovote.service.uploads import files_body
+
+Made = TypeVar("Made")
+
+FILE_BODY: dict[str, Any] = {"responses": openapi_errors(400, 408, 413, 415), "openapi_extra": files_body(1)}
+
+
+def json_body(kind: Any) -> dict[str, Any]:
+    """Describes a route that calls `read_json`."""
+    content = {"application/json": {"schema": TypeAdapter(kind).json_schema()}}
+    return FILE_BODY | {"openapi_extra": {"requestBody": {"content": content}}}
+
+
+async def _slides(request: Request) -> Slides:
+    return Slides(Workspace.of(service_of(request).settings))
+
+
+async def _open_slides(request: Request) -> OpenSlides:
+    if not hasattr(state := request.app.state, "open_slides"):
+        state.open_slides = OpenSlides()
+    slides: OpenSlides = state.open_slides
+    return slides
+
+
+Store = Annotated[Slides, Depends(_slides)]
+Viewed = Annotated[OpenSlides, Depends(_open_slides)]
+SlideId = Annotated[str, Path(description="The `id` of a slide.")]
+OfModel = Annotated[str | None, Query(description="The version whose result is wanted, if not the one that is shown.")]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+Offset = Annotated[int, Query(ge=0, le=2**31)]
+
+
+def new_router(tag: str) -> APIRouter:
+    return APIRouter(prefix="/api/v1", tags=[tag], responses=openapi_errors(401, 404, 409, 422, 503, 507))
+
+
+def attachment(name: str) -> dict[str, str]:
+    return {"Content-Disposition": f'attachment; filename="{name}"'}
+
+
+async def with_upload(request: Request, workspace: Workspace, use: Callable[[pathlib.Path], Made]) -> Made:
+    """Give `use` the one file that was sent, on the disk, as the readers of annotations and tables want it."""
+
+    def run() -> Made:
+        workspace.check_room(len(upload.data))
+        with workspace.writing(), TemporaryDirectory(dir=workspace.scratch()) as folder:
+            # The table reader tells a workbook by its suffix, which a body lacks.
+            suffix = {b"PK\3\4": ".xlsx", b"\xd0\xcf\x11\xe0": ".xls"}.get(upload.data[:4], "")
+            suffix = next(filter((upload.name or "").lower().endswith, WORKBOOK_SUFFIXES), suffix)
+            (file := pathlib.Path(folder, "file" + suffix)).write_bytes(upload.data)
+            try:
+                return use(file)
+            except InputError as error:
+                raise HttpError(422, error.code, cause_of(error).message.replace(str(file), "The file")) from None
+
+    with Admitted(request) as admitted:
+        upload = await admitted.upload()
+        return await asyncio.to_thread(run)

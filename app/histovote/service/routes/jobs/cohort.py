@@ -15,7 +15,7 @@ from histovote.errors import NotFoundError
 from histovote.records import Record
 from histovote.service.jobs.records import Result, Slide
 from histovote.service.jobs.slides import Slides
-from histovote.service.routes.jobs.dependencies import (
+from histovote.service.routes.jobs import (
     FILE_BODY,
     OfModel,
     SlideId,

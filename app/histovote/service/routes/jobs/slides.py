@@ -20,7 +20,7 @@ from histovote.service.jobs.slides import Slides
 from histovote.service.jobs.upload import add_by_path, receive_slide
 from histovote.service.middleware import add_log_fields
 from histovote.service.registry import ref_of
-from histovote.service.routes.jobs.dependencies import Limit, Offset, OfModel, SlideId, Store, Viewed, new_router
+from histovote.service.routes.jobs import Limit, Offset, OfModel, SlideId, Store, Viewed, new_router
 from histovote.service.service import service_of
 from histovote.service.settings import MB
 from histovote.slide_models.summary import SlideSummary

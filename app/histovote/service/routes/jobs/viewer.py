@@ -12,8 +12,8 @@ from histovote.model.results import Identity
 from histovote.records import Record
 from histovote.service.errors import json_response
 from histovote.service.jobs.open_slides import layout_of
-from histovote.service.jobs.scanning import changed_tiles
-from histovote.service.routes.jobs.dependencies import Offset, OfModel, SlideId, Store, Viewed, new_router
+from histovote.service.jobs.runner import changed_tiles
+from histovote.service.routes.jobs import Offset, OfModel, SlideId, Store, Viewed, new_router
 from histovote.slides.deep_zoom import descriptor
 from histovote.slides.outputs.areas import TileAnswers
 from histovote.slides.stored_scan import StoredScan

@@ -1,22 +1,26 @@
-"""Reading the registry: its models, a version's card and its report."""
+"""What the service says of itself: its models with their cards and reports, its health and its metrics."""
 
 import asyncio
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import Field
 
 from histovote.errors import HistovoteError, ModelError, NotFoundError
 from histovote.files import hash_file
 from histovote.model.card import Card, SlideCard
+from histovote.model.results import Identity
+from histovote.names import Device
 from histovote.records import Record
 from histovote.registry import Registry, Version
 from histovote.service.errors import json_response, openapi_errors, without_folders
 from histovote.service.service import Ref, service_of
 
-router = APIRouter(prefix="/api/v1/models", tags=["Models"])
+router = APIRouter()
+_LOOK_UP: dict[str, Any] = {"tags": ["Models"], "responses": openapi_errors(401, 404, 422, 503)}
 
 # An imported version's report is foreign HTML. In a sandbox it has an origin of its own, so no way to the API or its
 # key, and it can't run a script, send a form, redirect or fetch anything.
@@ -67,7 +71,7 @@ class SlideCardAndDigest(SlideCard):
     digest: str
 
 
-@router.get("", response_model=Listing, responses=openapi_errors(401, 503))
+@router.get("/api/v1/models", tags=["Models"], response_model=Listing, responses=openapi_errors(401, 503))
 async def list_models(request: Request) -> Response:
     """The registry's models, and the versions that are loaded."""
     service = service_of(request)
@@ -80,7 +84,7 @@ async def list_models(request: Request) -> Response:
     return json_response(Listing(default=service.models.default_ref, models=entries, serving=serving))
 
 
-@router.get("/{ref}", response_model=CardAndDigest | SlideCardAndDigest, responses=openapi_errors(401, 404, 422, 503))
+@router.get("/api/v1/models/{ref}", response_model=CardAndDigest | SlideCardAndDigest, **_LOOK_UP)
 async def read_card(request: Request, ref: Ref) -> Response:
     """The card of the version that answers for this ref. Asking does not load it."""
     version = await service_of(request).resolve(ref)
@@ -89,13 +93,9 @@ async def read_card(request: Request, ref: Ref) -> Response:
     return json_response(kind(**dict(card), digest=digest))
 
 
-@router.get(
-    "/{ref}/report",
-    response_class=Response,
-    responses={200: {"description": "The report.", "content": {"text/html": {}}}, **openapi_errors(401, 404, 422, 503)},
-)
+@router.get("/api/v1/models/{ref}/report", response_class=Response, **_LOOK_UP)
 async def read_report(request: Request, ref: Ref) -> Response:
-    """The evaluation report that was published with the version."""
+    """The evaluation report that was published with the version, as HTML."""
     version = await service_of(request).resolve(ref)
     return HTMLResponse(await asyncio.to_thread(_report, version), headers=_SANDBOX)
 
@@ -127,3 +127,35 @@ def _report(version: Version) -> bytes:
         return stored_page(folder, card) if isinstance(card, Card) else (folder / "report.html").read_bytes()
     except OSError as error:
         raise ModelError("missing_file", f"The report of {version} can't be read: {error.strerror}.") from error
+
+
+class Readiness(Record):
+    status: Literal["ready", "not_ready"]
+    device: Device
+    """Where the default model runs."""
+    model: Identity
+    """The version behind `/api/v1/predict`."""
+    reason: str | None
+    """Why the service is not ready: the device is lost, or it is shutting down."""
+
+
+@router.get("/health/live", tags=["Operations"])
+async def live() -> dict[str, str]:
+    """Whether the process answers."""
+    return {"status": "live"}
+
+
+@router.get("/health/ready", tags=["Operations"], response_model=Readiness, responses={503: {"model": Readiness}})
+async def ready(request: Request) -> Response:
+    """Whether to send work here, and the device in use."""
+    service = service_of(request)
+    model, reason = service.models.default, service.not_ready_reason
+    status: Literal["ready", "not_ready"] = "not_ready" if reason else "ready"
+    body = Readiness(status=status, device=model.device, model=model.identity, reason=reason)
+    return json_response(body, 503 if reason else 200)
+
+
+@router.get("/metrics", tags=["Operations"], response_class=PlainTextResponse, responses=openapi_errors(401))
+async def metrics(request: Request) -> Response:
+    """Requests, queue and compute time, batch sizes, verdicts and classes, in Prometheus's text format."""
+    return Response(await service_of(request).metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
