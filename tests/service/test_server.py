@@ -93,6 +93,18 @@ def test_a_signal_lets_the_requests_in_flight_finish(registry, serve, number):
 
 
 @posix
+def test_a_second_ctrl_c_does_not_wait_for_an_upload(registry, serve):
+    server = serve(registry.root)
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(f"POST {URL} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\nx".encode())
+        wait_for(lambda: server.metric("histovote_queue_bytes") == 1)
+        server.process.send_signal(signal.SIGINT)
+        wait_for(lambda: len(psutil.Process(server.process.pid).net_connections()) == 1)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(10) == 0
+
+
+@posix
 def test_a_shutdown_delay_turns_readiness_off_first(registry, serve):
     options = ["--shutdown-delay", 30, "--root-path", "/lab/", "--api-key", "sesame", "--workers", WORKERS]
     server = serve(registry.root, *options)

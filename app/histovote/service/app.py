@@ -3,7 +3,7 @@
 import ipaddress
 import logging
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from importlib.metadata import version
@@ -12,24 +12,26 @@ from typing import Any
 from fastapi import APIRouter, FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.staticfiles import StaticFiles
 
 from histovote.errors import HistovoteError, UsageError
 from histovote.service.allocator import set_malloc_thresholds
 from histovote.service.errors import HttpError
 from histovote.service.http_server import HttpServer
-from histovote.service.middleware import RequestMiddleware, handle_error
-from histovote.service.model_cache import LoadedModels, ModelCache
-from histovote.service.monitoring import json_logs, log
-from histovote.service.routes import docs, images, page, status, v2
+from histovote.service.middleware import KEY_HEADER, STATIC, RequestMiddleware, handle_error, is_public
+from histovote.service.model_cache import ModelCache
+from histovote.service.monitoring import Metrics, json_logs, log
+from histovote.service.routes import images, page, status, v2
 from histovote.service.service import Service
 from histovote.service.settings import Settings
 from histovote.service.workers import SUPPORTED, Supervisor, default_workers
 
 
-def create_app(settings: Settings, of_worker: LoadedModels | None = None) -> FastAPI:
-    """The app, with its default model loaded and its workspace taken. What `app.state.running` has lasts as long."""
-    service, running = Service(settings, of_worker), []
-    if isinstance(service.models, ModelCache) and not of_worker:
+def create_app(settings: Settings, cache: Callable[[Settings, Metrics], ModelCache] = ModelCache) -> FastAPI:
+    """The app, with its default model loaded and its workspace taken, unless it has a worker's `cache`."""
+    service, running = Service(settings, cache), []
+    if cache is ModelCache:
+        service.models.load_default()
         running.append(service.models.running())
         if settings.workspace:
             from histovote.service.jobs.runner import Runner
@@ -64,17 +66,24 @@ def create_app(settings: Settings, of_worker: LoadedModels | None = None) -> Fas
         app.include_router(group.router)
     for router in _job_routers() if settings.workspace else [_no_workspace()]:
         app.include_router(router)
-    docs.mount_assets(app)
-    generate = app.openapi
-
-    def openapi() -> dict[str, Any]:
-        docs.add_record(schema := generate(), v2.InferRequest)
-        if settings.api_key is not None:
-            docs.add_security(schema)
-        return schema
-
-    app.openapi = openapi  # type: ignore[method-assign]
+    app.mount(f"{STATIC}swagger", StaticFiles(packages=[("fastapi_offline", "static")]))  # So /docs needs no network.
+    app.openapi = partial(_openapi, app.openapi, settings)  # type: ignore[method-assign]
     return app
+
+
+def _openapi(generate: Callable[[], dict[str, Any]], settings: Settings) -> dict[str, Any]:
+    """Add a body that FastAPI doesn't know of, and which operations need the key, so that the page sends it."""
+    schema, infer = generate(), v2.InferRequest.model_json_schema(ref_template="#/components/schemas/{model}")
+    schema["components"]["schemas"] |= {**infer.pop("$defs"), "InferRequest": infer}
+    if settings.api_key is not None:
+        schemes = schema["components"]["securitySchemes"] = {
+            "ApiKey": {"type": "apiKey", "in": "header", "name": KEY_HEADER},
+            "Bearer": {"type": "http", "scheme": "bearer", "description": "The same key. One of the two is enough."},
+        }
+        for path, operations in schema["paths"].items():
+            for operation in () if is_public(path) else operations.values():
+                operation["security"] = [{name: []} for name in schemes]
+    return schema
 
 
 def _job_routers() -> list[APIRouter]:
@@ -111,7 +120,7 @@ def run(settings: Settings) -> None:
         workers = settings.workers or default_workers(service.models.default)
         started = partial(_log_start, settings, listener, workers)
         if workers > 1:
-            app.state.running.append((supervisor := Supervisor(service, service.models, workers)).running())
+            app.state.running.append((supervisor := Supervisor(service, workers)).running())
             server = HttpServer(app, started, supervisor.protocol())
             server.on_signal = supervisor.stop
         else:

@@ -147,6 +147,7 @@ class HttpServer(uvicorn.Server):
         config = uvicorn.Config(
             app,
             http=protocol,
+            loop="asyncio",
             ws="none",
             lifespan="on",
             log_config=None,
@@ -170,3 +171,6 @@ class HttpServer(uvicorn.Server):
         self.force_exit = self.should_exit and sig == signal.SIGINT
         self.should_exit = self._service.stopping = True
         self.on_signal(sig)
+        # From Python 3.12, uvicorn would still wait for each connection to close.
+        for connection in list(self.server_state.connections) if self.force_exit else ():
+            connection.loop.call_soon_threadsafe(connection.transport.abort)

@@ -4,9 +4,8 @@ import asyncio
 import itertools
 import logging
 import time
-from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +26,8 @@ from histovote.service.registry import ServedRegistry
 from histovote.service.settings import MB, Settings
 
 _RETRY_SECONDS = 30
+_GPU_CHECK_SECONDS = 10
+_HUNG_SECONDS = 60
 _MEMBER_BYTES = 16 * MB
 _BYTES_PER_STORED_BYTE = 3
 _BYTES_PER_ENCODER_BYTE = 1.5
@@ -148,17 +149,31 @@ class Entry:
     last_used: float = field(default_factory=time.monotonic)
 
 
-class LoadedModels(ABC):
-    """They are used from the event loop alone. An entry is closed once no ref points to it and nothing is using it."""
+class ModelCache:
+    """It is used from the event loop alone. An entry is closed once no ref points to it and nothing is using it."""
 
-    def __init__(self, default_ref: str) -> None:
-        self.default_ref = default_ref
+    def __init__(self, settings: Settings, metrics: Metrics) -> None:
+        self.default_ref, self.registry = settings.ref, ServedRegistry(settings)
+        self.refs: dict[Key, Entry] = {}
         self.stale: dict[str, str] = {}
         """Why each ref that lags behind the registry does so."""
         self.fault: str | None = None
         """Why the default model fails its self-test, while it does."""
-        self.refs: dict[Key, Entry] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        """Called when one of these has changed."""
+        self._settings, self._metrics = settings, metrics
+        self._loader = _Loader(self.registry, settings.device, metrics)
         self._entries: dict[int, Entry] = {}
+        self._numbers, self._loading, self._closed = itertools.count(), asyncio.Lock(), asyncio.Event()
+        self._needs_self_test, self._promotion_error = False, ""
+
+    def load_default(self) -> None:
+        """Or raise why it can't be. A broken promotion is passed over, or it could never be taken back."""
+        for ref in filter(None, (self.registry.promoted(), self._settings.ref)):
+            with nullcontext() if ref == self._settings.ref else suppress(HistovoteError):
+                sizes = self._loader.measure(target := self._loader.find(ref))
+                self.refs[ref], self.default_ref = self._add(target, self._loader.open(target), sizes), ref
+                return
 
     @property
     def default(self) -> Model:
@@ -185,52 +200,13 @@ class LoadedModels(ABC):
         entry.users -= 1
         self._close_if_unused(entry)
 
-    @abstractmethod
-    def request_self_test(self) -> None:
-        """Have the device tested, since inference has failed."""
-
-    @abstractmethod
-    async def entry(self, ref: Key) -> Entry: ...
-
-    @abstractmethod
-    def _close(self, entry: Entry) -> None: ...
-
     def _close_if_unused(self, entry: Entry) -> None:
         if not entry.users and entry not in self.refs.values():
             del self._entries[entry.number]
             self._close(entry)
 
-
-_GPU_CHECK_SECONDS = 10
-_HUNG_SECONDS = 60
-
-
-class ModelCache(LoadedModels):
-    def __init__(self, settings: Settings, metrics: Metrics) -> None:
-        """Load the default model, or raise why it can't be."""
-        super().__init__(settings.ref)
-        self.on_change: Callable[[], None] = lambda: None
-        """Called when `refs`, `default_ref`, `stale` or `fault` has changed."""
-        self._settings, self._metrics, self._registry = settings, metrics, ServedRegistry(settings)
-        self._loader = _Loader(self._registry, settings.device, metrics)
-        self._numbers = itertools.count()
-        self._loading, self._closed = asyncio.Lock(), asyncio.Event()
-        self._needs_self_test = False
-        self._promotion_error = ""
-        metrics.stale.set_function(lambda: len(self.stale))
-        if promoted := self._registry.promoted():
-            # The service must start even so, or the promotion could not be taken back.
-            with suppress(HistovoteError):
-                self._load_default(promoted)
-                return
-        self._load_default(settings.ref)
-
-    def _load_default(self, ref: str) -> None:
-        target = self._loader.find(ref)
-        sizes = self._loader.measure(target)
-        self.refs[ref], self.default_ref = self._add(target, self._loader.open(target), sizes), ref
-
     def request_self_test(self) -> None:
+        """Have the device tested, since inference has failed."""
         self._needs_self_test = True
 
     @asynccontextmanager
@@ -260,7 +236,7 @@ class ModelCache(LoadedModels):
 
     async def _follow_promotion(self) -> None:
         try:
-            if (ref := await asyncio.to_thread(self._registry.promoted) or self._settings.ref) != self.default_ref:
+            if (ref := await asyncio.to_thread(self.registry.promoted) or self._settings.ref) != self.default_ref:
                 await self.entry(ref)
                 self.default_ref, self._promotion_error = ref, ""
                 self.on_change()

@@ -27,9 +27,8 @@ from histovote.runtime.work import Finish, Finished, Input, Queue, Stage, Submis
 from histovote.service.admission import Admission, Reservation
 from histovote.service.errors import HttpError
 from histovote.service.middleware import add_log_fields
-from histovote.service.model_cache import LoadedModels, ModelCache
+from histovote.service.model_cache import ModelCache
 from histovote.service.monitoring import Metrics, log, traceback_fields
-from histovote.service.registry import ServedRegistry
 from histovote.service.settings import MB, Settings
 from histovote.service.uploads import FIELD, Form, Parsed, Upload, in_turn, parse_json, read_chunks, stated_length
 
@@ -54,14 +53,15 @@ class Options(Record):
 
 
 class Service:
-    def __init__(self, settings: Settings, models: LoadedModels | None = None) -> None:
-        """Load the default model, or raise why it can't be. A worker is given its `models`."""
-        self.settings, self.registry, self.metrics = settings, ServedRegistry(settings), Metrics()
-        self.models = models or ModelCache(settings, self.metrics)
+    def __init__(self, settings: Settings, cache: Callable[[Settings, Metrics], ModelCache]) -> None:
+        self.settings, self.metrics = settings, Metrics()
+        self.models = cache(settings, self.metrics)
+        self.registry = self.models.registry
         self.admission = Admission(settings.queue_mb * MB, settings.queue_tiles)
         self.stopping = False
         self.metrics.queue_tiles.set_function(lambda: self.admission.tiles.used)
         self.metrics.queue_bytes.set_function(lambda: self.admission.bytes.used)
+        self.metrics.stale.set_function(lambda: len(self.models.stale))
         self.metrics.ready.set_function(lambda: self.not_ready_reason is None)
 
     @property

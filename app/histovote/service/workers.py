@@ -24,7 +24,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from fastapi import FastAPI
 from prometheus_client import Metric
-from uvicorn.loops.auto import auto_loop_factory
 
 from histovote.model.model import Model
 from histovote.runtime.threads import cpu_budget
@@ -32,9 +31,10 @@ from histovote.service.admission import Admission
 from histovote.service.allocator import set_malloc_thresholds
 from histovote.service.channel import FREE_LINKS, Channel, Link, RemoteEngine, run_batch, shared_memory
 from histovote.service.http_server import Connection, HttpServer
-from histovote.service.model_cache import Entry, Key, LoadedModels, ModelCache, Target
-from histovote.service.monitoring import json_logs, log, merge
+from histovote.service.model_cache import Entry, Key, ModelCache, Target
+from histovote.service.monitoring import Metrics, json_logs, log, merge
 from histovote.service.service import Service
+from histovote.service.settings import Settings
 
 
 def _share(admission: Admission, memory: int, place: int) -> memoryview:
@@ -58,13 +58,13 @@ class Update(NamedTuple):
     default_ref: str
 
 
-class RemoteModels(LoadedModels):
+class RemoteModels(ModelCache):
     """The main process keeps each entry that it has sent here open, until this releases it."""
 
     shared: memoryview
 
-    def __init__(self, default_ref: str, channel: Channel) -> None:
-        super().__init__(default_ref)
+    def __init__(self, channel: Channel, settings: Settings, metrics: Metrics) -> None:
+        super().__init__(settings, metrics)
         self._channel, self._applied, self._updated = channel, -1, asyncio.Event()
 
     def update(self, update: Update) -> None:
@@ -102,9 +102,8 @@ async def _work(create_app: Callable[..., FastAPI], channel_end: int, connection
     settings, place, links = (await channel.receive())[2]
     for descriptors in links:
         FREE_LINKS.put(Link(*descriptors))
-    models = RemoteModels(settings.ref, channel)
-    models.update(*(await channel.receive())[2])
-    service = (app := create_app(settings, models)).state.service
+    service = (app := create_app(settings, partial(RemoteModels, channel))).state.service
+    (models := service.models).update(*(await channel.receive())[2])
     models.shared = _share(service.admission, memory, place)
     service.metrics.collect = partial(channel.call, "collect_metrics")
     server = HttpServer(app, started=lambda: channel.notify("ready"))
@@ -128,8 +127,7 @@ async def _work(create_app: Callable[..., FastAPI], channel_end: int, connection
 def main(create_app: Callable[..., FastAPI]) -> None:
     """Of a worker. The arguments are file descriptors."""
     set_malloc_thresholds()
-    with asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
-        runner.run(_work(create_app, *map(int, sys.argv[1:])))
+    asyncio.run(_work(create_app, *map(int, sys.argv[1:])))
 
 
 SUPPORTED = sys.platform == "linux"
@@ -192,8 +190,8 @@ class _Worker:
 class Supervisor:
     """Starts the workers, passes them connections, and answers their calls."""
 
-    def __init__(self, service: Service, models: ModelCache, count: int) -> None:
-        self._service, self._models, self._count = service, models, count
+    def __init__(self, service: Service, count: int) -> None:
+        self._service, self._models, self._count = service, service.models, count
         self._memory = shared_memory((2 * count + 3) * 8)
         self._shared = _share(service.admission, self._memory, count)
         self._workers: list[_Worker] = []
@@ -202,7 +200,7 @@ class Supervisor:
         """Released when a worker is ready or has failed, so that the start waits for no more than that."""
         self._ended_metrics: list[Metric] = []
         self._stopping = False
-        models.on_change, service.metrics.collect = self._send_models, self.collect_metrics
+        service.models.on_change, service.metrics.collect = self._send_models, self.collect_metrics
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -19,7 +19,7 @@ from histovote.service.app import create_app
 from histovote.service.jobs.runner import Runner
 from histovote.service.jobs.slides import Slides
 from histovote.service.jobs.workspace import Workspace
-from histovote.service.service import Service
+from histovote.service.model_cache import ModelCache
 from histovote.service.settings import MB, Settings
 from histovote.slides import scan_slides
 from tests.service.jobs.client import Api
@@ -245,7 +245,7 @@ def test_a_restart_goes_on_from_the_tiles_that_are_done(registry, workspace, sli
 def test_a_slide_that_keeps_killing_the_service_is_given_up(registry, workspace, slide):
     settings = Settings(ref="toy", registry=registry.root, device="cpu", workspace=workspace)
     runner, slides = Runner(settings, None), Slides(Workspace.of(settings))
-    id = Api(TestClient(create_app(settings, Service(settings).models), "http://localhost")).send(slide)
+    id = Api(TestClient(create_app(settings, lambda *given: ModelCache(*given)), "http://localhost")).send(slide)
     for _ in range(5):
         assert slides.find(id)[1].state == "queued"
         slides.db.save(slides.find(id)[1], state="running")

@@ -33,7 +33,7 @@ from histovote.service.jobs.slides import Slides
 from histovote.service.jobs.training import INTERRUPTED, Rounds, UseModel, train
 from histovote.service.jobs.upload import remove_abandoned_uploads
 from histovote.service.jobs.workspace import SCRATCH, Workspace
-from histovote.service.model_cache import LoadedModels
+from histovote.service.model_cache import ModelCache
 from histovote.service.monitoring import log, traceback_fields
 from histovote.service.registry import ref_of
 from histovote.service.settings import Settings
@@ -60,7 +60,7 @@ _READY = "state = 'queued' AND lane = ? AND slide NOT IN (SELECT slide FROM resu
 class Runner:
     """One scan, one redrawing and one round of training may run at once, so that neither of these waits for a scan."""
 
-    def __init__(self, settings: Settings, models: LoadedModels) -> None:
+    def __init__(self, settings: Settings, models: ModelCache) -> None:
         """Take the workspace, or raise why it can't be used."""
         self._settings, self._models = settings, models
         self._workspace = workspace = Workspace.of(settings)
