@@ -14,6 +14,7 @@ def test_the_list(client, registry, publish):
     (publish("broken").folder.parent / "index.json").write_text("{")
     body = client.get("/api/v1/models").json()
     models = {entry.pop("name"): entry for entry in body["models"]}
+    assert models["toy"].pop("kind") == "tiles"
     assert models["toy"] == {"versions": [1, 2], "aliases": {"default": 1, "trial": 2}, "bundled": False, "error": None}
     assert "index.json" in models["broken"]["error"]
     assert (body["default"], body["serving"]) == ("toy", [{"ref": "toy", "name": "toy", "version": 1, "stale": None}])

@@ -108,9 +108,9 @@ class Database:
                 connection.executescript(f"PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON; {begin}")
                 _this_thread.connection = connection
                 yield connection
-                if connection.total_changes:
+                if connection.total_changes:  # Even an empty commit would wait for every reader.
                     connection.execute("UPDATE revision SET number = number + 1")
-                connection.commit()
+                    connection.commit()
         except sqlite3.OperationalError as error:
             raise HttpError(507, "write_failed", f"Can't use the workspace: {error}.") from error
         except sqlite3.DatabaseError as error:
