@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from histovote.arrays import Floats
 from histovote.errors import InputError
+from histovote.imaging.files import FEATURE_SUFFIXES
 from histovote.names import Precision
 from histovote.records import Record
 from histovote.slides.identity import SlideFile
@@ -60,10 +61,6 @@ class FeatureFile:
     """The width and height of level 0."""
     provenance: Provenance | None
 
-    @property
-    def slide(self) -> SlideFile | None:
-        return self.provenance.slide if self.provenance else None
-
     def features(self, rows: slice = slice(None)) -> Floats:
         with _opened(self.path) as file:
             features = np.asarray(_features(file)[rows], np.float32)
@@ -78,6 +75,10 @@ class FeatureFile:
                 return None
             coords: NDArray[Any] = file["coords"][:]
             return coords * _old_stamp_scale(file) if self.in_um else coords
+
+
+def is_features(path: Path) -> bool:
+    return path.suffix.lower() in FEATURE_SUFFIXES
 
 
 def read_features(path: Path) -> FeatureFile:

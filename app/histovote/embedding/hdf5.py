@@ -8,6 +8,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+from histovote.arrays import Floats
 
 from histovote.embedding.embedder import Embedder
 from histovote.errors import HistovoteError
@@ -17,13 +18,13 @@ _CHUNK_BYTES = 2**18
 
 
 @contextmanager
-def feature_file(path: Path, embedder: Embedder, about: Mapping[str, Any]) -> Iterator[tuple[Any, Callable[..., None]]]:
-    """A file with an empty `features`, and `append(dataset, rows)`. It takes the place of `path` once it is whole."""
+def feature_file(path: Path, embedder: Embedder, **about: str) -> Iterator[tuple[Any, Callable[[Floats], None]]]:
+    """A file with an empty `features`, and a function that appends to it. It replaces `path` once it is whole."""
     with writing(path, HistovoteError), replacing(path) as new, _QuietFile(new, "w+") as stream:
 
-        def append(dataset: Any, rows: Any) -> None:
-            dataset.resize(len(dataset) + len(rows), axis=0)
-            dataset[len(dataset) - len(rows) :] = rows
+        def append(rows: Floats) -> None:
+            features.resize(len(features) + len(rows), axis=0)
+            features[len(features) - len(rows) :] = rows
             stream.check()
 
         # Through a Python file, a network share needs no HDF5 locks.

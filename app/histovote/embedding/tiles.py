@@ -63,11 +63,11 @@ def embed_tiles(
     failures: list[tuple[str, InputError]] = []
     with writing(out, HistovoteError):
         out.parent.mkdir(parents=True, exist_ok=True)
-    with feature_file(out, embedder, {}) as (file, append), closing(embedder.stream(images)) as outcomes:
+    with feature_file(out, embedder) as (file, append), closing(embedder.stream(images)) as outcomes:
         for outcome in outcomes:
             failures += [(name or f"image {number}", error) for number, (name, error) in sorted(outcome.errors.items())]
             if outcome.numbers:
-                append(file["features"], outcome.rows)
+                append(outcome.rows)
                 paths += [source_name(images[number]) for number in outcome.numbers]
             progress(len(outcome.numbers) + len(outcome.errors))
         if failures and not paths:

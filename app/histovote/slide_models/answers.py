@@ -2,8 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from heapq import nlargest
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +12,9 @@ from histovote.arrays import Floats, Indices
 from histovote.embedding.feature_files import read_features
 from histovote.errors import InputError
 from histovote.files import hash_file
-from histovote.model.slide_model import SlideModel
-from histovote.slide_models.sources import Tiles
+from histovote.model.slide_model import Bag, SlideModel
+from histovote.embedding.encoders import Tiles
+from histovote.slides.stored_scan import StoredScan
 from histovote.slide_models.summary import POOLED, SlideSummary, TopTile
 from histovote.slides.outputs import folder
 from histovote.slides.outputs.class_map import FAINT, INK, WARNING, draw_text
@@ -26,59 +26,44 @@ _FOR, _AGAINST = (200, 30, 30), (30, 90, 200)
 _PANEL, _GAP, _HEAD, _THUMBNAIL = 900, 24, 164, 130
 
 
-@dataclass(frozen=True, eq=False)
 class Answered:
     """A slide's answer. Raises InputError for features that are not of the model's kind."""
 
-    tiles: Tiles
-    task: ScanTask
-    summary: SlideSummary
-    pooled: Floats
-    shares: Floats
-    boxes: Indices | None
-    """None for a feature file that doesn't place its tiles in pixels or micrometres."""
-    in_pixels: bool
-
-    @classmethod
-    def of(cls, model: SlideModel, tiles: Tiles, task: ScanTask) -> "Answered":
+    def __init__(self, model: SlideModel, tiles: Tiles, task: ScanTask) -> None:
         model.card.features.joined(tiles.kind, task.scene.path.name)
-        pooled, origin, in_pixels = model.graphs.pool(tiles.bag), (0, 0), True
-        towards, shares = model.shares(tiles.bag, pooled)
-        boxes: Indices | None
-        if tiles.stored:
-            with tiles.stored as stored:
-                assert stored.layout
-                boxes, origin = stored.boxes[tiles.rows], stored.layout.geometry.origin
-        else:
-            boxes, in_pixels = _boxes_in_file(task.scene.path)
+        self.tiles, self.task, self.stored = tiles, task, tiles.stored or StoredScan(None)
+        self.pooled = model.graphs.pool(bag := Bag([(tiles.count, tiles.features)]))
+        towards, self.shares = model.shares(bag, self.pooled)
+        self.boxes, self._in_pixels = (tiles.boxes, True) if tiles.layout else _boxes_in_file(task.scene.path)
         top = [
-            TopTile(tile=tile, box=None if boxes is None else boxes[tile].tolist(), share=round(float(shares[tile]), 6))
-            for tile in np.argsort(-shares, kind="stable")[:_TOP].tolist()
+            TopTile(tile=tile, box=None if self.boxes is None else self.boxes[tile].tolist(), share=round(share, 6))
+            for tile, share in nlargest(_TOP, enumerate(self.shares.tolist()), key=lambda each: each[1])
         ]
         known = {"slide": task.file, "model": model.identity, "settings": task.settings, "target": model.card.target}
-        found = {"tiles": len(shares), "towards": towards, "top_tiles": top, "origin": origin}
-        summary = SlideSummary.model_validate(dict(model.answer(pooled)) | known | found)
-        return cls(tiles, task, summary, pooled, shares, boxes, in_pixels)
+        origin = tiles.layout.geometry.origin if tiles.layout else (0, 0)
+        found = {"tiles": tiles.count, "towards": towards, "top_tiles": top, "origin": origin}
+        self.summary = SlideSummary.model_validate(dict(model.answer(self.pooled)) | known | found)
 
-    @cached_property
     def columns(self) -> dict[str, Indices | Floats]:
         """Those of `NAME.tiles.csv`."""
         boxes = [] if self.boxes is None else (self.boxes + np.array([*self.summary.origin, 0, 0])).T
         return dict(zip(("minx", "miny", "width", "height"), boxes, strict=False)) | {"share": self.shares}
 
+    def features(self) -> Floats:
+        return self.tiles.features(slice(None))
+
     def write(self, out: Path, name: str) -> SlideSummary:
-        """Write the files, which start with `name`, and last the summary that lists them."""
-        with folder.drafting(out, name) as draft:
-            np.save(draft / (name + POOLED), self.pooled)
-            table, forms = np.column_stack([*self.columns.values()]), [*["%d"] * (len(self.columns) - 1), "%.6g"]
-            np.savetxt(draft / (name + folder.CSV), table, forms, ",", header=",".join(self.columns), comments="")
-            if self.boxes is not None:
-                self.map(name).save(draft / (name + folder.MAP), compress_level=1)
-                if self.in_pixels:
-                    (draft / (name + folder.GEOJSON)).write_text(self._geojson(self.boxes), encoding="utf-8")
-            files = {path.name: hash_file(path) for path in sorted(draft.iterdir()) if path.name.startswith(f"{name}.")}
-            folder.publish(out, name, summary := self.summary.model_copy(update={"files": files}), draft)
-        return summary
+        columns, boxes = self.columns(), self.boxes
+        table, forms = np.column_stack([*columns.values()]), [*["%d"] * (len(columns) - 1), "%.6g"]
+        writers: folder.Writers = {
+            POOLED: lambda path: np.save(path, self.pooled),
+            folder.CSV: lambda path: np.savetxt(path, table, forms, ",", header=",".join(columns), comments=""),
+        }
+        if boxes is not None:
+            writers[folder.MAP] = lambda path: self.map(name).save(path, compress_level=1)
+            if self._in_pixels:
+                writers[folder.GEOJSON] = lambda path: path.write_text(self._geojson(boxes), encoding="utf-8")
+        return folder.write_results(out, name, self.summary, writers)
 
     def map(self, title: str) -> Image.Image:
         """The slide beside its tiles' shares, and below them the tiles that counted most."""
@@ -88,19 +73,14 @@ class Answered:
         scale = _PANEL / (end - start).max()
         size = tuple(np.ceil((end - start) * scale).astype(int).tolist())
         plain, *pictures = self._pictures(start, end, size)
-        painted, top = (
-            plain.convert("L").point(lambda level: 130 + level * 115 // 255).convert("RGB"),
-            summary.top_tiles,
-        )
+        painted = plain.convert("L").point(lambda level: 130 + level * 115 // 255).convert("RGB")
         corners = np.rint((np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]) - np.tile(start, 2)) * scale)
         corners[:, 2:] = np.maximum(corners[:, 2:] - 1, corners[:, :2])
-        draw, opacities = (
-            ImageDraw.Draw(painted, "RGBA"),
-            15 + 215 * np.sqrt(abs(self.shares) / abs(self.shares).max(initial=1e-9)),
-        )
+        draw = ImageDraw.Draw(painted, "RGBA")
+        opacities = 15 + 215 * np.sqrt(abs(self.shares) / abs(self.shares).max(initial=1e-9))
         for place, share, opacity in zip(corners.tolist(), self.shares, opacities.astype(int).tolist(), strict=True):
             draw.rectangle(place, (*(_FOR if share > 0 else _AGAINST), opacity))
-        for rank, tile in enumerate(top, 1):
+        for rank, tile in enumerate(summary.top_tiles, 1):
             draw.rectangle(place := corners[tile.tile].tolist(), outline=INK, width=2)
             draw_text(draw, (place[0] + 4, place[1] + 17), str(rank), 16)
 
@@ -110,7 +90,7 @@ class Answered:
         draw = ImageDraw.Draw(page := Image.new("RGB", (width, bottom + bool(pictures) * (_THUMBNAIL + 40)), "white"))
         for number, panel in enumerate(panels):
             page.paste(panel, (_GAP + number * (size[0] + _GAP), _HEAD))
-        for number, (picture, tile) in enumerate(zip(pictures, top, strict=False)):
+        for number, (picture, tile) in enumerate(zip(pictures, summary.top_tiles, strict=False)):
             page.paste(picture, (left := _GAP + number * (_THUMBNAIL + _GAP), bottom))
             draw_text(draw, (left, bottom + _THUMBNAIL + 22), f"{number + 1}: {tile.share:.2%}", 18)
         draw_text(draw, (_GAP, 44), f"{title}: {summary}", 30, width=width - 2 * _GAP)
@@ -149,10 +129,9 @@ class Answered:
 
 
 def _boxes_in_file(path: Path) -> tuple[Indices | None, bool]:
-    """And whether they are in the pixels of level 0, not in micrometres."""
+    """None if the file does not place its tiles. And whether they are in the pixels of level 0, not in micrometres."""
     file = read_features(path)
     if (corners := file.coords()) is None or not file.tile_side or not np.isfinite(corners).all():
         return None, False
-    return np.column_stack([corners, np.full((len(corners), 2), file.tile_side)]).round().astype(
-        np.intp
-    ), not file.in_um
+    boxes = np.column_stack([corners, np.full((len(corners), 2), file.tile_side)])
+    return boxes.round().astype(np.intp), not file.in_um

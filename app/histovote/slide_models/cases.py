@@ -16,23 +16,22 @@ import numpy as np
 from histovote.data.class_names import normalise_name
 from histovote.data.tables import Table, TableSource, is_missing, read_table
 from histovote.data.tile_table import PARTS
-from histovote.embedding.slides import Encoders
+from histovote.embedding.encoders import Encoders, Tiles, read_file
+from histovote.embedding.feature_files import is_features
+from histovote.slides.cluster import Scheduler
 from histovote.errors import HistovoteError, InputError, UsageError
 from histovote.files import writing
 from histovote.model.card import FeatureKind
 from histovote.model.slide_model import Bag
 from histovote.progress import Progress
 from histovote.slide_models.outcomes import Classes, Outcome, Survival
-from histovote.slide_models.sources import Reader, Tiles, find_inputs, is_features, read_file
+from histovote.slide_models.cohort import find_inputs
 from histovote.slides.cohort.patients import HEADINGS, pair_slides
-from histovote.slides.cohort.tasks import Slides, SlideTask
+from histovote.slides.cohort.tasks import Run
 from histovote.slides.identity import tagged_name
 from histovote.slides.readers.find import Scene, StrPath
 from histovote.slides.scan import ScanTask
 from histovote.slides.tissue import MIN_TISSUE
-
-if TYPE_CHECKING:
-    from distributed.deploy.cluster import Cluster
 
 _HEADINGS = HEADINGS | {"site": ("site", "site(id|code|name)", "hospital|cent(er|re)|institution"), "split": ("split",)}
 _EVENTS = {"0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
@@ -67,7 +66,7 @@ class Cases:
     """The heading of the classes, or those of the time and the event."""
     columns: Mapping[str, str] | None = None
     mpp: float | None = None
-    scheduler: "str | Cluster | None" = None
+    scheduler: Scheduler = None
     notes: list[str] = field(default_factory=list)
     details: list[str] = field(default_factory=list)
     kind: FeatureKind | None = None
@@ -79,10 +78,11 @@ class Cases:
         self.notes.append(note)
         self.details.append(note)
 
-    def read(self, source: TableSource, reader: Reader, store: Path, progress: Progress, part: str = "") -> list[Case]:
+    def read(self, source: TableSource, encoders: Encoders, store: Path, progress: Progress, part: str = "") -> list[Case]:
         """`store` keeps the slides' scans. `part` is the only part to read, if the table has it."""
         entries = self._rows(source)
-        found = Slides(find_inputs(self.slides), {}, None)
+        store /= f"{encoders.tile_size}px"
+        found = Run(find_inputs(self.slides), store, scheduler=self.scheduler, progress=progress)
         paired = pair_slides(entries, {name: str(scene.path) for scene, name in found.names.items()})
         if paired.problems or not paired.values:
             cause = f"None of the table's slides, such as {next(iter(entries))}, is among the files, such as"
@@ -91,10 +91,10 @@ class Cases:
         self._left_out("Rows with no file", paired.unmatched)
         self._left_out("Files with no row", paired.unlisted)
         rows = {name: row for name, row in rows.items() if row.part == part} or rows if part else rows
-        found.names = {scene: name for scene, name in found.names.items() if name in rows}
+        wanted = {scene: name for scene, name in found.names.items() if name in rows}
         patients = defaultdict(list)
-        for name, tiles in sorted(self._tiles(found, reader, store, progress).items()):
-            patients[rows[name].patient].append((rows[name], tiles.bag))
+        for name, tiles in sorted(self._tiles(found, wanted, encoders, progress).items()):
+            patients[rows[name].patient].append((rows[name], Bag([(tiles.count, tiles.features)])))
         if not patients:
             raise InputError("no_slides", " ".join(["No slide is left to use.", *self.details]))
         tested = {row.patient for row in rows.values() if row.part == "test"}
@@ -131,31 +131,26 @@ class Cases:
         self._left_out("Rows whose label is missing", [slide for slide, row in entries.items() if not row])
         return entries
 
-    def _tiles(self, found: Slides, reader: Reader, store: Path, progress: Progress) -> dict[str, Tiles]:
+    def _tiles(self, run: Run, wanted: dict[Scene, str], encoders: Encoders, progress: Progress) -> dict[str, Tiles]:
         tiles, failures = {}, []
-        for scene in [each for each in found.names if is_features(each.path)]:
-            name = found.names.pop(scene)
+
+        def keep(scene: Scene, _: str, outcome: Tiles | InputError) -> None:
+            if isinstance(outcome, InputError):
+                failures.append(f"{scene.path.name} ({outcome})")
+            else:
+                tiles[wanted[scene]] = outcome
+
+        for scene in [each for each in wanted if is_features(each.path)]:
             try:
-                tiles[name] = read_file(scene.path)
+                keep(scene, "", read_file(scene.path))
             except InputError as error:
-                failures.append(f"{scene.path.name} ({error})")
-        if found.names:
-            settings, store = reader.settings(self.mpp, MIN_TISSUE), store / f"{reader.tile_size}px"
-            with writing(store, HistovoteError):
-                store.mkdir(parents=True, exist_ok=True)
-            progress.say(f"The slides' features are kept in {store}, so that each is embedded once.")
-
-            def plan(scene: Scene, *_: object) -> SlideTask:
-                name = tagged_name(scene)
-                return SlideTask(ScanTask.of(scene, settings, store / f"{name}.scan"), store, name, False)
-
-            work = partial(_embed, reader, reader.loader(bool(self.scheduler)))
-            with closing(found.run(plan, lambda _: None, work, self.scheduler, progress)) as outcomes:
-                for scene, outcome, _ in outcomes:
-                    if isinstance(outcome, InputError):
-                        failures.append(f"{scene.path.name} ({outcome})")
-                    else:
-                        tiles[found.names[scene]] = outcome
+                keep(scene, "", error)
+        run.names = {scene: tagged_name(scene) for scene in wanted if not is_features(scene.path)}
+        if run.names and run.out:
+            with writing(run.out, HistovoteError):
+                run.out.mkdir(parents=True, exist_ok=True)
+            progress.say(f"The slides' features are kept in {run.out}, so that each is embedded once.")
+            run.each(encoders.settings(self.mpp), encoders.read, keep)
         self._left_out("Files that can't be used", failures)
         for name, each in sorted(tiles.items()):
             self.kind = (self.kind or each.kind).joined(each.kind, name)
@@ -231,7 +226,3 @@ def _refuse_numbers(labels: Sequence[str], heading: str) -> None:
             "survival",
             "For a time to an event, use {}.",
         )
-
-
-def _embed(reader: Reader, load: Callable[[], Encoders], task: SlideTask, progress: Progress) -> Tiles:
-    return reader.read(load, task.scan, progress)

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError
 from copy import copy
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 from histovote.errors import HistovoteError, InputError, ModelError, UsageError
 from histovote.model.model import Model
@@ -18,6 +18,8 @@ from histovote.slides.identity import SlideFile
 
 if TYPE_CHECKING:
     from distributed.deploy.cluster import Cluster
+
+Scheduler: TypeAlias = "str | Cluster | None"
 
 _log = logging.getLogger(__name__)
 _loading = threading.Lock()
@@ -59,7 +61,7 @@ def _last_loaded(load: Callable[..., Any], *arguments: Hashable) -> Any:
 
 
 def run_tasks(
-    work: Callable[[Task], Answer], tasks: Sequence[Task], scheduler: "str | Cluster | None" = None
+    work: Callable[[Task], Answer], tasks: Sequence[Task], scheduler: Scheduler = None
 ) -> Generator[tuple[Task, Answer | InputError], None, None]:
     """Yield each task as it ends, with its answer or its own error. For a cluster, `work` must be picklable."""
     if not scheduler or not tasks:

@@ -1,14 +1,17 @@
-"""Classifying a cohort of slides, and what its output folder keeps from run to run."""
+"""Answering for a cohort of slides with a model of either kind, and what its output folder keeps from run to run."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
 
 from histovote.data.tables import TableSource
-from histovote.errors import InputError
+from histovote.errors import InputError, UsageError
 from histovote.files import replacing
 from histovote.model.model import Model
 from histovote.model.results import Identity
@@ -17,24 +20,23 @@ from histovote.progress import Progress
 from histovote.registry import Registry
 from histovote.slides.annotations import read_areas
 from histovote.slides.cluster import load_model
-from histovote.slides.cohort.results import Cohort, SlideResult
-from histovote.slides.cohort.tables import ANNOTATIONS, PATIENTS, SLIDES, Study, Tables, make_tables
-from histovote.slides.cohort.tasks import Slides, SlideTask
+from histovote.slides.cohort.results import Cohort, Details, SlideResult
+from histovote.slides.cohort.tables import ANNOTATIONS, PATIENTS, SLIDES, MakeTables, Study, Tables, make_tables
+from histovote.slides.cohort.tasks import Run, SlideTask
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs import folder
 from histovote.slides.outputs.results import Results
-from histovote.slides.outputs.summary import SlideFailure, Summary
+from histovote.slides.outputs.summary import ScanSettings, SlideFailure, Summary
 from histovote.slides.readers.find import Scene, StrPath
-from histovote.slides.scan import ScanTask, scan_settings, scan_slide
+from histovote.slides.scan import scan_settings, scan_slide
 from histovote.slides.stored_scan import StoredScan, delete_scan
 from histovote.slides.tissue import MIN_TISSUE
-
-if TYPE_CHECKING:
-    from distributed.deploy.cluster import Cluster
 
 STUDY = "cohort.study.json"
 
 _log = logging.getLogger(__name__)
+
+
 
 
 def scan_slides(
@@ -46,7 +48,6 @@ def scan_slides(
     device: DeviceChoice = "auto",
     mpp: float | None = None,
     tile_mpp: float | None = None,
-    region: StrPath | None = None,
     min_tissue: float = MIN_TISSUE,
     fusion: FusionRule | None = None,
     cascade: bool = False,
@@ -56,128 +57,151 @@ def scan_slides(
     zones: str | Sequence[str] = (),
     hotspot: float | None = None,
     keep_features: bool = True,
-    scheduler: "str | Cluster | None" = None,
-    force: bool = False,
-    progress: bool | Progress = False,
-    report: Callable[[SlideResult], None] | None = None,
+    **options: Any,
 ) -> Cohort:
     """Classify the tissue of slides, or of folders of them, as `histovote slide` does. Each scene gets a result.
 
-    `model` is a REF or a loaded model, and `scheduler` an address or a Dask cluster. `report` is given each result as
-    it comes. A bad slide is a failed result, not an exception. With no `out`, the scans are held in memory.
+    `model` is a REF or a loaded model. `options` are `region`, `force`, `progress`, `scheduler`, which is an address or
+    a Dask cluster, and `report`, which is given each result as it comes. A bad slide is a failed result, not an
+    exception. With no `out`, the scans are held in memory.
     """
-    with ExitStack() as stack:
-        root = Registry(registry).root if isinstance(model, str) else model.folder.absolute().parents[1]
-        # No network is loaded yet: a finished cohort needs none, and a cluster's client may have no GPU.
-        opened = (
-            stack.enter_context(Registry(registry).resolve(model).open(device, lazy=True))
-            if isinstance(model, str)
-            else model
-        )
+    root = Registry(registry).root if isinstance(model, str) else model.folder.absolute().parents[1]
+    # No network is loaded yet: a finished cohort needs none, and a cluster's client may have no GPU.
+    opened = Registry(registry).resolve(model).open(device, lazy=True) if isinstance(model, str) else model
+    with opened if isinstance(model, str) else nullcontext():
         settings = scan_settings(opened.card, mpp, tile_mpp, fusion, cascade, min_tissue)
-        place = None if out is None else Path(out).absolute()
-        found = Slides(slides, named_slides(place, Summary) if place and place.exists() else {}, region)
+        run = CohortRun(slides, out, opened.identity, Summary, **options)
         ratios, zones = ([texts] if isinstance(texts, str) else texts for texts in (ratios, zones))
-        earlier = folder.read_record(place / STUDY, Study) if place else None
-        study = Study.of(patients, ratios, opened.classes, min_ratio_area, found.paths, zones, hotspot, earlier)
-        results: dict[Scene, SlideResult] = {}
-        if place:
-            study = keep_study(place, study, found.lost)
-            stack.callback(_tabulate, place, results if scheduler else {})
-        settings = settings.model_copy(update={"measures": study.measures()})
+        run.keep(Study.of(patients, ratios, opened.classes, min_ratio_area, run.paths, zones, hotspot, run.study))
+        settings = settings.model_copy(update={"measures": run.study.measures()})
+        load = partial(load_model, root, opened.identity, device) if run.scheduler else lambda: opened
+        return run.scan(settings, partial(_classify, load, keep_features), partial(_open, opened.identity), make_tables)
 
-        def plan(scene: Scene, name: str, region: Path | None) -> SlideTask:
-            store = place and place / (name + folder.SCAN)
-            return SlideTask(ScanTask.of(scene, settings, store, region, keep_features), place, name, force)
 
-        work = partial(_classify, partial(load_model, root, opened.identity, device) if scheduler else lambda: opened)
-        shown = progress if isinstance(progress, Progress) else stack.enter_context(Progress(quiet=not progress))
-        outcomes = found.run(plan, partial(_finished, opened.identity), work, scheduler, shown)
-        for scene, outcome, skipped in stack.enter_context(closing(outcomes)):
-            name = found.names[scene]
-            if isinstance(outcome, InputError):
-                result = SlideResult(scene.path, name, "failed", None, outcome, scene.number)
-                if place:
-                    with folder.locked(place):
-                        folder.write_record(place / (name + folder.ERROR), result.failure)
-            else:
+def _classify(model: Callable[[], Model], keep_features: bool, task: SlideTask, progress: Progress) -> Results:
+    return _open(model().identity, task, scan_slide(replace(task, keep_features=keep_features), model(), progress))
+
+
+def _open(model: Identity, task: SlideTask, stored: StoredScan) -> Results:
+    with stored:
+        annotated = read_areas(task.region, stored.layout.geometry.origin) if task.region and stored.layout else None
+        return Results(stored, model, task.settings, annotated)
+
+
+class _Scanned(NamedTuple):
+    task: SlideTask
+    summary: Any
+    stored: StoredScan
+    skipped: bool = False
+
+
+class _Named(BaseModel):
+    """What a failure and both kinds of summary have in common."""
+
+    slide: SlideFile
+    kind: str = "tiles"
+
+
+class CohortRun(Run):
+    """`kind` is the record of the model's summaries. A folder holds those of one kind."""
+
+    def __init__(
+        self, slides: StrPath | Iterable[StrPath], out: StrPath | None, model: Identity, kind: type[Any], **options: Any
+    ) -> None:
+        self._model, self._kind = model, kind
+        super().__init__(slides, out, self._named_slides, **options)
+        self.study = self._kept_study()
+
+    def keep(self, given: Study) -> None:
+        """Keep what was given in place of the folder's own, and remove lost scenes, whose tissue would count twice."""
+        with folder.locked(self.out) if self.out else nullcontext():
+            changes = {name: getattr(given, name) for name in given.model_fields_set}
+            self.study = self._kept_study().model_copy(update=changes)
+            self.study.measures()  # Zones that clash are refused, and not kept.
+            if self.out:
+                for name in self.lost:
+                    folder.remove(self.out, name)
+                if changes:
+                    folder.write_record(self.out / STUDY, self.study)
+
+    def scan(
+        self,
+        settings: ScanSettings,
+        read: Callable[[SlideTask, Progress], Details],
+        reopen: Callable[[SlideTask, StoredScan], Details],
+        tabulate: MakeTables,
+    ) -> Cohort:
+        """`read` scans a slide, on a worker if there is a cluster. `reopen` gives the same from its stored scan."""
+
+        def result(scene: Scene, name: str, outcome: _Scanned | InputError) -> SlideResult:
+            if isinstance(outcome, _Scanned):
+                task, summary, stored, skipped = outcome
                 status: Any = "skipped" if skipped else "scanned"
-                drawn = found.region_of(scene)
-                result = SlideResult(scene.path, name, status, outcome[0], None, scene.number, outcome[1], drawn)
-            results[scene] = result
-            if report:
-                report(result)
-    return Cohort([results[scene] for scene in found.names], study)
+                details = partial(reopen, task, stored)
+                return SlideResult(scene.path, name, status, summary, None, scene.number, stored, details)
+            failed = SlideResult(scene.path, name, "failed", None, outcome, scene.number)
+            if self.out:
+                with folder.locked(self.out):
+                    folder.write_record(self.out / (name + folder.ERROR), failed.failure)
+            return failed
+
+        try:
+            return Cohort(self.each(settings, partial(_scan, read), result, self._finished), self.study, tabulate)
+        finally:
+            if self.out:
+                self._write_tables(self.out, tabulate)
+
+    def _kept_study(self) -> Study:
+        return (self.out and folder.read_record(self.out / STUDY, Study)) or Study()
+
+    def _named_slides(self, out: Path) -> dict[str, SlideFile]:
+        """A slide that failed, and is gone, is forgotten."""
+        with folder.locked(out):
+            summaries = folder.read_records(out, folder.SUMMARY, _Named)
+            if any((each.kind == "tiles") != (self._kind is Summary) for each in summaries.values()):
+                other = "a slide model" if self._kind is Summary else "a model for tiles"
+                raise UsageError("folder_in_use", f"{out} holds the results of {other}.", "out", "Choose another {}.")
+            failures = folder.read_records(out, folder.ERROR, _Named)
+            for name in failures.keys() - summaries.keys():
+                if failures[name].slide.is_gone:
+                    (out / (name + folder.ERROR)).unlink()
+                    del failures[name]
+        return {name: each.slide for name, each in (failures | summaries).items()}
+
+    def _finished(self, task: SlideTask) -> _Scanned | None:
+        """An earlier result, if it is whole and is what this task would give."""
+        if not task.out or not (summary := folder.read_record(task.out / (task.name + folder.SUMMARY), self._kind)):
+            return None
+        wanted = self._model, task.settings, task.file.fingerprint
+        if (summary.model, summary.settings, summary.slide.fingerprint) != wanted:
+            return None
+        last = folder.MASK if self._kind is Summary else folder.CSV  # An earlier release wrote no mask.
+        if task.name + last not in summary.files or not folder.is_whole(task.out, summary):
+            return None
+        folder.publish(task.out, task.name, summary := summary.model_copy(update={"slide": task.file}))
+        return _Scanned(task, summary, StoredScan(task.store), skipped=True)
+
+    def _write_tables(self, out: Path, tabulate: MakeTables) -> None:
+        """A network file system may be slow to show the summaries that workers wrote, so theirs are used as given."""
+        known = {name: each.summary for name, each in self.results.items() if each.summary and self.scheduler}
+        with folder.locked(out):
+            summaries = folder.read_records(out, folder.SUMMARY, self._kind) | known
+            failures = folder.read_records(out, folder.ERROR, SlideFailure)
+            tables = tabulate(summaries, {name: failures[name] for name in failures.keys() - known}, self._kept_study())
+            for name, table in ((SLIDES, tables.slides), (ANNOTATIONS, tables.annotations), (PATIENTS, tables.patients)):
+                if table.rows or name == SLIDES:
+                    with replacing(out / name) as file:
+                        file.write_bytes(table.csv().encode())
+                else:  # An earlier run's would be out of date.
+                    (out / name).unlink(missing_ok=True)
+        for warning in tables.warnings:
+            _log.warning(warning)
 
 
-def _classify(model: Callable[[], Model], task: SlideTask, progress: Progress) -> tuple[Summary, StoredScan]:
-    scan, held = task.scan, task.out and folder.read_record(task.out / (task.name + folder.SUMMARY), Summary)
+def _scan(read: Callable[[SlideTask, Progress], Details], task: SlideTask, progress: Progress) -> _Scanned:
+    held = task.out and folder.read_record(task.out / (task.name + folder.SUMMARY), _Named)
     task.file.check_holds(task.name, held.slide if held else None)
-    if task.force and scan.store and not task.file.is_gone:
-        delete_scan(scan.store)
-    with scan_slide(scan, model(), progress) as stored:
-        assert stored.layout
-        annotated = read_areas(scan.region, stored.layout.geometry.origin) if scan.region else None
-        results = Results(stored, model().identity, scan.settings, annotated)
-        return results.write(task.out, task.name) if task.out else results.summary, stored
-
-
-def _finished(model: Identity, task: SlideTask) -> tuple[Summary, StoredScan] | None:
-    """An earlier result, if it is whole and is what this task would give."""
-    if not task.out or not (summary := folder.read_record(task.out / (task.name + folder.SUMMARY), Summary)):
-        return None
-    is_same = (summary.model, summary.settings, summary.slide.fingerprint) == (
-        model,
-        task.scan.settings,
-        task.file.fingerprint,
-    )
-    if not (is_same and task.name + folder.MASK in summary.files and folder.is_whole(task.out, task.name, summary)):
-        return None
-    folder.publish(task.out, task.name, summary := summary.model_copy(update={"slide": task.file}))
-    return summary, StoredScan(task.scan.store)
-
-
-def named_slides(out: Path, kind: type[Any]) -> dict[str, SlideFile]:
-    """The slides that have a name in the folder. One that failed, and is gone, is forgotten."""
-    with folder.locked(out):
-        earlier = {name: each.slide for name, each in folder.read_records(out, folder.SUMMARY, kind).items()}
-        for name, failure in folder.read_records(out, folder.ERROR, SlideFailure).items():
-            if name not in earlier and failure.slide.is_gone:
-                (out / (name + folder.ERROR)).unlink()
-            else:
-                earlier.setdefault(name, failure.slide)
-    return earlier
-
-
-def keep_study(out: Path, given: Study, lost: Sequence[str]) -> Study:
-    """Keep what was given in place of the folder's own, and remove lost scenes, whose tissue would count twice."""
-    with folder.locked(out):
-        for name in lost:
-            folder.remove(out, name)
-        study = folder.read_record(out / STUDY, Study) or Study()
-        if changes := {name: getattr(given, name) for name in given.model_fields_set}:
-            (study := study.model_copy(update=changes)).measures()  # Zones that clash are refused, and not kept.
-            folder.write_record(out / STUDY, study)
-    return study
-
-
-def _tabulate(out: Path, from_workers: Mapping[Scene, SlideResult]) -> None:
-    """A network file system may be slow to show the summaries that a cluster's workers wrote, so they are given too."""
-    known = {result.name: result.summary for result in from_workers.values() if result.summary}
-    with folder.locked(out):
-        summaries = folder.read_records(out, folder.SUMMARY, Summary) | known
-        failures = folder.read_records(out, folder.ERROR, SlideFailure)
-        failures = {name: failure for name, failure in failures.items() if name not in known}
-        write_tables(out, make_tables(summaries, failures, folder.read_record(out / STUDY, Study) or Study()))
-
-
-def write_tables(out: Path, tables: Tables) -> None:
-    """The caller holds the lock."""
-    for name, table in ((SLIDES, tables.slides), (ANNOTATIONS, tables.annotations), (PATIENTS, tables.patients)):
-        if table.rows or name == SLIDES:
-            with replacing(out / name) as file:
-                file.write_bytes(table.csv().encode())
-        else:  # An earlier run's would be out of date.
-            (out / name).unlink(missing_ok=True)
-    for warning in tables.warnings:
-        _log.warning(warning)
+    if task.force and task.store and not task.file.is_gone:
+        delete_scan(task.store)
+    with (details := read(task, progress)).stored as stored:
+        return _Scanned(task, details.write(task.out, task.name) if task.out else details.summary, stored)

@@ -2,51 +2,65 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TypeVar
 
 from filelock import FileLock
 
 from histovote.errors import HistovoteError, InputError, UsageError
 from histovote.files import writing
-from histovote.progress import Progress
+from histovote.progress import Progress, ignore
 from histovote.safe_paths import valid_utf8
 from histovote.slides.annotations import annotation_files, read_areas
-from histovote.slides.cluster import run_tasks
+from histovote.slides.cluster import Scheduler, run_tasks
 from histovote.slides.identity import SlideFile, name_slides, tagged_name
+from histovote.slides.outputs.summary import ScanSettings
 from histovote.slides.readers.find import Scene, StrPath, find_scenes, find_slides
 from histovote.slides.scan import ScanTask
 
-if TYPE_CHECKING:
-    from distributed.deploy.cluster import Cluster
-
 Outcome = TypeVar("Outcome")
+Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
-class SlideTask:
+@dataclass(frozen=True, kw_only=True)
+class SlideTask(ScanTask):
     """A scan whose files go into `out`, and start with `name`."""
 
-    scan: ScanTask
     out: Path | None
     name: str
     force: bool
 
-    @property
-    def file(self) -> SlideFile:
-        return self.scan.file
 
+class Run:
+    """The scenes of one run, and the options that every kind of run has.
 
-class Slides:
-    """The scenes of one run. `earlier` are the slides that have a name in its output folder."""
+    `earlier` gives the slides that have a name in `out`. `scheduler` is an address or a Dask cluster, and `report` is
+    given each result as it comes.
+    """
 
-    def __init__(self, places: StrPath | Iterable[StrPath], earlier: Mapping[str, SlideFile], region: StrPath | None):
+    OPTIONS = frozenset({"region", "scheduler", "force", "progress", "report"})
+
+    def __init__(
+        self,
+        places: StrPath | Iterable[StrPath],
+        out: StrPath | None,
+        earlier: Callable[[Path], Mapping[str, SlideFile]] = lambda _: {},
+        *,
+        region: StrPath | None = None,
+        scheduler: Scheduler = None,
+        force: bool = False,
+        progress: bool | Progress = False,
+        report: Callable[[Any], None] | None = None,
+    ) -> None:
+        self.out, self.scheduler = None if out is None else Path(out).absolute(), scheduler
+        self._force, self._progress, self._report = force, progress, report
+        named = earlier(self.out) if self.out and self.out.exists() else {}
         before = defaultdict[str, dict[str, int | None]](dict)
-        for name, file in earlier.items():
+        for name, file in named.items():
             before[file.path][name] = file.scene
         self._errors: dict[Scene, InputError | None] = {}
         self.lost: list[str] = []
@@ -60,56 +74,71 @@ class Slides:
                 is_gone = known and SlideFile.named(Scene(path)).is_gone
                 self._errors |= dict.fromkeys(known.values() or [Scene(path)], None if is_gone else copy(error))
             self.lost += [name for name, scene in known.items() if scene not in self._errors]
-        scenes, kept = list(self._errors), {name: earlier[name] for name in earlier.keys() - self.lost}
+        scenes, kept = list(self._errors), {name: named[name] for name in named.keys() - self.lost}
         self.names = dict(zip(scenes, name_slides(scenes, kept), strict=True))
         self.paths = {name: file.path for name, file in kept.items()}
         self.paths |= {name: valid_utf8(scene.path) for scene, name in self.names.items()}
         if region is not None and not Path(region).is_dir():
             read_areas(Path(region), (0, 0))  # One message for a bad file, not one for each slide.
-        self.region_of = annotation_files(Path(region).absolute(), scenes) if region is not None else lambda _: None
+        self._region_of = annotation_files(Path(region).absolute(), scenes) if region is not None else lambda _: None
+        self.results: dict[str, Any] = {}
+        """Those so far, by name."""
 
-    def run(
+    def each(
         self,
-        plan: Callable[[Scene, str, Path | None], SlideTask],
-        finished: Callable[[SlideTask], Outcome | None],
+        settings: ScanSettings,
         work: Callable[[SlideTask, Progress], Outcome],
-        scheduler: "str | Cluster | None",
-        progress: Progress,
-    ) -> Generator[tuple[Scene, Outcome | InputError, bool], None, None]:
-        """Yield each scene as it ends, with its outcome and whether an earlier run had `finished` it.
+        result: Callable[[Scene, str, Outcome | InputError], Result],
+        finished: Callable[[SlideTask], Outcome | None] = lambda _: None,
+        store: str = "{}.scan",
+    ) -> list[Result]:
+        """The `result` of each scene, from its name and outcome: what an earlier run had `finished`, or else `work`'s.
 
-        `plan` is given a scene's name and its file of annotations. For a cluster, `work` must be picklable.
+        `store` makes the file name of a stored scan from the scene's. For a cluster, `work` must be picklable.
         """
-        waiting = list(self.names)
-        while waiting:
-            tasks = []
-            for scene in waiting:
+
+        def plan(scene: Scene, name: str) -> SlideTask:
+            if error := self._errors[scene]:
+                raise error
+            if self.scheduler and not self.out:
+                raise UsageError("no_out", "A cluster's workers need a folder to write in.", "out")
+            scan = ScanTask.of(scene, settings, self.out and self.out / store.format(name), self._region_of(scene))
+            return SlideTask(**vars(scan), out=self.out, name=name, force=self._force)
+
+        def outcomes(scenes: list[Scene]) -> Generator[tuple[Scene, Outcome | InputError], None, None]:
+            tasks, renamed = [], []
+            for scene in scenes:
                 try:
-                    if error := self._errors[scene]:
-                        raise error
-                    task = plan(scene, self.names[scene], self.region_of(scene))
-                    if scheduler and not task.out:
-                        raise UsageError("no_out", "A cluster's workers need a folder to write in.", "out")
-                    if task.force or (earlier := finished(task)) is None:
+                    if (task := plan(scene, self.names[scene])).force or (earlier := finished(task)) is None:
                         tasks.append(task)
                     else:
-                        yield scene, earlier, True
+                        yield scene, earlier
                 except InputError as error:
-                    yield scene, error, False
-            waiting = []
-            if scheduler:
-                progress.step("On the cluster", len(tasks), "slides")
-            with closing(run_tasks(partial(_alone, work, None if scheduler else progress), tasks, scheduler)) as ended:
+                    yield scene, error
+            advance = progress.step("On the cluster", len(tasks), "slides") if self.scheduler else ignore
+            alone = partial(_alone, work, None if self.scheduler else progress)
+            with closing(run_tasks(alone, tasks, self.scheduler)) as ended:
                 for task, outcome in ended:
-                    progress.advance(bool(scheduler))
-                    scene = task.scan.scene
+                    advance(1)
                     # A run beside this one may have had another slide of this name.
                     is_taken = isinstance(outcome, InputError) and outcome.code == "name_taken"
-                    if is_taken and task.name != tagged_name(scene):
-                        self.names[scene] = tagged_name(scene)
-                        waiting.append(scene)
+                    if is_taken and task.name != tagged_name(task.scene):
+                        self.names[task.scene] = tagged_name(task.scene)
+                        renamed.append(task.scene)
                     else:
-                        yield scene, outcome, False
+                        yield task.scene, outcome
+            if renamed:
+                yield from outcomes(renamed)
+
+        given = self._progress
+        shown = nullcontext(given) if isinstance(given, Progress) else Progress(quiet=not given)
+        with shown as progress, closing(outcomes(list(self.names))) as found:
+            for scene, outcome in found:
+                name = self.names[scene]
+                self.results[name] = result(scene, name, outcome)
+                if self._report:
+                    self._report(self.results[name])
+        return [self.results[name] for name in self.names.values()]
 
 
 def _alone(work: Callable[[SlideTask, Progress], Outcome], progress: Progress | None, task: SlideTask) -> Outcome:
