@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
@@ -24,6 +25,8 @@ from histovote.training.workflow import Trained
 if TYPE_CHECKING:
     import pandas as pd
 
+    from histovote.slide_models.cases import Cases
+
 StrPath: TypeAlias = str | os.PathLike[str]
 Tiles: TypeAlias = "StrPath | pd.DataFrame | Iterable[Source]"
 """A folder of class folders; a table of paths and labels, as a file or a data frame; or images, beside `labels`."""
@@ -32,31 +35,70 @@ AnyModel: TypeAlias = str | Model | SlideModel | Trained
 UNPUBLISHED = "unpublished"
 
 
-@contextmanager
-def labelled_tiles(
-    data: Tiles,
-    part: str | None,
-    mpp: float | None,
-    labels: Iterable[object] | None = None,
-    groups: Iterable[object] | None = None,
-    **reading: Any,
-) -> Iterator[LabelledTiles]:
-    """Read the tiles, by default their test part, and say how they were read. `reading` is for `read_labelled`."""
-    with nullcontext() if labels is None else tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
-        if labels is not None and scratch:
-            data = _table_of(data, labels, groups, Path(scratch))
-        elif groups is not None or not (isinstance(data, str | os.PathLike) or hasattr(data, "columns")):
-            raise UsageError("no_labels", "Give a folder or a table of labelled tiles, or else images with labels=.")
-        tiles = read_labelled(data, **reading)
-        if part is None and tiles.parts:
-            part = next((name for name in ("test", "validation") if name in tiles.parts), None)
-        if part and part != "all":
-            tiles = tiles.part(part)
-        if mpp is not None:
-            tiles = tiles.at_scale(mpp)
-        for note in tiles.notes:
-            Progress().say(note)
-        yield tiles
+@dataclass(frozen=True)
+class Labelled:
+    """Labelled tiles or slides, with the options for reading them that `train`, `evaluate` and the others share."""
+
+    data: Any
+    labels: Iterable[object] | None = None
+    groups: Iterable[object] | None = None
+    mapping: Mapping[str, str] | None = None
+    group_by: str | None = None
+    exclude: Sequence[str] = ()
+    columns: Mapping[str, str] | None = None
+    grades: Sequence[str] = ()
+    mpp: float | None = None
+    slides: StrPath | Iterable[StrPath] | None = None
+    target: str | None = None
+    survival: str | Sequence[str] | None = None
+    scheduler: Any = None
+    device: DeviceChoice = "auto"
+    registry: StrPath | None = None
+
+    def are_slides(self, *models: Version) -> bool:
+        return bool(self.slides or self.target or self.survival or any(each.is_slide_model for each in models))
+
+    @contextmanager
+    def tiles(self, part: str | None) -> Iterator[LabelledTiles]:
+        """Read the tiles, by default their test part, and say how they were read."""
+        data = self.data
+        with nullcontext() if self.labels is None else tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
+            if self.labels is not None and scratch:
+                data = _table_of(data, self.labels, self.groups, Path(scratch))
+            elif self.groups is not None or not (isinstance(data, str | os.PathLike) or hasattr(data, "columns")):
+                raise UsageError("no_labels", "Give a folder or a table of labelled tiles, or else images with labels=.")
+            tiles = read_labelled(data, self.group_by, exclude=self.exclude, columns=self.columns, grades=self.grades)
+            if part is None and tiles.parts:
+                part = next((name for name in ("test", "validation") if name in tiles.parts), None)
+            if part and part != "all":
+                tiles = tiles.part(part)
+            if self.mpp is not None:
+                tiles = tiles.at_scale(self.mpp)
+            for note in tiles.notes:
+                Progress().say(note)
+            yield tiles
+
+    @contextmanager
+    def cases(self, model: SlideModel | None, for_tiles: Mapping[str, object]) -> Iterator["Cases"]:
+        """The table and its slides, for `model` or a new one. `for_tiles` are a call's options that must not be set."""
+        from histovote.slide_models.cases import Cases, target_of
+
+        stated = self.target or self.survival
+        target = model.card.target if model and not stated else target_of(self.target, self.survival)
+        if self.slides is None:
+            raise UsageError("no_slides", "A slide model needs slides.", "slides", "Give their folder with {}.")
+        unused = {name: getattr(self, name) for name in ("labels", "groups", "group_by", "exclude", "grades")}
+        refuse(unused | dict(for_tiles), "That option is for tiles, and not for slides.")
+        with Progress() as progress:
+            reading = Registry(self.registry), self.device, self.columns, self.mapping, self.mpp, self.scheduler
+            yield Cases(self.data, self.slides, target, progress, *reading)
+
+
+def refuse(options: Mapping[str, object], cause: str) -> None:
+    """Raise UsageError for the first of them that is set."""
+    for option, value in options.items():
+        if value is not None and (hasattr(value, "shape") or value):
+            raise UsageError("bad_option", cause, option, "Leave out {}.")
 
 
 def _table_of(images: Any, labels: Iterable[object], groups: Iterable[object] | None, scratch: Path) -> "pd.DataFrame":

@@ -3,16 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from histovote.api.arguments import (
-    UNPUBLISHED,
-    AnyModel,
-    StrPath,
-    Tiles,
-    destination,
-    labelled_tiles,
-    opened,
-    version_of,
-)
+from histovote.api.arguments import UNPUBLISHED, AnyModel, Labelled, Tiles, destination, opened, version_of
 from histovote.calibration.recalibrate import recalibrate
 from histovote.evaluation.report import REPORT_FOLDER
 from histovote.names import DEFAULT_MODEL, DeviceChoice
@@ -26,44 +17,30 @@ def calibrate(
     model: AnyModel = DEFAULT_MODEL,
     *,
     name: str | None = None,
-    labels: Iterable[object] | None = None,
-    groups: Iterable[object] | None = None,
-    mapping: Mapping[str, str] | None = None,
-    group_by: str | None = None,
-    exclude: Sequence[str] = (),
-    columns: Mapping[str, str] | None = None,
     coverage: float | None = None,
-    mpp: float | None = None,
     seed: int = 0,
-    slides: StrPath | Iterable[StrPath] | None = None,
-    target: str | None = None,
-    survival: str | Sequence[str] | None = None,
-    scheduler: Any = None,
-    device: DeviceChoice = "auto",
-    registry: StrPath | None = None,
+    **options: Any,
 ) -> Trained:
     """Publish a version with the same members, whose probabilities and verdicts are fitted to these tiles.
 
     `name` defaults to the model's own, or to NAME-calibrated for a bundled one. An unpublished model stays so.
-    A slide model is fitted to a table and its `slides`.
+    A slide model is fitted to a table and its `slides`. `options` are those of `evaluate`.
     """
-    users = Registry(registry)
-    source = version_of(model, users)
+    given = Labelled(data, **options)
+    source = version_of(model, users := Registry(given.registry))
     if name is None and source.name != UNPUBLISHED:
         bundled = source.name in users.names() and users.is_bundled(source.name)
         name = f"{source.name}-calibrated" if bundled else source.name
-    name, models = destination(name, registry)
-    if source.is_slide_model or slides or target or survival:
-        from histovote.api.patients import LabelledSlides
+    name, models = destination(name, given.registry)
+    if given.are_slides(source):
+        from histovote.slide_models import workflow
 
-        unused = {"labels": labels, "groups": groups, "group_by": group_by, "exclude": exclude, "seed": seed}
-        table = LabelledSlides(data, slides, target, survival, columns, mpp, scheduler, device, users, unused)
-        return table.calibrate(source.open_slide_model(), mapping, TrainRequest(name, models), coverage)
-    reading: dict[str, Any] = {"group_by": group_by, "exclude": exclude, "columns": columns}
-    with labelled_tiles(data, "all", mpp, labels, groups, **reading) as tiles, Progress() as progress:
-        matched = tiles.match(source.card().classes, mapping)
+        with given.cases(slide_model := source.open_slide_model(), {"seed": seed}) as cases:
+            return workflow.calibrate(slide_model, cases, TrainRequest(name, models), coverage)
+    with given.tiles("all") as tiles, Progress() as progress:
+        matched = tiles.match(source.card().classes, given.mapping)
         progress.say(f"Calibrating {source} on {len(matched):,} tiles")
-        with opened(model, models, device) as loaded:
+        with opened(model, models, given.device) as loaded:
             done = recalibrate(loaded, matched, models, name, coverage=coverage, seed=seed, progress=progress)
     report = done.version.folder / REPORT_FOLDER if done.metrics else None
     return Trained(str(done.version), done.metrics, done.notes, report, done.predictions, version=done.version)

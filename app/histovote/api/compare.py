@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from histovote.api.arguments import AnyModel, StrPath, Tiles, labelled_tiles, opened, version_of
+from histovote.api.arguments import AnyModel, StrPath, Tiles, Labelled, opened, version_of
 from histovote.errors import InputError, UsageError
 from histovote.evaluation.comparison import CORRECTNESS_FILE, Candidate, Comparison, Correctness, Pairing, compare_all
 from histovote.evaluation.outcome import Evaluation
@@ -35,56 +35,38 @@ class Comparisons(list[Comparison | SlideComparison]):
         return str(self.to_frame().set_index("second").T.to_html())
 
 
-def compare(
-    *candidates: AnyModel | StrPath | Evaluation,
-    data: "Tiles | None" = None,
-    labels: Iterable[object] | None = None,
-    groups: Iterable[object] | None = None,
-    mapping: Mapping[str, str] | None = None,
-    group_by: str | None = None,
-    exclude: Sequence[str] = (),
-    columns: Mapping[str, str] | None = None,
-    mpp: float | None = None,
-    by: Pairing | None = None,
-    slides: StrPath | Iterable[StrPath] | None = None,
-    target: str | None = None,
-    survival: str | Sequence[str] | None = None,
-    scheduler: Any = None,
-    device: DeviceChoice = "auto",
-    registry: StrPath | None = None,
-) -> Comparisons:
+def compare(*candidates: AnyModel | StrPath | Evaluation, data: "Tiles | None" = None, by: Pairing | None = None, **options: Any) -> Comparisons:
     """Test whether the others are more accurate than the first.
 
     Each is a model, a report's folder, or what `evaluate` or `train` returned. A model's stored report is used,
     unless `data` is given. A name may end in `:MEMBER`, `:RULE` or `:colour`. Slide models are compared by their AUC
-    or c-index, and for them `data` is a table with its `slides`.
+    or c-index, and for them `data` is a table with its `slides`. `options` are those of `evaluate`.
     """
     if len(candidates) < 2:
         raise UsageError("bad_option", "Name two or more to compare.")
-    reading: dict[str, Any] = {"group_by": group_by, "exclude": exclude, "columns": columns}
-    if data is None and (any(reading.values()) or mapping or mpp):
+    given = Labelled(data, **options)
+    if data is None and (given.group_by or given.exclude or given.columns or given.mapping or given.mpp):
         raise UsageError("bad_option", "The options for reading tiles need tiles.", "data", "Give them with {}.")
-    models, wanted = Registry(registry), [_parts(each) for each in candidates]
+    models, wanted = Registry(given.registry), [_parts(each) for each in candidates]
     sources = dict.fromkeys(source for _, source, _ in wanted)
     if data is None:
         found = {source: _stored(source, models) for source in sources}
-    elif slides or any(version_of(source, models).is_slide_model for source in sources):
-        from histovote.api.patients import LabelledSlides
+    elif given.are_slides(*(version_of(source, models) for source in sources)):
+        from histovote.slide_models import workflow
 
-        unused = {"labels": labels, "groups": groups, "group_by": group_by, "exclude": exclude, "by": by}
-        table = LabelledSlides(data, slides, target, survival, columns, mpp, scheduler, device, models, unused)
-        loaded = {source: version_of(source, models).open_slide_model() for source in sources}
-        done = {source: table.evaluate(model, mapping, None, None, True) for source, model in loaded.items()}
-        for each in done.values():
-            for line in [*each.notes, *(f"{each.title}: {caveat}" for caveat in each.contents.caveats)]:
-                Progress().say(line)
-        found = {source: _stored(each, models) for source, each in done.items()}
+        found = {}
+        for source in sources:
+            with given.cases(slide_model := version_of(source, models).open_slide_model(), {"by": by}) as cases:
+                done = workflow.evaluate(slide_model, cases, "test", None, True)
+                for line in [*done.notes, *(f"{done.title}: {caveat}" for caveat in done.contents.caveats)]:
+                    cases.progress.say(line)
+            found[source] = _stored(done, models)
     else:
         found, versions = {}, {source: version_of(source, models) for source in sources}
-        with labelled_tiles(data, None, mpp, labels, groups, **reading) as tiles, Progress() as progress:
-            matched = {source: tiles.match(version.card().classes, mapping) for source, version in versions.items()}
+        with given.tiles(None) as tiles, Progress() as progress:
+            matched = {source: tiles.match(own.card().classes, given.mapping) for source, own in versions.items()}
             for source, version in versions.items():
-                with opened(source, models, device) as model:
+                with opened(source, models, given.device) as model:
                     advance = progress.step(f"Classifying with {version}", len(tiles))
                     found[source] = Correctness.of(score_labelled(model, matched[source], progress=advance))
     if any(of_slides := [isinstance(each, dict) for each in found.values()]):

@@ -3,9 +3,10 @@
 import importlib.util
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from histovote.api.arguments import AnyModel, StrPath, Tiles, destination, labelled_tiles, opened, report_folder
+from histovote.api.arguments import AnyModel, StrPath, Tiles, destination, Labelled, refuse, opened, report_folder
 from histovote.errors import UsageError
 from histovote.heads.adaptation.adapt import AdaptSettings, adapt
 from histovote.heads.recipe import HeadsRecipe
@@ -27,77 +28,54 @@ def train(
     data: Tiles,
     name: str | None = None,
     *,
-    labels: Iterable[object] | None = None,
-    groups: Iterable[object] | None = None,
     recipe: StrPath | None = None,
     encoders: str | Sequence[str] = (),
     parent: AnyModel | None = None,
-    mapping: Mapping[str, str] | None = None,
-    group_by: str | None = None,
-    exclude: Sequence[str] = (),
-    columns: Mapping[str, str] | None = None,
-    grades: Sequence[str] = (),
-    mpp: float | None = None,
     epochs: int | None = None,
     settings: Mapping[str, Any] | Sequence[str] = (),
     folds: int | None = None,
     repeats: int | None = None,
     out: StrPath | None = None,
-    slides: StrPath | Iterable[StrPath] | None = None,
-    target: str | None = None,
-    survival: str | Sequence[str] | None = None,
-    scheduler: Any = None,
-    device: DeviceChoice = "auto",
-    registry: StrPath | None = None,
+    **options: Any,
 ) -> Trained:
     """Train a model on labelled tiles, or correct `parent` with them, and publish it as the next version of `name`.
 
     With no `name`, nothing is published: the result's `model` lasts as long as this process, and its `publish` keeps
-    it. With `folds` or `repeats` the recipe is only measured. `settings` change the recipe's.
+    it. With `folds` or `repeats` the recipe is only measured. `settings` change the recipe's. `options` are those of
+    `evaluate`, such as `labels`, `group_by`, `mpp` and `registry`.
 
     With `slides`, a folder of slides or feature files, `data` is a table of slides, and the result is a slide model. It
     learns the classes in the column `target`, or `survival` from the two columns of times and events. With `parent`,
     `slides` are only those on which each class's area is measured before and after.
     """
-    if (slides is not None and not parent) or target or survival or scheduler:
-        from histovote.api.patients import LabelledSlides
+    given, encoders = Labelled(data, **options), [encoders] if isinstance(encoders, str) else list(encoders)
+    if (given.slides is not None and not parent) or given.target or given.survival or given.scheduler:
+        from histovote.slide_models import workflow
 
-        unused: dict[str, object] = {
-            "labels": labels,
-            "groups": groups,
-            "group_by": group_by,
-            "exclude": exclude,
-            "grades": grades,
-            "recipe": recipe,
-        }
-        unused |= {"from": parent, "map": mapping, "epochs": epochs, "set": settings, "repeats": repeats}
-        table = LabelledSlides(
-            data, slides, target, survival, columns, mpp, scheduler, device, Registry(registry), unused
-        )
-        request = TrainRequest(*destination(name, registry), report_folder(out), folds)
-        return table.train(request, [encoders] if isinstance(encoders, str) else encoders)
-    others = {"recipe": recipe, "encoder": encoders, "epochs": epochs, "folds": folds, "repeats": repeats}
-    if parent and (clash := next((option for option, value in others.items() if value), None)):
-        raise UsageError("bad_option", "A model is being adapted, not trained anew.", clash, "Leave out {}.")
-    if mapping and not parent:
+        unused = {"recipe": recipe, "from": parent, "map": given.mapping, "epochs": epochs, "set": settings}
+        with given.cases(None, unused | {"repeats": repeats}) as cases:
+            request = TrainRequest(*destination(name, given.registry), report_folder(out), folds)
+            return workflow.train(cases, encoders, request)
+    if parent:
+        others = {"recipe": recipe, "encoder": encoders, "epochs": epochs, "folds": folds, "repeats": repeats}
+        refuse(others, "A model is being adapted, not trained anew.")
+    elif given.mapping:
         raise UsageError("bad_option", "Classes are mapped only to those of a model that is adapted.")
     changes = list(_assignments(settings) if isinstance(settings, Mapping) else settings)
-    given = {"epochs": epochs, "mpp": mpp, "encoders": [encoders] if isinstance(encoders, str) else list(encoders)}
-    stated = [*_assignments({key: value for key, value in given.items() if value not in (None, [])}), *changes]
+    named = {"epochs": epochs, "mpp": given.mpp, "encoders": encoders or None}
+    stated = [*_assignments({key: value for key, value in named.items() if value is not None}), *changes]
     chosen = load_settings(AdaptSettings, changes) if parent else load_recipe(str(recipe or "default"), stated)
     if not isinstance(chosen, AdaptSettings | HeadsRecipe) and not importlib.util.find_spec("keras"):
         raise UsageError("no_train_extra", _NEEDS_EXTRA)
-    name, models = destination(name, registry)
-    reading: dict[str, Any] = {"group_by": group_by, "exclude": exclude, "columns": columns, "grades": grades}
-    with labelled_tiles(data, "all", mpp if parent else None, labels, groups, **reading) as tiles:
+    name, models = destination(name, given.registry)
+    with (given if parent else replace(given, mpp=None)).tiles("all") as tiles:
         request = TrainRequest(name, models, report_folder(out), folds, repeats)
         if isinstance(chosen, AdaptSettings):
-            with opened(parent or "", models, device) as model:
-                return adapt(
-                    model, tiles, request, chosen, mapping or {}, find_slides(slides) if slides else ()
-                ).trained
+            with opened(parent or "", models, given.device) as model:
+                slides = find_slides(given.slides) if given.slides else ()
+                return adapt(model, tiles, request, chosen, given.mapping or {}, slides).trained
         if isinstance(chosen, HeadsRecipe):
-            return train_heads(tiles, chosen, request, device)
+            return train_heads(tiles, chosen, request, given.device)
         Progress().say("Loading Keras, whose start-up notices can be ignored")
         from histovote_train.pipeline import fine_tune
 

@@ -13,6 +13,9 @@ from unicodedata import normalize
 
 import numpy as np
 
+from histovote.registry import Registry
+from histovote.registry.encoder import StoredEncoder
+from histovote.names import DEFAULT_ENCODER, DeviceChoice
 from histovote.data.class_names import normalise_name
 from histovote.data.tables import Table, TableSource, is_missing, read_table
 from histovote.data.tile_table import PARTS
@@ -22,7 +25,7 @@ from histovote.slides.cluster import Scheduler
 from histovote.errors import HistovoteError, InputError, UsageError
 from histovote.files import writing
 from histovote.model.card import FeatureKind
-from histovote.model.slide_model import Bag
+from histovote.model.slide_model import Bag, SlideModel
 from histovote.progress import Progress
 from histovote.slide_models.outcomes import Classes, Outcome, Survival
 from histovote.slide_models.cohort import find_inputs
@@ -61,28 +64,53 @@ class Case:
 class Cases:
     """Reads labelled slides. Its `notes` say what was left out, and its `details` also name it."""
 
+    table: TableSource
     slides: StrPath | Iterable[StrPath]
     target: str | tuple[str, str]
     """The heading of the classes, or those of the time and the event."""
-    columns: Mapping[str, str] | None = None
-    mpp: float | None = None
-    scheduler: Scheduler = None
+    progress: Progress
+    registry: Registry
+    """It keeps the slides' scans."""
+    device: DeviceChoice
+    columns: Mapping[str, str] | None
+    spellings: Mapping[str, str] | None
+    """The model's class for each of the table's. Case never matters."""
+    mpp: float | None
+    scheduler: Scheduler
     notes: list[str] = field(default_factory=list)
     details: list[str] = field(default_factory=list)
     kind: FeatureKind | None = None
     """What the features must be like, and then what they were."""
-    spellings: Mapping[str, str] = field(default_factory=dict)
-    """The model's class for each of the table's. Case never matters."""
 
     def say(self, note: str) -> None:
         self.notes.append(note)
         self.details.append(note)
 
-    def read(self, source: TableSource, encoders: Encoders, store: Path, progress: Progress, part: str = "") -> list[Case]:
-        """`store` keeps the slides' scans. `part` is the only part to read, if the table has it."""
-        entries = self._rows(source)
-        store /= f"{encoders.tile_size}px"
-        found = Run(find_inputs(self.slides), store, scheduler=self.scheduler, progress=progress)
+    def read_new(self, names: Sequence[str]) -> tuple[list[Case], list[StoredEncoder]]:
+        """For a new model. It gets the encoders too, and so takes slides, if its features are known to be theirs."""
+        store = self.registry.encoders
+        encoders = Encoders([*map(store.get, dict.fromkeys(names or [DEFAULT_ENCODER]))], None, self.device)
+        cases = self._read(encoders)
+        assert self.kind
+        if names:
+            self.kind = self.kind.joined(encoders.kind.model_copy(update={"tile_um": None}), "The encoder")
+        known = {each.digest: each for each in map(store.get, store.names())} if self.kind.tile_um else {}
+        if known.keys() >= set(digests := (self.kind.digest or "").split("+")):
+            return cases, [known[digest] for digest in digests]
+        self.say("The features' encoder or scale is not known here, so the model takes only feature files.")
+        return cases, []
+
+    def read_for(self, model: SlideModel, part: str = "") -> list[Case]:
+        """`part` is the only part to read, if the table has it."""
+        card = model.card
+        if isinstance(self.target, str) != bool(card.classes):
+            raise UsageError("bad_option", f"{model} predicts {', '.join(card.classes) or 'survival'}.")
+        self.kind, self.spellings = card.features, {name: name for name in card.classes} | dict(self.spellings or {})
+        return self._read(Encoders.of(model.folder, card, self.device), part)
+
+    def _read(self, encoders: Encoders, part: str = "") -> list[Case]:
+        entries, store = self._rows(), self.registry.root / ".features" / f"{encoders.tile_size}px"
+        found = Run(find_inputs(self.slides), store, scheduler=self.scheduler, progress=self.progress)
         paired = pair_slides(entries, {name: str(scene.path) for scene, name in found.names.items()})
         if paired.problems or not paired.values:
             cause = f"None of the table's slides, such as {next(iter(entries))}, is among the files, such as"
@@ -93,7 +121,7 @@ class Cases:
         rows = {name: row for name, row in rows.items() if row.part == part} or rows if part else rows
         wanted = {scene: name for scene, name in found.names.items() if name in rows}
         patients = defaultdict(list)
-        for name, tiles in sorted(self._tiles(found, wanted, encoders, progress).items()):
+        for name, tiles in sorted(self._tiles(found, wanted, encoders).items()):
             patients[rows[name].patient].append((rows[name], Bag([(tiles.count, tiles.features)])))
         if not patients:
             raise InputError("no_slides", " ".join(["No slide is left to use.", *self.details]))
@@ -102,18 +130,17 @@ class Cases:
         self._left_out("Training slides of patients who are also in the test part", split)
         return [_case(own) for _, own in sorted(patients.items())]
 
-    def _rows(self, source: TableSource) -> dict[str, Row | None]:
+    def _rows(self) -> dict[str, Row | None]:
         """By each slide as the table gives it. None for one that lacks its label."""
         roles = ("target",) if isinstance(self.target, str) else ("time", "event")
         wanted = dict(zip(roles, [self.target] if isinstance(self.target, str) else self.target, strict=True))
-        table = read_table(
-            source, _HEADINGS | dict.fromkeys(roles, ()), ["slide", *roles], wanted | dict(self.columns or {})
-        )
+        headings = _HEADINGS | dict.fromkeys(roles, ())
+        table = read_table(self.table, headings, ["slide", *roles], wanted | dict(self.columns or {}))
         if "patient" not in table.columns:
             self.say("The table has no column of patients, so each slide counts as one.")
         entries: dict[str, Row | None] = {}
         labels: dict[str, Row] = {}
-        spellings = {("target", normalise_name(text)): name for text, name in self.spellings.items()}
+        spellings = {("target", normalise_name(text)): name for text, name in (self.spellings or {}).items()}
         for number, cells in table.records():
             if missing := [role for role in ("slide", "patient") if is_missing(cells.get(role, "given"))]:
                 raise table.error(number, f"the {missing[0]} is missing. Fill it in, or delete the line.")
@@ -131,7 +158,7 @@ class Cases:
         self._left_out("Rows whose label is missing", [slide for slide, row in entries.items() if not row])
         return entries
 
-    def _tiles(self, run: Run, wanted: dict[Scene, str], encoders: Encoders, progress: Progress) -> dict[str, Tiles]:
+    def _tiles(self, run: Run, wanted: dict[Scene, str], encoders: Encoders) -> dict[str, Tiles]:
         tiles, failures = {}, []
 
         def keep(scene: Scene, _: str, outcome: Tiles | InputError) -> None:
@@ -149,7 +176,7 @@ class Cases:
         if run.names and run.out:
             with writing(run.out, HistovoteError):
                 run.out.mkdir(parents=True, exist_ok=True)
-            progress.say(f"The slides' features are kept in {run.out}, so that each is embedded once.")
+            self.progress.say(f"The slides' features are kept in {run.out}, so that each is embedded once.")
             run.each(encoders.settings(self.mpp), encoders.read, keep)
         self._left_out("Files that can't be used", failures)
         for name, each in sorted(tiles.items()):

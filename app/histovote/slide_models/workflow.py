@@ -70,10 +70,9 @@ class _Scored:
         return {row: Answer.judge(self.logits[row], own, classes, self.members, trust) for row, own in judged}
 
 
-def train(
-    cases: Sequence[Case], source: Cases, encoders: Sequence[StoredEncoder], request: TrainRequest, progress: Progress
-) -> SlideEvaluation:
+def train(source: Cases, encoder_names: Sequence[str], request: TrainRequest) -> SlideEvaluation:
     """With `folds`, the recipe is only measured, and on all the cases."""
+    (cases, encoders), progress = source.read_new(encoder_names), source.progress
     assert source.kind
     outcome, everyone = outcome_of(cases), np.arange(len(cases))
     training = np.array([bool(request.folds) or case.row.part != "test" for case in cases])
@@ -136,41 +135,29 @@ def train(
         return _publish(request.registry, Path(scratch), card, reference, done)
 
 
-def evaluate(
-    model: SlideModel, cases: Sequence[Case], source: Cases, out: Path | None, private: bool, progress: Progress
-) -> SlideEvaluation:
-    outcome = outcome_of(cases, model.card.classes)
-    answers = dict(enumerate(map(model.answer, _pool(model, cases, progress))))
+def evaluate(model: SlideModel, source: Cases, part: str, out: Path | None, private: bool) -> SlideEvaluation:
+    outcome = outcome_of(cases := source.read_for(model, part), model.card.classes)
+    answers = dict(enumerate(map(model.answer, _pool(model, cases, source.progress))))
     tested = [_tested("these patients", cases, outcome, answers, None)]
     return _evaluation(str(model), source, cases, tested, out, private, model.card)
 
 
-def calibrate(
-    model: SlideModel,
-    cases: Sequence[Case],
-    source: Cases,
-    to: TrainRequest,
-    coverage: float | None,
-    progress: Progress,
-) -> SlideEvaluation:
+def calibrate(model: SlideModel, source: Cases, to: TrainRequest, coverage: float | None) -> SlideEvaluation:
     """The members stay. Each patient is measured with what the other folds give, and the version has all of them."""
+    cases = source.read_for(model)
     card, outcome, everyone = model.card, outcome_of(cases, model.card.classes), np.arange(len(cases))
     if len(cases) < 2 * FOLDS:
         raise InputError("too_few", f"Calibration needs {2 * FOLDS} patients or more, and there are {len(cases)}.")
-    pooled = np.array(_pool(model, cases, progress))
+    pooled = np.array(_pool(model, cases, source.progress))
     logits = np.array([model.graphs.outputs(each)["logits"].T for each in pooled])
-    scored, answers = (
-        _Scored(outcome, logits, mean_tiles(pooled, card.features.width), card.members),
-        dict[int, Answer](),
-    )
+    scored = _Scored(outcome, logits, mean_tiles(pooled, card.features.width), card.members)
+    answers: dict[int, Answer] = {}
     for fold in np.unique(folds := fold_numbers(outcome.strata, everyone, FOLDS, "slides")):
         answers |= scored.answers(everyone[folds == fold], *scored.calibrate(everyone[folds != fold], coverage))
     source.notes.append(f"The members are those of {model}. Only calibration was fitted to these patients.")
     tested = [_tested("patients held out", cases, outcome, answers, folds)]
-    done, (trust, reference) = (
-        _evaluation(to.name, source, cases, tested, None, True, card),
-        scored.calibrate(everyone, coverage),
-    )
+    done = _evaluation(to.name, source, cases, tested, None, True, card)
+    trust, reference = scored.calibrate(everyone, coverage)
     with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
         copy_files(model.folder, Path(scratch))
         card = SlideCard(**card.model_dump(exclude={"created", "name", "trust"}), name=to.name, trust=trust)
