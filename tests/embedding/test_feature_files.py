@@ -51,7 +51,11 @@ def test_the_first_releases_file_is_read(tmp_path):
     (tmp_path / "a.h5").write_bytes(gzip.decompress((Path(__file__).parent / "frozen/0.1.h5.gz").read_bytes()))
     file = read_features(tmp_path / "a.h5")
     assert (file.encoder, file.tile_um, file.tile_side, file.size) == ("tiny", 16, 64, (512, 384))
-    assert file.features().shape == (8, 32) and file.digest.startswith("sha256:") and file.provenance.slide.path.endswith("a.svs")
+    assert (
+        file.features().shape == (8, 32)
+        and file.digest.startswith("sha256:")
+        and file.provenance.slide.path.endswith("a.svs")
+    )
     assert file.coords().tolist() == [[x, y] for y in (128, 192) for x in (128, 192, 256, 320)]
 
 

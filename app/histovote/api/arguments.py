@@ -3,8 +3,8 @@
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -66,7 +66,9 @@ class Labelled:
             if self.labels is not None and scratch:
                 data = _table_of(data, self.labels, self.groups, Path(scratch))
             elif self.groups is not None or not (isinstance(data, str | os.PathLike) or hasattr(data, "columns")):
-                raise UsageError("no_labels", "Give a folder or a table of labelled tiles, or else images with labels=.")
+                raise UsageError(
+                    "no_labels", "Give a folder or a table of labelled tiles, or else images with labels=."
+                )
             tiles = read_labelled(data, self.group_by, exclude=self.exclude, columns=self.columns, grades=self.grades)
             if part is None and tiles.parts:
                 part = next((name for name in ("test", "validation") if name in tiles.parts), None)

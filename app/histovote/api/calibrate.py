@@ -1,12 +1,11 @@
 """`histovote.calibrate`"""
 
-from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from histovote.api.arguments import UNPUBLISHED, AnyModel, Labelled, Tiles, destination, opened, version_of
 from histovote.calibration.recalibrate import recalibrate
 from histovote.evaluation.report import REPORT_FOLDER
-from histovote.names import DEFAULT_MODEL, DeviceChoice
+from histovote.names import DEFAULT_MODEL
 from histovote.progress import Progress
 from histovote.registry import Registry
 from histovote.training.workflow import Trained, TrainRequest

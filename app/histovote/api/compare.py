@@ -1,11 +1,10 @@
 """`histovote.compare`"""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from histovote.api.arguments import AnyModel, StrPath, Tiles, Labelled, opened, version_of
+from histovote.api.arguments import AnyModel, Labelled, StrPath, Tiles, opened, version_of
 from histovote.errors import InputError, UsageError
 from histovote.evaluation.comparison import CORRECTNESS_FILE, Candidate, Comparison, Correctness, Pairing, compare_all
 from histovote.evaluation.outcome import Evaluation
@@ -14,7 +13,6 @@ from histovote.evaluation.report import REPORT_FOLDER, SCORES_FILE
 from histovote.evaluation.scoring import score_labelled
 from histovote.model.model import Model
 from histovote.model.slide_model import SlideModel
-from histovote.names import DeviceChoice
 from histovote.progress import Progress
 from histovote.registry import Registry
 from histovote.slide_models.report import SlideComparison, SlideEvaluation, compare_scores, read_scores, stored_scores
@@ -35,7 +33,9 @@ class Comparisons(list[Comparison | SlideComparison]):
         return str(self.to_frame().set_index("second").T.to_html())
 
 
-def compare(*candidates: AnyModel | StrPath | Evaluation, data: "Tiles | None" = None, by: Pairing | None = None, **options: Any) -> Comparisons:
+def compare(
+    *candidates: AnyModel | StrPath | Evaluation, data: "Tiles | None" = None, by: Pairing | None = None, **options: Any
+) -> Comparisons:
     """Test whether the others are more accurate than the first.
 
     Each is a model, a report's folder, or what `evaluate` or `train` returned. A model's stored report is used,

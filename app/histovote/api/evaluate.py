@@ -1,15 +1,14 @@
 """`histovote.evaluate`"""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from histovote.api.arguments import AnyModel, StrPath, Tiles, Labelled, opened, report_folder, version_of
+from histovote.api.arguments import AnyModel, Labelled, StrPath, Tiles, opened, report_folder, version_of
 from histovote.evaluation.outcome import Evaluation
 from histovote.evaluation.report import write_report
 from histovote.evaluation.scoring import score_labelled
-from histovote.names import DEFAULT_MODEL, DeviceChoice, FusionRule
+from histovote.names import DEFAULT_MODEL, FusionRule
 from histovote.progress import Progress
 from histovote.registry import Registry
 
@@ -27,8 +26,8 @@ def evaluate(
     """Measure a model on labelled tiles, or a slide model on a table and its `slides`.
 
     A report is written only to `out`. Tiles that can't be read are left out, with a warning, and listed in the result's
-    `predictions.unreadable`. `options` say how to read the data: `labels`, `groups`, `mapping`, `group_by`, `exclude`,
-    `columns`, `grades`, `mpp`, `slides`, `target`, `survival` and `scheduler`. `device` and `registry` are as for `load`.
+    `predictions.unreadable`. `options` are `device` and `registry`, and those that say how to read the data: `labels`,
+    `groups`, `mapping`, `group_by`, `exclude`, `columns`, `grades`, `mpp`, `slides`, `target`, `survival`, `scheduler`.
     """
     given = Labelled(data, **options)
     models, mapping = Registry(given.registry), given.mapping

@@ -2,18 +2,16 @@
 
 import importlib.util
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from histovote.api.arguments import AnyModel, StrPath, Tiles, destination, Labelled, refuse, opened, report_folder
+from histovote.api.arguments import AnyModel, Labelled, StrPath, Tiles, destination, opened, refuse, report_folder
 from histovote.errors import UsageError
 from histovote.heads.adaptation.adapt import AdaptSettings, adapt
 from histovote.heads.recipe import HeadsRecipe
 from histovote.heads.train import train_heads
-from histovote.names import DeviceChoice
 from histovote.progress import Progress
-from histovote.registry import Registry
 from histovote.slides.readers.find import find_slides
 from histovote.training.workflow import Trained, TrainRequest
 from histovote_train.config import load_recipe, load_settings

@@ -14,15 +14,15 @@ from histovote.embedding.feature_files import is_features, read_features
 from histovote.errors import InputError, ModelError
 from histovote.imaging.resample import check_mpp
 from histovote.model.card import FeatureKind, SlideCard
+from histovote.model.image_stats import BLANK_MARKS, image_stats
 from histovote.model.members import resize_tiles
-from histovote.model.ood.image_stats import BLANK_MARKS, image_stats
-from histovote.model.ood.rejection import reject
+from histovote.model.ood import reject
 from histovote.model.trust import Rejection
 from histovote.names import Device, DeviceChoice, Precision
 from histovote.progress import Progress
-from histovote.registry.registry import BUNDLED
-from histovote.registry.contents import ENCODERS_IN_VERSION
+from histovote.registry.disk import ENCODERS_IN_VERSION
 from histovote.registry.encoder import StoredEncoder, read_encoder
+from histovote.registry.registry import BUNDLED
 from histovote.slides.annotations import read_areas
 from histovote.slides.cluster import load_once
 from histovote.slides.outputs.summary import ScanSettings

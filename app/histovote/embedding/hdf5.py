@@ -1,15 +1,15 @@
 """Writing HDF5 files of embeddings."""
 
 import io
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
-from histovote.arrays import Floats
 
+from histovote.arrays import Floats
 from histovote.embedding.embedder import Embedder
 from histovote.errors import HistovoteError
 from histovote.files import replacing, writing

@@ -12,7 +12,14 @@ from numpy.typing import NDArray
 
 from histovote.arrays import Floats
 from histovote.embedding.encoders import TILE_MPP, Encoders
-from histovote.embedding.feature_files import MPP_AT_1X, PROVENANCE, EmbedSettings, FeatureFile, Provenance, read_features
+from histovote.embedding.feature_files import (
+    MPP_AT_1X,
+    PROVENANCE,
+    EmbedSettings,
+    FeatureFile,
+    Provenance,
+    read_features,
+)
 from histovote.embedding.hdf5 import feature_file
 from histovote.errors import InputError
 from histovote.imaging.resample import check_mpp

@@ -9,17 +9,16 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from histovote.arrays import Floats, Indices
+from histovote.embedding.encoders import Tiles
 from histovote.embedding.feature_files import read_features
 from histovote.errors import InputError
-from histovote.files import hash_file
 from histovote.model.slide_model import Bag, SlideModel
-from histovote.embedding.encoders import Tiles
-from histovote.slides.stored_scan import StoredScan
-from histovote.slide_models.summary import POOLED, SlideSummary, TopTile
+from histovote.slide_models.summary import SlideSummary, TopTile
 from histovote.slides.outputs import folder
 from histovote.slides.outputs.class_map import FAINT, INK, WARNING, draw_text
 from histovote.slides.readers.open import open_slide
 from histovote.slides.scan import ScanTask
+from histovote.slides.stored_scan import StoredScan
 
 _TOP = 12
 _FOR, _AGAINST = (200, 30, 30), (30, 90, 200)
@@ -56,7 +55,7 @@ class Answered:
         columns, boxes = self.columns(), self.boxes
         table, forms = np.column_stack([*columns.values()]), [*["%d"] * (len(columns) - 1), "%.6g"]
         writers: folder.Writers = {
-            POOLED: lambda path: np.save(path, self.pooled),
+            folder.POOLED: lambda path: np.save(path, self.pooled),
             folder.CSV: lambda path: np.savetxt(path, table, forms, ",", header=",".join(columns), comments=""),
         }
         if boxes is not None:

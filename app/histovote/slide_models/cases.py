@@ -3,38 +3,33 @@
 import hashlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from unicodedata import normalize
 
 import numpy as np
 
-from histovote.registry import Registry
-from histovote.registry.encoder import StoredEncoder
-from histovote.names import DEFAULT_ENCODER, DeviceChoice
 from histovote.data.class_names import normalise_name
 from histovote.data.tables import Table, TableSource, is_missing, read_table
 from histovote.data.tile_table import PARTS
 from histovote.embedding.encoders import Encoders, Tiles, read_file
 from histovote.embedding.feature_files import is_features
-from histovote.slides.cluster import Scheduler
 from histovote.errors import HistovoteError, InputError, UsageError
 from histovote.files import writing
 from histovote.model.card import FeatureKind
 from histovote.model.slide_model import Bag, SlideModel
+from histovote.names import DEFAULT_ENCODER, DeviceChoice
 from histovote.progress import Progress
-from histovote.slide_models.outcomes import Classes, Outcome, Survival
+from histovote.registry import Registry
+from histovote.registry.encoder import StoredEncoder
 from histovote.slide_models.cohort import find_inputs
+from histovote.slide_models.outcomes import Classes, Outcome, Survival
+from histovote.slides.cluster import Scheduler
 from histovote.slides.cohort.patients import HEADINGS, pair_slides
 from histovote.slides.cohort.tasks import Run
 from histovote.slides.identity import tagged_name
 from histovote.slides.readers.find import Scene, StrPath
-from histovote.slides.scan import ScanTask
-from histovote.slides.tissue import MIN_TISSUE
 
 _HEADINGS = HEADINGS | {"site": ("site", "site(id|code|name)", "hospital|cent(er|re)|institution"), "split": ("split",)}
 _EVENTS = {"0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1}

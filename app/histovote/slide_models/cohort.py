@@ -19,12 +19,13 @@ from histovote.model.slide_model import SlideModel
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
 from histovote.slide_models.answers import Answered
-from histovote.slide_models.summary import POOLED, SlideSummary, answer_cells
+from histovote.slide_models.summary import SlideSummary, answer_cells
 from histovote.slides.cohort.patients import pair_slides
 from histovote.slides.cohort.results import Cohort
 from histovote.slides.cohort.run import CohortRun
 from histovote.slides.cohort.tables import Row, Study, Table, Tables
 from histovote.slides.cohort.tasks import Run, SlideTask
+from histovote.slides.outputs import folder
 from histovote.slides.outputs.summary import SlideFailure
 from histovote.slides.readers.find import StrPath, find_slides, is_slide, stem
 from histovote.slides.stored_scan import StoredScan
@@ -52,7 +53,7 @@ def answer_slides(
 
     def pooled(name: str) -> Any:
         if run.out:
-            return np.load(run.out / (name + POOLED))
+            return np.load(run.out / (name + folder.POOLED))
         with run.results[name].details() as answered:
             return answered.pooled
 

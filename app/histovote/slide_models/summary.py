@@ -9,9 +9,6 @@ from histovote.slides.cohort.tables import Row
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs.summary import ScanSettings
 
-POOLED = ".pooled.npy"
-"""All that a patient's answer needs of a slide."""
-
 
 class TopTile(Record):
     tile: int

@@ -23,7 +23,7 @@ from histovote.model.slide_model import Answer, Graphs, SlideModel, mean_tiles
 from histovote.progress import Progress
 from histovote.registry import Registry
 from histovote.registry.disk import ENCODERS_IN_VERSION, copy_files
-from histovote.registry.encoder import RECORD_FILE, StoredEncoder
+from histovote.registry.encoder import RECORD_FILE
 from histovote.slide_models.cases import Case, Cases, outcome_of
 from histovote.slide_models.ensemble import MEMBERS, Ensemble, fit_ensembles
 from histovote.slide_models.export import slide_graph, tile_graph

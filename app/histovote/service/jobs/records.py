@@ -67,12 +67,13 @@ class Plan(Record):
     def of(cls, registry: ServedRegistry, version: Version, options: dict[str, Any]) -> Self:
         card, given = version.any_card(), SlideOptions(**options).model_dump(mode="json", exclude_defaults=True)
         if isinstance(card, SlideCard):
-            from histovote.slide_models.sources import Reader, refuse_tile_options
+            from histovote.embedding.encoders import Encoders
+            from histovote.slide_models.cohort import refuse_tile_options
 
             refuse_tile_options(version, {name: given[name] for name in given.keys() - {"mpp", "min_tissue"}})
-            reader, model = Reader.of(version.folder, card, "cpu"), identity_of(version)
-            settings = reader.settings(given.get("mpp"), given.get("min_tissue", MIN_TISSUE))
-            fields = {"classes": card.classes, "tile_size": reader.tile_size, "options": given, "settings": settings}
+            encoders, model = Encoders.of(version.folder, card, "cpu"), identity_of(version)
+            settings = encoders.settings(given.get("mpp"), given.get("min_tissue", MIN_TISSUE))
+            fields = {"classes": card.classes, "tile_size": encoders.tile_size, "options": given, "settings": settings}
             return cls.model_validate(fields | {"model": model, "base": model, "kind": "slide"})
         return cls(
             model=identity_of(version),

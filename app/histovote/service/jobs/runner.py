@@ -300,15 +300,15 @@ def _work(use_model: UseModel, task: _Task) -> None:
 
 def _answer(task: _Task, whole: ScanTask, progress: Progress) -> None:
     """With a slide model. Its encoders are loaded for the one slide, outside the cache of models."""
+    from histovote.embedding.encoders import Encoders
     from histovote.slide_models.answers import Answered
-    from histovote.slide_models.sources import Reader
 
     slides, plan = task.slides, task.result.plan
     model = slides.workspace.registry.find(plan.model).open_slide_model()
-    reader, sha256 = Reader.of(model.folder, model.card, task.device), plan.settings.region_sha256
+    encoders, sha256 = Encoders.of(model.folder, model.card, task.device), plan.settings.region_sha256
     within = slides.annotations_path(task.result.slide, sha256) if sha256 else None
-    tiles = reader.read(reader.loader(), whole, progress, background=True, within=within)
-    Answered.of(model, tiles, replace(whole, settings=plan.settings)).write(task.out, task.name)
+    tiles = encoders.read(whole, progress, background=True, within=within)
+    Answered(model, tiles, replace(whole, settings=plan.settings)).write(task.out, task.name)
 
 
 def changed_tiles(slides: Slides, result: Result, before: Plan) -> list[int]:

@@ -10,7 +10,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-import numpy as np
 from PIL import Image
 
 from histovote.arrays import Floats
@@ -18,7 +17,6 @@ from histovote.errors import InputError, UsageError
 from histovote.safe_paths import valid_utf8
 from histovote.slides.cohort.tables import MakeTables, Study
 from histovote.slides.identity import SlideFile
-from histovote.slides.outputs.results import Results
 from histovote.slides.outputs.summary import SlideFailure, Summary
 from histovote.slides.stored_scan import StoredScan
 

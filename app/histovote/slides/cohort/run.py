@@ -1,7 +1,7 @@
 """Answering for a cohort of slides with a model of either kind, and what its output folder keeps from run to run."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,7 @@ from histovote.registry import Registry
 from histovote.slides.annotations import read_areas
 from histovote.slides.cluster import load_model
 from histovote.slides.cohort.results import Cohort, Details, SlideResult
-from histovote.slides.cohort.tables import ANNOTATIONS, PATIENTS, SLIDES, MakeTables, Study, Tables, make_tables
+from histovote.slides.cohort.tables import ANNOTATIONS, PATIENTS, SLIDES, MakeTables, Study, make_tables
 from histovote.slides.cohort.tasks import Run, SlideTask
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs import folder
@@ -35,8 +35,6 @@ from histovote.slides.tissue import MIN_TISSUE
 STUDY = "cohort.study.json"
 
 _log = logging.getLogger(__name__)
-
-
 
 
 def scan_slides(
@@ -176,9 +174,10 @@ class CohortRun(Run):
         if (summary.model, summary.settings, summary.slide.fingerprint) != wanted:
             return None
         last = folder.MASK if self._kind is Summary else folder.CSV  # An earlier release wrote no mask.
-        if task.name + last not in summary.files or not folder.is_whole(task.out, summary):
+        if task.name + last not in summary.files or not folder.is_whole(task.out, summary.files):
             return None
-        folder.publish(task.out, task.name, summary := summary.model_copy(update={"slide": task.file}))
+        with folder.locked(task.out):
+            folder.publish(task.out, task.name, summary := summary.model_copy(update={"slide": task.file}))
         return _Scanned(task, summary, StoredScan(task.store), skipped=True)
 
     def _write_tables(self, out: Path, tabulate: MakeTables) -> None:
@@ -188,7 +187,11 @@ class CohortRun(Run):
             summaries = folder.read_records(out, folder.SUMMARY, self._kind) | known
             failures = folder.read_records(out, folder.ERROR, SlideFailure)
             tables = tabulate(summaries, {name: failures[name] for name in failures.keys() - known}, self._kept_study())
-            for name, table in ((SLIDES, tables.slides), (ANNOTATIONS, tables.annotations), (PATIENTS, tables.patients)):
+            for name, table in (
+                (SLIDES, tables.slides),
+                (ANNOTATIONS, tables.annotations),
+                (PATIENTS, tables.patients),
+            ):
                 if table.rows or name == SLIDES:
                     with replacing(out / name) as file:
                         file.write_bytes(table.csv().encode())

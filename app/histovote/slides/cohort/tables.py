@@ -2,9 +2,9 @@
 
 import io
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from histovote.data.tables import TableSource, table_name
 from histovote.errors import InputError, UsageError
@@ -113,6 +113,9 @@ class Tables:
     annotations: Table
     patients: Table
     warnings: list[str]
+
+
+MakeTables = Callable[[Mapping[str, Any], Mapping[str, SlideFailure], Study], Tables]
 
 
 def make_tables(summaries: Mapping[str, Summary], failures: Mapping[str, SlideFailure], study: Study) -> Tables:

@@ -1,32 +1,26 @@
 """The output folder, which several runs may share. A slide's files appear only when whole, and its summary last."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import TypeVar
 
 from filelock import FileLock
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from histovote.errors import HistovoteError
 from histovote.files import hash_file, move_durably, replacing, scratch_folder, writing
-from histovote.records import Record
+from histovote.runtime.threads import parallel_map
 
 CSV, GEOJSON, MAP, SUMMARY, ERROR = ".tiles.csv", ".tiles.geojson", ".map.png", ".summary.json", ".error.json"
 SCAN = ".scan"
 MASK, OUTLINES = ".mask.tif", ".outlines.geojson"
-RESULTS = (CSV, GEOJSON, MAP, MASK, OUTLINES)
-"""The files that a summary lists."""
+POOLED = ".pooled.npy"
+"""All that a patient's answer from a slide model needs of a slide."""
 
-AnyRecord = TypeVar("AnyRecord", bound=Record)
-
-
-class _Summary(Protocol):
-    """A record of either kind of model, with the hash of each of a slide's files."""
-
-    @property
-    def files(self) -> dict[str, str]: ...
-    def model_dump_json(self, *, indent: int) -> str: ...
+AnyRecord = TypeVar("AnyRecord", bound=BaseModel)
+Writers = dict[str, Callable[[Path], object]]
+"""For the ending of each file's name, what writes that file."""
 
 
 @contextmanager
@@ -45,7 +39,7 @@ def read_record(file: Path, kind: type[AnyRecord]) -> AnyRecord | None:
         return None
 
 
-def write_record(file: Path, record: Record | _Summary) -> None:
+def write_record(file: Path, record: BaseModel) -> None:
     with replacing(file) as draft:
         draft.write_bytes(record.model_dump_json(indent=2).encode() + b"\n")
 
@@ -56,10 +50,10 @@ def read_records(out: Path, suffix: str, kind: type[AnyRecord]) -> dict[str, Any
     return {file.name.removesuffix(suffix): record for file in files if (record := read_record(file, kind))}
 
 
-def is_whole(out: Path, name: str, summary: _Summary) -> bool:
-    """Whether a slide's files are all there, as they were written."""
+def is_whole(out: Path, files: dict[str, str]) -> bool:
+    """Whether a slide's files are all there, with the hashes that they were written with."""
     try:
-        return name + CSV in summary.files and all(hash_file(out / file) == own for file, own in summary.files.items())
+        return all(hash_file(out / file) == own for file, own in files.items())
     except OSError:
         return False
 
@@ -73,20 +67,27 @@ def drafting(out: Path, name: str) -> Iterator[Path]:
             yield folder
 
 
-def publish(out: Path, name: str, summary: _Summary, draft: Path | None = None) -> None:
-    """Move a draft's files into place, and then write their summary. With no draft, the files are there already."""
-    with locked(out):
-        if draft:
+def write_results(out: Path, name: str, summary: AnyRecord, writers: Writers) -> AnyRecord:
+    """Write a slide's files, which start with `name`, and last its summary, which gets their hashes as `files`."""
+    with drafting(out, name) as draft:
+        parallel_map(lambda kind: writers[kind](draft / (name + kind)), writers)
+        files = {name + kind: hash_file(draft / (name + kind)) for kind in sorted(writers)}
+        with locked(out):
             (out / (name + SUMMARY)).unlink(missing_ok=True)
-            for file in summary.files:
+            for file in files:
                 move_durably(draft / file, out / file)
-        kind: Any = type(summary)
-        if read_record(out / (name + SUMMARY), kind) != summary:
-            write_record(out / (name + SUMMARY), summary)
-        (out / (name + ERROR)).unlink(missing_ok=True)
+            publish(out, name, summary := summary.model_copy(update={"files": files}))
+    return summary
+
+
+def publish(out: Path, name: str, summary: BaseModel) -> None:
+    """Mark a slide as done. The caller holds the lock."""
+    if read_record(out / (name + SUMMARY), type(summary)) != summary:
+        write_record(out / (name + SUMMARY), summary)
+    (out / (name + ERROR)).unlink(missing_ok=True)
 
 
 def remove(out: Path, name: str) -> None:
     """Remove a slide's results. The caller holds the lock."""
-    for kind in (SUMMARY, ERROR, SCAN, *RESULTS):
+    for kind in (SUMMARY, ERROR, SCAN, CSV, GEOJSON, MAP, MASK, OUTLINES, POOLED):
         (out / (name + kind)).unlink(missing_ok=True)

@@ -1,8 +1,8 @@
 """A slide's summary and files, from its stored scan alone: neither the slide nor the model is needed."""
 
-from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import shapely
@@ -13,9 +13,7 @@ from shapely.affinity import scale, translate
 from histovote.arrays import Floats
 from histovote.colours import HOTSPOT, ZONES
 from histovote.errors import InputError
-from histovote.files import hash_file
 from histovote.model.results import Identity
-from histovote.runtime.threads import parallel_map
 from histovote.slides.annotations import AnnotatedAreas, check_on_slide
 from histovote.slides.fine_map import FineMap, make_fine_map
 from histovote.slides.outputs import folder
@@ -115,6 +113,18 @@ class Results:
             files={},
         )
 
+    def columns(self) -> dict[str, NDArray[Any]]:
+        """Those of `NAME.tiles.csv`."""
+        answers, classes, rejected = self.answers, self.finished.classes, self.answers.labels < 0
+        boxes = self.boxes + np.array([*self.layout.geometry.origin, 0, 0])
+        probabilities = np.where(rejected[:, None], np.nan, answers.probabilities)
+        return (
+            dict(zip(("minx", "miny", "width", "height"), boxes.T, strict=True))
+            | {f"prob_{name}": column for name, column in zip(classes, probabilities.T, strict=True)}
+            | {"label": np.array([*classes, None], object)[answers.labels]}
+            | {"verdict": np.select([rejected, answers.uncertain], ["rejected", "uncertain"], "confident")}
+        )
+
     def features(self) -> Floats:
         """`[N,D]`: the features of each of the model's networks, side by side."""
         names = self.finished.features
@@ -133,18 +143,14 @@ class Results:
         """Write the files, which start with `name`, and last the summary that lists them."""
         summary, classes, outlines = self.summary, self.finished.classes, self.outlines
         in_level_0 = self.boxes + np.array([*summary.geometry.origin, 0, 0])
-        writers: dict[str, Callable[[Path], None]] = {
+        writers: folder.Writers = {
             folder.MAP: lambda path: self.map(name).save(path, compress_level=1),
             folder.GEOJSON: lambda path: write_tiles_geojson(path, classes, self.boxes, self.answers),
             folder.OUTLINES: lambda path: write_outlines(path, outlines),
             folder.MASK: lambda path: write_mask(path, self.fine, self.layout, classes),
             folder.CSV: lambda path: write_tiles_csv(path, classes, in_level_0, self.answers),
         }
-        with folder.drafting(out, name) as draft:
-            parallel_map(lambda kind: writers[kind](draft / (name + kind)), writers)
-            files = {name + kind: hash_file(draft / (name + kind)) for kind in folder.RESULTS}
-            folder.publish(out, name, summary := summary.model_copy(update={"files": files}), draft)
-        return summary
+        return folder.write_results(out, name, summary, writers)
 
     def _measure(self, fine: FineMap, within: list[shapely.Geometry | None], nested: int = 1) -> Areas:
         """`fine` is the part of the map that lies in all of `within`. Zones are `nested` this deep in the result."""

@@ -75,6 +75,23 @@ class Summary(Areas):
     def warnings(self) -> list[str]:
         return [text for text in (self.warning, self.wrong_scale and WRONG_MPP) if text]
 
+    def __str__(self) -> str:
+        geometry = self.geometry
+        if self.tiles:
+            largest = sorted(self.classes.items(), key=lambda item: -item[1].share)[:3]
+            shares = ", ".join(f"{name} {found.share:.0%}" for name, found in largest if found.tiles)
+            shares = f"{shares} ({self.uncertain_share:.0%} uncertain)" if shares else "none classified"
+            line = f"{self.tiles:,} tiles, {self.area_mm2:,.2f} mm2: {shares}; rejected {self.rejected_share:.0%}"
+        else:
+            small = any(side < tile for side, tile in zip(geometry.size, geometry.tile, strict=True))
+            line = "smaller than one tile" if small else "no tissue"
+        notes = {
+            f"pen ink {self.ink_mm2:,.2f} mm2": self.ink_mm2,
+            f"faded, so contrast was raised {self.contrast_gain:.1f} times": self.contrast_gain > 1,
+            "read without the pyramid levels that don't match the full-size image": geometry.mismatched_levels,
+        }
+        return "; ".join([line, *filter(notes.get, notes)])
+
 
 class SlideFailure(Record):
     """`NAME.error.json`. It is there for as long as the last try at the slide is one that failed."""

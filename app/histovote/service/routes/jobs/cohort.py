@@ -27,10 +27,11 @@ from histovote.service.routes.jobs import (
 )
 from histovote.service.routes.jobs.slides import SlideStatus, status
 from histovote.service.service import read_json, service_of
-from histovote.slide_models.summary import POOLED, SlideSummary
+from histovote.slide_models.summary import SlideSummary
 from histovote.slides.annotations import check_on_slide, read_areas
 from histovote.slides.cohort.tables import Study, Tables, make_tables
 from histovote.slides.identity import SlideFile
+from histovote.slides.outputs.folder import POOLED
 from histovote.slides.outputs.summary import SlideFailure
 
 router = new_router("Annotations, patients and ratios")
