@@ -29,7 +29,7 @@ from benchmarks.serving.client import form_request, load
 from benchmarks.serving.process import free_port, launch
 from histovote.arrays import Floats, Indices, Pixels
 from histovote.model.card import Card
-from histovote.model.members import served_files, served_precisions
+from histovote.model.members import served_precisions
 from histovote.model.model import Model
 from histovote.names import DEFAULT_MODEL
 from histovote.registry import Registry, Version
@@ -96,7 +96,8 @@ def compare(job: Job, run: Callable[[Pixels], list[Floats]], sizes: tuple[int, .
 
 def engine(job: Job, **changes: Any) -> tuple[Timer, str]:
     tuning, started = replace(Tuning(), **changes), time.perf_counter()
-    files = served_files(job.version.folder, job.card, "cuda")
+    served = zip(job.card.members, served_precisions(job.card, "cuda"), strict=True)
+    files = [job.version.folder / member.graphs[precision].file for member, precision in served]
     members = CudaEngine([GraphFile.at(file) for file in files], job.card.tile_size, tuning)
     first = time.perf_counter() - started
     members.warm()

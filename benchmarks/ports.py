@@ -16,9 +16,8 @@ from histovote.arrays import Floats
 from histovote_train.config import MemberSettings
 from histovote_train.networks.backbones import BACKBONES
 from histovote_train.networks.classifier import add_backbone
-from histovote_train.networks.weights import TimmWeights
 
-PORTS = {name: each.load.repository for name, each in BACKBONES.items() if isinstance(each.load, TimmWeights)}
+PORTS = {name: each.source for name, each in BACKBONES.items() if isinstance(each.source, str)}
 del PORTS["resnet14"]  # It is a part of ResNet-18, which timm does not run.
 RECORDED = 12
 

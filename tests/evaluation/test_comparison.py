@@ -50,7 +50,8 @@ def test_tiles_get_mcnemars_test_and_a_warning():
 
 def test_the_order_of_the_tiles_does_not_matter():
     first = make_predictions()
-    second = replace(first, **{name: values[::-1] for name, values in first._arrays().items()})
+    arrays = {name: values for name, values in vars(first).items() if isinstance(values, np.ndarray)}
+    second = replace(first, **{name: values[::-1] for name, values in arrays.items()})
     (found,) = compare_all(candidates([first, second]))
     assert (found.wins, found.losses, found.t, found.wilcoxon_p) == (0, 0, None, 1)
 

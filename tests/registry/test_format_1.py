@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from histovote.registry import Registry
+from histovote.registry.pack import import_pack, write_pack
 from tests.synthetic import CLASSES, make_tile
 
 FOLDER = Path(__file__).with_name("format_1")
@@ -19,3 +20,8 @@ def test_it_still_answers():
 
 def test_its_removed_number_stays_taken(tmp_path, draft):
     assert Registry(shutil.copytree(FOLDER, tmp_path / "copy")).publish(*draft).number == 3
+
+
+def test_its_pack_is_imported_once_under_another_name(tmp_path, empty):
+    write_pack(Registry(FOLDER).resolve("toy"), pack := tmp_path / "toy.zip")
+    assert [import_pack(empty, pack, "other").number for _ in range(2)] == [1, 1]

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from histovote.errors import DeviceError
-from histovote.model.members import served_files
+from histovote.model.members import served_precisions
 from histovote.model.model import Model
 from histovote.runtime import cuda
 from histovote.runtime.cuda import CudaEngine, Tuning, plan_batches, why_no_gpu
@@ -27,7 +27,8 @@ def load(request, model, monkeypatch):
     if request.param == "stand-in":
         monkeypatch.setattr(cuda, "PROVIDER", "CPUExecutionProvider")
         monkeypatch.setattr(cuda, "MEMORY", "cpu")
-    graphs = [GraphFile.at(path) for path in served_files(model.folder, model.card, "cuda")]
+    served = zip(model.card.members, served_precisions(model.card, "cuda"), strict=True)
+    graphs = [GraphFile.at(model.folder / member.graphs[precision].file) for member, precision in served]
     return lambda **tuning: CudaEngine(graphs, TILES.shape[1], Tuning(**tuning))
 
 

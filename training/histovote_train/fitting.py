@@ -159,18 +159,26 @@ def fit(
         say(f"{name}: resuming after epoch {len(history)}")
     batches.start_epoch(len(history))
 
+    progress, started, first = Progress(), time.monotonic(), len(history)
+
     def end_epoch(epoch: int, logs: dict[str, Any]) -> None:
         if not math.isfinite(logs["loss"]):
             raise ModelError("diverged", f"{name}'s loss is no longer a number. Try a lower rate: --set rate=X.")
         history.append({"epoch": epoch + 1} | {key: float(value) for key, value in logs.items()})
+        pace = (time.monotonic() - started) / (len(history) - first)
+        minutes, seconds = divmod(round(pace * (settings.epochs - len(history))), 60)
+        progress.say(
+            f"{name}: epoch {epoch + 1}/{settings.epochs}, loss {logs['loss']:.3f}, validation loss "
+            f"{logs['val_loss']:.3f} and accuracy {logs['val_accuracy']:.1%}, {minutes}:{seconds:02} left"
+        )
         if after_epoch:
             after_epoch(history)
         save_checkpoint(latest, state, history)
         batches.start_epoch(epoch + 1)
 
-    progress = Progress()
-    progress.step(name, len(batches) * (settings.epochs - len(history)), "steps")
-    callbacks = [EpochLog(name, settings.epochs, progress), keras.callbacks.LambdaCallback(on_epoch_end=end_epoch)]
+    advance = progress.step(name, len(batches) * (settings.epochs - first), "steps")
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=end_epoch, on_train_batch_end=lambda *_: advance(1))]
+    callbacks[0].async_safe = True  # Lets Keras queue the next step without waiting for this one's figures.
     if settings.schedule == "plateau":
         callbacks.append(keras.callbacks.LearningRateScheduler(lambda *_: plateau_rate(settings.rate, history)))
     with progress, mixed_precision(learning):
@@ -218,30 +226,6 @@ def as_features(frozen: keras.Model, examples: Examples, path: Path, name: str) 
     return replace(examples, inputs=DiskArray(path))
 
 
-class EpochLog(keras.callbacks.Callback):  # type: ignore[misc]
-    """Prints a line for each epoch."""
-
-    # Lets Keras queue the next step without waiting for this one's figures.
-    async_safe = True
-
-    def __init__(self, name: str, epochs: int, progress: Progress) -> None:
-        super().__init__()
-        self.name, self.epochs, self.progress = name, epochs, progress
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self.started = time.monotonic()
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.progress.advance()
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        minutes, seconds = divmod(round((time.monotonic() - self.started) * (self.epochs - epoch - 1)), 60)
-        self.progress.say(
-            f"{self.name}: epoch {epoch + 1}/{self.epochs}, loss {logs['loss']:.3f}, validation loss "
-            f"{logs['val_loss']:.3f} and accuracy {logs['val_accuracy']:.1%}, {minutes}:{seconds:02} left"
-        )
-
-
 def probabilities(network: keras.Model, inputs: AnyArray, name: str) -> Floats:
     return softmax(np.concatenate(list(forward(network, inputs, name))))
 
@@ -250,27 +234,21 @@ def with_baselines(
     predictions: Predictions, baselines: dict[str, keras.Model], tiles: AnyArray, stain: StainTarget | None
 ) -> Predictions:
     """Adds a predictor `baseline:NAME` for each network, run by Keras. `tiles` are its own, not yet normalised."""
-    if not baselines:
-        return predictions
-    parts = []
-    for batch in in_batches(tiles):
-        seen = normalise(batch, stain) if stain else batch
-        parts.append(np.stack([probabilities(network, seen, name) for name, network in baselines.items()], axis=1))
-    for name, answers in zip(baselines, np.concatenate(parts).swapaxes(0, 1), strict=True):
-        predictions = predictions.with_predictor(f"baseline:{name}", answers)
+    for name, network in baselines.items():
+        answers = [probabilities(network, normalise(batch, stain), name) for batch in in_batches(tiles)]
+        predictions = predictions.with_predictor(f"baseline:{name}", np.concatenate(answers))
     return predictions
 
-
-# Keeps freed memory in the process while a network trains on the CPU.
-#
-# By default glibc maps each large tensor afresh and unmaps it after the step, which takes about half of the time.
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
 """Options of `mallopt`, from malloc.h."""
 
 
 def keep_freed_memory() -> None:
-    """Call it before TensorFlow starts its threads: each would get an arena, which holds no more than 64 MB."""
+    """By default glibc maps each large tensor afresh and unmaps it after the step, which takes about half of the time.
+
+    Call this before TensorFlow starts its threads: each would get an arena, which holds no more than 64 MB.
+    """
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((_ARENA_MAX, 1), (_MMAP_MAX, 0), (_TRIM_THRESHOLD, 2**31 - 1)):
             ctypes.CDLL(None).mallopt(option, value)
@@ -288,9 +266,8 @@ class Learner(keras.Model):  # type: ignore[misc]
         if self.crop:
             network.input_spec = None
         self.built = True
-        self.compile(
-            make_optimizer(settings, steps), metrics=[keras.metrics.SparseCategoricalAccuracy(name="accuracy")]
-        )
+        accuracy = keras.metrics.SparseCategoricalAccuracy(name="accuracy")
+        self.compile(make_optimizer(settings, steps), metrics=[accuracy])
         self.optimizer.build(self.trainable_variables)
 
     def call(self, batch: tuple[Tensor, Tensor], training: bool = False) -> tuple[Tensor, Tensor]:

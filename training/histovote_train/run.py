@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import keras
-from pydantic import TypeAdapter, ValidationError
 
 from histovote.arrays import Indices
 from histovote.data.grouping import group_numbers
@@ -19,7 +18,7 @@ from histovote.files import hash_file
 from histovote.imaging.stain import StainTarget, normalise
 from histovote.records import Record
 from histovote.training.dataset import Dataset, fit_stain
-from histovote_train.config import MemberSettings, Recipe, bad_settings
+from histovote_train.config import MemberSettings, Recipe, checked
 from histovote_train.fitting import Examples, History, as_features, fit
 
 _Options = TypeVar("_Options", bound=Record)
@@ -42,10 +41,7 @@ class Run:
 
     def options(self, record: type[_Options]) -> _Options:
         """The recipe's `[options]`, checked by the method's own record."""
-        try:
-            return TypeAdapter(dict[str, record]).validate_python({"options": self.recipe.options})["options"]  # type: ignore[valid-type]
-        except ValidationError as error:
-            raise bad_settings(error) from error
+        return checked(record, self.recipe.options, "options")
 
     def folder_for(self, name: str, settings: MemberSettings) -> Path:
         """Where a fit keeps its work. Other settings get another folder, so nothing stale is resumed."""
@@ -66,16 +62,10 @@ class Run:
         """Builds a network from a seed of its own and fits it, on the run's tiles unless others are given."""
         seed = self._seed(name)
         network = build()
+        examples, folder = (train or self.train, validation or self.validation), self.folder_for(name, settings)
+        each = partial(after_epoch, network) if after_epoch else None
         self.history[name] = fit(
-            network,
-            settings,
-            train or self.train,
-            validation or self.validation,
-            self.folder_for(name, settings),
-            name=name,
-            seed=seed,
-            after_epoch=partial(after_epoch, network) if after_epoch else None,
-            features=features,
+            network, settings, *examples, folder, name=name, seed=seed, after_epoch=each, features=features
         )
         return network
 
@@ -87,11 +77,8 @@ class Run:
         network = build()
         frozen = keras.Model(network.input, network.get_layer("features").output)
         folder = self.folder_for(f"{name}.features", settings)
-        return (
-            network,
-            as_features(frozen, self.train, folder / "train.npy", name),
-            as_features(frozen, self.validation, folder / "validation.npy", name),
-        )
+        train = as_features(frozen, self.train, folder / "train.npy", name)
+        return network, train, as_features(frozen, self.validation, folder / "validation.npy", name)
 
     def _seed(self, name: str) -> int:
         seed = int(short_hash([self.recipe.seed, name])[:7], 16)

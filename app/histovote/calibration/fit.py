@@ -226,17 +226,12 @@ def fit_cascade(scores: Scores, labels: Indices, together: Floats, coverage: flo
     order = np.flatnonzero(accepted)[np.argsort(-sure[accepted], kind="stable")]
 
     def cost(worse: Flags, better: Flags | bool = False) -> Floats:
-        total: Floats = (worse.astype(np.float32) - better)[order].cumsum(dtype=np.float32) / np.float32(len(labels))
-        return total
+        return np.asarray((worse.astype(np.float32) - better)[order].cumsum() / np.float32(len(labels)))
 
-    wrong = [probabilities.argmax(1) != labels for probabilities in (alone, together)]
-    missed = [
-        probabilities[np.arange(len(labels)), labels] < max_threshold(coverage) for probabilities in (alone, together)
-    ]
-    changed = alone.argmax(1) != together.argmax(1)
-    too_far = order[
-        (cost(*wrong) > CASCADE_LOSS) | (cost(*missed) > CASCADE_MISSES) | (cost(changed) > CASCADE_CHANGES)
-    ]
+    wrong = cost(*(each.argmax(1) != labels for each in (alone, together)))
+    missed = cost(*(each[np.arange(len(labels)), labels] < max_threshold(coverage) for each in (alone, together)))
+    changed = cost(alone.argmax(1) != together.argmax(1))
+    too_far = order[(wrong > CASCADE_LOSS) | (missed > CASCADE_MISSES) | (changed > CASCADE_CHANGES)]
     threshold = max(MIN_PROBABILITY, min(1.0, float(sure[too_far[0]]) + 1e-6)) if len(too_far) else MIN_PROBABILITY
     return Cascade(temperature=temperature, sure=threshold, share=round((accepted & (sure >= threshold)).mean(), 4))
 

@@ -124,17 +124,14 @@ def fit_outlier_probes(features: Features, plan: ProbeTiles, folder: Path) -> Pr
 
     weights, scores = _cross_fit(lambda width: RidgeClassifier(0.1 * width), features, plan.outliers, plan.sources)
     tissue = (plan.outliers == 0) & (plan.scales == 0)
-    typical, highest = np.quantile(_mean(scores)[tissue], [0.5, 0.998], axis=0)
+    typical, highest = np.quantile(np.mean([*scores.values()], axis=0)[tissue], [0.5, 0.998], axis=0)
     # The fewer the real tiles, the further the next may lie beyond them.
     limits = highest + (highest - typical) * 15 / len(np.unique(plan.sources))
     excess = np.maximum(limits - OUTLIER_LIMIT, 0)
     _write(folder / OUTLIER_FILE, weights, excess)
-    probes = Probes(file=OUTLIER_FILE, limit=OUTLIER_LIMIT)
-    if 0 not in scores:
-        return probes
     # One member misses more outliers than all do, so the cascade runs the others on every slightly unusual tile.
-    first_limit = min(OUTLIER_LIMIT, float(np.quantile((scores[0][tissue] - excess).max(1), 0.97)))
-    return probes.model_copy(update={"first_limit": first_limit})
+    first = min(OUTLIER_LIMIT, np.quantile((scores[0][tissue] - excess).max(1), 0.97)) if 0 in scores else None
+    return Probes(file=OUTLIER_FILE, limit=OUTLIER_LIMIT, first_limit=first)
 
 
 def fit_scale_probes(features: Features, plan: ProbeTiles, mistaken: Flags | None, folder: Path) -> Probes | None:
@@ -147,7 +144,7 @@ def fit_scale_probes(features: Features, plan: ProbeTiles, mistaken: Flags | Non
     tissue = plan.shows_scale
     scales, features = plan.scales[tissue], {member: values[tissue] for member, values in features.items()}
     weights, scores = _cross_fit(lambda _: LogisticRegression(C=0.1), features, scales, plan.sources[tissue])
-    usual, together = plan.other_lab[tissue], _mean(scores)
+    usual, together = plan.other_lab[tissue], np.mean([*scores.values()], axis=0)
     limits = np.array([np.quantile(together[usual, n], 1 - share) for n, share in enumerate(SCALE_FALSE_ALARMS)])
     recalls = np.array([(together[scales == n + 1, n] > limit).mean() for n, limit in enumerate(limits)])
     kept = recalls >= MIN_SCALE_RECALL
@@ -156,13 +153,10 @@ def fit_scale_probes(features: Features, plan: ProbeTiles, mistaken: Flags | Non
     if not kept.any():
         return None
     _write(folder / SCALE_FILE, {member: values[:, kept] for member, values in weights.items()}, limits[kept])
-    probes = Probes(file=SCALE_FILE, limit=0)
-    if 0 not in scores:
-        return probes
     # The first member alone raises as many false alarms as all do together.
     passing = (together <= limits)[usual][:, kept].all(1).mean()
-    first_limit = float(np.quantile((scores[0] - limits)[usual][:, kept].max(1), passing))
-    return probes.model_copy(update={"first_limit": first_limit})
+    first = np.quantile((scores[0] - limits)[usual][:, kept].max(1), passing) if 0 in scores else None
+    return Probes(file=SCALE_FILE, limit=0, first_limit=first)
 
 
 def _as_accurate(mistaken: Flags, usually: Flags) -> bool:
@@ -202,17 +196,9 @@ def _fit(classifier: Callable[[int], Any], features: Floats, kinds: Indices) -> 
     return np.vstack([weights, -centre @ weights]).astype(np.float32)
 
 
-def _mean(scores: dict[int, Floats]) -> Floats:
-    mean: Floats = np.mean(list(scores.values()), axis=0)
-    return mean
-
-
 def _write(path: Path, weights: dict[int, Floats], offsets: Floats) -> None:
     """Each probe's offset is taken from its bias, so that one limit serves them all."""
-    arrays = {
-        str(member): np.vstack([values[:-1], values[-1] - offsets], dtype=np.float32)
-        for member, values in weights.items()
-    }
+    arrays = {str(n): np.vstack([each[:-1], each[-1] - offsets], dtype=np.float32) for n, each in weights.items()}
     np.savez(path, allow_pickle=False, **arrays)
 
 

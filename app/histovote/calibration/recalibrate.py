@@ -32,7 +32,6 @@ MIN_TILES = 10
 
 # Keeps the list of seen tiles as training left it: an earlier calibration's tiles are fit to calibrate on again.
 _TRAINED = "trained"
-_READING, _FITTING, _TESTING = "Reading", "Calibrating", "Testing"
 
 
 @dataclass(frozen=True)
@@ -60,14 +59,14 @@ def recalibrate(
     progress = progress or Progress(quiet=True)
     with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
         draft = _copy_members(model, Path(scratch) / "draft")
-        advance = progress.step(_READING, len(data))
+        advance = progress.step("Reading", len(data))
         tiles = store_tiles(data, Path(scratch) / "tiles.npy", card.tile_size, card.mpp, advance, card.image_mpp)
         fresh, notes = _unseen(draft, tiles)
         data, tiles = data.subset(fresh), tiles.view(fresh)
         needed = tiles_needed(supported_coverage(len(data)) if coverage is None else coverage)
         fit, test, split_notes = _split(data, tiles, needed, seed)
 
-        advance = progress.step(_FITTING, _passes(len(fit)), "tiles and copies")
+        advance = progress.step("Calibrating", _passes(len(fit)), "tiles and copies")
         own, known = data.subset(fit), tiles.view(fit)
         trust = fit_trust(
             model, known, own.labels, draft, coverage, seed, groups=own.groups, passes=PASSES, progress=advance
@@ -85,7 +84,9 @@ def recalibrate(
         predictions = None
         if len(test):
             with Model(draft, card, model.device) as calibrated:
-                predictions = score_labelled(calibrated, data.subset(test), progress=progress.step(_TESTING, len(test)))
+                predictions = score_labelled(
+                    calibrated, data.subset(test), progress=progress.step("Testing", len(test))
+                )
             title = f"{name}: {origin['from']} recalibrated"
             metrics = write_report(draft / REPORT_FOLDER, predictions, title=title, notes=[*data.notes, *notes])
             card = card.model_copy(update={"metrics": metrics})

@@ -67,8 +67,7 @@ class Correctness:
             "groups": np.empty(0) if self.groups is None else _narrow(self.groups),
             "runs": _narrow(self.runs),
         }
-        buffer = io.BytesIO()
-        np.savez_compressed(buffer, **(vars(self) | small))
+        np.savez_compressed(buffer := io.BytesIO(), **(vars(self) | small))
         return buffer.getvalue()
 
     @classmethod

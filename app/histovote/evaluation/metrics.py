@@ -137,9 +137,7 @@ def compute_metrics(
     actual = bootstrap.sums(ones, truth, size)
     fractions = _fractions(bootstrap.sums(right, truth, size), actual, bootstrap.sums(ones, labels, size))
     rates = {name: ratio(top, bottom) for name, (top, bottom) in fractions.items()}
-    rates["auc"] = np.column_stack(
-        [auc_draws(probabilities[:, each], truth == each, bootstrap) for each in range(size)]
-    )
+    rates["auc"] = np.column_stack([auc_draws(probabilities[:, n], truth == n, bootstrap) for n in range(size)])
     trials = {name: bottom[0] for name, (_, bottom) in fractions.items()} | {"auc": np.zeros(size)}
 
     macro = {}
@@ -205,19 +203,12 @@ def _fractions(hits: Numbers, actual: Numbers, predicted: Numbers) -> dict[str, 
 
 def auc_draws(scores: Floats, positive: Flags, bootstrap: Bootstrap) -> Numbers:
     """Exact for the data. Resamples reweigh each tile's share of won pairs (DeLong's placements), to first order."""
-    wins = np.empty(len(scores))
-    wins[positive] = _share_below(scores[positive], scores[~positive])
-    wins[~positive] = 1 - _share_below(scores[~positive], scores[positive])
-    sides = positive.astype(np.intp)
+    wins = stats.rankdata(scores).astype(np.float64)
+    for side in (positive, ~positive):
+        wins[side] = (wins[side] - stats.rankdata(scores[side])) / max(1, (~side).sum())
+    sides, wins = positive.astype(np.intp), np.where(positive, wins, 1 - wins)
     means = ratio(bootstrap.sums(wins, sides, 2), bootstrap.sums(np.ones(len(scores)), sides, 2))
     return np.asarray(np.clip(means.sum(axis=1) - means[0, 0], 0, 1))
-
-
-def _share_below(scores: Floats, others: Floats) -> Numbers:
-    others = np.sort(others)
-    return np.asarray(
-        (others.searchsorted(scores, "left") + others.searchsorted(scores, "right")) / 2 / max(1, len(others))
-    )
 
 
 def _roc(scores: Floats, positive: Flags) -> list[tuple[float, float]]:

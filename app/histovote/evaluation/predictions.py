@@ -99,7 +99,8 @@ class Predictions:
             by_predictor = field in ("probabilities", "labels")
             return values[:, [part.predictors.index(name) for name in predictors]] if by_predictor else values
 
-        arrays: dict[str, Any] = {field: np.concatenate([rows(p, field) for p in parts]) for field in first._arrays()}
+        by_row = [name for name, value in vars(first).items() if isinstance(value, np.ndarray)]
+        arrays: dict[str, Any] = {field: np.concatenate([rows(p, field) for p in parts]) for field in by_row}
         groups = tuple(group for part in parts for group in part.groups or ())
         return replace(
             first,
@@ -111,6 +112,3 @@ class Predictions:
             unreadable=tuple(problem for part in parts for problem in part.unreadable),
             **arrays,
         )
-
-    def _arrays(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}

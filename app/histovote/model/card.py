@@ -10,7 +10,6 @@ import json
 import math
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
@@ -181,59 +180,6 @@ class Card(Record):
         return self.graph_files + (self.trust.files if self.trust else [])
 
 
-def card_bytes(card: "AnyCard") -> bytes:
-    """What `card.json` holds for this card."""
-    return (card.model_copy(update={"format": FORMAT}).model_dump_json(indent=1) + "\n").encode()
-
-
-def write_card(folder: Path, card: "AnyCard") -> None:
-    (folder / CARD_FILE).write_bytes(card_bytes(card))
-
-
-def read_card(folder: Path) -> Card:
-    """The card of the version in `folder`."""
-    return read_card_and_digest(folder)[0]
-
-
-def read_card_and_digest(folder: Path) -> tuple[Card, str]:
-    """A version's card and its digest, both from one read."""
-    return parse_card(data := stored_card(folder), str(folder / CARD_FILE)), digest_of(data)
-
-
-def stored_card(folder: Path) -> bytes:
-    try:
-        return (folder / CARD_FILE).read_bytes()
-    except OSError as error:
-        raise ModelError("bad_card", f"Can't read {folder / CARD_FILE}: {error.strerror}.") from error
-
-
-def digest_of(data: bytes) -> str:
-    """A version's identity, from its card's bytes. The card holds every other file's hash."""
-    return f"sha256:{hashlib.sha256(data).hexdigest()}"
-
-
-def parse_card(data: bytes, where: str = CARD_FILE) -> Card:
-    """A card from its bytes. `where` names them in messages."""
-    try:
-        fields = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ModelError("bad_card", f"{where} is not valid JSON: {error}.") from error
-    found = fields.get("format") if isinstance(fields, dict) else None
-    if not isinstance(found, int):
-        raise ModelError("bad_card", f"{where} is not a histovote card: it has no format number.")
-    if found > FORMAT:
-        raise ModelError(
-            "card_too_new",
-            f"{where} has card format {found}, and this histovote reads up to format {FORMAT}. Upgrade histovote.",
-        )
-    try:
-        card = Card.model_validate(fields)
-    except ValidationError as error:
-        faults = [f"{'.'.join(map(str, fault['loc'])) or 'card'}: {fault['msg']}" for fault in error.errors()[:3]]
-        raise ModelError("bad_card", f"{where} is not a valid card: {'; '.join(faults)}.") from error
-    return card if card.format == FORMAT else Card.model_validate(upgrade(card.model_dump(), digest_of(data)))
-
-
 class FeatureKind(Record):
     """What is known of where some features came from. Other tools' files may state only their width."""
 
@@ -283,6 +229,8 @@ class SlideTrust(Record):
 
 
 class SlideCard(Record):
+    """One version of a slide model."""
+
     format: Literal[3] = 3
     kind: Literal["slide"] = "slide"
     name: Name
@@ -315,7 +263,48 @@ class SlideCard(Record):
 AnyCard: TypeAlias = Card | SlideCard
 
 
-def parse_any_card(data: bytes, where: str) -> AnyCard:
-    with suppress(ValidationError):
-        return SlideCard.model_validate_json(data)
-    return parse_card(data, where)
+def card_bytes(card: AnyCard) -> bytes:
+    """What `card.json` holds for this card."""
+    return (card.model_copy(update={"format": FORMAT}).model_dump_json(indent=1) + "\n").encode()
+
+
+def write_card(folder: Path, card: AnyCard) -> None:
+    (folder / CARD_FILE).write_bytes(card_bytes(card))
+
+
+def read_card(folder: Path) -> AnyCard:
+    return parse_card(stored_card(folder), str(folder / CARD_FILE))
+
+
+def stored_card(folder: Path) -> bytes:
+    try:
+        return (folder / CARD_FILE).read_bytes()
+    except OSError as error:
+        raise ModelError("bad_card", f"Can't read {folder / CARD_FILE}: {error.strerror}.") from error
+
+
+def digest_of(data: bytes) -> str:
+    """A version's identity, from its card's bytes. The card holds every other file's hash."""
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+def parse_card(data: bytes, where: str = CARD_FILE) -> AnyCard:
+    """A card from its bytes. `where` names them in messages."""
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ModelError("bad_card", f"{where} is not valid JSON: {error}.") from error
+    found = fields.get("format") if isinstance(fields, dict) else None
+    if not isinstance(found, int):
+        raise ModelError("bad_card", f"{where} is not a histovote card: it has no format number.")
+    if found > FORMAT:
+        raise ModelError(
+            "card_too_new",
+            f"{where} has card format {found}, and this histovote reads up to format {FORMAT}. Upgrade histovote.",
+        )
+    try:
+        card = (SlideCard if fields.get("kind") == "slide" else Card).model_validate(fields)
+    except ValidationError as error:
+        faults = [f"{'.'.join(map(str, fault['loc'])) or 'card'}: {fault['msg']}" for fault in error.errors()[:3]]
+        raise ModelError("bad_card", f"{where} is not a valid card: {'; '.join(faults)}.") from error
+    return card if card.format == FORMAT else Card.model_validate(upgrade(card.model_dump(), digest_of(data)))

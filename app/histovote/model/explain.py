@@ -22,6 +22,8 @@ from histovote.names import FusionRule
 from histovote.records import Record
 from histovote.runtime.work import PreparedImage
 
+MapRows = tuple[Scores, ClassMaps]
+
 MIN_CELLS = 16
 """The grid's cells along a window's side, unless a member's own are more."""
 MAX_WINDOWS = 2500
@@ -68,8 +70,7 @@ class Evidence:
 
     def overlay(self, member: str | None = None) -> Image.Image:
         """A member's map, or the fused one, painted over the image."""
-        if member is not None:
-            _check_among("member", member, list(self.members))
+        _check_among("member", member, list(self.members))
         values = self.fused if member is None else self.members[member]
         if values is None:
             who = "No member can give a map" if member is None else f"The member {member!r} can't give a map"
@@ -83,25 +84,15 @@ class Evidence:
             for name, values in self.members.items()
         }
         height, width = self.pixels.shape[:2]
+        own = vars(self) | {"fused": _numbers(self.fused), "members": members}
         # Validating every number would take longer than making them.
-        return Explanation.model_construct(
-            model=self.model,
-            fusion=self.fusion,
-            result=self.result,
-            label=self.label,
-            width=width,
-            height=height,
-            fused=_numbers(self.fused),
-            members=members,
-        )
+        return Explanation.model_construct(width=width, height=height, **own)
 
 
 def check_choice(card: Card, label: str | None, member: str | None = None) -> None:
     """Refuse a class or a member that the model lacks."""
-    if label is not None:
-        _check_among("class", label, card.classes)
-    if member is not None:
-        _check_among("member", member, [each.name for each in card.members])
+    _check_among("class", label, card.classes)
+    _check_among("member", member, [each.name for each in card.members])
 
 
 def check_size(windows: Windows) -> Windows:
@@ -114,34 +105,27 @@ def check_size(windows: Windows) -> Windows:
     return windows
 
 
-@dataclass(frozen=True, eq=False)
-class EvidenceBuilder:
-    """The pipeline's last step for `explain`, which takes one image at a time."""
-
-    card: Card
-    identity: Identity
-    rule: FusionRule
-    label: str | None
-    """By default, the image's likeliest class."""
-
-    def __call__(self, images: Sequence[PreparedImage], rows: tuple[Scores, ClassMaps]) -> list[Evidence]:
-        (image,), (scores, maps), card = images, rows, self.card
-        result = Result.model_validate(ResultBuilder(self.identity.digest, self.rule, False, card)(images, scores)[0])
-        likeliest = card.classes[answer_images(card, [image.windows], scores, self.rule).labels[0]]
-        label = self.label or likeliest
-        # A class that some windows of a region have is measured against itself, however small that focus is.
-        reference = label if (result.composition or {}).get(label) else likeliest
-        columns = [card.classes.index(name) for name in (label, reference)]
-        # As in the result, a rejected window does not count, unless the image itself is rejected.
-        counted = (scores.rejections == 0) | (result.verdict == "rejected")
-        # Nor does a member that abstains: stretched, its map would be noise.
-        answered = np.ones(scores.members.shape[:2], np.bool_) if scores.abstained is None else ~scores.abstained
-        cells = [_scaled(values[..., columns], counted & answered[:, number]) for number, values in maps.items()]
-        found = dict(zip(maps, stitch(cells, image.windows), strict=True))
-        members = {member.name: found.get(number) for number, member in enumerate(card.members)}
-        averaged = [each for number, each in found.items() if answered[:, number].any()] or list(found.values())
-        fused = np.mean(averaged, axis=0) if averaged else None
-        return [Evidence(self.identity, self.rule, result, label, fused, members, image.windows.pixels)]
+def build_evidence(
+    card: Card, identity: Identity, rule: FusionRule, label: str | None, images: Sequence[PreparedImage], rows: MapRows
+) -> list[Evidence]:
+    """The pipeline's last step for `explain`, for one image. `label` is by default its likeliest class."""
+    (image,), (scores, maps) = images, rows
+    result = Result.model_validate(ResultBuilder(identity.digest, rule, False, card)(images, scores)[0])
+    likeliest = card.classes[answer_images(card, [image.windows], scores, rule).labels[0]]
+    label = label or likeliest
+    # A class that some windows of a region have is measured against itself, however small that focus is.
+    reference = label if (result.composition or {}).get(label) else likeliest
+    columns = [card.classes.index(name) for name in (label, reference)]
+    # As in the result, a rejected window does not count, unless the image itself is rejected.
+    counted = (scores.rejections == 0) | (result.verdict == "rejected")
+    # Nor does a member that abstains: stretched, its map would be noise.
+    answered = np.ones(scores.members.shape[:2], np.bool_) if scores.abstained is None else ~scores.abstained
+    cells = [_scaled(values[..., columns], counted & answered[:, number]) for number, values in maps.items()]
+    found = dict(zip(maps, stitch(cells, image.windows), strict=True))
+    members = {member.name: found.get(number) for number, member in enumerate(card.members)}
+    averaged = [each for number, each in found.items() if answered[:, number].any()] or list(found.values())
+    fused = np.mean(averaged, axis=0) if averaged else None
+    return [Evidence(identity, rule, result, label, fused, members, image.windows.pixels)]
 
 
 def _scaled(pair: Floats, counted: Flags) -> Floats:
@@ -151,8 +135,8 @@ def _scaled(pair: Floats, counted: Flags) -> Floats:
     return scaled
 
 
-def _check_among(kind: str, name: str, names: Sequence[str]) -> None:
-    if name not in names:
+def _check_among(kind: str, name: str | None, names: Sequence[str]) -> None:
+    if name is not None and name not in names:
         raise UsageError(f"bad_{kind}", f"The model has no {kind} {name[:80]!r}. It has {', '.join(map(repr, names))}.")
 
 

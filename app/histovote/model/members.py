@@ -38,11 +38,6 @@ def served_precisions(card: Card, device: Device) -> list[Precision]:
     return [fast if fast in member.graphs else "float32" for member in card.members]
 
 
-def served_files(folder: Path, card: Card, device: Device) -> list[Path]:
-    precisions = served_precisions(card, device)
-    return [folder / member.graphs[each].file for member, each in zip(card.members, precisions, strict=True)]
-
-
 class Heads:
     """The step from the networks' outputs to the members'. Heads are small, so they run on the CPU."""
 
@@ -160,10 +155,7 @@ class Members:
         self._networks = load_engine(list(networks.values()), card.tile_size, device) if networks else None
 
     def run(
-        self,
-        tiles: Pixels,
-        graphs: Sequence[int] | None = None,
-        outputs: Sequence[str] = ("probabilities", "features"),
+        self, tiles: Pixels, graphs: Sequence[int] | None = None, outputs: Sequence[str] = ("probabilities", "features")
     ) -> list[Outputs]:
         members = range(self._count) if graphs is None else graphs
         if not self._corrected:
@@ -229,7 +221,7 @@ def resize_tiles(tiles: Pixels, size: int) -> Pixels:
 
 
 COLOUR_WIDTH = 3
-_DENSITIES = -np.log((np.arange(256, dtype=np.float32) + 1) / 256)
+_DENSITIES = -np.log((np.arange(256, dtype=np.float32) + 1) / 256) + np.float32(1e-3)
 
 
 def stain_colours(tiles: Pixels) -> Floats:
@@ -238,9 +230,10 @@ def stain_colours(tiles: Pixels) -> Floats:
     Dense pixels count most, so the glass in a tile hardly matters. The networks were trained to ignore all three.
     """
     step = max(1, tiles.shape[1] // 48)
-    densities = _DENSITIES[tiles[:, ::step, ::step]] + np.float32(1e-3)
-    weights = densities.mean(3, keepdims=True)
-    red, green, blue = ((densities * weights).sum((1, 2)) / weights.sum((1, 2))).T
+    samples = tiles[:, ::step, ::step].transpose(0, 3, 1, 2)  # Channels first makes the sums several times as fast.
+    densities = _DENSITIES.take(samples).reshape(len(tiles), 3, samples.shape[2] * samples.shape[3])
+    weights = densities.sum(1, keepdims=True)
+    red, green, blue = (np.vecdot(densities, weights) / weights.sum(2)).T
     strength = (red + green + blue) / 3
     hues = (np.stack([red, blue], axis=1) - strength[:, None]) / strength.clip(0.3)[:, None]  # Bare glass has no hue.
     return np.column_stack([0.22 * np.log(strength + 0.05), hues])

@@ -1,37 +1,35 @@
 """A loaded version. Its methods give the pipeline each step: prepare an image, score its tiles, build its answer."""
 
 import html
-import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import fields
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from numpy.typing import NDArray
 
 from histovote.arrays import Pixels
-from histovote.errors import ModelError
+from histovote.errors import ModelError, UsageError
 from histovote.imaging.decode import Source, read_image
 from histovote.imaging.resample import check_mpp
 from histovote.imaging.windows import Windows, cut_windows
 from histovote.model.answers import ResultBuilder, ResultDict, with_failures
-from histovote.model.card import Card, card_bytes, digest_of, read_card_and_digest
-from histovote.model.explain import Evidence, EvidenceBuilder, check_choice, check_size
+from histovote.model.card import CARD_FILE, Card, card_bytes, digest_of, parse_card, stored_card
+from histovote.model.explain import Evidence, build_evidence, check_choice, check_size
 from histovote.model.fusion import check_rule
-from histovote.model.image_stats import ImageStats, image_stats
+from histovote.model.image_stats import ImageStats
 from histovote.model.integrity import check_files, self_test
 from histovote.model.members import COLOURS_KEY, Encoded, Heads, Members, class_maps_of
 from histovote.model.results import Identity, Result, Results
-from histovote.model.scores import ClassMaps, Scorer, Scores
+from histovote.model.scores import ClassMaps, Scorer, Scores, with_stats
 from histovote.model.verdicts import Judgement, SlideJudgement, judge, judge_slide
 from histovote.names import Device, DeviceChoice, FusionRule
 from histovote.runtime.cpu import Outputs
 from histovote.runtime.engine import on_device
 from histovote.runtime.streams import stream_images
-from histovote.runtime.threads import parallel_map
 from histovote.runtime.work import BatchSizer, Stage
 
 _STATS_KEYS = {field.name: f"image.{field.name}" for field in fields(ImageStats)}
@@ -48,13 +46,15 @@ class Model:
         self.digest = digest or digest_of(card_bytes(card))
         self.identity = Identity(name=card.name, version=card.version, digest=self.digest)
         self._hashes, self._choice = card.files if digest else None, device
-        self._engine: Members | _ClosedEngine | None = None
+        self._engine: Members | None = None
+        self._device: Device | None = None
+        self._closed = False
         self._sizers: dict[str, BatchSizer] = {}
         if digest:
             check_files(folder, card, card.trust.files if card.trust else [])
         self._scorer = Scorer(folder, card)
         if not digest:
-            self._engine = self._load()
+            self._load()
 
     @classmethod
     def open(cls, folder: Path, device: DeviceChoice = "auto", *, lazy: bool = False) -> Self:
@@ -62,31 +62,35 @@ class Model:
 
         With `lazy`, the networks are checked and loaded when they are first needed, which `score_encoded` never does.
         """
-        card, digest = read_card_and_digest(folder)
-        model = cls(folder, card, device, digest)
+        if not isinstance(card := parse_card(data := stored_card(folder), str(folder / CARD_FILE)), Card):
+            raise UsageError("slide_model", f"{folder} holds a slide model, which does not answer for tiles.")
+        model = cls(folder, card, device, digest_of(data))
         if not lazy:
-            model._engine = model._load()
+            model._load()
         return model
 
     def _load(self) -> Members:
+        if self._closed:
+            raise ModelError("model_closed", "This model has been closed. Load it again.")
         if self._hashes is not None:
             check_files(self.folder, self.card)
         members = on_device(partial(Members, self.folder, self.card, hashes=self._hashes), self._choice)
         if self._hashes is not None:
             self_test(members, self.card)
             self._scorer.check_probes(members)
+        self._engine, self._device = members, members.device
         return members
 
     @property
-    def engine(self) -> "Members | _ClosedEngine":
-        if self._engine is None:
-            with _LOADING:
-                self._engine = self._engine or self._load()
-        return self._engine
+    def engine(self) -> Members:
+        if engine := self._engine:
+            return engine
+        with _LOADING:
+            return self._engine or self._load()
 
     @property
     def device(self) -> Device:
-        return self.engine.device
+        return self._device or self.engine.device
 
     @property
     def classes(self) -> list[str]:
@@ -94,7 +98,7 @@ class Model:
 
     def close(self) -> None:
         """Free the members' memory."""
-        self._engine = _ClosedEngine(self._engine.device if self._engine else "cpu")
+        self._closed, self._engine = True, None
 
     def __enter__(self) -> Self:
         return self
@@ -103,7 +107,7 @@ class Model:
         self.close()
 
     def __repr__(self) -> str:
-        where = f" on {self._engine.device}" if self._engine else ""
+        where = f" on {self._device}" if self._device else ""
         return f"<Model {self.card.name}@{self.card.version}{where}: {', '.join(self.classes)}>"
 
     def _repr_html_(self) -> str:
@@ -113,7 +117,7 @@ class Model:
             "Classes": ", ".join(card.classes),
             "Tiles": f"{card.tile_size} px" + (f" at {card.mpp:.3g} mpp" if card.mpp else ", with no scale"),
             "Members": f"{', '.join(member.name for member in card.members)}, by the {card.fusion} rule",
-            "Device": self._engine.device if self._engine else None,
+            "Device": self._device,
             "Accuracy": f"{accuracy:.1%} in its own test" if isinstance(accuracy, float) else None,
             "Warnings": "\n".join(card.warnings),
         }
@@ -198,9 +202,7 @@ class Model:
 
         A key names a network by its content. So a corrected model, or another head on the same encoders, has the same.
         """
-        normalised = self._scorer.normalised(tiles)
-        steps: list[Callable[[], Any]] = [partial(self.engine.encode, normalised, maps), partial(image_stats, tiles)]
-        networks, stats = parallel_map(operator.call, steps)
+        networks, stats = with_stats(partial(self.engine.encode, self._scorer.normalised(tiles), maps), tiles)
         return {key: getattr(stats, name) for name, key in _STATS_KEYS.items()} | dict(networks)
 
     @property
@@ -259,9 +261,9 @@ class Model:
     def result_builder(self, fusion: FusionRule | None = None, grid: bool = False) -> ResultBuilder:
         return ResultBuilder(self.digest, self.rule(fusion), grid, self.card)
 
-    def evidence_builder(self, label: str | None, fusion: FusionRule | None) -> EvidenceBuilder:
+    def evidence_builder(self, label: str | None, fusion: FusionRule | None) -> Callable[..., list[Evidence]]:
         check_choice(self.card, label)
-        return EvidenceBuilder(self.card, self.identity, self.rule(fusion), label)
+        return partial(build_evidence, self.card, self.identity, self.rule(fusion), label)
 
 
 def _unpickled(folder: Path, digest: str, device: DeviceChoice) -> Model:
@@ -277,13 +279,3 @@ def _loaded(folder: Path, digest: str, device: DeviceChoice) -> Model:
     if model.digest != digest:
         raise ModelError("model_changed", f"The version in {folder} is not the one that was pickled.")
     return model
-
-
-class _ClosedEngine:
-    def __init__(self, device: Device) -> None:
-        self.device = device
-
-    def run(self, *_: Any, **__: Any) -> NoReturn:
-        raise ModelError("model_closed", "This model has been closed. Load it again.")
-
-    warm = encode = run

@@ -182,9 +182,8 @@ def reject(stats: ImageStats, outlier_scores: Floats | None, rejection: Rejectio
     """`[N]`: each tile's reason, as an index into `REASONS`. Where several apply, the plainest is given."""
     reasons = np.zeros(len(stats.blank), np.uint8)
     if rejection.probes and outlier_scores is not None:
-        reasons[outlier_scores + stain_penalty(stats, rejection) > rejection.probes.limit] = REASON_CODES.index(
-            "unfamiliar"
-        )
+        unfamiliar = outlier_scores + stain_penalty(stats, rejection) > rejection.probes.limit
+        reasons[unfamiliar] = REASON_CODES.index("unfamiliar")
     for reason, values, limit, breaks in (
         ("blur", stats.detail, rejection.min_detail, np.less),
         ("stain", stats.brown, rejection.max_brown, np.greater),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,6 +75,8 @@ class Scores:
         return alone
 
 
+_T = TypeVar("_T")
+
 ClassMaps = dict[int, Floats]
 """`[N,h,w,C]` for each member that has them, by its place in the card."""
 
@@ -93,10 +95,13 @@ class Scorer:
     def score(self, engine: Engine, tiles: Pixels, cascade: bool = False) -> Scores:
         if cascade and self._cascade:
             return self._score_in_turn(engine, tiles, self._cascade)
-        return self.from_outputs(*self._run(engine, self.normalised(tiles), tiles, None, self._outputs))
+        run = partial(engine.run, self.normalised(tiles), None, self._outputs)
+        return self.from_outputs(*with_stats(run, tiles, self._blank_only))
 
     def score_with_maps(self, engine: Engine, tiles: Pixels) -> tuple[Scores, ClassMaps]:
-        outputs, stats = self._run(engine, self.normalised(tiles), tiles, None, (*self._outputs, "class_maps"))
+        outputs, stats = with_stats(
+            partial(engine.run, self.normalised(tiles), None, (*self._outputs, "class_maps")), tiles
+        )
         maps = {number: output["class_maps"] for number, output in enumerate(outputs) if "class_maps" in output}
         return self.from_outputs(outputs, stats), maps
 
@@ -129,20 +134,9 @@ class Scorer:
             raise InputError("bad_pixels", f"Tiles must be uint8 [N,{side},{side},3], not {tiles.dtype} {tiles.shape}.")
         return normalise(tiles, self._card.stain)
 
-    def _run(
-        self, engine: Engine, normalised: Pixels, tiles: Pixels, members: Sequence[int] | None, outputs: Sequence[str]
-    ) -> tuple[list[Outputs], ImageStats]:
-        """Statistics are of the tiles as they came, since normalising paints anything in H&E's colours."""
-        steps: list[Callable[[], Any]] = [
-            partial(engine.run, normalised, members, outputs),
-            partial(image_stats, tiles, self._blank_only),
-        ]
-        found, stats = parallel_map(operator.call, steps)
-        return found, stats
-
     def _score_in_turn(self, engine: Engine, tiles: Pixels, cascade: Cascade) -> Scores:
         normalised = self.normalised(tiles)
-        first, stats = self._run(engine, normalised, tiles, [0], self._outputs)
+        first, stats = with_stats(partial(engine.run, normalised, [0], self._outputs), tiles, self._blank_only)
         sure = top_probability(first[0]["probabilities"], cascade.temperature) >= cascade.sure
         stopped = sure & self._checks.first_accepts(stats, self._features(first))
         scores = self.from_outputs(first, stats)
@@ -157,6 +151,13 @@ class Scorer:
 
     def _features(self, outputs: Sequence[Outputs]) -> Features:
         return {number: output["features"] for number, output in enumerate(outputs) if number in self._checks.members}
+
+
+def with_stats(run: Callable[[], _T], tiles: Pixels, blank_only: bool = False) -> tuple[_T, ImageStats]:
+    """Both at once. Statistics are of the tiles as they came, since normalising paints anything in H&E's colours."""
+    steps: list[Callable[[], Any]] = [run, partial(image_stats, tiles, blank_only)]
+    found, stats = parallel_map(operator.call, steps)
+    return found, stats
 
 
 def top_probability(probabilities: Floats, temperature: float) -> Floats:

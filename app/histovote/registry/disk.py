@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from histovote.errors import ModelError
@@ -87,11 +87,9 @@ def subfolders(folder: Path) -> list[str]:
             return []
 
 
-@contextmanager
-def index_lock(root: Path) -> Iterator[None]:
+def index_lock(root: Path) -> AbstractContextManager[None]:
     """Lock every model's index. It is held for moments, so a rollback never waits for a copy."""
-    with _lock(root, ".index.lock"):
-        yield
+    return _lock(root, ".index.lock")
 
 
 @contextmanager

@@ -5,12 +5,12 @@ import stat
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from histovote.errors import ModelError, UsageError
 from histovote.files import replacing, writing
-from histovote.model.card import CARD_FILE, AnyCard, parse_any_card, write_card
+from histovote.model.card import CARD_FILE, AnyCard, card_bytes, parse_card, write_card
 from histovote.registry import disk
 from histovote.registry.disk import check_path, is_weights_file
 from histovote.registry.registry import Registry
@@ -60,10 +60,12 @@ def import_pack(registry: Registry, path: Path, name: str | None = None) -> Vers
     Under its own name it keeps its number, and so its digest, if that number was never used here. Otherwise it gets
     the next. Either way it must pass the hashes and the self-test that it was published with.
     """
-    with _open(path) as archive:
+    with _pack_errors(path):
+        archive = zipfile.ZipFile(path)
+    with archive:
         entries = _entries(archive, path)
         packed = b"".join(_read(archive, entries[CARD_FILE], path))
-        card = parse_any_card(packed, f"The card in {path.name}")
+        card = parse_card(packed, f"The card in {path.name}")
         if missing := set(card.files) - set(entries):
             raise ModelError("bad_pack", f"{path} lacks {min(missing)!r}, which its card lists.")
         if extra := set(entries) - {CARD_FILE, *card.files}:
@@ -89,12 +91,11 @@ def _find(registry: Registry, card: AnyCard) -> Version | None:
     if card.name not in registry.names() or registry.is_bundled(card.name):
         return None
     for version in registry.versions(card.name):
-        try:
-            if version.any_card() == card.model_copy(update={"version": version.number}):
+        with suppress(ModelError):  # Importing a pack again is how a damaged copy gets replaced.
+            # As bytes, since a copy under another name or number was written in the latest format.
+            if card_bytes(version.any_card()) == card_bytes(card.model_copy(update={"version": version.number})):
                 version.verify()
                 return version
-        except ModelError:
-            continue  # Importing a pack again is how a damaged copy gets replaced.
     return None
 
 
@@ -105,11 +106,6 @@ def _pack_errors(path: Path) -> Iterator[None]:
             yield
         except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError) as error:
             raise ModelError("bad_pack", f"{path} is damaged or cut short ({error}). Copy it again.") from error
-
-
-def _open(path: Path) -> zipfile.ZipFile:
-    with _pack_errors(path):
-        return zipfile.ZipFile(path)
 
 
 def _read(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, path: Path) -> Iterator[bytes]:
@@ -150,11 +146,11 @@ def _entries(archive: zipfile.ZipFile, path: Path) -> dict[str, zipfile.ZipInfo]
 
 
 def _check_sizes(entries: list[zipfile.ZipInfo], what: str) -> None:
-    card_bytes = sum(entry.file_size for entry in entries if entry.filename == CARD_FILE)
+    of_card = sum(entry.file_size for entry in entries if entry.filename == CARD_FILE)
     for found, limit, unit in (
         (len(entries), MAX_FILES, "files"),
         (sum(entry.file_size for entry in entries), MAX_BYTES, "bytes"),
-        (card_bytes, MAX_CARD_BYTES, f"bytes of {CARD_FILE}"),
+        (of_card, MAX_CARD_BYTES, f"bytes of {CARD_FILE}"),
     ):
         if found > limit:
             raise ModelError("pack_too_large", f"{what} holds {found:,} {unit}. A pack's limit is {limit:,}.")

@@ -27,6 +27,9 @@ from histovote.registry.version import (
     runtime_errors,
 )
 
+if TYPE_CHECKING:
+    from histovote.model.model import Model
+
 INDEX_FILE = "index.json"
 
 
@@ -57,9 +60,6 @@ def write_index(model_folder: Path, index: Index) -> None:
     with replacing(model_folder / INDEX_FILE) as part:
         part.write_bytes(index.model_dump_json(indent=2).encode() + b"\n")
 
-
-if TYPE_CHECKING:
-    from histovote.model.model import Model
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the repository's models/ folder inside the package. A checkout has it at its top.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from histovote.errors import HistovoteError, ModelError, NotFoundError, UsageError
-from histovote.model.card import CARD_FILE, AnyCard, Card, SlideCard, digest_of, parse_any_card, stored_card
+from histovote.model.card import AnyCard, Card, SlideCard, digest_of, read_card, stored_card
 from histovote.names import DeviceChoice
 from histovote.registry.disk import check_path, reading, version_files
 from histovote.safe_paths import is_windows_device
@@ -89,7 +89,7 @@ class Version:
 
     def any_card(self) -> AnyCard:
         """Read the card, and refuse one that was copied from another version: its answers would name that one."""
-        card = parse_any_card(stored_card(self.folder), str(self.folder / CARD_FILE))
+        card = read_card(self.folder)
         if (card.name, card.version) != (self.name, self.number):
             raise ModelError(
                 "misplaced_version",

@@ -1,6 +1,5 @@
 """Recipes: what they can say, reading one, and `--set`. It imports no Keras, so they are listed and checked at once."""
 
-import copy
 import difflib
 import tomllib
 from collections.abc import Iterable
@@ -131,7 +130,10 @@ def load_recipe(name_or_file: str | Path, changes: Iterable[str] = ()) -> Recipe
     A member setting at the top of the file holds for every member that doesn't give its own. As a change, it holds
     for every member. `only` keeps some of the members.
     """
-    table = _read(recipe_path(name_or_file))
+    try:
+        table = tomllib.loads((path := recipe_path(name_or_file)).read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise UsageError("bad_recipe", f"{path} is not TOML in UTF-8: {error}") from error
     if table.get("method") == "heads":
         return _heads_recipe(table, changes, name_or_file)
     members = table.get("members")
@@ -149,7 +151,7 @@ def load_recipe(name_or_file: str | Path, changes: Iterable[str] = ()) -> Recipe
         )
     if "only" in table:
         table["members"] = _chosen(table["members"], table.pop("only"))
-    return _checked(Recipe, table)
+    return checked(Recipe, table)
 
 
 def load_settings(record: type[_Settings], changes: Iterable[str]) -> _Settings:
@@ -157,7 +159,7 @@ def load_settings(record: type[_Settings], changes: Iterable[str]) -> _Settings:
     table = _changed({}, changes)
     if wrong := [key for key in table if key not in record.model_fields]:
         raise UsageError("bad_recipe", f"{wrong[0]} can't be set here. These can: {', '.join(record.model_fields)}.")
-    return _checked(record, table)
+    return checked(record, table)
 
 
 def _heads_recipe(table: Table, changes: Iterable[str], name: str | Path) -> HeadsRecipe:
@@ -171,29 +173,25 @@ def _heads_recipe(table: Table, changes: Iterable[str], name: str | Path) -> Hea
             f"{_option(wrong[0])} is a fine-tuning setting, and the recipe {name} fits heads on frozen encoders. "
             "Leave it out, or fine-tune with --recipe deep.",
         )
-    return _checked(HeadsRecipe, table)
+    return checked(HeadsRecipe, table)
 
 
 def _option(key: str) -> str:
     return {"epochs": "--epochs", "encoders": "--encoder"}.get(key, key)
 
 
-def _checked(record: type[_Settings], table: Table) -> _Settings:
+def checked(record: type[_Settings], table: Table, *place: str) -> _Settings:
+    """The settings, or an error that says which key is wrong. `place` is where their table lies in a recipe."""
     try:
         return record.model_validate(table)
     except ValidationError as error:
-        raise bad_settings(error) from error
-
-
-def bad_settings(error: ValidationError) -> UsageError:
-    """Says which key is wrong, in a recipe's own terms."""
-    first = error.errors()[0]
-    key = ".".join(map(str, first["loc"]))
-    if first["type"] != "extra_forbidden":
-        return UsageError("bad_recipe", f"Recipe setting {key}: {first['msg']}, not {first['input']!r}.")
-    near = difflib.get_close_matches(str(first["loc"][-1]), _KEYS, n=1, cutoff=0.7)
-    guess = f" Did you mean {_KEYS[near[0]]}?" if near and first["loc"][0] != "options" else ""
-    return UsageError("bad_recipe", f"Recipe setting {key}: no such setting.{guess}")
+        first = error.errors()[0]
+        fault = f"{first['msg']}, not {first['input']!r}."
+        if first["type"] == "extra_forbidden":
+            near = difflib.get_close_matches(str(first["loc"][-1]), () if place else _KEYS, n=1, cutoff=0.7)
+            fault = "no such setting." + (f" Did you mean {_KEYS[near[0]]}?" if near else "")
+        key = ".".join(map(str, (*place, *first["loc"])))
+        raise UsageError("bad_recipe", f"Recipe setting {key}: {fault}") from error
 
 
 def recipe_path(name_or_file: str | Path) -> Path:
@@ -203,19 +201,9 @@ def recipe_path(name_or_file: str | Path) -> Path:
     return path
 
 
-def _read(path: Path) -> Table:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise UsageError("bad_recipe", f"{path} is not TOML in UTF-8: {error}") from error
-
-
 def _merged(base: Table, over: Table) -> Table:
-    result = copy.deepcopy(base)
-    for key, value in over.items():
-        both_tables = isinstance(value, dict) and isinstance(result.get(key), dict)
-        result[key] = _merged(result[key], value) if both_tables else value
-    return result
+    both = [key for key in over if isinstance(base.get(key), dict) and isinstance(over[key], dict)]
+    return base | over | {key: _merged(base[key], over[key]) for key in both}
 
 
 def _changed(table: Table, changes: Iterable[str]) -> Table:
@@ -232,12 +220,11 @@ def _parsed(change: str) -> tuple[list[str], Any]:
     key, equals, text = change.partition("=")
     if not equals:
         raise UsageError("bad_recipe", f"--set takes KEY=VALUE, not {change!r}.")
-    path = key.strip().split(".")
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = text.strip()  # Shells eat quotes, so a bare word is a string.
-    return path, value
+    return key.strip().split("."), value
 
 
 def _apply(table: Table, path: list[str], value: Any) -> None:

@@ -2,7 +2,6 @@
 
 import importlib.util
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -46,13 +45,11 @@ def add_encoder(
     registry: Registry, source: str, name: str, options: EncoderOptions | None = None, progress: Progress | None = None
 ) -> StoredEncoder:
     """Add an ONNX file, or a timm or Transformers model by its folder, its name on the hub or its preset's name."""
-    registry.encoders.check_addable(name)
-    convert = _converter(source)
     chosen, step = options or EncoderOptions(), (progress or Progress()).step
 
     def fill(folder: Path) -> EncoderRecord:
         step("Converting")
-        conversion = convert(source, folder, chosen)
+        conversion = _convert(source, folder, chosen)
         tiles = conversion.tiles
         exact = _check_float32(folder / FLOAT32_GRAPH, conversion, step("Checking float32", len(tiles)))
         graphs: dict[Precision, EncoderGraph] = {"float32": EncoderGraph(file=FLOAT32_GRAPH)}
@@ -72,9 +69,12 @@ def add_encoder(
     return registry.encoders.add(name, fill)
 
 
-def _converter(source: str) -> Callable[[str, Path, EncoderOptions], Conversion]:
+def _convert(source: str, folder: Path, options: EncoderOptions) -> Conversion:
     if source.lower().endswith(".onnx"):
-        return convert_onnx
+        try:
+            return _convert_onnx(path := Path(source).expanduser(), folder, options)
+        except HistovoteError as error:
+            raise type(error)(error.code, f"Can't add {path}. {error.message}") from error
     if not all(map(importlib.util.find_spec, _EXTRA_MODULES)):
         raise UsageError(
             "no_encoders_extra",
@@ -83,7 +83,7 @@ def _converter(source: str) -> Callable[[str, Path, EncoderOptions], Conversion]
         )
     from histovote_train.encoders.pytorch.convert import convert_pytorch
 
-    return convert_pytorch
+    return convert_pytorch(source, folder, options)
 
 
 def _embed(graph: CpuGraph, tiles: Pixels, advance: Advance) -> Floats:
@@ -138,15 +138,8 @@ def _cheaper_graphs(folder: Path, tiles: Pixels, exact: Floats, advance: Advance
     return kept
 
 
-def convert_onnx(source: str, folder: Path, options: EncoderOptions) -> Conversion:
-    path = Path(source).expanduser()
-    try:
-        return _convert(path, folder, options)
-    except HistovoteError as error:
-        raise type(error)(error.code, f"Can't add {path}. {error.message}") from error
-
-
-def _convert(path: Path, folder: Path, options: EncoderOptions) -> Conversion:
+def _convert_onnx(path: Path, folder: Path, options: EncoderOptions) -> Conversion:
+    """An ONNX file is wrapped to take uint8 tiles and to give `embedding`."""
     preset = get_preset(options.preset) if options.preset else None
     preprocessing = options.preprocessing or (preset.preprocessing if preset else None)
     network = OnnxNetwork.read(path, folder / FLOAT32_GRAPH, options.input_size, preprocessing, DEFAULT_SIZE)

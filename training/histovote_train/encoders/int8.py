@@ -9,7 +9,7 @@ Plain int8 moves a transformer's embedding too far, since a few channels hold va
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -25,16 +25,8 @@ from histovote_train.encoders.conversion import FLOAT32_WEIGHTS
 _BLOCK = 32
 
 
-@dataclass(frozen=True)
-class Channels:
-    """Each channel of a layer's input, over the tokens of some tiles."""
-
-    mean: Floats
-    root_mean_square: Floats
-
-
-def measure_inputs(source: GraphBuilder, folder: Path, tiles: Pixels) -> dict[str, Channels]:
-    """The statistics of each sequence of tokens that a linear layer reads. A CNN has none."""
+def measure_inputs(source: GraphBuilder, folder: Path, tiles: Pixels) -> dict[str, Floats]:
+    """`[2,C]` for each sequence of tokens that a linear layer reads: each channel's mean and mean square."""
     if not (names := list(_linear_layers(source))):
         return {}
     probe = source.copy()
@@ -48,11 +40,10 @@ def measure_inputs(source: GraphBuilder, folder: Path, tiles: Pixels) -> dict[st
         for name, values in graph.feed({"tiles": tile[None]}, names).items():
             if values.ndim == 3 and len(values) == 1 and values.shape[1] > 1:
                 moments[name].append([values[0].mean(0), np.square(values[0]).mean(0)])
-    means = {name: np.mean(each, 0) for name, each in moments.items()}
-    return {name: Channels(mean, np.sqrt(square)) for name, (mean, square) in means.items()}
+    return {name: np.mean(each, 0) for name, each in moments.items()}
 
 
-def to_int8(source: GraphBuilder, folder: Path, inputs: dict[str, Channels]) -> GraphBuilder:
+def to_int8(source: GraphBuilder, folder: Path, inputs: dict[str, Floats]) -> GraphBuilder:
     """Rewrite the layers that read `inputs`. The source's weights lie in `folder`."""
     graph = replace(source.copy(nodes=False), prefix="int8/")
     layers = _linear_layers(source)
@@ -76,11 +67,11 @@ def _linear_layers(graph: GraphBuilder) -> dict[str, list[onnx.NodeProto]]:
     return layers
 
 
-def _add_layers(graph: GraphBuilder, layers: list[onnx.NodeProto], weights: list[Floats], channels: Channels) -> None:
+def _add_layers(graph: GraphBuilder, layers: list[onnx.NodeProto], weights: list[Floats], moments: Floats) -> None:
     """Add the layers that read one tensor, `[N,tokens,channels]`, which is quantised once for all of them."""
-    add, tokens, width = graph.add, layers[0].input[0], len(channels.mean)
+    add, tokens, width = graph.add, layers[0].input[0], moments.shape[1]
     weight_norms = np.sqrt(sum(np.square(matrix).sum(1) for matrix in weights))
-    smoothing = np.sqrt(_floored(weight_norms) / _floored(channels.root_mean_square))
+    smoothing = np.sqrt(_floored(weight_norms) / _floored(np.sqrt(moments[1])))
     block = math.gcd(width, _BLOCK)
     rotation = (hadamard(block) / math.sqrt(block)).astype(np.float32)
 
@@ -92,7 +83,7 @@ def _add_layers(graph: GraphBuilder, layers: list[onnx.NodeProto], weights: list
     first = add("Slice", tokens, [0], [1], [1])
     rest, rest_step = (add("Slice", name, [1], [2**31 - 1], [1]) for name in (integers, step))
 
-    mean = ((channels.mean * smoothing).reshape(-1, block) @ rotation).ravel()
+    mean = ((moments[0] * smoothing).reshape(-1, block) @ rotation).ravel()
     for layer, matrix in zip(layers, weights, strict=True):
         turned = (rotation.T @ (matrix / smoothing[:, None]).reshape(width // block, block, -1)).reshape(width, -1)
         rounded, weight_step = quantise_weights(turned, mean)

@@ -16,7 +16,7 @@ from histovote.errors import ModelError
 from histovote.model.card import Gate, Graph, Member
 from histovote.names import Precision
 from histovote.runtime.cpu import Outputs
-from histovote.runtime.graph_builder import LARGE, Array, GraphBuilder, store_weights
+from histovote.runtime.graph_builder import LARGE, GraphBuilder, store_weights
 from histovote.training.precision_gate import compare_labels, passes
 from histovote_train.export.conversion import convert, trace
 from histovote_train.export.int8 import Quantiser, integer_steps
@@ -169,14 +169,11 @@ def write_graphs(graphs: dict[Path, GraphBuilder], weights_path: Path) -> None:
     compact = [source.copy(nodes=False) for source in graphs.values()]
     for graph, source in zip(compact, graphs.values(), strict=True):
         for name, value in source.constants.items():
-            if value.size >= LARGE and _fits_float16(value):
+            with np.errstate(over="ignore"):
+                fits = value.size >= LARGE and value.dtype == np.float32 and (value.astype(np.float16) == value).all()
+            if fits:
                 graph.add("Cast", graph.constants.pop(name).astype(np.float16), named=name, to=TensorProto.FLOAT)
         graph.nodes += source.nodes
     weights_path.unlink(missing_ok=True)
     for path, graph in zip(graphs, store_weights(compact, weights_path), strict=True):
         graph.write(path)
-
-
-def _fits_float16(value: Array) -> bool:
-    with np.errstate(over="ignore"):
-        return value.dtype == np.float32 and np.array_equal(value.astype(np.float16), value)

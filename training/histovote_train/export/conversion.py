@@ -95,10 +95,6 @@ def _is_piecewise_linear(layer: keras.Layer) -> bool:
     return type(layer) in (keras.layers.Dropout, keras.layers.Identity)
 
 
-def _rectifies(layer: keras.Layer) -> bool:
-    return isinstance(layer, keras.layers.ReLU) or getattr(layer, "activation", None) is keras.activations.relu
-
-
 def class_maps(head: list[keras.Layer], feature_map: Any, results: list[Any]) -> Any:
     """`[N,h,w,C]`, before Grad-CAM's ReLU. `results` holds what each layer of `head` gave."""
     _, height, width, channels = feature_map.shape
@@ -106,7 +102,7 @@ def class_maps(head: list[keras.Layer], feature_map: Any, results: list[Any]) ->
     # The gradient of each logit, [C,units], or [N,C,units] once a ReLU has made it depend on the tile.
     gradient = tf.eye(classes) / (height * width)
     for layer, result in zip(head[::-1], results[::-1], strict=True):
-        if _rectifies(layer):
+        if isinstance(layer, keras.layers.ReLU) or getattr(layer, "activation", None) is keras.activations.relu:
             gradient = gradient * tf.cast(result > 0, tf.float32)[:, None, :]
         if isinstance(layer, keras.layers.Dense):
             gradient = tf.matmul(gradient, tf.convert_to_tensor(layer.kernel), transpose_b=True)
@@ -165,6 +161,7 @@ def _join_batch_norm(graph: GraphBuilder, add: onnx.NodeProto, multiply: onnx.No
 
 
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+_ONE_COLOUR = ((3,), (1, 3), (1, 1, 3))
 
 
 def vectorise_pixel_scaling(source: GraphBuilder) -> GraphBuilder:
@@ -177,17 +174,13 @@ def vectorise_pixel_scaling(source: GraphBuilder) -> GraphBuilder:
         shape, output = shapes.get(node.input[0], ()) if node.input else (), node.output[0]
         if len(shape) != 4 or shape[3] not in (1, 3) or min(shape[1:3]) < 2:
             graph.nodes.append(node)
-        elif node.op_type in _ARITHMETIC and shape[3] == 3 and _is_one_colour(shapes.get(node.input[1], ())):
+        elif node.op_type in _ARITHMETIC and shape[3] == 3 and shapes.get(node.input[1], ())[-3:] in _ONE_COLOUR:
             graph.add(node.op_type, node.input[0], _add_row(graph, node.input[1], shape, f"{output}.row"), named=output)
         elif node.op_type == "ReduceMean" and {"keepdims": 1} | attributes(node) == {"axes": [1, 2], "keepdims": 1}:
             _add_mean_colour(graph, node, shape[3])
         else:
             graph.nodes.append(node)
     return graph.pruned()
-
-
-def _is_one_colour(shape: tuple[int, ...]) -> bool:
-    return shape[-3:] in ((3,), (1, 3), (1, 1, 3))
 
 
 def _add_row(graph: GraphBuilder, colour: str, shape: tuple[int, ...], name: str) -> str:

@@ -35,9 +35,7 @@ def measure_ranges(source: GraphBuilder, tensors: Collection[str], sample: Pixel
     """`tensors` are `[N,C,H,W]`. They are reduced inside the graph, since whole ones would take gigabytes."""
     graph, shapes = replace(source.copy(), outputs=[]), source.shapes()
     for name in tensors:
-        outputs = [
-            graph.add(reducer, name, named=f"{name}.{reducer}", axes=[2, 3], keepdims=0) for reducer in _REDUCERS
-        ]
+        outputs = [graph.add(each, name, named=f"{name}.{each}", axes=[2, 3], keepdims=0) for each in _REDUCERS]
         # Where the size can't be inferred, the first pixels stand in for a grid.
         steps = np.maximum(np.array(shapes.get(name, ())[2:] or (0, 0), np.int64) // _GRID, 1)
         bounds = [steps // 2, steps * _GRID, np.array([2, 3], np.int64), steps]
@@ -91,10 +89,6 @@ def integer_steps(graph: GraphBuilder) -> list[Step]:
             step = Step(node, after[0] if absorbs else None)
             steps[step.output] = step
     return list(steps.values())
-
-
-def integer_tensors(steps: list[Step]) -> list[str]:
-    return sorted({name for step in steps for name in (step.node.input[0], step.output)})
 
 
 def channel_gains(steps: list[Step], ranges: dict[str, Range]) -> dict[str, Array]:
@@ -212,7 +206,8 @@ class Quantiser:
     def __init__(self, source: GraphBuilder, steps: list[Step], sample: Pixels) -> None:
         self._source = source
         self._steps = {step.node.output[0]: step for step in steps}
-        self._ranges = measure_ranges(source, integer_tensors(steps), sample)
+        tensors = sorted({name for step in steps for name in (step.node.input[0], step.output)})
+        self._ranges = measure_ranges(source, tensors, sample)
         self._gains = channel_gains(steps, self._ranges)
         self._filters = {step.output: self._round(step) for step in steps if step.node.op_type in CONVOLUTIONS}
 
@@ -256,20 +251,15 @@ class Quantiser:
     def _add_floats(self, graph: GraphBuilder, y: _Integers, name: str) -> None:
         """The way back to float32, which is pruned unless a float node reads it."""
         gains = self._gains[name].astype(np.float32)
-        if (gains == 1).all():
-            graph.add("DequantizeLinear", *y.inputs, named=name)
-        else:
-            graph.add(
-                "Mul", graph.add("DequantizeLinear", *y.inputs, named=f"{name}.even"), gains[:, None, None], named=name
-            )
+        scaled = (gains != 1).any()
+        floats = graph.add("DequantizeLinear", *y.inputs, named=f"{name}.even" if scaled else name)
+        if scaled:
+            graph.add("Mul", floats, gains[:, None, None], named=name)
 
     def _round(self, step: Step) -> _Filters:
         weights, bias, settings = _as_convolution(step.node, self._source.constants)
-        seen, before, after = (
-            self._ranges[step.node.input[0]],
-            self._gains[step.node.input[0]],
-            self._gains[step.output],
-        )
+        seen = self._ranges[step.node.input[0]]
+        before, after = self._gains[step.node.input[0]], self._gains[step.output]
         groups, channels = settings.get("group", 1), weights.shape[1]
 
         def for_each_weight(by_channel: Array) -> Array:

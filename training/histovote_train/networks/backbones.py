@@ -10,7 +10,7 @@ from keras import layers
 
 from histovote.errors import InputError
 from histovote_train.networks.blocks import MOMENTUM, Stages, Tensor, batch_norm, conv, conv_norm, relu, stem_pool
-from histovote_train.networks.weights import TimmWeights
+from histovote_train.networks.weights import load_timm_weights
 
 # VGG-16's convolutions (Simonyan and Zisserman, 2014).
 
@@ -246,27 +246,31 @@ XCEPTION = Application(
 @dataclass(frozen=True)
 class Backbone:
     stages: Callable[[Tensor], Stages]
-    load: Callable[[keras.Model, str], None]
-    """Fills the stages that are kept with `imagenet`'s weights, or with those of a file."""
+    source: str | Application
+    """Where its ImageNet weights are from: a repository on the Hugging Face Hub, or Keras."""
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     deviation: tuple[float, ...] = (0.229, 0.224, 0.225)
     min_size: int = 32
     """Smaller tiles are enlarged to this."""
 
+    def load(self, trunk: keras.Model, weights: str) -> None:
+        """Fills the stages that are kept with `imagenet`'s weights, or with those of a file."""
+        if isinstance(self.source, str):
+            return load_timm_weights(self.source, trunk, weights)
+        return self.source.load(trunk, weights)
+
 
 BACKBONES = {
-    "densenet121": Backbone(densenet121, TimmWeights("timm/densenet121.tv_in1k")),
-    "inceptionv3": Backbone(
-        inception_v3, TimmWeights("timm/inception_v3.tv_in1k"), (0.5,) * 3, (0.5,) * 3, min_size=75
-    ),
-    "mobilenetv1": Backbone(MOBILENET_V1.stages, MOBILENET_V1.load, (0.5,) * 3, (0.5,) * 3),
-    "mobilenetv2": Backbone(mobilenet_v2, TimmWeights("timm/mobilenetv2_100.ra_in1k")),
-    "mobilenetv4": Backbone(mobilenet_v4_small, TimmWeights("timm/mobilenetv4_conv_small.e2400_r224_in1k")),
+    "densenet121": Backbone(densenet121, "timm/densenet121.tv_in1k"),
+    "inceptionv3": Backbone(inception_v3, "timm/inception_v3.tv_in1k", (0.5,) * 3, (0.5,) * 3, min_size=75),
+    "mobilenetv1": Backbone(MOBILENET_V1.stages, MOBILENET_V1, (0.5,) * 3, (0.5,) * 3),
+    "mobilenetv2": Backbone(mobilenet_v2, "timm/mobilenetv2_100.ra_in1k"),
+    "mobilenetv4": Backbone(mobilenet_v4_small, "timm/mobilenetv4_conv_small.e2400_r224_in1k"),
     # ResNet-18 without the second block of its last two stages, which hold over half of its weights.
-    "resnet14": Backbone(partial(resnet, depths=(2, 2, 1, 1), bottleneck=False), TimmWeights("timm/resnet18.tv_in1k")),
-    "resnet18": Backbone(partial(resnet, depths=(2, 2, 2, 2), bottleneck=False), TimmWeights("timm/resnet18.tv_in1k")),
-    "resnet34": Backbone(partial(resnet, depths=(3, 4, 6, 3), bottleneck=False), TimmWeights("timm/resnet34.a1_in1k")),
-    "resnet50": Backbone(partial(resnet, depths=(3, 4, 6, 3), bottleneck=True), TimmWeights("timm/resnet50.a1_in1k")),
-    "vgg16": Backbone(vgg16, TimmWeights("timm/vgg16.tv_in1k")),
-    "xception": Backbone(XCEPTION.stages, XCEPTION.load, (0.5,) * 3, (0.5,) * 3, min_size=71),
+    "resnet14": Backbone(partial(resnet, depths=(2, 2, 1, 1), bottleneck=False), "timm/resnet18.tv_in1k"),
+    "resnet18": Backbone(partial(resnet, depths=(2, 2, 2, 2), bottleneck=False), "timm/resnet18.tv_in1k"),
+    "resnet34": Backbone(partial(resnet, depths=(3, 4, 6, 3), bottleneck=False), "timm/resnet34.a1_in1k"),
+    "resnet50": Backbone(partial(resnet, depths=(3, 4, 6, 3), bottleneck=True), "timm/resnet50.a1_in1k"),
+    "vgg16": Backbone(vgg16, "timm/vgg16.tv_in1k"),
+    "xception": Backbone(XCEPTION.stages, XCEPTION, (0.5,) * 3, (0.5,) * 3, min_size=71),
 }

@@ -5,7 +5,6 @@ right for frozen layers, and `unfold_batch_norms` makes the others fit to train.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -36,27 +35,18 @@ _SOURCE_NAMES = {
 }
 
 
-@dataclass(frozen=True)
-class TimmWeights:
-    repository: str
-    """The Hugging Face repository of a backbone's ImageNet weights."""
-
-    def __call__(self, trunk: keras.Model, weights: str) -> None:
-        path = _download(self.repository) if weights == "imagenet" else Path(weights).expanduser()
-        _copy_weights(trunk.layers, path)
-
-
-def _download(source: str) -> Path:
-    """The weights of a Hugging Face repository, from the local cache when they are there."""
+def load_timm_weights(repository: str, trunk: keras.Model, weights: str) -> None:
+    """From a file or, for `imagenet`, from that Hugging Face repository or its local cache."""
     try:
-        return Path(hf_hub_download(source, WEIGHTS_FILE))
+        path = Path(hf_hub_download(repository, WEIGHTS_FILE) if weights == "imagenet" else weights)
     except Exception as error:  # The hub's client raises its own, its HTTP library's and the system's errors.
         raise InputError(
             "weights_unavailable",
-            f"Can't get the ImageNet weights of {source} ({type(error).__name__}). On a closed network, fetch "
-            f"https://huggingface.co/{source}/resolve/main/{WEIGHTS_FILE} elsewhere and give its path with "
+            f"Can't get the ImageNet weights of {repository} ({type(error).__name__}). On a closed network, fetch "
+            f"https://huggingface.co/{repository}/resolve/main/{WEIGHTS_FILE} elsewhere and give its path with "
             "--set members.NAME.weights=FILE.",
         ) from error
+    _copy_weights(trunk.layers, path.expanduser())
 
 
 def _copy_weights(targets: Iterable[layers.Layer], path: Path) -> None:

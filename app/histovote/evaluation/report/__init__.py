@@ -2,10 +2,10 @@
 
 import base64
 import io
+import os
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -124,9 +124,8 @@ def confusion_rows(report: Report) -> Lines:
     yield "predictor", "truth", "label", "tiles", "share_of_truth"
     for predictor, metrics in report.metrics.items():
         if detail := metrics.detail:
-            for truth, counts, shares in zip(
-                report.classes, detail.confusion, detail.normalised_confusion, strict=True
-            ):
+            rows = zip(report.classes, detail.confusion, detail.normalised_confusion, strict=True)
+            for truth, counts, shares in rows:
                 cells = zip(report.classes, counts, shares, strict=True)
                 yield from ((predictor, truth, label, count, share) for label, count, share in cells if count)
 
@@ -160,12 +159,11 @@ def prediction_rows(predictions: Predictions) -> Lines:
 def render_page(report: Report, pictures: bool = True) -> str:
     # Learning curves take a colour for each member.
     colours = max(len(report.classes), len(report.history))
-    return render_template("report.html", colours, report=report, pictures=pictures, bins=BINS)
+    return render_template("report.html", colours, report=report, pictures=pictures)
 
 
 def render_template(name: str, colours: int, **context: object) -> str:
-    template = _environment().get_template(name)
-    return template.render(palette=class_colours(colours), charts=charts, resamples=RESAMPLES, **context)
+    return _TEMPLATES.get_template(name).render(palette=class_colours(colours), **context)
 
 
 def stored_page(folder: Path, card: Card) -> bytes:
@@ -180,26 +178,6 @@ def stored_page(folder: Path, card: Card) -> bytes:
         return (folder / "report.html").read_bytes()
 
 
-@cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        "thumbnail": _thumbnail,
-        "file_name": lambda path: Path(path).name,
-        "count": "{:,}".format,
-        "percent": "{:.1%}".format,
-        "mean": statistics.fmean,
-        "deviation": statistics.stdev,
-    }
-    return environment
-
-
 def _thumbnail(path: str) -> str | None:
     try:
         pixels = read_image(path).pixels
@@ -209,6 +187,18 @@ def _thumbnail(path: str) -> str | None:
     buffer = io.BytesIO()
     shrink(pixels, _THUMBNAIL).save(buffer, "JPEG", quality=88)
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__name__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.globals |= {"charts": charts, "resamples": RESAMPLES, "bins": BINS}
+_TEMPLATES.filters |= {"count": "{:,}".format, "percent": "{:.1%}".format, "thumbnail": _thumbnail}
+_TEMPLATES.filters |= {"file_name": os.path.basename, "mean": statistics.fmean, "deviation": statistics.stdev}
 
 
 def summarise(report: Report) -> dict[str, Any]:
@@ -282,11 +272,7 @@ def figure_lines(figures: Mapping[str, Any]) -> list[str]:
         if figures["confident"]
         else "no tile",
         "Calibration": f"expected calibration error {share('ece')}"
-        + (
-            f"; the true class was plausible for {share('coverage')} of tiles"
-            if figures["coverage"] is not None
-            else ""
-        ),
+        + f"; the true class was plausible for {share('coverage')} of tiles" * (figures["coverage"] is not None),
         "Rules": listed("rules"),
         "Members": listed("members"),
         "Baselines": listed("baselines"),

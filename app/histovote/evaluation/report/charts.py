@@ -59,9 +59,8 @@ def roc_chart(detail: Detail, classes: Sequence[str]) -> Chart:
     ticks = {value: f"{value:.0%}" for value in (0, 0.01, 0.05, 0.2, 0.5, 1)}
     lines = [Line(name, classes.index(name), _straightened(points)) for name, points in detail.roc.items()]
     x = Axis("False positive rate (square-root scale)", ticks, root=True)
-    return Chart(
-        "ROC, each class against the rest", x, Axis("Sensitivity", SHARES), lines, _straightened([(0, 0), (1, 1)])
-    )
+    y = Axis("Sensitivity", SHARES)
+    return Chart("ROC, each class against the rest", x, y, lines, _straightened([(0, 0), (1, 1)]))
 
 
 def reliability_chart(detail: Detail) -> Chart:
@@ -83,16 +82,13 @@ def learning_charts(history: Mapping[str, Sequence[Mapping[str, float]]]) -> lis
                 points = [(epoch.get("epoch", n), epoch[key]) for n, epoch in enumerate(epochs, 1) if key in epoch]
                 points = points[:: -math.ceil(len(points) / _MOST_POINTS) or 1]
                 if points:
-                    lines.append(
-                        Line(name, colour, points, key == figure, [2.5] * len(points) if len(points) < 3 else ())
-                    )
+                    dots = [2.5] * len(points) if len(points) < 3 else ()
+                    lines.append(Line(name, colour, points, key == figure, dots))
         if lines:
             xs, ys = zip(*(point for line in lines for point in line.points), strict=True)
             x = Axis("Epoch", ticks_between(min(xs), max(xs), 1, "{:g}"))
-            low = 0 if figure == "loss" else min(*ys, 0.99)
-            charts.append(
-                Chart(figure.capitalize(), x, Axis(figure.capitalize(), ticks_between(low, max(ys), 0.01, form)), lines)
-            )
+            y = ticks_between(0 if figure == "loss" else min(*ys, 0.99), max(ys), 0.01, form)
+            charts.append(Chart(figure.capitalize(), x, Axis(figure.capitalize(), y), lines))
     return charts
 
 

@@ -108,23 +108,17 @@ def compute_report(
     """If `private`, no tile or group is named."""
     firsts = np.unique(group_numbers(predictions.paths), return_index=True)[1]
     bootstrap = Bootstrap(predictions.units(), len(predictions) / len(firsts))
+    classes, truth, ranks = predictions.classes, predictions.truth, predictions.ranks()
     metrics = {
-        name: compute_metrics(
-            predictions.classes, predictions.truth, *predictions.of(name), bootstrap, predictions.ranks()
-        )
+        name: compute_metrics(classes, truth, *predictions.of(name), bootstrap, ranks)
         for name in predictions.predictors
     }
-    class_groups = None
-    if predictions.groups:
-        groups = group_numbers(predictions.groups)
-        class_groups = {
-            name: len(set(groups[predictions.truth == n].tolist())) for n, name in enumerate(predictions.classes)
-        }
+    groups = np.array(predictions.groups or ())
+    class_groups = {name: len(set(groups[truth == n])) for n, name in enumerate(classes)} if len(groups) else None
     counts = np.bincount(predictions.truth[firsts], minlength=len(predictions.classes))
     partly_seen = predictions.seen.any() and not predictions.seen.all()
     unseen = _subset(predictions, "unseen", ~predictions.seen) if partly_seen else None
-    per_tile = predictions.trained.any()
-    served = _served(predictions, bootstrap)
+    was_split, served = predictions.trained.any(), _served(predictions, bootstrap)
     return Report(
         title=title,
         created=datetime.now(UTC).replace(microsecond=0),
@@ -136,8 +130,8 @@ def compute_report(
         units=bootstrap.units,
         class_tiles=dict(zip(predictions.classes, counts.tolist(), strict=True)),
         class_groups=class_groups,
-        split="by group" if predictions.grouped else "per tile" if per_tile else "unknown",
-        colour_fit="training" if predictions.trained.any() else "cross-validated",
+        split="by group" if predictions.grouped else "per tile" if was_split else "unknown",
+        colour_fit="training" if was_split else "cross-validated",
         caveats=list_caveats(predictions, metrics, served.coverage, bootstrap.units, class_groups),
         notes=list(dict.fromkeys(notes)),
         served=served,
@@ -168,23 +162,15 @@ def _served(predictions: Predictions, bootstrap: Bootstrap) -> ServedMetrics:
 def _subset(predictions: Predictions, name: str, rows: Flags) -> Subset:
     truth = predictions.truth[rows]
     lacks = [predictions.classes[label] for label in np.setdiff1d(predictions.truth, truth)]
-    return Subset(
-        name=name, tiles=len(truth), accuracy=round((predictions.of(MODEL)[1][rows] == truth).mean(), 6), lacks=lacks
-    )
+    accuracy = (predictions.of(MODEL)[1][rows] == truth).mean()
+    return Subset(name=name, tiles=len(truth), accuracy=round(accuracy, 6), lacks=lacks)
 
 
 def _runs(predictions: Predictions) -> list[Subset]:
-    if not np.ptp(predictions.folds):
-        return []
-    pattern = "repeat {0}, fold {1}" if np.ptp(predictions.repeats) else "fold {1}"
-    return [
-        _subset(
-            predictions,
-            pattern.format(repeat + 1, fold + 1),
-            (predictions.repeats == repeat) & (predictions.folds == fold),
-        )
-        for repeat, fold in np.unique(np.column_stack([predictions.repeats, predictions.folds]), axis=0)
-    ]
+    repeats, folds = predictions.repeats + 1, predictions.folds + 1
+    pattern = "repeat {0}, fold {1}" if np.ptp(repeats) else "fold {1}"
+    runs = np.unique(np.column_stack([repeats, folds]), axis=0).tolist() if np.ptp(folds) else []
+    return [_subset(predictions, pattern.format(*run), (repeats == run[0]) & (folds == run[1])) for run in runs]
 
 
 def _repeats(predictions: Predictions) -> list[Subset]:
@@ -277,11 +263,8 @@ def _independence(predictions: Predictions) -> str | None:
     """Only a split that was made for this report can be known to leak. Other tiles may be from anywhere."""
     was_split = predictions.trained.any()
     if predictions.groups:
-        return (
-            "Training and test tiles came from the same slides or patients, so expect less on new ones."
-            if was_split and not predictions.grouped
-            else None
-        )
+        leak = "Training and test tiles came from the same slides or patients, so expect less on new ones."
+        return leak if was_split and not predictions.grouped else None
     effect = (
         "Tiles of one slide may be in both training and test, so expect less on new slides."
         if was_split

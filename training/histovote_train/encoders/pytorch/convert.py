@@ -22,6 +22,7 @@ from histovote_train.encoders.conversion import (
     EncoderOptions,
     check_tiles,
 )
+from histovote_train.encoders.pytorch import sources
 from histovote_train.encoders.pytorch.sources import Features, ModelFiles, TorchNetwork, find_source
 
 OPSET = 20
@@ -92,13 +93,9 @@ def _load(source: ModelFiles, size: int, options: EncoderOptions) -> tuple[Torch
     config, preset = source.read_json("config.json"), source.preset
     pooling = options.pooling or (preset.pooling if preset else None)
     if kind := config.get("architecture") or (preset and preset.architecture):
-        from histovote_train.encoders.pytorch.sources import load_timm
-
-        network, stated = load_timm(source, size, pooling)
+        network, stated = sources.load_timm(source, size, pooling)
     elif kind := config.get("model_type"):
-        from histovote_train.encoders.pytorch.sources import load_transformers
-
-        network, stated = load_transformers(source, pooling, trust_remote_code=options.trust_remote_code)
+        network, stated = sources.load_transformers(source, pooling, trust_remote_code=options.trust_remote_code)
     else:
         known = ", ".join(name for name, each in PRESETS.items() if each.architecture)
         raise ModelError(

@@ -79,13 +79,17 @@ def find_source(text: str, options: EncoderOptions) -> ModelFiles:
 def _download(repository: str, *, with_code: bool) -> Path:
     """The model's folder in the hub's cache."""
     patterns = ["*.json", "README.md", "*.safetensors", *(["*.py"] if with_code else [])]
+    access = (
+        f"To get access, accept its terms at https://huggingface.co/{repository}, wait for approval, "
+        "and sign in with `hf auth login` or set HF_TOKEN."
+    )
     try:
         huggingface_hub.hf_hub_download(repository, "config.json")  # This one says why, if access is refused.
         folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns))
         if not any(folder.glob("*.safetensors")):
             huggingface_hub.snapshot_download(repository, allow_patterns=["pytorch_model*.bin"])
     except GatedRepoError as error:
-        raise UsageError("gated_model", f"{repository} is a gated model. {_how_to_get_access(repository)}") from error
+        raise UsageError("gated_model", f"{repository} is a gated model. {access}") from error
     except (RepositoryNotFoundError, HFValidationError) as error:
         raise NotFoundError(
             "source_not_found",
@@ -96,17 +100,10 @@ def _download(repository: str, *, with_code: bool) -> Path:
         raise ModelError(
             "download_failed",
             f"Can't download {repository}: {str(error).strip().partition(chr(10))[0].rstrip('.')}. "
-            f"It may be a gated model. {_how_to_get_access(repository)} On a closed network, run "
+            f"It may be a gated model. {access} On a closed network, run "
             f"`hf download {repository} --local-dir FOLDER` elsewhere, and give that folder as the source.",
         ) from error
     return folder
-
-
-def _how_to_get_access(repository: str) -> str:
-    return (
-        f"To get access, accept its terms at https://huggingface.co/{repository}, wait for approval, "
-        "and sign in with `hf auth login` or set HF_TOKEN."
-    )
 
 
 DEPTHS = 4
@@ -117,17 +114,6 @@ class Features:
     embedding: torch.Tensor
     maps: list[torch.Tensor]
     """Feature maps `[N,h,w,K]` from up to `DEPTHS` depths, the last layer's last. Some networks show none."""
-
-
-class TorchNetwork(torch.nn.Module):
-    """A source's network. Both methods take normalised pixels `[N,3,S,S]`."""
-
-    def embed(self, pixels: torch.Tensor) -> torch.Tensor:
-        """The embedding, by the library's ordinary call. The converted graph is checked against this."""
-        raise NotImplementedError
-
-    def features(self, pixels: torch.Tensor) -> Features:
-        raise NotImplementedError
 
 
 def pool_tokens(tokens: torch.Tensor, pooling: Pooling) -> torch.Tensor:
@@ -153,7 +139,7 @@ def spread_depths(count: int) -> list[int]:
     return sorted({-(-count * part // DEPTHS) - 1 for part in range(1, DEPTHS + 1)})
 
 
-class TimmNetwork(TorchNetwork):
+class TimmNetwork(torch.nn.Module):
     def __init__(self, model: Any, pooling: Pooling | None) -> None:
         super().__init__()
         self.model, self.pooling = model, pooling
@@ -172,7 +158,7 @@ class TimmNetwork(TorchNetwork):
         return Features(embedding, [*earlier, last if channels_last else as_map(last)])
 
 
-def load_timm(source: ModelFiles, size: int, pooling: Pooling | None) -> tuple[TorchNetwork, Preprocessing | None]:
+def load_timm(source: ModelFiles, size: int, pooling: Pooling | None) -> tuple[TimmNetwork, Preprocessing | None]:
     """The network without its classifier, and the preprocessing that its configuration states."""
     config, preset = source.read_json("config.json"), source.preset
     architecture = config.get("architecture") or (preset and preset.architecture)
@@ -213,7 +199,7 @@ _CLASS_TOKEN_TYPES = ("deit", "vit", "vit_msn")
 """Their embedding is the class token. Their `pooler_output` goes through a layer that is rarely trained."""
 
 
-class TransformersNetwork(TorchNetwork):
+class TransformersNetwork(torch.nn.Module):
     def __init__(self, model: Any, pooling: Pooling | None) -> None:
         super().__init__()
         # A model of images and text, such as CLIP, projects its image network's output.
@@ -243,9 +229,13 @@ class TransformersNetwork(TorchNetwork):
         return self.projection(output.pooler_output.flatten(1))
 
 
+TorchNetwork = TimmNetwork | TransformersNetwork
+"""Both take normalised pixels `[N,3,S,S]`. `embed` is the library's ordinary call, which checks the converted graph."""
+
+
 def load_transformers(
     source: ModelFiles, pooling: Pooling | None, *, trust_remote_code: bool
-) -> tuple[TorchNetwork, Preprocessing | None]:
+) -> tuple[TransformersNetwork, Preprocessing | None]:
     """The network without any classifier, and the preprocessing that its configuration states."""
     config = source.read_json("config.json")
     if source.weights:  # Transformers picks the file itself, and might pick another.

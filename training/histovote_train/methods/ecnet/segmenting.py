@@ -1,6 +1,5 @@
 """Makes the segmenter of nuclei: SrCN where there are masks to fit it on, and a threshold where there are none."""
 
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from histovote.arrays import Flags, Pixels
 from histovote.errors import InputError
+from histovote.files import hash_file
 from histovote.imaging.decode import read_image
 from histovote.imaging.files import find_images
 from histovote.imaging.resample import resize
@@ -162,7 +162,8 @@ def make_segmenter(run: Run, options: Options) -> tuple[keras.Model, Run]:
     if not patches[..., 3].any():
         raise InputError("bad_masks", f"The masks in {folder} mark no nuclei.")
 
-    run = replace(run, folder=run.folder / f"masks-{_fingerprint(train + validation)}")
+    files = [(path.name, hash_file(path)) for pair in train + validation for path in (pair.image, pair.mask)]
+    run = replace(run, folder=run.folder / f"masks-{short_hash(files)}")
     settings = run.recipe.members["srcn"]
     build = partial(build_srcn, options.srcn_width, edge_window(options.magnification))
     segmenter = srcn_segmenter(run.fit("srcn", settings, build, train=_examples(patches), validation=_examples(judged)))
@@ -197,11 +198,6 @@ def dice(segmenter: keras.Model, pairs: list[Pair], read: Reader) -> tuple[float
     rows = [np.sum(list(counts.values()), axis=0), *counts.values()]
     pooled, *patients = (float(shared / marked) if marked else 1.0 for shared, marked in rows)
     return pooled, patients
-
-
-def _fingerprint(pairs: list[Pair]) -> str:
-    files = (path for pair in pairs for path in (pair.image, pair.mask))
-    return short_hash([(path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in files])
 
 
 def _patches(pairs: list[Pair], count: int, read: Reader, seed: int) -> Pixels:
