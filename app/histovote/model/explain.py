@@ -6,6 +6,7 @@ The graphs give every class's map beside their probabilities, so one pass answer
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -84,9 +85,9 @@ class Evidence:
             for name, values in self.members.items()
         }
         height, width = self.pixels.shape[:2]
-        own = vars(self) | {"fused": _numbers(self.fused), "members": members}
+        own: dict[str, Any] = vars(self) | {"width": width, "height": height, "members": members}
         # Validating every number would take longer than making them.
-        return Explanation.model_construct(width=width, height=height, **own)
+        return Explanation.model_construct(**own | {"fused": _numbers(self.fused)})
 
 
 def check_choice(card: Card, label: str | None, member: str | None = None) -> None:

@@ -123,8 +123,7 @@ class Checks:
             return np.zeros_like(stats.blank) if scale else None
         alone = len(features) < len(self._scale_probes)
         limit = scale.first_limit if alone and scale.first_limit is not None else scale.limit
-        wrong: Flags = ~stats.blank & (probe_scores(self._scale_probes, features) > limit)
-        return wrong
+        return ~stats.blank & (probe_scores(self._scale_probes, features) > limit)
 
     def dab(self, stats: ImageStats) -> Flags | None:
         return None if self._rejection.max_brown is None or self._rejection.knows_dab else stats.dab

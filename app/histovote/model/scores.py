@@ -71,8 +71,7 @@ class Scores:
     @property
     def alone(self) -> Flags:
         """Which tiles the cascade's first member answered alone."""
-        alone: Flags = self.cascaded & ~self.members[:, -1].any(1)
-        return alone
+        return self.cascaded & ~self.members[:, -1].any(1)
 
 
 _T = TypeVar("_T")

@@ -170,8 +170,7 @@ def _feedback(covariance: Array) -> Array:
     """`[j,i]`: how much of weight i's error a later weight j takes on."""
     damped = covariance + np.eye(len(covariance)) * (_DAMPING * covariance.diagonal().mean() or 1)
     factor = np.linalg.cholesky(np.linalg.inv(damped))
-    feedback: Array = factor / factor.diagonal()
-    return feedback
+    return factor / factor.diagonal()
 
 
 _SMALLEST_SCALE = 1e-8

@@ -10,7 +10,7 @@ from histovote.imaging.decode import Picture, read_image
 from histovote.imaging.resample import resize
 from histovote.imaging.stain import fit_target, normalise
 from histovote.imaging.windows import cut_windows
-from histovote.model.explain import maps as evidence
+from histovote.model import explain as evidence
 from histovote.model.explain import stitch
 from histovote.model.model import Model
 from tests.model.mapless import write_version_without_a_map
