@@ -6,7 +6,7 @@ import pytest
 import schemathesis
 from PIL import Image
 
-from histovote.model.explain import maps as evidence
+from histovote.model import explain as evidence
 from histovote.model.members import Members
 from tests.model.mapless import write_version_without_a_map
 from tests.serving import assert_same, encode, form, wait_for
