@@ -69,11 +69,12 @@ def rasterise(area: shapely.Geometry | NDArray[Any], shape: tuple[int, ...]) -> 
     points, ring = shapely.get_coordinates(shapely.get_rings(shapely.get_parts(area)), return_index=True)
     (x0, y0), (x1, y1) = points[:-1][ring[1:] == ring[:-1]].T, points[1:][ring[1:] == ring[:-1]].T
     first, last = np.ceil(np.sort([y0, y1], axis=0) - 0.5).clip(0, shape[0]).astype(np.intp)
-    edge = np.repeat(np.arange(len(first)), last - first)
-    rows = last[edge] - np.cumsum(last - first)[edge] + np.arange(len(edge))
-    x = x0[edge] + (rows + 0.5 - y0[edge]) * (x1 - x0)[edge] / (y1 - y0)[edge]
-    flips = np.zeros((shape[0], shape[1] + 1), bool)
-    np.logical_xor.at(flips, (rows, np.ceil(x - 0.5).clip(0, shape[1]).astype(np.intp)), True)
+    flips, spans = np.zeros((shape[0], shape[1] + 1), bool), last - first
+    for some in np.array_split(np.arange(len(spans)), 1 + spans.sum() // 2**20):
+        edge = np.repeat(some, spans[some])
+        rows = np.repeat(last[some] - np.cumsum(spans[some]), spans[some]) + np.arange(len(edge))
+        x = x0[edge] + (rows + 0.5 - y0[edge]) * (x1[edge] - x0[edge]) / (y1[edge] - y0[edge])
+        np.logical_xor.at(flips, (rows, np.ceil(x - 0.5).clip(0, shape[1]).astype(np.intp)), True)
     return np.logical_xor.accumulate(flips, axis=1)[:, :-1]
 
 
