@@ -199,6 +199,13 @@ def test_the_mask_spans_the_image_and_agrees_with_the_outlines_and_the_table(tmp
     assert mask[0, 0] == 0 and summary.map == ("fine" if len(outputs) > 1 else "tiles")
 
 
+@pytest.mark.parametrize("margin", [128, 131, 138])
+def test_the_map_has_no_rim_of_glass_wherever_the_tissue_ends(tmp_path, registry, margin):
+    pixels = np.pad(make_tile("tumor", 384), ((margin, 133), (margin, 133), (0, 0)), constant_values=GLASS)
+    summary = histovote.scan(write_svs(tmp_path / "a.svs", pixels), "toy", registry=registry.root).summary
+    assert summary.area_mm2 == pytest.approx(0.192**2, 0.05)
+
+
 def test_a_corrected_models_new_class_is_on_its_fine_map(tmp_path, registry):
     folder = write_dataset(tmp_path / "tiles", 12, ["stroma"])
     next(folder.iterdir()).rename(folder / "muscle")

@@ -159,7 +159,7 @@ class _Tiles:
         # Tissue that was too little for a tile of its own takes the answer beside it, up to half a tile away.
         distance, nearest = ndimage.distance_transform_edt(own < 0, return_indices=True)
         owners = own[tuple(nearest)]
-        white, solid, tissue = self._look(y, x)
+        white, solid, tissue = self._look(y, x, own < 0)
         outermost = ~erode(grid >= 0, 3)
         pale, fat = self._pale_tiles(grid, outermost, own, white, solid)
 
@@ -189,7 +189,7 @@ class _Tiles:
         self._keep_confident(labels, own, chances, white)
         return labels, owners
 
-    def _look(self, y: Indices, x: Indices) -> tuple[Flags, Flags, Flags]:
+    def _look(self, y: Indices, x: Indices, untiled: Flags) -> tuple[Flags, Flags, Flags]:
         """Which cells are white, which are solid tissue, and which are in the tissue's mask."""
         scale = self.cell * self.tissue.mask.shape[::-1] / self.tissue.size
         at = tuple(
@@ -199,7 +199,10 @@ class _Tiles:
         pixels = self.tissue.overview[at]
         white = (pixels >= self.whitest).all(2)
         white &= ndimage.gaussian_filter(white.astype(np.float32), 1, mode="nearest") > 0.5
-        return white, dilate(erode(pixels[..., 1] < DENSE, 3), 3), self.tissue.mask[at]
+        # At the tissue's edge, a pixel of the overview that is less than half as dark as the next is mostly glass.
+        green = pixels[..., 1]
+        white |= untiled & dilate(white, 5) & (green > (self.whitest[1] + WHITE + erode(green, 5)) / 2)
+        return white, dilate(erode(green < DENSE, 3), 3), self.tissue.mask[at]
 
     def _pale_tiles(
         self, grid: Indices, outermost: Flags, own: Indices, white: Flags, solid: Flags
