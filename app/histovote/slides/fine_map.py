@@ -96,7 +96,7 @@ def make_fine_map(
     doubt[:-1][answers.uncertain] = set_of + 1
     first, last = tiles.bounds(np.arange(len(tiles.boxes)))
     labels = np.zeros((last - first)[::-1], np.min_scalar_type(len(classes) + 1))
-    doubts = np.zeros(labels.shape, doubt.dtype)
+    doubts: Codes = np.zeros(labels.shape, doubt.dtype)
     for corner, near, own_detail in tiles.blocks(read):
         start, stop = tiles.bounds(near)
         found, owners = tiles.paint(near, own_detail, start, stop)
@@ -112,12 +112,8 @@ class _Tiles:
     def __init__(self, stored: StoredScan, rows: Indices, classes: Sequence[str], answers: TileAnswers) -> None:
         layout = stored.layout
         assert layout
-        self.boxes, self.tissue, self.answers, self.rejected = (
-            stored.boxes[rows],
-            stored.tissue,
-            answers,
-            len(classes) + 1,
-        )
+        self.boxes, self.tissue, self.answers = stored.boxes[rows], stored.tissue, answers
+        self.rejected = len(classes) + 1
         self.side, size = np.array(layout.geometry.tile), np.array(layout.geometry.size)
         self.cells = int(np.clip(math.sqrt(MAX_CELLS / np.prod(size / self.side)), 1, CELLS))
         self.cell = self.side / self.cells
@@ -256,4 +252,4 @@ def _without_specks(labels: Codes, least: float) -> Codes:
     for code in np.flatnonzero(np.bincount(labels.ravel())):
         pieces = ndimage.label(labels == code)[0]
         specks |= (np.bincount(pieces.ravel()) < least)[pieces] & (pieces > 0)
-    return labels[tuple(ndimage.distance_transform_edt(specks, return_distances=False, return_indices=True))]
+    return np.asarray(labels[*ndimage.distance_transform_edt(specks, return_distances=False, return_indices=True)])

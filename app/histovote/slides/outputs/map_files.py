@@ -93,7 +93,7 @@ def write_mask(path: Path, fine: FineMap, layout: Layout, classes: Sequence[str]
 
     def cells(axis: int, start: int) -> Codes:
         pixels = (np.arange(start, start + _TIFF_TILE) + 0.5) * size[axis] / extent[axis] - origin[axis]
-        return (pixels // fine.cell[axis] - fine.corner[axis] + 1).clip(0, labels.shape[1 - axis] - 1).astype(np.uintp)
+        return np.asarray((pixels // fine.cell[axis] - fine.corner[axis] + 1).clip(0, labels.shape[1 - axis] - 1), "u4")
 
     corners = product(*(range(0, side, _TIFF_TILE) for side in extent[::-1]))
     tifffile.imwrite(

@@ -81,7 +81,8 @@ class OutlinedTiles:
         slides = dict.fromkeys(
             path.parent.parent / FOLDER / f"{path.name.rpartition('_x')[0]}.npz" for path in data.paths
         )
-        files, found = [file for file in slides if file.exists()], []
+        files = [file for file in slides if file.exists()]
+        found: list[tuple[Pixels, NDArray[np.uint16]]] = []
         for file in files:
             try:
                 with np.load(file) as stored:
