@@ -26,7 +26,7 @@ import histovote
 from benchmarks.measure import processor
 from histovote.arrays import Flags, Floats, Indices
 
-PARTS = ("subtype", "survival", "sites", "shuffled", "focus", "speed", "size")
+PARTS = ("subtype", "unpaired", "survival", "sites", "shuffled", "focus", "speed", "size")
 COHORTS = ("lung", "breast")
 
 
@@ -47,10 +47,19 @@ def write_bags(folder: Path, bags: Mapping[str, Any]) -> Path:
 
 
 def subtype(cohort: Cohort) -> str:
-    """By slide, as in the paper. Its splits part some patients' slides; those patients don't train here."""
+    """Scored by slide, as in the paper. Its splits put some patients on both sides, and such patients don't train."""
+    return _on_splits(cohort, ["site"])
+
+
+def unpaired(cohort: Cohort) -> str:
+    """With no column of patients: each slide is a case, and the splits are just the paper's."""
+    return _on_splits(cohort, ["site", "patient"])
+
+
+def _on_splits(cohort: Cohort, dropped: list[str]) -> str:
     aucs = []
     for split in range(10):
-        table = cohort.table.drop(columns="site").assign(split=cohort.splits[f"subtype{split}"].to_numpy())
+        table = cohort.table.drop(columns=dropped).assign(split=cohort.splits[f"subtype{split}"].to_numpy())
         model = histovote.train(table, slides=cohort.folder, target="subtype").model
         tested, positive = table[table.split == "test"], model.card.classes[1]
         scores = [model.predict(cohort.bags[slide]).probabilities[positive] for slide in tested.slide]
@@ -173,7 +182,7 @@ def main() -> None:
         if "size" in options.only:  # First, since a child's peak memory counts what this process held when it forked.
             print(f"size: {size(work, options.slides)}", flush=True)
         cohorts = {name: Cohort(options.source, name, work) for name in COHORTS}
-        for part in (subtype, sites, shuffled):
+        for part in (subtype, unpaired, sites, shuffled):
             for name, cohort in cohorts.items() if part.__name__ in options.only else ():
                 print(f"{part.__name__}, {name}: {part(cohort)}", flush=True)
         if "survival" in options.only:

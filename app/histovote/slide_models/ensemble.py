@@ -21,6 +21,7 @@ MEMBERS = {
 }
 _USUAL_WEIGHTS = np.array([0.5, 0, 0.5, 0, 0], np.float32)
 """What the members weigh unless held-out cases show otherwise. Those at 0 must first beat chance."""
+_BLEND = np.array([0.3, 0, 0.3, 0.2, 0.2], np.float32)
 _POOLING = 3
 _PULL = 3.0
 _DETAIL = 1 / 30
@@ -130,9 +131,9 @@ def _weigh(scores: Floats, outcome: Outcome) -> Floats:
     usual[:, 0, :-1] = _USUAL_WEIGHTS * spread[:, 0, :-1]
     pull[:, 0, :-1] = np.where(_USUAL_WEIGHTS, _PULL / spread[:, 0, :-1] ** 2, 1)
     pull[:, 1:] = 1
-    # Half a standard error of the gradient that chance gives a member.
+    # A quarter of a standard error of the gradient that chance gives a member.
     chance = np.linalg.norm(outcome.gradient(np.zeros((outputs, 1, cases), np.float32), everyone[:1]), axis=-1)
-    hurdle[:, 0, :-1] = 0.5 * chance * (_USUAL_WEIGHTS == 0)
+    hurdle[:, 0, :-1] = 0.25 * chance * (_USUAL_WEIGHTS == 0)
     least = np.where(np.arange(members + 1) < members, np.maximum(0.1 * usual, 0), -np.inf).astype(np.float32)
     curvature = outcome.curvature * cases * used.sum(1, keepdims=True) + pull
 
@@ -140,4 +141,7 @@ def _weigh(scores: Floats, outcome: Outcome) -> Floats:
         slope = outcome.gradient(weights @ inputs, everyone) @ inputs.mT + pull * (weights - usual) + hurdle
         return np.asarray(slope * used / curvature)
 
-    return np.asarray(descend(gradient, usual, 150, least) / spread)
+    weights = descend(gradient, usual, 150, least) / spread
+    # Stacked weights are noisy. Half the answer is a fixed blend of the members, each calibrated alone.
+    weights[:, 0] = (weights[:, 0] + _BLEND @ weights[:, 1:]) / 2
+    return np.asarray(weights)
