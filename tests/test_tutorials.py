@@ -6,12 +6,14 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from click.testing import CliRunner
 from PIL import Image
 
 from histovote.cli.main import main
 from histovote.names import DEFAULT_MODEL
+from tests.slide_models.made import write_slide
 from tests.slides.makers import write_svs
 from tests.synthetic import make_mosaic, make_tile, write_dataset
 
@@ -39,6 +41,7 @@ def form(line):
     line = re.sub(r"(?<!\S)(\w:)?[/\\]\S*[/\\]", "", line).replace("\\", "/")
     line = re.sub(r"(?<![@\d])\d[\d.,]*\b", "N", re.sub(CLASS, "CLASS", line))
     line = re.sub(rf"N {VERDICT}", "N VERDICT", line.replace(" on cuda,", " on cpu,"))
+    line = re.sub(rf"N%, {VERDICT}", "N%, VERDICT", line.replace(" (N to N)", ""))
     return re.sub(r"(CLASS N%|N VERDICT)(, \1)+", r"\1", " ".join(line.split()))
 
 
@@ -108,6 +111,16 @@ def test_correcting(follow):
     follow("correct", slide=reclassify_as_in_qupath)
     areas = json.loads(Path("results-skin/skin.summary.json").read_text(encoding="utf-8"))["classes"]
     assert areas["epidermis"]["area_mm2"] == areas["dermis"]["area_mm2"] > 0
+
+
+def test_predicting_for_patients(follow):
+    for number in range(12):
+        write_slide(Path(f"slides/S{number}.svs"), number % 2, number)
+    for name, tumour in (("N01", True), ("N02", False)):
+        write_slide(Path(f"new-slides/{name}.svs"), tumour, 20 + tumour)
+    rows = [(f"S{n}.svs", f"P{n}", f"site {n % 3}", ("absent", "present")[n % 2]) for n in (*range(12), 55)]
+    pd.DataFrame(rows, columns=["slide", "patient", "site", "tumour"]).to_excel("labels.xlsx", index=False)
+    follow("patients")
 
 
 def test_the_page_has_the_controls_that_are_named():

@@ -8,7 +8,7 @@ import pytest
 
 import histovote
 from histovote.errors import HistovoteError
-from tests.slide_models.made import make_bag, write_features
+from tests.slide_models.made import make_bag, write_features, write_slide
 from tests.slide_models.test_training import command
 
 
@@ -58,7 +58,5 @@ def test_python_gives_risks_and_writes_nothing(cohort, tmp_path):
 
 
 def test_a_model_with_no_encoder_says_why_it_takes_no_slide(cohort, tmp_path):
-    from tests.slide_models.made import write_slide
-
     with pytest.raises(HistovoteError, match="Give it feature files"):
         histovote.scan(write_slide(tmp_path / "a.svs", True, 0), cohort.focal)

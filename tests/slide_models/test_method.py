@@ -63,7 +63,6 @@ def test_a_focus_of_two_tiles_is_found_in_bags_too_large_to_keep():
         bag[:2, :4] += 1
     pooled, ensemble = fit(bags, Classes(("a", "b"), labels), 40)
     assert len(pooled.tiles[0]) < 500
-    assert pooled.stand_for[0].sum() == pytest.approx(1)
     assert roc_auc_score(labels[40:], np.diff(ensemble.logits[40:, 0])[:, 0]) > 0.95
 
 

@@ -18,8 +18,7 @@ from histovote.arrays import Floats
 from histovote.errors import InputError, ModelError
 from histovote.model.card import SlideCard, SlideTrust, Voter
 from histovote.model.fusion import softmax
-from histovote.model.integrity import check_files
-from histovote.model.ood import Reference
+from histovote.model.integrity import check_files, open_archive
 from histovote.model.results import Identity
 from histovote.records import Record
 from histovote.runtime.cpu import CpuGraph, Outputs
@@ -114,6 +113,28 @@ class Answer(Vote):
         return cls.model_validate(dict(vote) | found)
 
 
+class Familiar(NamedTuple):
+    """The mean tiles of known slides. A new slide is measured by its Mahalanobis distance from them.
+
+    The residual that `ood.py` takes for tiles lets noise through here, and nearly all slides of another organ.
+    """
+
+    centre: Floats
+    axes: Floats
+    """Their principal axes, each the longer the more they vary along it."""
+
+    @classmethod
+    def fit(cls, means: Floats) -> "Familiar":
+        _, values, axes = np.linalg.svd(means - means.mean(0), full_matrices=False)
+        ridge = 0.03 * np.square(values).sum() / means.shape[1] + 1e-12
+        return cls(means.mean(0), axes * (values / np.sqrt(values**2 + ridge))[:, None])
+
+    def novelty(self, means: Floats) -> Floats:
+        offsets = (means - self.centre).astype(np.float64)
+        inside = offsets @ self.axes.T
+        return np.asarray(np.log(np.maximum(np.vecdot(offsets, offsets) - np.vecdot(inside, inside), 1e-9)))
+
+
 class Graphs(NamedTuple):
     tiles: CpuGraph
     slide: CpuGraph
@@ -141,7 +162,8 @@ class SlideModel:
         self.folder, self.card = folder, card
         self.identity = Identity(name=card.name, version=card.version, digest=digest)
         self.graphs = Graphs(*(CpuGraph(GraphFile(folder, name, card.files)) for name in card.graph_files))
-        self._reference = Reference.read(folder / card.novelty_file)
+        with open_archive(folder / card.novelty_file) as archive:
+            self._familiar = Familiar(**archive)
         found = self.graphs.self_test(card.features.width)
         if len(found) != len(card.expected) or not np.allclose(found, card.expected, rtol=0.01, atol=0.01):
             raise ModelError(
@@ -164,7 +186,7 @@ class SlideModel:
 
     def answer(self, pooled: Floats) -> Answer:
         card, logits = self.card, self.graphs.outputs(pooled)["logits"].T
-        novelty = self._reference.novelty({0: mean_tiles(pooled[None], card.features.width)})[0]
+        novelty = self._familiar.novelty(mean_tiles(pooled[None], card.features.width))[0]
         return Answer.judge(logits, float(novelty), card.classes, card.members, card.trust)
 
     def shares(self, bag: Bag, pooled: Floats) -> tuple[str, Floats]:

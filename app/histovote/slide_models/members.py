@@ -96,9 +96,8 @@ def fit_attention(pooled: Pooled, outcome: Outcome, masks: Flags, advance: Advan
         tiles, mask = np.concatenate([pooled.tiles[case] for case in batch]), masks[:, batch]
         sizes = [len(pooled.tiles[case]) for case in batch]
         raised = Attention(weights + _JITTER * _length(weights) * noise(), offsets).raised(tiles)
-        raised *= np.concatenate([pooled.stand_for[case] for case in batch])
-        means = np.add.reduceat(raised, np.cumsum([0, *sizes[:-1]]), axis=-1)
-        heads = np.log(means)
+        sums = np.add.reduceat(raised, np.cumsum([0, *sizes[:-1]]), axis=-1)
+        heads = np.log(means := sums / np.array(sizes, np.float32))
         offsets = offsets + 0.5 * (_mean(heads, mask) - offsets) * mask.any(1, keepdims=True)
         scores = Attention(weights, offsets).scores(means)
         errors = np.stack(
@@ -110,7 +109,7 @@ def fit_attention(pooled: Pooled, outcome: Outcome, masks: Flags, advance: Advan
         )
         errors = (HEADS.T @ errors) * np.exp(heads - offsets[..., None] - HEADS.T @ scores)
         errors = (errors - _mean(errors, mask)[..., None]) * mask[:, None]
-        raised *= np.repeat(errors / means, sizes, axis=-1)
+        raised *= np.repeat(errors / sums, sizes, axis=-1)
         velocity = _MOMENTUM * velocity + (raised.reshape(-1, len(tiles)) @ tiles).reshape(shape)
         weights = weights - _RATE * min(1, 2 * (1 - done)) * velocity / _length(velocity)
         weights *= np.minimum(1, (_LENGTHS[0] + done * (_LENGTHS[1] - _LENGTHS[0])) / _length(weights))

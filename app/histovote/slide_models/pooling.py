@@ -51,8 +51,6 @@ class Pooled:
     """`[N,2*DIRECTIONS]`: their soft maxima, along each direction and against it."""
     tiles: list[Floats]
     """Whitened: all of a small bag's tiles, and a choice of a large one's."""
-    stand_for: list[Floats]
-    """The share of its bag that each of those stands for."""
 
 
 def pool(bags: Sequence[Bag], known: Flags, width: int, progress: Progress) -> Pooled:
@@ -61,16 +59,15 @@ def pool(bags: Sequence[Bag], known: Flags, width: int, progress: Progress) -> P
     bags = [Bag.of(bag.sample(most)) if len(bag) <= most else bag for bag in bags]
     space = _fit_space([bags[case] for case in np.flatnonzero(known)], width)
     advance = progress.step("Pooling tiles", len(bags), "patients")
-    means, maxima, tiles, stand_for = [], [], [], []
+    means, maxima, tiles = [], [], []
     while bags:  # Small ones are held in memory, until they are replaced by their whitened tiles.
         bag = bags.pop(0)
-        sums, rows, counts = zip(*bag.map(partial(_pool_block, space, most / len(bag))), strict=True)
+        sums, rows = zip(*bag.map(partial(_pool_block, space, most / len(bag))), strict=True)
         means.append((total := np.sum(sums, 0) / len(bag))[0])
         maxima.append(np.log(total[1:].ravel()))
         tiles.append(np.concatenate(rows))
-        stand_for.append(np.concatenate(counts) / len(bag))
         advance(1)
-    return Pooled(space, np.array(means, np.float32), np.array(maxima, np.float32), tiles, stand_for)
+    return Pooled(space, np.array(means, np.float32), np.array(maxima, np.float32), tiles)
 
 
 def _fit_space(bags: Sequence[Bag], width: int) -> Space:
@@ -88,23 +85,22 @@ def _fit_space(bags: Sequence[Bag], width: int) -> Space:
     return Space(mean, deviation, np.ascontiguousarray(directions), whitening)
 
 
-def _pool_block(space: Space, kept_share: float, block: Floats) -> tuple[Any, Floats, Floats]:
+def _pool_block(space: Space, kept_share: float, block: Floats) -> tuple[Any, Floats]:
     block = space.standardised(block)
     along = np.clip(block @ space.directions, -REACH, REACH)
     raised = np.exp(SHARPNESS * along)
-    rows, counts = _choose(block, math.ceil(kept_share * len(block)))
-    return np.array([along.sum(0), raised.sum(0), (1 / raised).sum(0)]), rows @ space.whitening, counts
+    rows = _choose(block, math.ceil(kept_share * len(block)))
+    return np.array([along.sum(0), raised.sum(0), (1 / raised).sum(0)]), rows @ space.whitening
 
 
-def _choose(block: Floats, most: int) -> tuple[Floats, Floats]:
-    """Some tiles, and how many each stands for. Half are those least like the rest, since a focus is among them."""
+def _choose(block: Floats, most: int) -> Floats:
+    """Some tiles for attention to learn from. Half are those least like the rest, since a focus is among them."""
     if len(block) <= most:
-        return block, np.ones(len(block), np.float32)
+        return block
     random = np.random.default_rng(0)
     lengths, landmarks = np.vecdot(block, block), random.integers(len(block), size=_LANDMARKS)
     distances = lengths[:, None] - 2 * block @ block[landmarks].T + lengths[landmarks]
     # The second nearest landmark, since a rare tile may itself be one.
     rare, rest = np.split(np.argsort(-np.partition(distances, 1)[:, 1]), [most // 2])
     usual = random.choice(rest, most - len(rare), replace=False)
-    counts = np.repeat(np.array([1, len(rest) / len(usual)], np.float32), [len(rare), len(usual)])
-    return block[np.concatenate([rare, usual])], counts
+    return block[np.concatenate([rare, usual])]

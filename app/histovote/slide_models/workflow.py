@@ -11,15 +11,13 @@ import numpy as np
 
 from histovote.arrays import Floats, Indices, evenly
 from histovote.calibration.fit import fit_temperature, fit_threshold, supported_coverage
-from histovote.calibration.ood import fit_reference
 from histovote.data.grouping import components, group_numbers, merge_groups
 from histovote.data.splits import fold_numbers
 from histovote.errors import InputError
 from histovote.evaluation.report import REPORT_FOLDER
 from histovote.model.card import SlideCard, SlideTrust, Voter
 from histovote.model.fusion import softmax
-from histovote.model.ood import Reference
-from histovote.model.slide_model import Answer, Graphs, SlideModel, mean_tiles
+from histovote.model.slide_model import Answer, Familiar, Graphs, SlideModel, mean_tiles
 from histovote.progress import Progress
 from histovote.registry import Registry
 from histovote.registry.disk import ENCODERS_IN_VERSION, copy_files
@@ -52,10 +50,14 @@ class _Scored:
     means: Floats
     members: list[Voter]
 
-    def calibrate(self, rows: Indices, coverage: float | None = None) -> tuple[SlideTrust, Reference]:
+    def calibrate(self, rows: Indices, coverage: float | None = None) -> tuple[SlideTrust, Familiar]:
         outcome, logits, coverage = self.outcome[rows], self.logits[rows, 0], coverage or supported_coverage(len(rows))
         known = self.means[rows[evenly(len(rows), _REFERENCE_CASES)]]
-        reference, limit = fit_reference({0: known}, np.arange(len(known)))
+        folds = [np.arange(len(known)) % FOLDS == fold for fold in range(FOLDS)]
+        novelties = np.concatenate([Familiar.fit(known[~fold]).novelty(known[fold]) for fold in folds])
+        # One case in a hundred passes the limit. The fewer the cases, the further the next may lie beyond them.
+        usual, high = np.quantile(novelties, [0.5, 0.99])
+        reference, limit = Familiar.fit(known), high + 15 / len(known) * (high - usual + 0.2)
         fitted: dict[str, object] = {"patients": len(rows), "novelty_limit": limit, "coverage": coverage}
         if isinstance(outcome, Classes):
             fitted["temperature"] = temperature = fit_temperature(logits, outcome.labels)
@@ -64,8 +66,8 @@ class _Scored:
             fitted["risk_cuts"] = np.quantile(logits, [1 / 3, 2 / 3]).tolist()
         return SlideTrust.model_validate(fitted), reference
 
-    def answers(self, rows: Indices, trust: SlideTrust, reference: Reference) -> dict[int, Answer]:
-        novelty, classes = reference.novelty({0: self.means[rows]}).tolist(), list(self.outcome.names)
+    def answers(self, rows: Indices, trust: SlideTrust, reference: Familiar) -> dict[int, Answer]:
+        novelty, classes = reference.novelty(self.means[rows]).tolist(), list(self.outcome.names)
         judged = zip(rows.tolist(), novelty, strict=True)
         return {row: Answer.judge(self.logits[row], own, classes, self.members, trust) for row, own in judged}
 
@@ -227,9 +229,9 @@ def _evaluation(
 
 
 def _publish(
-    registry: Registry, folder: Path, card: SlideCard, reference: Reference, done: SlideEvaluation
+    registry: Registry, folder: Path, card: SlideCard, reference: Familiar, done: SlideEvaluation
 ) -> SlideEvaluation:
-    reference.write(folder / card.novelty_file)
+    np.savez(folder / card.novelty_file, centre=reference.centre, axes=reference.axes)
     write_report(folder / REPORT_FOLDER, done.contents, done.tested, True)
     version = registry.publish(folder, card.model_copy(update={"metrics": done.metrics}))
     return replace(done, title=str(version), version=version, report=done.report or version.folder / REPORT_FOLDER)
