@@ -31,12 +31,13 @@ def test_figures_are_by_patient_and_the_stored_report_names_nobody(cohort):
 
 
 def test_labels_that_are_shuffled_give_chance(cohort):
-    kinds = np.random.default_rng(0).permutation(cohort.table.kind.to_numpy())
-    done = histovote.train(cohort.table[["slide"]].assign(kind=kinds), slides=cohort.slides, target="kind", folds=4)
-    low, high = done.metrics["auc_interval"]
-    assert low < 0.5 < high
-    assert "better than chance" in repr(done)
-    assert done.version is None
+    """One shuffle of 80 labels strays by about 0.08 either way, so several are averaged."""
+    shuffles = (np.random.default_rng(seed).permutation(cohort.table.kind.to_numpy()) for seed in range(3))
+    tables = (cohort.table[["slide"]].assign(kind=kinds) for kinds in shuffles)
+    runs = [histovote.train(table, slides=cohort.slides, target="kind", folds=5) for table in tables]
+    assert np.mean([each.metrics["auc"] for each in runs]) == pytest.approx(0.5, abs=0.1)
+    assert "better than chance" in repr(runs[0])
+    assert runs[0].version is None
 
 
 def test_sites_are_held_out_first_and_a_site_that_predicts_the_label_is_named(tmp_path):

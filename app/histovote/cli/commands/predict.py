@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-import histovote
 from histovote.cli import options
 from histovote.errors import InputError, UsageError
 from histovote.progress import Progress
@@ -48,9 +47,10 @@ def predict(paths: tuple[Path, ...], ref: str, style: str, registry: Path | None
     A file that can't be used gets an error in its own row, and the exit code is then 1.
     """
     from histovote.cli.result_lines import csv_lines, jsonl_lines, table_lines
+    from histovote.registry import Registry
 
     files, problems = find_files(paths)
-    model = histovote.load(ref, registry, device)
+    model = Registry(registry).load(ref, device)
     results, rule = model.stream(files, **asked), model.rule(asked["fusion"])
     click.echo(f"{model.card.name}@{model.card.version} on {model.device}, {rule} rule", err=True)
     if not (trust := model.card.trust) or trust.rules[rule].threshold is None:
@@ -133,12 +133,13 @@ def explain(
     from histovote.cli.result_lines import table_lines
     from histovote.model.explain import NO_MAP
     from histovote.model.results import failed
+    from histovote.registry import Registry
     from histovote.runtime.streams import source_name
 
     if out and any(out.resolve().is_relative_to(os.path.realpath(path)) for path in paths):
         raise UsageError("bad_out", "--out must lie outside the images' folder, or overlays would be taken for tiles.")
     files, problems = find_files(paths)
-    model = histovote.load(ref, registry, device)
+    model = Registry(registry).load(ref, device)
     _, row = table_lines(model.classes, grid=False)
     failures, explained = len(problems), False
     for index, (file, place) in enumerate(zip(files, _places(files), strict=True)):
