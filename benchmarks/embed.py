@@ -19,8 +19,8 @@ import openslide
 from PIL import Image
 
 import histovote
+from histovote.api.embed import embed_tiles
 from histovote.embedding.slides import embed_slides
-from histovote.embedding.tiles import embed_tiles
 from histovote.imaging.files import find_images
 from histovote.registry.encoder import lowest_cosine
 from histovote.registry.import_settings import PREPROCESSING

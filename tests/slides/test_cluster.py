@@ -39,7 +39,7 @@ def slides(tmp_path):
 
 def test_two_workers_give_the_same_files_as_one_process(tmp_path, slides, registry, client):
     def loads():
-        from histovote.slides.cluster import _last_loaded
+        from histovote.slides.cohort.tasks import _last_loaded
 
         return _last_loaded.cache_info().misses
 

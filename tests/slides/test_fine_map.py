@@ -19,9 +19,8 @@ from histovote.slides import fine_map
 from histovote.slides.annotations import AnnotatedAreas, read_annotations
 from histovote.slides.cohort.tables import Study, make_tables
 from histovote.slides.identity import SlideFile
-from histovote.slides.outputs.areas import TileAnswers
 from histovote.slides.outputs.results import Results
-from histovote.slides.outputs.summary import Geometry, ScanSettings
+from histovote.slides.outputs.summary import Geometry, ScanSettings, TileAnswers
 from histovote.slides.polygons import rasterise, smooth, trace
 from histovote.slides.stored_scan import Finished, Layout, StoredScan, answers_key, detail_column
 from histovote.slides.tiling import grid

@@ -9,8 +9,8 @@ from histovote.errors import UsageError
 from histovote.imaging.resample import resize
 from histovote.model.model import Model
 from histovote.slides import scan_slides
-from histovote.slides.outputs.areas import TileAnswers
-from histovote.slides.outputs.tile_files import write_tiles_csv, write_tiles_geojson
+from histovote.slides.outputs.files import write_tiles_csv, write_tiles_geojson
+from histovote.slides.outputs.summary import TileAnswers
 from histovote.slides.readers.open import open_slide
 from tests.slides.makers import (
     GLASS,

@@ -1,23 +1,87 @@
 """`histovote.embed`"""
 
 import os
-from collections.abc import Iterable
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import closing, nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import h5py
 import numpy as np
 
 from histovote import load_encoder
 from histovote.api.scan import Places, only, paths_in
+from histovote.arrays import Floats
+from histovote.embedding.embedder import Embedder
+from histovote.embedding.feature_files import feature_file, read_features
 from histovote.embedding.slides import SlideEmbedding, embed_slides
-from histovote.embedding.tiles import TileEmbeddings, embed_tiles
-from histovote.errors import InputError, UsageError
+from histovote.errors import HistovoteError, InputError, UsageError
+from histovote.files import writing
 from histovote.imaging.decode import Source, read_header
 from histovote.imaging.files import SCANNER_SUFFIXES, find_images
 from histovote.names import DEFAULT_ENCODER, DeviceChoice, Precision
-from histovote.progress import Progress
+from histovote.progress import Advance, Progress, ignore
+from histovote.runtime.streams import source_name
 from histovote.slides.readers.find import StrPath, find_slides, is_slide
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class TileEmbeddings:
+    """A row for each image that could be used. NumPy and scikit-learn take it as its `features`."""
+
+    shape: tuple[int, int]
+    paths: list[str | None] = field(repr=False)
+    failures: list[tuple[str, InputError]] = field(repr=False)
+    _source: Floats | Path = field(repr=False)
+
+    @cached_property
+    def features(self) -> Floats:
+        return read_features(self._source).features() if isinstance(self._source, Path) else self._source
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(self.features, dtype, copy=copy)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(self.features, pd.Index(self.paths, name="path"))
+
+
+def embed_tiles(
+    embedder: Embedder, images: Sequence[Source], out: Path | None, progress: Advance = ignore
+) -> TileEmbeddings:
+    """Write `features` and `paths`, in order. An unusable image gets no row, and if all are so, `out` stays.
+
+    With no `out` such an image raises InputError, so that the rows are those of the caller's list.
+    """
+    if out is None:
+        features = embedder.embed(images)
+        return TileEmbeddings(features.shape, [*map(source_name, images)], [], features)
+    paths: list[str | None] = []
+    failures: list[tuple[str, InputError]] = []
+    with writing(out, HistovoteError):
+        out.parent.mkdir(parents=True, exist_ok=True)
+    with feature_file(out, embedder) as (file, append), closing(embedder.stream(images)) as outcomes:
+        for outcome in outcomes:
+            failures += [(name or f"image {number}", error) for number, (name, error) in sorted(outcome.errors.items())]
+            if outcome.numbers:
+                append(outcome.rows)
+                paths += [source_name(images[number]) for number in outcome.numbers]
+            progress(len(outcome.numbers) + len(outcome.errors))
+        if failures and not paths:
+            name, error = failures[0]
+            raise InputError(error.code, f"No image could be embedded. {name}: {error.message}")
+        file.create_dataset("paths", data=[path or "" for path in paths], dtype=h5py.string_dtype())
+    return TileEmbeddings((len(paths), embedder.embedding_size), paths, failures, out)
+
 
 _LARGEST_USUAL_TILE, _SMALLEST_USUAL_SLIDE = 512, 1024
 _SAMPLE = 10
@@ -48,16 +112,8 @@ def embed(
     else:
         _refuse_slides(paths, out, options.keys() - {"force", "report"})
     if as_slides:
-        results = embed_slides(
-            given,
-            out,
-            encoder=encoder,
-            registry=registry,
-            device=device,
-            precision=precision,
-            progress=progress,
-            **options,
-        )
+        options |= {"encoder": encoder, "registry": registry, "device": device, "precision": precision}
+        results = embed_slides(given, out, progress=progress, **options)
         return only(data, results) or results
     images = [image for each in given for image in _images_in(each)]
     with (

@@ -24,7 +24,7 @@ from histovote.registry.disk import ENCODERS_IN_VERSION
 from histovote.registry.encoder import StoredEncoder, read_encoder
 from histovote.registry.registry import BUNDLED
 from histovote.slides.annotations import read_areas
-from histovote.slides.cluster import load_once
+from histovote.slides.cohort.tasks import load_once
 from histovote.slides.outputs.summary import ScanSettings
 from histovote.slides.scan import ScanTask, scan_slide
 from histovote.slides.stored_scan import Columns, Layout, StoredScan

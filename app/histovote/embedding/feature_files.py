@@ -1,6 +1,7 @@
-"""Reading HDF5 files of a slide's features: our own, TRIDENT's, STAMP's and CLAM's, and any with only `features`."""
+"""HDF5 files of features: writing ours, and reading TRIDENT's, STAMP's, CLAM's and any with only `features` too."""
 
-from collections.abc import Iterator
+import io
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histovote.arrays import Floats
-from histovote.errors import InputError
+from histovote.embedding.embedder import Embedder
+from histovote.errors import HistovoteError, InputError
+from histovote.files import replacing, writing
 from histovote.imaging.files import FEATURE_SUFFIXES
 from histovote.names import Precision
 from histovote.records import Record
@@ -157,3 +160,52 @@ def _opened(path: Path) -> Iterator[Any]:
     except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError("bad_features", f"{path} can't be read as a slide's features: {cause}.") from error
+
+
+_CHUNK_BYTES = 2**18
+
+
+@contextmanager
+def feature_file(path: Path, embedder: Embedder, **about: str) -> Iterator[tuple[Any, Callable[[Floats], None]]]:
+    """A file with an empty `features`, and a function that appends to it. It replaces `path` once it is whole."""
+    with writing(path, HistovoteError), replacing(path) as new, _QuietFile(new, "w+") as stream:
+
+        def append(rows: Floats) -> None:
+            features.resize(len(features) + len(rows), axis=0)
+            features[len(features) - len(rows) :] = rows
+            stream.check()
+
+        # Through a Python file, a network share needs no HDF5 locks.
+        with h5py.File(stream, "w") as file:
+            width = embedder.embedding_size
+            chunks = max(1, _CHUNK_BYTES // (4 * width)), width
+            features = file.create_dataset("features", (0, width), np.float32, maxshape=(None, width), chunks=chunks)
+            features.attrs.update(encoder=embedder.name, digest=embedder.digest, precision=embedder.precision, **about)
+            yield file, append
+        stream.check()
+
+
+class _QuietFile(io.FileIO):
+    """Keeps an error, such as a full disk, from HDF5, which then couldn't close the file and would crash at exit."""
+
+    _error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest and not self._error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._error = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._error = self._error or error
+            return 0
+
+    def check(self) -> None:
+        if self._error:
+            raise self._error

@@ -18,9 +18,9 @@ from histovote.embedding.feature_files import (
     EmbedSettings,
     FeatureFile,
     Provenance,
+    feature_file,
     read_features,
 )
-from histovote.embedding.hdf5 import feature_file
 from histovote.errors import InputError
 from histovote.imaging.resample import check_mpp
 from histovote.names import DEFAULT_ENCODER, DeviceChoice, Precision

@@ -25,9 +25,8 @@ from histovote.registry import Registry
 from histovote.registry.encoder import StoredEncoder
 from histovote.slide_models.cohort import find_inputs
 from histovote.slide_models.outcomes import Classes, Outcome, Survival
-from histovote.slides.cluster import Scheduler
 from histovote.slides.cohort.patients import HEADINGS, pair_slides
-from histovote.slides.cohort.tasks import Run
+from histovote.slides.cohort.tasks import Run, Scheduler
 from histovote.slides.identity import tagged_name
 from histovote.slides.readers.find import Scene, StrPath
 

@@ -21,8 +21,7 @@ from histovote.progress import Progress
 from histovote.slide_models.answers import Answered
 from histovote.slide_models.summary import SlideSummary, answer_cells
 from histovote.slides.cohort.patients import pair_slides
-from histovote.slides.cohort.results import Cohort
-from histovote.slides.cohort.run import CohortRun
+from histovote.slides.cohort.run import Cohort, CohortRun
 from histovote.slides.cohort.tables import Row, Study, Table, Tables
 from histovote.slides.cohort.tasks import Run, SlideTask
 from histovote.slides.outputs import folder

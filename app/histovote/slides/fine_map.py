@@ -18,11 +18,10 @@ from scipy import ndimage
 from histovote.arrays import Flags, Floats, Indices
 from histovote.model.card import Card
 from histovote.model.fusion import floored_log, softmax
-from histovote.slides.morphology import dilate, erode
-from histovote.slides.outputs.areas import TileAnswers
+from histovote.slides.outputs.summary import TileAnswers
 from histovote.slides.polygons import rasterise
 from histovote.slides.stored_scan import StoredScan
-from histovote.slides.tissue import DENSE
+from histovote.slides.tissue import DENSE, dilate, erode
 
 CELLS, MAX_CELLS = 8, 32_000_000
 """Along a tile's side, unless the slide would then have more than this in all."""

@@ -25,9 +25,8 @@ from histovote.slides.annotations import read_areas
 from histovote.slides.errors import reading
 from histovote.slides.fine_map import tile_detail
 from histovote.slides.identity import SlideFile
-from histovote.slides.outputs.areas import TileAnswers
 from histovote.slides.outputs.class_map import close_up
-from histovote.slides.outputs.summary import Geometry, ScanSettings
+from histovote.slides.outputs.summary import Geometry, ScanSettings, TileAnswers
 from histovote.slides.readers.find import Scene
 from histovote.slides.readers.open import open_slide
 from histovote.slides.readers.slide import Slide

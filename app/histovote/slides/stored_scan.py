@@ -24,8 +24,7 @@ from histovote.model.results import Identity
 from histovote.names import Device
 from histovote.records import Record
 from histovote.slides.identity import SlideFile
-from histovote.slides.outputs.areas import TileAnswers
-from histovote.slides.outputs.summary import Geometry, ScanSettings
+from histovote.slides.outputs.summary import Geometry, ScanSettings, TileAnswers
 from histovote.slides.tissue import Tissue
 
 Columns = dict[str, NDArray[Any]]

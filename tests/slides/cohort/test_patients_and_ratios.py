@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 from histovote.errors import InputError, UsageError
 from histovote.slides import scan_slides
 from histovote.slides.cohort.patients import pair_slides, read_patients
-from histovote.slides.cohort.ratios import Ratio, parse_ratio
 from histovote.slides.fine_map import FineMap
-from histovote.slides.outputs.areas import TileAnswers
 from histovote.slides.outputs.measures import measure
+from histovote.slides.outputs.summary import Ratio, TileAnswers, parse_ratio
 from tests.slides.makers import feature, mosaic, read_csv, ring, write_geojson, write_svs
 
 TILE_MM2 = 0.032**2

@@ -62,7 +62,7 @@ def embed(paths: tuple[Path, ...], out: Path, **settings: Any) -> None:
     An image or a slide that can't be used is reported and left out, and the exit code is then 1.
     """
     import histovote
-    from histovote.embedding.tiles import TileEmbeddings
+    from histovote.api.embed import TileEmbeddings
 
     def report(result: "SlideEmbedding") -> None:
         statuses.append(result.status)

@@ -23,8 +23,7 @@ from histovote.service.jobs.slides import Slides
 from histovote.service.jobs.workspace import Workspace
 from histovote.service.monitoring import log
 from histovote.service.registry import old_promotion
-from histovote.slides.outputs.areas import TileAnswers
-from histovote.slides.outputs.summary import Geometry, Summary
+from histovote.slides.outputs.summary import Geometry, Summary, TileAnswers
 from histovote.slides.stored_scan import Finished, Layout, StoredScan, named
 from histovote.slides.tissue import Tissue
 

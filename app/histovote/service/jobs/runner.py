@@ -38,7 +38,7 @@ from histovote.service.monitoring import log, traceback_fields
 from histovote.service.registry import ref_of
 from histovote.service.settings import Settings
 from histovote.slides.annotations import read_areas
-from histovote.slides.cluster import load_model, run_tasks
+from histovote.slides.cohort.tasks import load_model, run_tasks
 from histovote.slides.errors import reading
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs.results import Results

@@ -10,9 +10,7 @@ from histovote.data.tables import TableSource, table_name
 from histovote.errors import InputError, UsageError
 from histovote.records import Record
 from histovote.slides.cohort.patients import Pairing, pair_slides, read_patients
-from histovote.slides.cohort.ratios import Measures, Ratio, parse_ratio
-from histovote.slides.outputs.areas import Areas, share
-from histovote.slides.outputs.summary import SlideFailure, Summary
+from histovote.slides.outputs.summary import Areas, Measures, Ratio, SlideFailure, Summary, parse_ratio, share
 from histovote.slides.zones import MAX_UM, Zone, parse_zone
 from histovote.spreadsheet import write_csv
 

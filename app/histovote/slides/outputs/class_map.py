@@ -13,9 +13,8 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from histovote.arrays import Flags, Indices, Pixels
 from histovote.colours import OPACITY, REJECTED, Colour, class_colours
 from histovote.imaging.resample import resize
-from histovote.slides.outputs.areas import Areas
-from histovote.slides.outputs.map_files import Outline
-from histovote.slides.outputs.summary import Summary
+from histovote.slides.outputs.files import Outline
+from histovote.slides.outputs.summary import Areas, Summary
 from histovote.slides.polygons import rasterise
 from histovote.slides.readers.slide import Box, Slide
 from histovote.slides.tiling import without_overlap

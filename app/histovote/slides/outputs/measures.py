@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 from scipy import fft, ndimage
 
 from histovote.arrays import Flags, Indices
-from histovote.slides.cohort.ratios import Ratio
 from histovote.slides.fine_map import FineMap
-from histovote.slides.outputs.areas import Areas, ClassArea, Hotspot, UncertainArea, share
+from histovote.slides.outputs.summary import Areas, ClassArea, Hotspot, Ratio, UncertainArea, share
 
 FIELD_TISSUE, FIELD_DENOMINATOR = 0.25, 0.1
 """The least shares of a hotspot's field that are classified, and that are of the ratio's denominator."""

@@ -17,12 +17,17 @@ from histovote.model.results import Identity
 from histovote.slides.annotations import AnnotatedAreas, check_on_slide
 from histovote.slides.fine_map import FineMap, make_fine_map
 from histovote.slides.outputs import folder
-from histovote.slides.outputs.areas import Areas
 from histovote.slides.outputs.class_map import draw_map
-from histovote.slides.outputs.map_files import Outline, outline_map, write_mask, write_outlines
+from histovote.slides.outputs.files import (
+    Outline,
+    outline_map,
+    write_mask,
+    write_outlines,
+    write_tiles_csv,
+    write_tiles_geojson,
+)
 from histovote.slides.outputs.measures import find_hotspot, measure
-from histovote.slides.outputs.summary import ScanSettings, Summary
-from histovote.slides.outputs.tile_files import write_tiles_csv, write_tiles_geojson
+from histovote.slides.outputs.summary import Areas, ScanSettings, Summary
 from histovote.slides.stored_scan import StoredScan, answers_key, detail_column
 from histovote.slides.tiling import centres, inside
 from histovote.slides.zones import MIN_TILES, find_bed

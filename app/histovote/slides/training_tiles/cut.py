@@ -23,9 +23,9 @@ from histovote.slides.readers.slide import Slide
 from histovote.slides.tiling import Tiling, grid
 from histovote.slides.tissue import find_tissue
 from histovote.slides.training_tiles import training_set
-from histovote.slides.training_tiles.corrections import Tile
 from histovote.slides.training_tiles.outlined import save_outlined
 from histovote.slides.training_tiles.placement import choose_tiles
+from histovote.slides.training_tiles.training_set import Tile
 
 _A = TypeVar("_A")
 _B = TypeVar("_B")

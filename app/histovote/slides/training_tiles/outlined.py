@@ -21,8 +21,8 @@ from histovote.files import replacing
 from histovote.slides.annotations import Annotation
 from histovote.slides.tiling import Tiling
 from histovote.slides.tissue import MIN_TISSUE
-from histovote.slides.training_tiles.corrections import Tile, class_folder
 from histovote.slides.training_tiles.placement import class_areas
+from histovote.slides.training_tiles.training_set import Tile, class_folder
 
 FOLDER = ".outlines"
 SIDE = 16

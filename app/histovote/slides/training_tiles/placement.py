@@ -9,7 +9,7 @@ import shapely
 from histovote.arrays import Indices
 from histovote.slides.annotations import Annotation
 from histovote.slides.tissue import MIN_TISSUE, Tissue
-from histovote.slides.training_tiles.corrections import Tile, class_folder
+from histovote.slides.training_tiles.training_set import Tile, class_folder
 
 _NESTED = 0.95
 """An annotation with this share of its area in a larger one lies inside it."""

@@ -15,7 +15,7 @@ from histovote.service.jobs.open_slides import layout_of
 from histovote.service.jobs.runner import changed_tiles
 from histovote.service.routes.jobs import Offset, OfModel, SlideId, Store, Viewed, new_router
 from histovote.slides.deep_zoom import descriptor
-from histovote.slides.outputs.areas import TileAnswers
+from histovote.slides.outputs.summary import TileAnswers
 from histovote.slides.stored_scan import StoredScan
 
 router = new_router("Slide viewer")
