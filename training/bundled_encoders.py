@@ -21,9 +21,9 @@ from histovote.data.labelled import read_labelled
 from histovote.heads.views import make_view
 from histovote.imaging.decode import read_image
 from histovote.imaging.resample import resize
+from histovote.registry import BUNDLED
 from histovote.registry.encoder import EncoderGraph, EncoderRecord, lowest_cosine, write_encoder_record
 from histovote.registry.graphs import read_graph
-from histovote.registry.registry import BUNDLED
 from histovote.runtime.graph_builder import Array, GraphBuilder, attributes
 from histovote_train.export import round_weights, write_graphs
 

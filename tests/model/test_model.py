@@ -94,7 +94,7 @@ def test_tiles_of_another_size_are_refused(model):
 def test_a_stream_reads_only_a_little_ahead(model):
     counter, tile = itertools.count(), make_tile()
     assert len(list(itertools.islice(model.stream(tile for _ in counter), 3))) == 3
-    assert next(counter) <= streams.SUBMISSION_TILES * streams.SUBMISSIONS_AHEAD
+    assert next(counter) <= streams.SUBMISSION_TILES * streams._AHEAD
 
 
 def test_a_generator_may_reuse_its_array_and_close_its_images(model, tmp_path):

@@ -19,5 +19,5 @@ def empty(tmp_path):
 @pytest.fixture(autouse=True)
 def bundled(tmp_path, monkeypatch):
     """The bundled registry's folder, swapped for an empty one."""
-    monkeypatch.setattr("histovote.registry.registry.BUNDLED", tmp_path / "bundled")
+    monkeypatch.setattr("histovote.registry.BUNDLED", tmp_path / "bundled")
     return tmp_path / "bundled"

@@ -20,9 +20,9 @@ from histovote.model.ood import reject
 from histovote.model.trust import Rejection
 from histovote.names import Device, DeviceChoice, Precision
 from histovote.progress import Progress
+from histovote.registry import BUNDLED
 from histovote.registry.disk import ENCODERS_IN_VERSION
 from histovote.registry.encoder import StoredEncoder, read_encoder
-from histovote.registry.registry import BUNDLED
 from histovote.slides.annotations import read_areas
 from histovote.slides.cohort.tasks import load_once
 from histovote.slides.outputs.summary import ScanSettings

@@ -94,7 +94,7 @@ class Member(Record):
 
 
 class Correction(Record):
-    """A head that overrules the members on tiles like those that a user labelled. See `corrections.py`."""
+    """A head that overrules the members on tiles like those that a user labelled. See `members.py`."""
 
     file: InnerPath
     labels: list[Name] = Field(min_length=1)

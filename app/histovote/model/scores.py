@@ -43,7 +43,7 @@ class Scores:
     wrong_scale: Flags | None = None
     """Which tiles look more or less magnified than the model's. None for a model with no such check."""
     novelty: Floats | None = None
-    """How unlike the calibration tiles each is: see `ood/novelty.py`. None for a model with no such check."""
+    """How unlike the calibration tiles each is: see `ood.py`. None for a model with no such check."""
     dab: Flags | None = None
     """Which tiles look like immunohistochemistry. None for a model that does not expect H&E."""
 

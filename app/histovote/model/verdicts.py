@@ -13,7 +13,6 @@ from histovote.model.scores import Scores
 from histovote.model.trust import Trust
 from histovote.names import FusionRule
 
-_VERDICTS = np.array(["uncertain", "confident", "rejected"])
 _REASONS = np.array(REASON_CODES)
 _NOT_HE = [REASON_CODES.index("stain"), REASON_CODES.index("colourless")]
 
@@ -70,11 +69,9 @@ def judge(scores: Scores, rule: FusionRule, trust: Trust | None) -> Judgement:
     probabilities = calibrated(scores, rule, trust)
     labels = (probabilities if trust else scores.fused(rule).logits).argmax(1)
     plausible = plausible_sets(probabilities, labels, scores.cascaded, rule, trust)
-    verdicts = np.zeros(len(labels), np.intp)
-    if plausible is not None:
-        verdicts[plausible.sum(1) == 1] = 1
-    verdicts[scores.rejections > 0] = 2
-    judged = Judgement(probabilities, labels, plausible, _VERDICTS[verdicts], _REASONS[scores.rejections])
+    sure = False if plausible is None else plausible.sum(1) == 1
+    verdicts = np.where(scores.rejections > 0, "rejected", np.where(sure, "confident", "uncertain"))
+    judged = Judgement(probabilities, labels, plausible, verdicts, _REASONS[scores.rejections])
     if scores.novelty is None or not (trust and trust.novelty):
         return judged
     return judged.doubting(scores.tissue & (scores.novelty > trust.novelty.limit), "unlike")

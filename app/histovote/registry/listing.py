@@ -7,7 +7,7 @@ from typing import Any, Literal
 from histovote.errors import HistovoteError
 from histovote.model.card import Card, SlideCard
 from histovote.records import Record
-from histovote.registry.registry import Registry
+from histovote.registry import Registry
 from histovote.registry.version import Version
 
 

@@ -17,10 +17,10 @@ from histovote.files import hash_file
 from histovote.imaging.resample import check_mpp
 from histovote.model.card import Card, Graph, Member
 from histovote.model.integrity import seal, self_test_tiles
+from histovote.registry import Registry
 from histovote.registry.disk import reading
 from histovote.registry.graphs import external_tensors, read_graph
 from histovote.registry.import_settings import PREPROCESSING, ImportSettings, Preprocessing, ScoreKind
-from histovote.registry.registry import Registry
 from histovote.registry.version import Version, runtime_errors
 from histovote.runtime.cpu import CpuGraph, Outputs
 from histovote.runtime.graph_builder import GraphBuilder, attributes, rename, store_weights, stored_values, submessages

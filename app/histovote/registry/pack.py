@@ -11,9 +11,8 @@ from pathlib import Path
 from histovote.errors import ModelError, UsageError
 from histovote.files import replacing, writing
 from histovote.model.card import CARD_FILE, AnyCard, card_bytes, parse_card, write_card
-from histovote.registry import disk
+from histovote.registry import Registry, disk
 from histovote.registry.disk import check_path, is_weights_file
-from histovote.registry.registry import Registry
 from histovote.registry.version import Version
 
 MAX_BYTES = 16 << 30

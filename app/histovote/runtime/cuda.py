@@ -41,6 +41,7 @@ LARGE_BYTES = 40_000_000
 
 _MAIN_OUTPUTS = ("probabilities", "embedding")
 _NO_PROVIDER = "ONNX Runtime could not start its CUDA provider"
+_NO_LIBRARY = (_NO_PROVIDER, "CUDA Provider not available", "cuDNN is unavailable")
 
 # ONNX Runtime keeps a CUDA graph for the thread that captured it, and a capture fails if any other thread uses CUDA
 # meanwhile. So one thread does all the GPU's work, for every model in the process.
@@ -249,6 +250,6 @@ def _on_gpu_thread(function: Callable[..., Answer], *arguments: Any) -> Answer:
     except ModelError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no base class.
-        lacks_library = _NO_PROVIDER in str(error) or "cuDNN is unavailable" in str(error)
+        lacks_library = any(sign in str(error) for sign in _NO_LIBRARY)
         advice = ". If its libraries are missing, install histovote[cuda]" if lacks_library else ""
         raise DeviceError("gpu_failed", f"CUDA failed: {error}{advice}") from error

@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from histovote.errors import DeviceError, HistovoteError, ModelError, NotFoundError
 from histovote.records import Record
-from histovote.registry.registry import BUNDLED
+from histovote.registry import BUNDLED
 
 RETRY_SECONDS = 1
 

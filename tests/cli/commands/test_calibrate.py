@@ -1,11 +1,11 @@
 import pytest
 from click.testing import CliRunner
 
+from histovote import registry as registry_module
 from histovote.calibration import recalibrate
 from histovote.cli.main import main
 from histovote.data.seen import write_seen
 from histovote.registry import Registry
-from histovote.registry import registry as registry_module
 from tests.synthetic import MPP, TILE_SIZE, make_tile, make_tiles, write_dataset, write_version
 
 

@@ -13,7 +13,7 @@ from tests.synthetic import write_version
 def models(registry, tmp_path, monkeypatch):
     """Runs `histovote models ...` on a registry with toy@1 and toy@2, and checks the exit code."""
     registry.publish(tmp_path / "draft", write_version(tmp_path / "draft", trust=False, data={"credit": "a\x1b[2Jb"}))
-    monkeypatch.setattr("histovote.registry.registry.BUNDLED", tmp_path / "bundled")
+    monkeypatch.setattr("histovote.registry.BUNDLED", tmp_path / "bundled")
     monkeypatch.chdir(tmp_path)
 
     def run(line, code=0, **options):

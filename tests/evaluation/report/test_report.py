@@ -102,6 +102,12 @@ def test_caveats(tmp_path, fields, caveat):
     assert caveat in page if caveat else "Read this first" not in page
 
 
+def test_colour_alone_is_no_warning_where_all_tiles_are_of_one_class(tmp_path):
+    predictions = make_predictions(groups=20, grouped=True)
+    predictions.truth[:] = predictions.labels[:] = 0
+    assert "Colour alone" not in " ".join(report(tmp_path, predictions)[0]["caveats"])
+
+
 @pytest.mark.parametrize(("colour", "warned"), [(93, True), (80, False)])
 def test_colour_alone_is_a_warning_when_it_scores_nearly_as_well(tmp_path, colour, warned):
     predictions = make_predictions(groups=20, grouped=True)

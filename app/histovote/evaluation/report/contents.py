@@ -285,7 +285,7 @@ def _size(predictions: Predictions, units: int) -> str | None:
 
 def _colour(predictions: Predictions, model: Metrics, colour: Metrics | None) -> str | None:
     ours, theirs = model.accuracy.value or 0, (colour.accuracy.value or 0) if colour else 0
-    if not colour or theirs < _NEARLY_AS_ACCURATE * ours:
+    if not colour or theirs < _NEARLY_AS_ACCURATE * ours or not np.ptp(predictions.truth):
         return None
     fit = "" if predictions.trained.any() else " when cross-validated on these tiles"
     return (
