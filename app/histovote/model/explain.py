@@ -85,9 +85,9 @@ class Evidence:
             for name, values in self.members.items()
         }
         height, width = self.pixels.shape[:2]
-        own: dict[str, Any] = vars(self) | {"width": width, "height": height, "members": members}
+        own: dict[str, Any] = vars(self) | {"fused": _numbers(self.fused), "members": members}
         # Validating every number would take longer than making them.
-        return Explanation.model_construct(**own | {"fused": _numbers(self.fused)})
+        return Explanation.model_construct(width=width, height=height, **own)
 
 
 def check_choice(card: Card, label: str | None, member: str | None = None) -> None:
