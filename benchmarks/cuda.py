@@ -33,7 +33,7 @@ from histovote.model.members import served_precisions
 from histovote.model.model import Model
 from histovote.names import DEFAULT_MODEL
 from histovote.registry import Registry, Version
-from histovote.runtime.cpu import run_graph
+from histovote.runtime.cpu import CpuGraph
 from histovote.runtime.cuda import PROVIDER, CudaEngine, Tuning, load_libraries, why_no_gpu
 from histovote.runtime.graph_file import GraphFile
 
@@ -250,7 +250,7 @@ def main() -> None:
     card = version.card()
     tiles, labels, _ = labelled_tiles(options.tiles, card, 1000)
     job = Job(registry.root.resolve(), version, card, tiles, labels, options.seconds, [])
-    job = replace(job, exact=[run_graph(file, tiles)["probabilities"] for file in job.float32_files()])
+    job = replace(job, exact=[CpuGraph(file).run(tiles)["probabilities"] for file in job.float32_files()])
     print(f"{version}, {len(tiles)} tiles, {processor()}", flush=True)
 
     context = multiprocessing.get_context("spawn")

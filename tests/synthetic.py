@@ -14,7 +14,7 @@ from histovote.calibration.fit import fit_trust
 from histovote.model.card import Card, Graph, Member, read_card
 from histovote.model.integrity import seal
 from histovote.model.model import Model
-from histovote.runtime.cpu import run_graph
+from histovote.runtime.cpu import CpuGraph
 
 CLASSES = ("tumor", "stroma", "lympho", "empty")
 MEMBERS = ("small", "medium", "large")
@@ -108,7 +108,7 @@ def _train_member(path, tiles, labels, width, rng, outputs):
     classes = labels.max() + 1
     weights = {"filters": filters, "offsets": offsets, "head": np.zeros((width, classes)), "bias": np.zeros(classes)}
     _write_graph(path, tiles.shape[1], weights, ["features"])
-    features = run_graph(path, tiles)["features"].astype(np.float64)
+    features = CpuGraph(path).run(tiles)["features"].astype(np.float64)
     means = np.stack([features[labels == label].mean(0) for label in range(classes)])
     within = np.cov((features - means[labels]).T) + 0.05 * np.diag(features.var(0) + 1e-6)
     head = np.linalg.solve(within, (means - means.mean(0)).T)

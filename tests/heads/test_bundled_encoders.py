@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from histovote.registry import Registry
-from histovote.runtime.cpu import CpuGraph, run_graph
+from histovote.runtime.cpu import CpuGraph
 from histovote.runtime.graph_file import GraphFile
 from histovote_train.config import load_recipe
 from tests.synthetic import make_tiles
@@ -27,7 +27,7 @@ def test_the_feature_map_averages_to_the_embedding_at_any_size_and_precision(nam
 @pytest.mark.parametrize("member", ["mobilenetv2", "resnet18"])
 def test_the_kather_encoders_are_the_bundled_members(member, tmp_path):
     tiles = make_tiles(1, size=150)[0]
-    features = run_graph(Registry().resolve("kather-crc@1").folder / f"{member}.float32.onnx", tiles)["features"]
+    features = CpuGraph(Registry().resolve("kather-crc@1").folder / f"{member}.float32.onnx").run(tiles)["features"]
     embedding = outputs_of(f"kather-{member}", tmp_path, tiles)["float32"]["embedding"]
     end = (embedding.shape[1] + features.shape[1]) // 2
     np.testing.assert_allclose(embedding[:, end - features.shape[1] : end], features, atol=0.01)

@@ -16,7 +16,7 @@ from histovote.model.integrity import seal
 from histovote.model.members import served_precisions
 from histovote.model.model import Model
 from histovote.runtime import engine as engines
-from histovote.runtime.cpu import run_graph
+from histovote.runtime.cpu import CpuGraph
 from histovote.runtime.cuda import why_no_gpu
 from tests.synthetic import make_tiles, write_version
 
@@ -29,7 +29,7 @@ without_gpu = pytest.mark.skipif(why_no_gpu() is None, reason="there is a GPU")
 def test_each_member_answers_as_its_graph_does(model, count):
     outputs = model.engine.run(TILES[:count])
     for member, output in zip(model.card.members, outputs, strict=True):
-        expected = run_graph(model.folder / member.graphs["float32"].file, TILES)
+        expected = CpuGraph(model.folder / member.graphs["float32"].file).run(TILES)
         assert list(output) == ["probabilities", "features"]
         for name, values in output.items():
             np.testing.assert_allclose(values, expected[name][:count], rtol=1e-4, atol=1e-7)
@@ -173,7 +173,9 @@ def test_tiles_are_resized_to_the_encoders_input(tmp_path):
     card = write_heads(tmp_path)
     larger = Model(tmp_path, card.model_copy(update={"tile_size": 96, "members": card.members[:1]}), "cpu")
     tiles = make_tiles(1, size=96)[0]
-    expected = run_graph(tmp_path / "large.onnx", np.stack([resize(tile, 64, 64) for tile in tiles]))["probabilities"]
+    expected = CpuGraph(tmp_path / "large.onnx").run(np.stack([resize(tile, 64, 64) for tile in tiles]))[
+        "probabilities"
+    ]
     np.testing.assert_allclose(larger.score(tiles).members[:, 0], expected, atol=1e-6)
 
 

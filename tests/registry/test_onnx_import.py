@@ -6,7 +6,7 @@ from onnx import TensorProto
 from histovote.errors import HistovoteError, ModelError
 from histovote.registry.import_settings import PREPROCESSING, ImportSettings, Preprocessing
 from histovote.registry.onnx_import import import_onnx
-from histovote.runtime.cpu import run_graph
+from histovote.runtime.cpu import CpuGraph
 from tests.registry import networks
 from tests.registry.networks import SIZE, write_network
 from tests.registry.test_graphs import keep_weights_in
@@ -21,7 +21,7 @@ def imported(registry, path, **settings):
 
 
 def served(version):
-    return run_graph(version.folder / version.card().members[0].graphs["float32"].file, TILES)
+    return CpuGraph(version.folder / version.card().members[0].graphs["float32"].file).run(TILES)
 
 
 @pytest.mark.parametrize(

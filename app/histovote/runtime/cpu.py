@@ -65,11 +65,6 @@ class CpuGraph:
         return dict(zip(names, self.session.run(names, inputs), strict=True)) if names else {}
 
 
-def run_graph(path: Path, tiles: Pixels) -> Outputs:
-    """Every output of one ONNX file."""
-    return CpuGraph(path).run(tiles)
-
-
 def run_graphs(graphs: Sequence[CpuGraph], tiles: Pixels, outputs: Sequence[str]) -> list[Outputs]:
     """Those of `outputs` that each graph has. The last, which should be the slowest, starts first."""
     if not len(tiles):  # No tiles still have outputs of a known width.

@@ -17,8 +17,7 @@ from PIL import Image
 from histovote.errors import UsageError
 from histovote.service.app import create_app
 from histovote.service.jobs.runner import Runner
-from histovote.service.jobs.slides import Slides
-from histovote.service.jobs.workspace import Workspace
+from histovote.service.jobs.slides import Slides, Workspace
 from histovote.service.model_cache import ModelCache
 from histovote.service.settings import MB, Settings
 from histovote.slides import scan_slides

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from histovote.errors import ModelError
-from histovote.runtime.cpu import CpuGraph, run_graph
+from histovote.runtime.cpu import CpuGraph
 from histovote_train import export as exporting
 from histovote_train.export import export_member
 from tests.runtime import stand_in
@@ -46,7 +46,7 @@ def test_every_graph_answers_as_keras_does(exported, kind):
     assert np.mean(expected.argmax(1) == HELD_OUT_LABELS) > 0.7
     assert set(exported[kind]) == ({"float32"} if kind == "no_convolution" else {"float32", "float16", "int8"})
     for precision, path in exported[kind].items():
-        found = run_graph(path, HELD_OUT)["probabilities"]
+        found = CpuGraph(path).run(HELD_OUT)["probabilities"]
         np.testing.assert_allclose(found, expected, atol=0.08 if precision == "int8" else 0.01)
 
 
@@ -75,7 +75,7 @@ def test_class_maps_are_grad_cam(exported, kind):
         by_class = tf.unstack(logits, axis=1)
     weights = np.stack([tape.gradient(logit, feature_map).numpy().mean((1, 2)) for logit in by_class], axis=-1)
     expected = np.einsum("nhwf,nfc->nhwc", feature_map, weights)
-    found = run_graph(exported[kind]["float32"], HELD_OUT[:8])["class_maps"]
+    found = CpuGraph(exported[kind]["float32"]).run(HELD_OUT[:8])["class_maps"]
     np.testing.assert_allclose(found, expected, atol=0.01 * np.abs(expected).max())
 
 
@@ -137,7 +137,7 @@ def test_weights_past_float16s_range_are_stored_in_full(tmp_path):
     model.layers[2].kernel.assign(model.layers[2].kernel * 1e7)
     path = tmp_path / export(model, tmp_path, precisions=[]).graphs["float32"].file
     expected = keras.ops.softmax(model(HELD_OUT.astype(np.float32)))
-    np.testing.assert_allclose(run_graph(path, HELD_OUT)["probabilities"], expected, atol=1e-4)
+    np.testing.assert_allclose(CpuGraph(path).run(HELD_OUT)["probabilities"], expected, atol=1e-4)
 
 
 def test_a_graph_that_differs_from_keras_is_refused(tmp_path, monkeypatch):

@@ -19,8 +19,7 @@ from histovote.model.ood import REASON_CODES
 from histovote.service.jobs.database import Database
 from histovote.service.jobs.labels import Labels, tile_label
 from histovote.service.jobs.records import Label, Plan, Result, Round, Slide
-from histovote.service.jobs.slides import Slides
-from histovote.service.jobs.workspace import Workspace
+from histovote.service.jobs.slides import Slides, Workspace
 from histovote.service.monitoring import log
 from histovote.service.registry import old_promotion
 from histovote.slides.outputs.summary import Geometry, Summary, TileAnswers

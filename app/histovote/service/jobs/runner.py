@@ -29,10 +29,9 @@ from histovote.service.errors import Cause, HttpError
 from histovote.service.jobs.labels import Labels
 from histovote.service.jobs.migration import migrate
 from histovote.service.jobs.records import Label, Plan, Result, Round
-from histovote.service.jobs.slides import Slides
+from histovote.service.jobs.slides import SCRATCH, Slides, Workspace
 from histovote.service.jobs.training import INTERRUPTED, Rounds, UseModel, train
 from histovote.service.jobs.upload import remove_abandoned_uploads
-from histovote.service.jobs.workspace import SCRATCH, Workspace
 from histovote.service.model_cache import ModelCache
 from histovote.service.monitoring import log, traceback_fields
 from histovote.service.registry import ref_of

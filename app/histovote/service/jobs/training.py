@@ -19,8 +19,7 @@ from histovote.registry import Version
 from histovote.service.errors import Cause, HttpError
 from histovote.service.jobs.labels import NO_PIXELS, Labels, left_out
 from histovote.service.jobs.records import PENDING, HeldBack, Label, Plan, Result, Round, Step
-from histovote.service.jobs.slides import CANCELLED, Slides
-from histovote.service.jobs.workspace import new_id
+from histovote.service.jobs.slides import CANCELLED, Slides, new_id
 from histovote.service.registry import identity_of
 from histovote.slides.stored_scan import Columns, StoredScan
 

@@ -15,8 +15,7 @@ from starlette.requests import Request
 from histovote.files import flush
 from histovote.service.errors import HttpError
 from histovote.service.jobs.records import Plan, Slide
-from histovote.service.jobs.slides import UNFINISHED, Slides, remove_upload
-from histovote.service.jobs.workspace import Workspace, new_id
+from histovote.service.jobs.slides import UNFINISHED, Slides, Workspace, new_id, remove_upload
 from histovote.service.settings import MB, Settings
 from histovote.service.uploads import Form, read_chunks, stated_length
 

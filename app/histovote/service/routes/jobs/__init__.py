@@ -13,8 +13,7 @@ from histovote.data.tables import WORKBOOK_SUFFIXES
 from histovote.errors import InputError
 from histovote.service.errors import HttpError, cause_of, openapi_errors
 from histovote.service.jobs.open_slides import OpenSlides
-from histovote.service.jobs.slides import Slides
-from histovote.service.jobs.workspace import Workspace
+from histovote.service.jobs.slides import Slides, Workspace
 from histovote.service.service import Admitted, service_of
 from histovote.service.uploads import files_body
 
