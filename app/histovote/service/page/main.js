@@ -1,14 +1,15 @@
 // The wiring between the page's parts.
 
+import { watchWorkspace } from "./client/workspace.js";
 import { facts } from "./common/facts.js";
-import { loadLabels } from "./corrections/labels.js";
+import { followLabels } from "./corrections/labels.js";
 import { correctModel } from "./corrections/panel.js";
 import { watchTraining } from "./corrections/training.js";
 import { addImages, classifyWith, holdDownload } from "./gallery/images.js";
 import { takeFiles } from "./intake/files.js";
 import { showAbout } from "./model/about.js";
-import { chooseModel, refreshListing, watchSettings } from "./model/settings.js";
-import { addSlides, refreshSlides, scanWith, startSlides } from "./slides/slides.js";
+import { watchSettings } from "./model/settings.js";
+import { addSlides, scanWith, startSlides } from "./slides/slides.js";
 
 // A press can put another button under the pointer, and the second half of a double click is not meant for that one.
 let clicked = null;
@@ -30,10 +31,7 @@ await watchSettings((choice) => {
 
 if (facts.workspace) {
   startSlides();
-  watchTraining(async (ref) => {
-    refreshSlides();
-    await chooseModel(ref);
-    refreshListing();
-  });
-  await loadLabels();
+  watchTraining();
+  followLabels();
+  watchWorkspace();
 }

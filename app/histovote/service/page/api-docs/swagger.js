@@ -1,23 +1,42 @@
-// Swagger UI, with two of its components replaced through its plugin interface.
+// Swagger UI, with three of its components replaced through its plugin interface.
 
 import { save } from "../common/dom.js";
 
 const MOST_CHARACTERS = 50_000;
 
-/** One picker for a list of files. Swagger UI's own rows name the wrong file once one of them is removed. */
+/**
+ * One picker for a file or a list of them. It names the files that Swagger UI holds and will send. A browser's own
+ * picker names those that it was last given, which Reset, Cancel and collapsing an operation don't follow.
+ */
 const filePicker =
-  (Original, { React, Im }) =>
+  (Original, { React: { createElement: make }, Im }) =>
   (props) => {
     const items = props.schema.get("items");
-    if (items?.get("format") !== "binary") return React.createElement(Original, props);
-    return React.createElement("input", {
-      type: "file",
-      multiple: props.schema.get("maxItems") !== 1,
-      disabled: props.disabled,
-      "aria-label": "Files",
-      onChange: ({ target }) => props.onChange(Im.List([...target.files])),
-    });
+    if ((items ?? props.schema).get("format") !== "binary") return make(Original, props);
+    const held = [props.value?.toArray?.() ?? props.value].flat().filter((each) => each instanceof File);
+    const give = (files) => props.onChange(items ? Im.List(files) : files[0]);
+    const onChange = ({ target }) => {
+      give([...target.files]);
+      target.value = "";
+    };
+    const multiple = Boolean(items) && props.schema.get("maxItems") !== 1;
+    const style = { color: "transparent", width: "9em" };
+    return make(
+      "div",
+      {},
+      make("input", { type: "file", multiple, disabled: props.disabled, "aria-label": "Files", style, onChange }),
+      make("p", { role: "status" }, held.map(({ name }) => name).join(", ") || "No file is chosen."),
+      held.length > 0 && !props.disabled && make("button", { className: "btn", onClick: () => give([]) }, "Remove"),
+    );
   };
+
+/** The name that the service gives an answer, or else the end of its address. */
+function nameOf({ url, headers, contentType }) {
+  const disposition = String(headers["content-disposition"] ?? "");
+  const [, encoded, quoted] = disposition.match(/filename(?:\*=utf-8''([^;]+)|="([^"]+)")/i) ?? [];
+  const name = quoted ?? decodeURIComponent(encoded ?? new URL(url, location.href).pathname.split("/").at(-1));
+  return name.includes(".") ? name : `${name}.${contentType?.match(/json|html|csv|xml/)?.[0] ?? "txt"}`;
+}
 
 /** The start of a long answer, and all of it as a download. Laying out an evidence map's numbers takes minutes. */
 const shortBody =
@@ -25,7 +44,7 @@ const shortBody =
   (props) => {
     const { content, contentType } = props;
     if (typeof content !== "string" || content.length <= MOST_CHARACTERS) return make(Original, props);
-    const onClick = () => save(contentType?.includes("json") ? "answer.json" : "answer.txt", content, contentType);
+    const onClick = () => save(nameOf(props), content, contentType);
     return make(
       "div",
       {},
@@ -47,5 +66,5 @@ SwaggerUIBundle({
   defaultModelsExpandDepth: 0,
   // Otherwise it may send this service's address to an online validator.
   validatorUrl: null,
-  plugins: [() => ({ wrapComponents: { JsonSchema_array: filePicker, responseBody: shortBody } })],
+  plugins: [() => ({ wrapComponents: { JsonSchema_array: filePicker, JsonSchema_string: filePicker, responseBody: shortBody } })],
 });

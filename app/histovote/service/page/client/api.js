@@ -1,18 +1,17 @@
 // Requests to the service.
 
 import { save } from "../common/dom.js";
-import { showProblem } from "../common/problems.js";
 import { noteDelay } from "./delays.js";
 import { askForKey, keyHeaders } from "./key.js";
 
 const MAX_WAITS = 30;
 const SLOW_MS = 8000;
 
-/** A failure with the service's `code`. `status` is 0 when no answer came. */
+/** A failure with the service's `code`, and the `option` that mends it. `status` is 0 when no answer came. */
 export class Failure extends Error {
-  constructor(code, message, status = 0) {
+  constructor(code, message, status = 0, option = null) {
     super(message);
-    Object.assign(this, { code, status });
+    Object.assign(this, { code, status, option });
   }
 
   /** Whether a file could not be sent, so that sending it again would not help. */
@@ -42,21 +41,24 @@ const foreign = (status) =>
 export const modelPath = (ref) => `models/${encodeURIComponent(ref)}`;
 
 export function address(path, query = {}) {
-  const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value !== null));
+  const search = new URLSearchParams(Object.entries(query).filter(([, value]) => (value ?? null) !== null));
   return `api/v1/${path}?${search}`;
 }
 
 /**
- * `{blob, headers}` of an answer whose content type starts with `type`. It is a GET, or a POST if there is a `body`.
- * It asks for the key, and waits for a busy service. Throws a Failure.
+ * `{blob, headers}` of an answer whose content type starts with `type`. It is a GET, or a POST if there is a `body`
+ * or a value to send as `json`. It asks for the key, and waits for a busy service. Throws a Failure.
  */
-export async function request(path, { query, body, method = body ? "POST" : "GET", type = "", signal } = {}) {
+export async function request(path, { query, json, body, method, type = "", signal } = {}) {
+  if (json) body = new Blob([JSON.stringify(json)], { type: "application/json" });
+  method ??= body ? "POST" : "GET";
   let endDelay = null;
   try {
     for (let waits = 0; ;) {
       const sent = keyHeaders();
       const { ok, status, headers, blob } = await send(address(path, query), { method, headers: sent, body }, signal);
-      if (ok && !blob.type.startsWith(type)) throw foreign(200);
+      const html = blob.type.startsWith("text/html");
+      if (ok && (type ? !blob.type.startsWith(type) : html)) throw foreign(200);
       if (ok) return { blob, headers };
       const text = await blob.text();
       // When every file fails, each still has its own result.
@@ -73,28 +75,21 @@ export async function request(path, { query, body, method = body ? "POST" : "GET
   }
 }
 
-/** As `request`. `json` is a value to send as the body. */
-export async function requestJson(path, { json, ...options } = {}) {
-  if (json) options.body = new Blob([JSON.stringify(json)], { type: "application/json" });
+export async function requestJson(path, options) {
   const answer = parse(await (await request(path, options)).blob.text());
   if (!answer) throw foreign(200);
   return answer;
 }
 
 /** A link can't carry the API key, so the file is fetched and then saved. */
-export async function download(path, name) {
-  try {
-    const { blob } = await request(path);
-    if (blob.type.startsWith("text/html")) throw foreign(200);
-    save(name, blob, blob.type);
-  } catch (error) {
-    showProblem(error.message, () => download(path, name));
-  }
+export async function download(path, name = path, query = {}) {
+  const { blob } = await request(path, { query });
+  save(name, blob, blob.type);
 }
 
 export function failureOf(status, text) {
   const error = parse(text)?.error;
-  return error?.message ? new Failure(error.code, error.message, status) : foreign(status);
+  return error?.message ? new Failure(error.code, error.message, status, error.option) : foreign(status);
 }
 
 function parse(text) {

@@ -1,9 +1,10 @@
-// The notice that shows while the service is busy or slow.
+// The notice that shows while the service is busy, slow or lost.
 
 import { $, fill } from "../common/dom.js";
 import { withRetry } from "../common/problems.js";
 
 const MESSAGES = {
+  lost: "The service does not answer, so the page may be out of date. It will keep trying.",
   busy: "The service is busy. The page will keep trying.",
   slow: "The service is slow to answer. You can wait, or ask it again.",
 };
@@ -11,7 +12,7 @@ const MESSAGES = {
 const delays = new Set();
 let shown = null;
 
-/** Show that a request is `busy` or `slow`, until the function that this returns is called. */
+/** Show that a request is `busy`, `slow` or `lost`, until the function that this returns is called. */
 export function noteDelay(kind, retry) {
   const delay = { kind, retry };
   delays.add(delay);
@@ -23,7 +24,7 @@ export function noteDelay(kind, retry) {
 }
 
 function draw() {
-  const kind = ["slow", "busy"].find((each) => [...delays].some((delay) => delay.kind === each));
+  const kind = ["slow", "busy", "lost"].find((each) => [...delays].some((delay) => delay.kind === each));
   if (kind === shown) return;
   shown = kind;
   const retry = () => [...delays].forEach((delay) => delay.retry?.());

@@ -20,6 +20,9 @@ export const RULES = {
 
 export const refOf = ({ name, version }) => `${name}@${version}`;
 
+/** Of a card, an entry in the list of models, or a slide's summary. */
+export const isSlideModel = (described) => described?.kind === "slide";
+
 export const kindOf = (result) => result.verdict ?? "error";
 
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;

@@ -2,8 +2,10 @@
 
 import { download } from "../client/api.js";
 import { $, announce, fill, option } from "../common/dom.js";
-import { count, listed } from "../common/wording.js";
-import { canUndo, flush, isSaved, labelCounts, undo, watchLabels, withNewClasses } from "./labels.js";
+import { attempt } from "../common/problems.js";
+import { count, isSlideModel, listed } from "../common/wording.js";
+import { reviewImages } from "./labelled-images.js";
+import { canStep, flush, GALLERY, isSaved, labelCounts, takeStep, watchLabels, withNewClasses } from "./labels.js";
 
 const NEW = "new";
 const NONE = "none";
@@ -13,32 +15,41 @@ let card = null;
 let job = null;
 let classes = [];
 let modelClassCount = 0;
-/** For the gallery and for the slide: `{name, apply(label)}` of what is selected there. */
+/** For the gallery and for each slide: `{name, apply(label)}` of what is selected there. */
 const selections = {};
+const listeners = [];
 
-const selection = () => selections[job ? "slide" : "gallery"];
+const place = () => job?.id ?? GALLERY;
+const selection = () => selections[place()];
 
 /** The model that is being corrected, and the slide on screen. */
 export const correcting = () => ({ model: job?.model ?? card, slide: job?.id ?? null });
 
+export const watchCorrecting = (listener) => listeners.push(listener);
+
 export function correctModel(chosen) {
   card = chosen;
-  draw();
+  correctSlide(job);
 }
 
 /** Null returns the panel to the gallery. */
 export function correctSlide(open) {
   job = open;
   const holder = $(job ? "slide-corrections" : "browser");
-  if ($("corrections").parentElement !== holder) {
-    holder.append($("corrections"));
-    $("training").querySelector("details")?.removeAttribute("open");
-  }
+  if ($("corrections").parentElement !== holder) holder.append($("corrections"));
+  $("corrections").hidden = job ? !job.tile || job.wholeSlide : isSlideModel(card);
   draw();
+  listeners.forEach((listener) => listener());
 }
 
-export function offerSelection(place, selected) {
-  selections[place] = selected;
+export const isPainting = () => $("paint").ariaPressed === "true";
+
+export function setPainting(on) {
+  $("paint").ariaPressed = $("slide-canvas").classList.toggle("painting", on);
+}
+
+export function offerSelection(where, selected) {
+  selections[where] = selected;
   announce("label-selected", selection() ? `Label ${selection().name}` : null);
 }
 
@@ -60,9 +71,9 @@ function typedClass(known) {
 
 function draw() {
   offerClasses((job ?? card)?.classes ?? []);
-  offerSelection("gallery", selections.gallery);
+  offerSelection(place(), selection());
   $("painting").hidden = !job;
-  $("undo").ariaDisabled = !canUndo();
+  for (const way of ["undo", "redo"]) $(way).ariaDisabled = !canStep(place(), way);
   const counts = labelCounts();
   const total = counts.reduce((sum, [, number]) => sum + number, 0);
   const each = listed(
@@ -70,8 +81,8 @@ function draw() {
     "unit",
   );
   const saved = total ? `${count(total, "label")} saved: ${each}.` : "No labels yet.";
-  $("label-counts").textContent = isSaved() ? saved : "Saving…";
-  $("export-labels").hidden = !total;
+  announce("label-counts", isSaved() ? saved : "Saving…");
+  $("export-labels").hidden = $("review-labels").hidden = !total;
 }
 
 /** A model's classes and the labels' own. The chosen one stays, unless it was another model's. */
@@ -82,17 +93,17 @@ function offerClasses(ofModel) {
   if (JSON.stringify(names) === JSON.stringify(classes)) return;
   let { value } = $("label");
   const chosen = value === NEW ? typedClass(names) : classes[value];
-  const place = names.indexOf(chosen);
+  const number = names.indexOf(chosen);
   // A class whose last label was undone is a new class again.
-  if (wasNew && chosen && place < 0) [value, $("new-class").value] = [NEW, chosen];
+  if (wasNew && chosen && number < 0) [value, $("new-class").value] = [NEW, chosen];
   classes = names;
   const options = [
     names.map((name, number) => option(number, name)),
     option(NEW, "New class…"),
     option(NONE, "No label (erase)"),
   ];
-  fill($("label"), options).value = place >= 0 ? place : [NEW, NONE].includes(value) ? value : 0;
-  if (place >= 0 && value === NEW) $("new-class").value = "";
+  fill($("label"), options).value = number >= 0 ? number : [NEW, NONE].includes(value) ? value : 0;
+  if (number >= 0 && value === NEW) $("new-class").value = "";
   $("new-class").hidden = $("label").value !== NEW;
 }
 
@@ -105,13 +116,13 @@ $("label-selected").onclick = () => {
   const label = chosenLabel();
   if (label !== undefined) selection().apply(label);
 };
-$("paint").onclick = () => {
-  $("paint").ariaPressed = $("slide-canvas").classList.toggle("painting");
-};
-$("undo").onclick = undo;
+$("paint").onclick = () => setPainting(!isPainting());
+for (const way of ["undo", "redo"]) $(way).onclick = () => takeStep(place(), way);
 document.addEventListener("keydown", (event) => {
-  const typing = event.target.matches("input:not([type='range'])");
-  const shortcut = (event.ctrlKey || event.metaKey) && !event.shiftKey && event.key === "z";
-  if (shortcut && !typing && $("corrections").offsetParent) undo();
+  const typing = event.target.matches("textarea, input:not([type='range'], [type='checkbox'])");
+  const way = { z: event.shiftKey ? "redo" : "undo", y: "redo" }[event.key?.toLowerCase()];
+  const inView = $("corrections").offsetParent && !$("about").open;
+  if (way && (event.ctrlKey || event.metaKey) && !typing && inView) takeStep(place(), way);
 });
-$("export-labels").onclick = async () => (await flush()) && download("labels.zip", "labels.zip");
+$("review-labels").onclick = () => reviewImages(classes);
+$("export-labels").onclick = async () => (await flush()) && attempt(() => download("labels.zip"));

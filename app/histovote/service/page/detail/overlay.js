@@ -67,9 +67,13 @@ export function overlay(item, choice, bitmap, size, signal) {
     }
   }
 
+  /** The class map starts with every class, and the evidence with the class on screen or the commonest tissue. */
   function offerClasses() {
-    const names = ranked(result.composition ?? result.probabilities).map(([name]) => name);
-    const chosen = label.value || (kind.value === "classes" ? "" : (result.label ?? names[0]));
+    const found = ranked(result.composition ?? result.probabilities);
+    const names = found.map(([name]) => name);
+    const tissue = found.find(([name, share]) => share > 0 && !card.glass_classes.includes(name))?.[0];
+    const first = (result.composition ? tissue : result.label) ?? names[0];
+    const chosen = kind.value === "classes" ? "" : label.value || first;
     const options = names.map((name) => option(name));
     fill(label, kind.value === "classes" && option("", "All classes"), options).value = chosen;
     draw();

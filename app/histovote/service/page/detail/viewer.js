@@ -2,7 +2,7 @@
 
 import { el, fill } from "../common/dom.js";
 import { withRetry } from "../common/problems.js";
-import { roundLength } from "../common/scale-bar.js";
+import { roundLength } from "../common/scale.js";
 import { isRegion } from "../common/wording.js";
 import { fetchPreview } from "../gallery/previews.js";
 import { frame } from "./frame.js";

@@ -1,20 +1,12 @@
 // The tables of one image: the fused probabilities beside each member's, and a larger image's composition.
 
 import { chip, colourOf, swatch } from "../common/colours.js";
-import { el } from "../common/dom.js";
+import { el, table } from "../common/dom.js";
 import { chance, percent, present, ranked, RULES } from "../common/wording.js";
 
 function bar(card, label, value, text) {
   const filled = el("i", { style: { width: `${100 * value}%`, background: colourOf(card, label) } });
   return el("td", { class: "bar" }, el("div", {}, el("span", { class: "track" }, filled), el("span", {}, text)));
-}
-
-const heading = (text) => el("th", { scope: "col" }, el("bdi", {}, text));
-
-function table(title, headings, rows) {
-  const head = el("thead", {}, el("tr", {}, headings.map(heading)));
-  const body = el("table", { "aria-label": title }, head, el("tbody", {}, rows));
-  return el("div", { class: "scrolls", tabindex: 0, role: "group", "aria-label": title }, body);
 }
 
 export function votesTable(result, { card, query }) {
@@ -28,14 +20,8 @@ export function votesTable(result, { card, query }) {
       return el("td", {}, el("mark", { title: `${name} votes for ${label}` }, "✓ ", text));
     });
     const plausible = result.label && result.plausible?.includes(label);
-    const name = el("th", { scope: "row" }, chip(card, label));
-    return el(
-      "tr",
-      { class: plausible && "plausible" },
-      name,
-      bar(card, label, probability, chance(probability)),
-      cells,
-    );
+    const name = el("div", { class: plausible && "plausible" }, chip(card, label));
+    return [name, bar(card, label, probability, chance(probability)), ...cells];
   });
   const notes = [
     result.scale.windows > 1 && "Combined over the windows of tissue.",
@@ -52,8 +38,7 @@ export function votesTable(result, { card, query }) {
 }
 
 export function compositionTable(result, { card }) {
-  const row = ([label, share]) =>
-    el("tr", {}, el("th", { scope: "row" }, chip(card, label)), bar(card, label, share, percent(share)));
+  const row = ([label, share]) => [chip(card, label), bar(card, label, share, percent(share))];
   const rejected = `${percent(result.rejected_share)} of the windows were rejected, and are not counted.`;
   return [
     table("Composition", ["Composition", "Share of the area"], present(result.composition).map(row)),

@@ -1,4 +1,4 @@
-// Sends the waiting images to the service, a batch at a time, and gives each its result.
+// Sends the waiting images to the service, a batch at a time.
 
 import { bytesOf, requestJson } from "../client/api.js";
 import { facts } from "../common/facts.js";
@@ -13,9 +13,9 @@ export class Batches {
   #lanes = 0;
   #abort = new AbortController();
 
-  /** `onProgress()` follows each batch. `onFailure(error)` tells of one that no file caused, which ends the run. */
-  constructor(choice, onProgress, onFailure) {
-    Object.assign(this, { choice, onProgress, onFailure });
+  /** `onResults(items, results)` follows each batch. `onFailure(error)` ends the run, for a cause other than a file. */
+  constructor(choice, onResults, onFailure) {
+    Object.assign(this, { choice, onResults, onFailure });
   }
 
   get stopped() {
@@ -34,10 +34,7 @@ export class Batches {
   async #work() {
     this.#lanes++;
     try {
-      while (this.#next < this.#waiting.length && !this.stopped) {
-        await this.#classify(this.#take());
-        this.onProgress();
-      }
+      while (this.#next < this.#waiting.length && !this.stopped) await this.#classify(this.#take());
     } catch (error) {
       if (!this.stopped) {
         this.stop();
@@ -79,6 +76,6 @@ export class Batches {
       results = [{ status: "error", error: { code: error.code, message: error.message } }];
     }
     signal.throwIfAborted();
-    batch.forEach((item, number) => (item.result = results[number]));
+    this.onResults(batch, results);
   }
 }

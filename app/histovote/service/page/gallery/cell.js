@@ -3,8 +3,7 @@
 import { badge, chip, colourOf } from "../common/colours.js";
 import { el, fill } from "../common/dom.js";
 import { byArea, chance, explanation, kindOf, present } from "../common/wording.js";
-import { hashImage } from "../corrections/hashes.js";
-import { hasImageLabels, imageLabel } from "../corrections/labels.js";
+import { imageLabel } from "../corrections/labels.js";
 import { dropThumbnail, showThumbnail } from "./previews.js";
 
 export class Cell {
@@ -13,16 +12,22 @@ export class Cell {
   #given = el("bdi", { class: "given", title: "Your label" });
   #result;
 
-  constructor(item, onclick) {
+  /** `onTick()` follows a press of its tick box, with which a finger selects several images. */
+  constructor(item, onclick, onTick) {
     this.item = item;
     const name = el("bdi", { class: "name", title: item.name }, item.file.name);
-    const picture = el("div", { class: "picture" }, this.#image, this.#given);
+    const tick = el("span", { class: "tick with-workspace", title: "Select it with others", "aria-hidden": "true" });
+    tick.onclick = (event) => {
+      event.stopPropagation();
+      onTick();
+    };
+    const picture = el("div", { class: "picture" }, this.#image, this.#given, tick);
     this.node = el("li", { role: "option", onclick }, picture, this.#answer, name);
-    showThumbnail(this.#image, item);
+    showThumbnail(this.#image, item, () => this.#drawLabel());
   }
 
-  /** `current` is the one selected image that the detail shows. */
-  draw(card, selected, current) {
+  /** `current` is the one image that the detail shows. It is `selected` while none is `ticked`. */
+  draw(card, { selected, ticked, current }) {
     const { result } = this.item;
     if (result !== this.#result) {
       this.#result = result;
@@ -30,9 +35,9 @@ export class Cell {
       fill(this.#answer, result ? summary(result, card) : el("span", { class: "quiet" }, "Waiting"));
     }
     this.node.setAttribute("aria-selected", selected);
+    this.node.toggleAttribute("data-ticked", ticked);
     this.node.tabIndex = current ? 0 : -1;
     this.#drawLabel();
-    if (hasImageLabels() && result && !result.error) hashImage(this.item).then(() => this.#drawLabel());
   }
 
   #drawLabel() {

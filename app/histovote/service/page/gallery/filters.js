@@ -23,11 +23,15 @@ export function watchFilters(onChange) {
   fill($("verdicts"), [...buttons.values()]);
   $("class-filter").onchange = $("order").onchange = () => onChange(false);
   $("show-all").onclick = () => {
-    verdict = null;
-    $("class-filter").value = "";
+    clearFilters();
     $("class-filter").focus();
     onChange(true);
   };
+}
+
+export function clearFilters() {
+  verdict = null;
+  $("class-filter").value = "";
 }
 
 /** A model's classes to choose from. The chosen one stays, if the model has it. */

@@ -12,9 +12,11 @@ export class Gallery {
   items = [];
   /** The item that the user selected or added last. It stays selected even while a filter hides it. */
   chosen = null;
-  /** Further items that are selected with it, and the one that a range starts from. */
-  #others = new Set();
+  /** The items that were ticked to be labelled together. */
+  #ticked = new Set();
+  /** The item that a range starts from, and the one that a plain click has just selected. */
   #anchor = null;
+  #clicked = null;
   #following = false;
   #card = null;
   // Only the items from #start to #end have cells, so that a folder of any size stays quick.
@@ -41,9 +43,9 @@ export class Gallery {
     return this.chosen ?? this.items[0] ?? null;
   }
 
-  /** Every selected item that is in the list. */
-  get selection() {
-    return this.items.filter((item) => item === this.selected || this.#others.has(item));
+  /** The ticked items that are in the list. */
+  get ticked() {
+    return this.items.filter((item) => this.#ticked.has(item));
   }
 
   /** -1 while a filter hides the selected item. */
@@ -63,19 +65,21 @@ export class Gallery {
   /** Select an item, and keep it in sight until its result has given it its place. */
   follow(item) {
     this.chosen = this.#anchor = item;
-    this.#others.clear();
+    this.#untick();
     this.#following = true;
   }
 
   /** Go back to the first image, as after a change of order. */
   rewind() {
     [this.#start, this.#end, this.chosen, this.#anchor] = [0, PAGE, null, null];
-    this.#others.clear();
+    this.#untick();
     $("scroller").scrollTop = 0;
   }
 
-  selectAll() {
-    this.#others = new Set(this.items);
+  /** Tick these items, and no others. */
+  tick(items) {
+    this.#untick();
+    this.#ticked = new Set(items);
     this.#draw();
     this.onSelect(false);
   }
@@ -90,23 +94,40 @@ export class Gallery {
     $("gallery").querySelector("[tabindex='0']")?.focus();
   }
 
-  /** Where images can be labelled, Shift selects a range, and Control or Command adds or drops one. */
-  #select(item, opened, { shiftKey, ctrlKey, metaKey } = {}) {
+  #untick() {
+    this.#ticked.clear();
+    this.#clicked = null;
+  }
+
+  /** Where images can be labelled, Shift ticks a range, and Control or Command ticks or unticks one. */
+  #select(item, opened, { shiftKey, ctrlKey, metaKey, pointerType } = {}) {
     const several = facts.workspace && (shiftKey || ctrlKey || metaKey);
-    let selection = [item];
-    if (several && shiftKey) {
-      const ends = [this.#anchor, item].map((each) => Math.max(0, this.items.indexOf(each)));
-      selection = this.items.slice(Math.min(...ends), Math.max(...ends) + 1);
-    } else if (several) {
-      const others = this.selection.filter((each) => each !== item);
-      selection = others.length && others.length < this.selection.length ? others : [...others, item];
+    if (several && !shiftKey) {
+      // As in a file manager, it adds to the image that was clicked before.
+      if (this.#clicked && this.#clicked !== item) this.#ticked.add(this.#clicked);
+      return this.#toggle(item);
     }
-    this.chosen = selection.includes(item) ? item : selection.at(-1);
-    this.#others = new Set(selection);
-    if (!shiftKey) this.#anchor = this.chosen;
-    if (several && !shiftKey) this.#draw();
-    else this.#reveal();
+    if (several) {
+      const ends = [this.#anchor ?? (pointerType ? item : this.selected), item].map((each) => this.items.indexOf(each));
+      if (ends[0] < 0) ends[0] = ends[1];
+      this.#anchor = this.items[ends[0]];
+      this.#ticked = new Set(this.items.slice(Math.min(...ends), Math.max(...ends) + 1));
+    } else {
+      if (pointerType === "mouse") this.#ticked.clear();
+      this.#anchor = item;
+    }
+    this.#clicked = pointerType && !several ? item : null;
+    this.chosen = item;
+    this.#reveal();
     this.onSelect(opened && !several);
+  }
+
+  #toggle(item) {
+    if (!this.#ticked.delete(item)) this.#ticked.add(item);
+    this.chosen = this.#anchor = item;
+    this.#clicked = null;
+    this.#draw();
+    this.onSelect(false);
   }
 
   #reveal() {
@@ -130,7 +151,8 @@ export class Gallery {
     event.preventDefault();
     // If the selected item has no cell, the focus is on the first that has.
     if (!this.#cells.has(this.selected)) this.chosen = this.items[this.#start];
-    if (by === undefined) this.#select(this.selected, true);
+    if (event.key === " " && facts.workspace) this.#toggle(this.selected);
+    else if (by === undefined) this.#select(this.selected, true);
     else this.step(by, event);
   }
 
@@ -150,9 +172,11 @@ export class Gallery {
     // A cell that is already in its place is left alone, so that a click on it isn't lost.
     let place = list.firstChild;
     for (const item of shown) {
-      if (!this.#cells.has(item)) this.#cells.set(item, new Cell(item, (event) => this.#select(item, true, event)));
+      const onclick = (event) => this.#select(item, true, event);
+      if (!this.#cells.has(item)) this.#cells.set(item, new Cell(item, onclick, () => this.#toggle(item)));
       const cell = this.#cells.get(item);
-      cell.draw(this.#card, item === this.selected || this.#others.has(item), item === this.selected);
+      const [ticked, current] = [this.#ticked.has(item), item === this.selected];
+      cell.draw(this.#card, { selected: this.#ticked.size ? ticked : current, ticked, current });
       if (cell.node === place) place = place.nextSibling;
       else list.insertBefore(cell.node, place);
     }

@@ -1,27 +1,29 @@
 // The images on the page and their results: adding, classifying, saving and clearing them.
 
+import { request } from "../client/api.js";
 import { $, announce, save } from "../common/dom.js";
-import { showProblem } from "../common/problems.js";
+import { attempt, showProblem } from "../common/problems.js";
 import { closeView, currentView, openView, watchViews } from "../common/views.js";
 import { assumedScale, count, isRegion, refOf } from "../common/wording.js";
-import { labelImages, watchLabels } from "../corrections/labels.js";
+import { forgetSteps, GALLERY, labelImages, rescaleImages, watchLabels } from "../corrections/labels.js";
 import { offerSelection } from "../corrections/panel.js";
 import { showDetail } from "../detail/detail.js";
 import { showLeftOut } from "../intake/sorting.js";
-import { request } from "../client/api.js";
 import { addSlides } from "../slides/slides.js";
 import { Batches } from "./batches.js";
-import { arrange, offerClasses, watchFilters } from "./filters.js";
+import { arrange, clearFilters, offerClasses, watchFilters } from "./filters.js";
 import { Gallery } from "./gallery.js";
 
 const DRAW_EVERY_MS = 100;
 const NARROW = matchMedia("(max-width: 860px), (max-height: 480px)");
 
-/** Each `{name, file, result}`. Every result comes from the present `choice`. */
+/** Each `{name, file, result}`. Every result comes from `choice`. */
 let items = [];
 /** What "Clear" took away, until it is pressed again. */
 let cleared = [];
 let choice = null;
+/** The top bar's choice. It takes the other's place with its first result, so that a failure loses none. */
+let wanted = null;
 let choosing = false;
 let batches = null;
 let timer = null;
@@ -33,10 +35,22 @@ const gallery = new Gallery((opened) => {
 });
 
 export function classifyWith(chosen) {
-  choice = chosen;
+  if (wanted && chosen.mpp !== wanted.mpp) rescaleImages(items, chosen.mpp);
+  wanted = chosen.key === choice?.key ? choice : chosen;
+  start();
+}
+
+function takeChoice() {
+  if (choice === wanted) return;
+  choice = wanted;
   for (const item of [...items, ...cleared]) item.result = null;
   offerClasses(choice.card.classes);
-  start();
+}
+
+function takeResults(batch, results) {
+  takeChoice();
+  batch.forEach((item, number) => (item.result = results[number]));
+  drawSoon();
 }
 
 /** While another model is being chosen, the results are not those that the top bar names. */
@@ -56,16 +70,18 @@ export function addImages(files) {
   else closeView();
 }
 
-/** Classify every image that has no result. */
+/** Classify every image that has no result of the top bar's choice. */
 function start() {
-  if (!choice) return draw();
+  if (!wanted) return draw();
+  if (!items.some(({ result }) => result)) takeChoice();
   batches?.stop();
-  batches = new Batches(choice, drawSoon, (error) => {
-    showProblem(error.message, start);
+  batches = new Batches(wanted, takeResults, ({ code, message }) => {
+    if (code === "slide_model") showProblem(`${wanted.card.name} answers for whole slides. Choose a model of tiles.`);
+    else showProblem(message, start);
     draw();
   });
   showProblem(null);
-  batches.add(items.filter(({ result }) => !result));
+  batches.add(items.filter(({ result }) => !result || choice !== wanted));
   draw();
 }
 
@@ -81,7 +97,9 @@ function draw() {
   announce("assumed", assumedScale(results));
   announce("undo-clear", cleared.length ? `Undo: bring back ${count(cleared.length, "cleared image")}` : null);
   gallery.show(arrange(items, gallery.chosen), choice?.card);
-  drawProgress(results.length);
+  const earlier = choice !== wanted && `${refOf(choice.card)}, with the ${choice.query.fusion} rule`;
+  announce("earlier-choice", earlier ? `These results are still those of the earlier settings: ${earlier}.` : null);
+  drawProgress(earlier ? 0 : results.length);
   drawDetail();
 }
 
@@ -95,8 +113,8 @@ function drawProgress(done) {
 
   const focused = document.activeElement;
   $("stop").hidden = !running;
-  $("resume").hidden = running || !waiting || !choice;
-  $("download").disabled = running || choosing || !done || !gallery.items.length;
+  $("resume").hidden = running || !waiting || !wanted;
+  $("download").disabled = running || choosing || !gallery.items.some(({ result }) => result);
   $("download").textContent = `Download CSV (${count(gallery.items.length, "image")})`;
   if (focused.hidden) $(running ? "stop" : waiting ? "resume" : "download").focus({ preventScroll: true });
 }
@@ -107,9 +125,26 @@ function drawDetail() {
   $("next").setAttribute("aria-disabled", gallery.position >= gallery.items.length - 1);
   const result = gallery.selected?.result;
   $("as-slide").hidden = !result || !(isRegion(result) || result.error?.code === "too_large");
-  const usable = gallery.selection.filter((item) => item.result && !item.result.error);
-  const apply = (label) => labelImages(usable, label, { model: refOf(choice.card), mpp: choice.query.mpp });
-  offerSelection("gallery", usable.length ? { name: count(usable.length, "image"), apply } : null);
+  offerLabel();
+}
+
+/** The ticked images, or else the one in the detail. Rejected ones are left out of several, unless they are asked for. */
+function offerLabel() {
+  const { ticked, selected } = gallery;
+  const usable = (ticked.length ? ticked : [selected]).filter((item) => item?.result && !item.result.error);
+  const tissue = usable.filter(({ result }) => result.verdict !== "rejected");
+  const rejected = ticked.length ? usable.length - tissue.length : 0;
+  $("with-rejected").parentElement.hidden = !rejected;
+  $("with-rejected").checked &&= rejected > 0;
+  $("with-rejected").nextSibling.textContent = ` with ${count(rejected, "rejected image")}`;
+  $("select-all").textContent = ticked.length ? "Select none" : "Select all shown";
+  const chosen = rejected && !$("with-rejected").checked ? tissue : usable;
+  const name = ticked.length ? count(chosen.length, "image") : `this ${tissue.length ? "" : "rejected "}image`;
+  const apply = (label) => {
+    labelImages(label === null ? usable : chosen, label, { model: refOf(choice.card), mpp: wanted.mpp });
+    gallery.tick([]);
+  };
+  offerSelection(GALLERY, usable.length ? { name, apply } : null);
 }
 
 watchFilters((keepSelection) => {
@@ -138,6 +173,8 @@ $("resume").onclick = start;
 $("clear").onclick = () => {
   [items, cleared] = [[], items];
   showLeftOut([]);
+  clearFilters();
+  forgetSteps(GALLERY);
   gallery.rewind();
   closeView();
   start();
@@ -148,9 +185,10 @@ $("undo-clear").onclick = () => {
   start();
   gallery.focus();
 };
-$("download").onclick = saveCsv;
-$("select-all").onclick = () => gallery.selectAll();
-$("as-slide").onclick = () => addSlides([gallery.selected.file]);
+$("download").onclick = () => attempt(saveCsv);
+$("select-all").onclick = () => gallery.tick(gallery.ticked.length ? [] : gallery.items);
+$("with-rejected").onchange = offerLabel;
+$("as-slide").onclick = () => addSlides([gallery.selected.file], true, wanted.mpp);
 $("previous").onclick = () => gallery.step(-1);
 $("next").onclick = () => gallery.step(1);
 $("back").onclick = closeView;
@@ -174,13 +212,9 @@ async function saveCsv() {
   const step = Math.ceil(1000 / (10 + card.classes.length));
   // Without the byte order mark, Excel reads names in a local code page.
   const parts = ["\ufeff"];
-  try {
-    for (let start = 0; start < held.length; start += step) {
-      const body = JSON.stringify({ classes: card.classes, results: held.slice(start, start + step), header: !start });
-      parts.push((await request("csv", { body, type: "text/csv" })).blob);
-    }
-    save(`${card.name}-${card.version}-${query.fusion}.csv`, new Blob(parts), "text/csv");
-  } catch (error) {
-    showProblem(error.message, saveCsv);
+  for (let start = 0; start < held.length; start += step) {
+    const json = { classes: card.classes, results: held.slice(start, start + step), header: !start };
+    parts.push((await request("csv", { json, type: "text/csv" })).blob);
   }
+  save(`${card.name}-${card.version}-${query.fusion}.csv`, new Blob(parts), "text/csv");
 }

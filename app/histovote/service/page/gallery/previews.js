@@ -9,13 +9,18 @@ const RETRY_MS = 3000;
 const wanted = new Set();
 let lanes = 0;
 
-/** `{blob, width, height}`: a PNG of at most `side` pixels a side, and the size of the image itself. */
+/** `{blob, width, height, sha256}`: a PNG of at most `side` pixels a side, and the size and hash of the image itself. */
 export async function fetchPreview(item, side, signal) {
   if (item.thumbnail && Math.max(item.thumbnail.width, item.thumbnail.height) <= THUMBNAIL_SIDE) return item.thumbnail;
   const body = await bytesOf(item.file, facts.maxBytes);
   const { blob, headers } = await request("preview", { query: { side }, body, type: "image/png", signal });
   const [width, height] = ["X-Width", "X-Height"].map((name) => Number(headers.get(name)));
-  return { blob, width, height };
+  return { blob, width, height, sha256: headers.get("X-SHA256") };
+}
+
+/** The workspace knows an image by its hash. The service gives it, since browsers can't hash over plain HTTP. */
+export async function hashOf(item) {
+  return (item.sha256 ??= (await fetchPreview(item, 16)).sha256);
 }
 
 const targets = new WeakMap();
@@ -28,8 +33,8 @@ const observer = new IntersectionObserver(
 );
 
 /** Give an `<img>` the item's thumbnail when it comes into view, so that a large folder is not sent twice. */
-export function showThumbnail(image, item) {
-  targets.set(image, item);
+export function showThumbnail(image, item, onLoad) {
+  targets.set(image, [item, onLoad]);
   observer.observe(image);
 }
 
@@ -43,10 +48,12 @@ async function work() {
   lanes++;
   for (const image of wanted) {
     wanted.delete(image);
-    const item = targets.get(image);
+    const [item, onLoad] = targets.get(image);
     try {
       observer.unobserve(image);
       item.thumbnail = await fetchPreview(item, THUMBNAIL_SIDE);
+      item.sha256 = item.thumbnail.sha256;
+      onLoad();
       image.onload = () => URL.revokeObjectURL(image.src);
       image.src = URL.createObjectURL(item.thumbnail.blob);
     } catch (error) {

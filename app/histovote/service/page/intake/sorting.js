@@ -4,13 +4,16 @@ import { $, el, fill } from "../common/dom.js";
 import { facts } from "../common/facts.js";
 import { plain } from "../common/problems.js";
 import { count } from "../common/wording.js";
+import { hasPyramid } from "./tiff.js";
 
 const MOST_NAMED = 500;
+/** A folder can hold many thousands of tiles, so its small files are not looked into. */
+const TILE_BYTES = 200_000;
 const UNREADABLE = "It can't be read.";
 const NO_WORKSPACE =
   "It is a whole slide. Start the service with `--workspace DIR` to view it, or use `histovote slide`.";
 const PART_OF_A_SLIDE =
-  "It is part of a slide of several files. Put them in a folder that the service has as `--slides DIR`.";
+  "It is part of a slide of several files. Put them in the service's folder of slides, and open it from there.";
 const SEVERAL_FILES = [".mrxs", ".vms", ".vmu"];
 const DICOM = [".dcm", ".dicom"];
 
@@ -20,17 +23,19 @@ const hasSuffix = (name, suffixes) => suffixes.some((suffix) => name.toLowerCase
 export async function sortFiles(found) {
   const sorted = { images: [], slides: [], leftOut: [] };
   for (const each of found) {
-    const slide = isSlide(each);
+    const slide = await isSlide(each);
     const reason = !each.file ? UNREADABLE : slide ? whyNotUploaded(each) : await whyNotAnImage(each);
     sorted[reason ? "leftOut" : slide ? "slides" : "images"].push({ ...each, reason });
   }
   return sorted;
 }
 
-/** A TIFF file can be either. It is taken for a slide if it is too large to be sent as an image. */
-const isSlide = ({ name, file, asSlide }) =>
-  asSlide ||
-  (hasSuffix(name, facts.slideSuffixes) && (!hasSuffix(name, facts.suffixes) || file?.size > facts.maxBytes));
+/** A TIFF file can be either. It is taken for a slide if it has a pyramid, or is too large to be sent as an image. */
+async function isSlide({ name, file, asSlide, inFolder }) {
+  if (asSlide || !hasSuffix(name, facts.slideSuffixes)) return asSlide;
+  if (!hasSuffix(name, facts.suffixes) || file?.size > facts.maxBytes) return true;
+  return facts.workspace && file?.size > (inFolder ? TILE_BYTES : 0) && hasPyramid(file);
+}
 
 /** One DICOM file can be a whole slide, but those of a folder are usually its levels. */
 function whyNotUploaded({ name, inFolder }) {

@@ -5,7 +5,7 @@ import { chip, meaningOf } from "../common/colours.js";
 import { openDialog } from "../common/dialog.js";
 import { $, el, fill, save } from "../common/dom.js";
 import { withRetry } from "../common/problems.js";
-import { count, FUSION, RULES } from "../common/wording.js";
+import { count, FUSION, isSlideModel, RULES } from "../common/wording.js";
 
 export function showAbout(choice) {
   $("open-card").disabled = $("open-report").disabled = false;
@@ -13,13 +13,18 @@ export function showAbout(choice) {
   const title = `${card.name}, version ${card.version}`;
   fill(
     $("model-brief"),
-    el("p", {}, el("b", {}, card.name), card.organ ? ` is for ${card.organ}, and tells apart` : " tells apart"),
+    el("p", {}, el("b", {}, card.name), purpose(card)),
     classes(card),
     el("p", { class: "quiet" }, field(card)),
-    el("p", { class: "quiet" }, FUSION),
+    !isSlideModel(card) && el("p", { class: "quiet" }, FUSION),
   );
   $("open-card").onclick = () => openDialog(`Model card: ${title}`, cardFacts(card));
   $("open-report").onclick = () => openDialog(`Report: ${title}`, report(choice));
+}
+
+function purpose(card) {
+  if (isSlideModel(card)) return ` answers for a whole slide: ${card.classes.length ? card.target : "its risk"}`;
+  return card.organ ? ` is for ${card.organ}, and tells apart` : " tells apart";
 }
 
 const classes = (card) =>
@@ -37,6 +42,7 @@ function describedClasses(card) {
 }
 
 function field({ tile_size: side, mpp }) {
+  if (!side) return "It takes slides, and not single images.";
   if (mpp === null)
     return `Each image is resized to one tile of ${side} pixels, so give it the field of view that it was trained on.`;
   return `A tile is ${side} pixels at ${mpp} µm per pixel, ${Math.round(side * mpp)} µm across. A larger image is covered with tiles.`;
@@ -72,16 +78,17 @@ function cardFacts({ digest, ...card }) {
       lines.map((line) => el("li", {}, String(line))),
     );
   const { caveats } = card.metrics;
+  const ofTiles = !isSlideModel(card);
   const rows = [
     ["Organ", card.organ],
     ["Classes", describedClasses(card)],
     ["Scale", field(card)],
     ["Members", list(card.members.map(describeMember))],
-    ["Fusion rule", `${FUSION} This model's is ${card.fusion}, which ${RULES[card.fusion]}.`],
-    ["Stain normalisation", card.stain?.method ?? "None"],
-    ["Accuracy", accuracy(card.metrics)],
+    ["Fusion rule", ofTiles && `${FUSION} This model's is ${card.fusion}, which ${RULES[card.fusion]}.`],
+    ["Stain normalisation", ofTiles && (card.stain?.method ?? "None")],
+    ["Accuracy", ofTiles ? accuracy(card.metrics) : "See its report."],
     ["Warnings", Array.isArray(caveats) && caveats.length > 0 && list(caveats)],
-    ["Calibration", calibration(card)],
+    ["Calibration", ofTiles ? calibration(card) : `On ${count(card.trust.patients, "patient")}.`],
     ["Training data", card.data.credit && String(card.data.credit)],
     ["Created", card.created.slice(0, 10)],
     ["Digest", el("code", {}, digest)],
@@ -104,7 +111,7 @@ function cardFacts({ digest, ...card }) {
 function report({ path }) {
   const onload = async () => {
     try {
-      const html = await (await request(`${path}/report`)).blob.text();
+      const html = await (await request(`${path}/report`, { type: "text/html" })).blob.text();
       holder.contentDocument.querySelector("iframe").srcdoc = html;
     } catch (error) {
       const retry = error.status !== 404 && (() => fill($("about-body"), report({ path })));

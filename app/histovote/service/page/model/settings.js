@@ -1,14 +1,17 @@
-// The model, its version, the fusion rule and the scale.
+// The top bar: the model, its version, the fusion rule and the images' scale.
 
 import { modelPath, requestJson } from "../client/api.js";
-import { $, announce, fill, option } from "../common/dom.js";
+import { follow } from "../client/workspace.js";
+import { $, announce, option, redraw } from "../common/dom.js";
 import { facts } from "../common/facts.js";
-import { showProblem } from "../common/problems.js";
-import { FUSION, perPixel, refOf, RULES } from "../common/wording.js";
+import { attempt } from "../common/problems.js";
+import { parseScale } from "../common/scale.js";
+import { FUSION, isSlideModel, perPixel, refOf, RULES } from "../common/wording.js";
 
 let listing;
 let card = null;
-/** The rule that the user picked. Until then, each model has its own. */
+/** What the user picked. Until then the page follows the service's default, and each model has its own rule. */
+let picked = null;
 let rule = null;
 /** The last scale that was valid. Null for each file's own. */
 let mpp = null;
@@ -17,12 +20,13 @@ let asked = 0;
 let listeners;
 
 /**
- * Calls `onChoice({card, path, query})` with each new choice that works, and `onWait(true or false)` round the reading
- * of a card. `path` names a version by its number, so that a moved alias can't give one batch two versions' answers.
+ * Calls `onChoice({card, path, query, mpp, key})` with each new choice that works, and `onWait(true or false)` round
+ * the reading of a card. `path` names a version by its number, so that a moved alias can't give one batch two versions'
+ * answers.
  */
 export async function watchSettings(onChoice, onWait) {
   listeners = { onChoice, onWait };
-  $("model").onchange = () => chooseModel($("model").value);
+  $("model").onchange = () => chooseModel(usualVersion($("model").value));
   $("version").onchange = () => chooseModel(`${$("model").value}@${$("version").value}`);
   $("fusion").onchange = () => {
     rule = $("fusion").value;
@@ -33,91 +37,111 @@ export async function watchSettings(onChoice, onWait) {
     publish();
   };
   $("fusion").title = FUSION;
-  // Training may have published something while the page was in the background.
-  window.addEventListener("focus", refreshListing);
-
   listing = await requestJson("models");
   showModels(listing.default.split("@")[0], null);
-  await chooseModel(listing.default);
+  await chooseModel(null);
   $("settings").disabled = false;
+  // The command line can publish versions too, and no revision tells of those.
+  window.addEventListener("focus", () => readListing().catch(() => {}));
+  if (facts.workspace) follow(readListing);
 }
 
-/** If its card can't be read, the choice stays as it was, and so do the results. */
-export async function chooseModel(ref) {
-  const turn = ++asked;
+/** The version that answers when no model is named. */
+function defaultRef() {
+  const served = listing.serving.find(({ ref }) => ref === listing.default);
+  return served ? refOf(served) : listing.default;
+}
+
+const entryOf = (name) => listing.models.find((each) => each.name === name);
+
+export const answersForSlides = (name) => isSlideModel(entryOf(name));
+
+/** The one that the model's bare name stands for. For a corrected model, that is its latest. */
+function usualVersion(name) {
+  const number = entryOf(name)?.aliases.default;
+  return number ? `${name}@${number}` : name;
+}
+
+/** Null goes back to following the default. */
+export const chooseModel = (ref) => attempt(() => readCard(ref));
+
+async function readListing() {
+  const before = picked;
+  listing = await requestJson("models");
+  if (!card || picked !== before) return;
+  const removed = !entryOf(card.name)?.versions.includes(card.version);
+  if (picked ? removed : refOf(card) !== defaultRef()) await readCard(null);
+  else showModels(card.name, card.version);
+}
+
+/** If it can't be read, the choice stays as it was, and so do the results. */
+async function readCard(ref) {
+  const [turn, before] = [++asked, picked];
+  picked = ref;
   listeners.onWait(true);
-  const [found, problem] = await requestJson(modelPath(ref)).then(
-    (card) => [card],
-    (error) => [null, error],
-  );
-  if (turn !== asked) return;
-  card = found ?? card;
-  showProblem(problem?.message, () => chooseModel(ref));
-  if (card) showCard();
-  else showVersions(null);
-  publish();
-  listeners.onWait(false);
+  try {
+    const found = await requestJson(modelPath(ref ?? defaultRef()));
+    if (turn === asked) card = found;
+  } catch (error) {
+    if (turn !== asked) return;
+    picked = before;
+    throw error;
+  } finally {
+    if (turn === asked) {
+      if (card) showCard();
+      else showModels($("model").value, null);
+      publish();
+      listeners.onWait(false);
+    }
+  }
 }
 
 function publish() {
   if (!card) return;
-  const query = { fusion: $("fusion").value, mpp: card.mpp === null ? null : mpp };
+  const query = isSlideModel(card) ? {} : { fusion: $("fusion").value, mpp: card.mpp ? mpp : null };
   const key = JSON.stringify([card.name, card.version, card.digest, query]);
   if (key === published) return;
   published = key;
-  listeners.onChoice({ card, path: modelPath(refOf(card)), query });
+  listeners.onChoice({ card, path: modelPath(refOf(card)), query, mpp, key });
 }
 
-/** The menus stay as they are if the service does not answer. */
-export async function refreshListing() {
-  const found = await requestJson("models").catch(() => listing);
-  const changed = JSON.stringify(found?.models) !== JSON.stringify(listing?.models);
-  listing = found;
-  if (changed && card) showModels(card.name, card.version);
+function offer(id, choices, chosen) {
+  redraw($(id), choices, () => choices.map(([value, text]) => option(value, text)));
+  $(id).value = chosen;
 }
 
-function showModels(chosen, version) {
-  const names = new Set([...listing.models.map(({ name }) => name), chosen]);
-  fill(
-    $("model"),
-    [...names].map((name) => option(name)),
-  ).value = chosen;
-  showVersions(version);
-}
-
-function showVersions(chosen) {
-  const { versions = [], aliases = {} } = listing.models.find(({ name }) => name === $("model").value) ?? {};
-  const options = [...new Set([...versions, chosen ?? []].flat())]
-    .sort((a, b) => b - a)
-    .map((number) => {
-      const names = Object.keys(aliases).filter((alias) => aliases[alias] === number);
-      return option(number, names.length ? `${number} (${names.join(", ")})` : String(number));
-    });
-  fill($("version"), options).value = chosen;
+function showModels(name, version) {
+  const names = [...new Set([...listing.models.map((each) => each.name), name])];
+  offer("model", names.map((each) => [each]), name);
+  const { versions = [], aliases = {} } = entryOf(name) ?? {};
+  const describe = (number) => {
+    // A registry's alias `default` is only what a bare name stands for, so the page doesn't call it that.
+    const marks = Object.keys(aliases).filter((alias) => alias !== "default" && aliases[alias] === number);
+    if (`${name}@${number}` === defaultRef()) marks.unshift("default");
+    return [number, marks.length ? `${number} (${marks.join(", ")})` : String(number)];
+  };
+  const numbers = [...new Set([...versions, version ?? []].flat())].sort((a, b) => b - a);
+  offer("version", numbers.map(describe), version);
 }
 
 function showCard() {
   showModels(card.name, card.version);
-  const options = facts.rules.map((name) =>
-    Object.assign(option(name, name === card.fusion ? `${name} (default)` : name), { title: `It ${RULES[name]}.` }),
-  );
-  fill($("fusion"), options).value = rule ?? card.fusion;
-  $("mpp").disabled = card.mpp === null;
-  $("mpp").placeholder = card.mpp === null ? "not used" : "automatic";
+  const rules = facts.rules.map((name) => [name, name === card.fusion ? `${name} (its own)` : name]);
+  offer("fusion", rules, isSlideModel(card) ? "" : (rule ?? card.fusion));
+  for (const each of $("fusion").options) each.title = `It ${RULES[each.value]}.`;
+  $("fusion").disabled = isSlideModel(card);
+  $("mpp").disabled = !card.mpp;
+  $("mpp").placeholder = card.mpp ? "automatic" : "not used";
   readMpp();
 }
 
 /** Take the scale that was typed, or say why it is none. */
 function readMpp() {
-  const text = $("mpp").value.trim();
-  const typed = text ? Number(text.replace(",", ".")) : null;
-  const [least, most] = facts.mppRange;
-  const valid = typed === null || (typed >= least && typed <= most);
-  if (valid) mpp = typed;
-  const wrong = !valid && !$("mpp").disabled;
-  const message =
-    `µm per pixel must be a number from ${least} to ${most}: about 0.5 for a 20x scan, and 0.25 for 40x. ` +
-    `The page still uses ${mpp === null ? "each file's own scale" : perPixel(mpp)}.`;
+  const typed = parseScale($("mpp").value);
+  if (!typed.problem) mpp = typed.mpp;
+  const wrong = Boolean(typed.problem) && !$("mpp").disabled;
+  const inUse = mpp === null ? "each file's own scale" : perPixel(mpp);
   $("mpp").setAttribute("aria-invalid", wrong);
-  announce("mpp-problem", wrong ? message : null);
+  announce("mpp-problem", wrong ? `${typed.problem} The page still uses ${inUse}.` : null);
+  announce("mpp-note", typed.note);
 }

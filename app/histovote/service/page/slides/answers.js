@@ -1,23 +1,22 @@
 // The answers for a slide's tiles, as they arrive. A tile is known by its row in the service's table.
 
-import { requestJson } from "../client/api.js";
-
 const VERDICTS = ["confident", "uncertain", "rejected"];
 
 export class Answers {
   /** Each `{row, cell, verdict, label, probability, plausible, reason}`. `cell` is `[across, down]` on the grid. */
   tiles = [];
+  /** What a label must be sent with. It is 0 if these are not the tiles that the slide's labels are of. */
+  revision = null;
   #byCell = new Map();
 
-  constructor({ id, revision, size, tile, classes }) {
-    Object.assign(this, { id, revision, size, side: tile, classes });
+  constructor({ id, size, tile, classes }) {
+    Object.assign(this, { id, size, side: tile, classes });
     this.grid = size.map((length, axis) => Math.ceil(length / tile[axis]));
   }
 
-  /** Fetch the rows that are new. False if the service has started its answers over, which ends these. */
-  async update(signal) {
-    const found = await requestJson(`slides/${this.id}/answers`, { query: { start: this.tiles.length }, signal });
-    if (found.revision !== this.revision) return false;
+  /** Take a page of rows from the service. */
+  add(found) {
+    this.revision = found.revision;
     found.x.forEach((x, number) => {
       const row = found.start + number;
       // The last tile of a row or column may overlap its neighbour, and is drawn in the cell that is left.
@@ -34,7 +33,6 @@ export class Answers {
       this.tiles.push(tile);
       this.#byCell.set(cell[1] * this.grid[0] + cell[0], tile);
     });
-    return true;
   }
 
   /** The tile in a cell, if one was scanned there. */
@@ -52,5 +50,19 @@ export class Answers {
       cell.map((place, axis) => Math.max(0, Math.min(this.size[axis], (place + by) * this.side[axis])));
     const [[left, top], [right, bottom]] = [edge(-reach), edge(reach + 1)];
     return [left, top, right - left, bottom - top];
+  }
+
+  /** The tiles within `reach` cells of the line between two points of the slide. */
+  *along(from, to, reach) {
+    const steps = Math.max(1, Math.ceil((2 * Math.hypot(to[0] - from[0], to[1] - from[1])) / Math.min(...this.side)));
+    for (let step = 0; step <= steps; step++) {
+      const [across, down] = this.cellAt(from.map((value, axis) => value + ((to[axis] - value) * step) / steps));
+      for (let y = down - reach; y <= down + reach; y++) {
+        for (let x = across - reach; x <= across + reach; x++) {
+          const tile = this.inCell([x, y]);
+          if (tile) yield tile;
+        }
+      }
+    }
   }
 }

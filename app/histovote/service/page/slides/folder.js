@@ -2,7 +2,7 @@
 
 import { requestJson } from "../client/api.js";
 import { closeDialog, openDialog } from "../common/dialog.js";
-import { el } from "../common/dom.js";
+import { el, link } from "../common/dom.js";
 import { withRetry } from "../common/problems.js";
 
 const lastPart = (path) => path.split("/").at(-1);
@@ -10,7 +10,7 @@ const lastPart = (path) => path.split("/").at(-1);
 /** `onChoose(path)` gets the path below that folder. */
 export async function browseFolder(onChoose, path = "") {
   const show = (...body) => openDialog(path || "The service's slides", el("div", { class: "card" }, body));
-  const entry = (text, onclick) => el("li", {}, el("button", { class: "link", onclick }, el("bdi", {}, text)));
+  const entry = (text, onclick) => el("li", {}, link(el("bdi", {}, text), onclick));
   const choose = (file) => {
     closeDialog();
     onChoose(file);

@@ -6,12 +6,16 @@ export const isActive = ({ state }) => state === "queued" || state === "running"
 
 export const slideView = (id) => `slide/${id}`;
 
-/** The query that scans a slide with the top bar's choice, or with the service's defaults while there is none. */
-export const scanQuery = (choice) => (choice ? { model: refOf(choice.card), ...choice.query } : {});
+/** The top bar's model and rule, or the service's defaults while there are none. Its scale is for images alone. */
+export const scanQuery = (choice) => (choice ? { model: refOf(choice.card), fusion: choice.query.fusion } : {});
 
 export function stateOf({ state, progress, error }) {
   if (state === "running")
     return progress.total ? `Scanning: ${percent(progress.done / progress.total)}` : "Finding the tissue";
-  if (state === "failed") return error.code === "cancelled" ? "Cancelled" : "Failed";
-  return state === "done" ? "Scanned" : "Waiting";
+  if (state !== "failed") return state === "done" ? "Scanned" : "Waiting";
+  return { cancelled: "Cancelled", no_mpp: "Needs its scale" }[error.code] ?? "Failed";
 }
+
+/** A model that was trained without a scale needs one before it can scan a slide. */
+export const NO_MODEL_SCALE = "This model does not know the scale of the tiles that it was trained on.";
+export const MODEL_SCALE = "The training tiles' µm per pixel";

@@ -1,116 +1,98 @@
-// The row of tabs for the workspace's slides, and for those that are being uploaded.
+// The row of tabs for the workspace's slides, and for those that are being added.
 
 import { requestJson } from "../client/api.js";
-import { $, el, fill } from "../common/dom.js";
-import { showProblem, withRetry } from "../common/problems.js";
+import { follow, refresh } from "../client/workspace.js";
+import { $, el, fill, lastPage, link, pager, redraw } from "../common/dom.js";
+import { withRetry } from "../common/problems.js";
+import { scaleForm } from "../common/scale.js";
 import { closeView, currentView, openView, watchViews } from "../common/views.js";
 import { percent } from "../common/wording.js";
-import { isActive, slideView, stateOf } from "./jobs.js";
+import { isActive, MODEL_SCALE, NO_MODEL_SCALE, slideView, stateOf } from "./jobs.js";
 import { uploadSlide } from "./upload.js";
 
-const ACTIVE_MS = 2000;
+const PAGE = 20;
 
-let jobs = [];
-let timer = null;
-let asked = 0;
+let listed = { slides: [], total: 0 };
+let offset = 0;
+let follower;
 let uploading = Promise.resolve();
-/** Each upload's element, and each job's. They are kept, so that a click or the focus isn't lost. */
-const uploads = new Set();
-const tabs = new Map();
 
-export async function refreshList() {
-  const turn = ++asked;
-  clearTimeout(timer);
-  const found = await requestJson("slides").catch((error) => {
-    if (!error.mayPass) showProblem(`The slides can't be listed. ${error.message}`, refreshList);
-    return { error };
-  });
-  if (turn !== asked) return;
-  if (!found.error) {
-    jobs = found.slides;
-    $("pick-stored").hidden = !found.folder;
+export function followList() {
+  follower = follow(async () => {
+    listed = await requestJson("slides", { query: { offset, limit: PAGE } });
+    if (offset && !listed.slides.length) return turn(lastPage(PAGE, listed.total));
+    $("pick-stored").hidden = $("add-stored").hidden = !listed.folder;
     draw();
-  }
-  if (found.error ? found.error.mayPass : jobs.some(isActive)) timer = setTimeout(refreshList, ACTIVE_MS);
+    return listed.slides.some(isActive);
+  });
 }
 
-/** The open slide knows its job sooner than the list does. */
-export function updateJob(job) {
-  const known = jobs.find(({ id }) => id === job.id);
-  if (known && known.state !== job.state) refreshList();
-  if (known) Object.assign(known, job);
-  draw();
+function turn(to) {
+  offset = to;
+  follower.reload();
 }
 
-/** Upload a slide after those before it. `show` opens it then, unless the user has moved on. */
-export function queueUpload(file, query, show) {
+/**
+ * Add a slide after those before it: a File, or a path below the service's folder of slides. `show` opens it then,
+ * unless the user has moved on. `unscaled` says that the model needs the scale of its tiles first.
+ */
+export function queueSlide(source, query, { show, unscaled }) {
   const abort = new AbortController();
+  const name = source.name ?? source;
   const status = el("span", { class: "quiet" }, "Waiting");
-  const cancel = el("button", { class: "link", onclick: () => abort.abort() }, "Cancel");
-  const node = el("span", { class: "tab" }, el("bdi", { title: file.name }, file.name), status, cancel);
+  const cancel = link("Cancel", () => abort.abort());
+  const node = el("span", { class: "tab" }, el("bdi", { title: name }, name), status, cancel);
   const view = currentView();
-  const remove = () => {
-    uploads.delete(node);
+  const again = (more) => {
+    abort.abort();
+    queueSlide(source, { ...query, ...more }, { show });
+  };
+  const fail = (...parts) => {
+    node.classList.add("failed");
+    Object.assign(fill(status, parts), { role: "alert", className: "" });
+    cancel.textContent = "Dismiss";
+    node.scrollIntoView({ block: "nearest" });
+  };
+  const send = async () => {
+    const onProgress = (share) => fill(status, `Uploading: ${percent(share)}`);
+    const job = await (source instanceof File
+      ? uploadSlide(source, query, onProgress, abort.signal)
+      : requestJson("slides", { method: "POST", query: { ...query, path: source }, signal: abort.signal }));
+    offset = 0;
+    await refresh();
+    abort.abort();
+    if (show && currentView() === view) openView(slideView(job.id));
+  };
+  abort.signal.addEventListener("abort", () => {
+    node.remove();
     draw();
-  };
-  const retry = () => {
-    remove();
-    queueUpload(file, query, show);
-  };
-  abort.signal.addEventListener("abort", remove);
-  uploads.add(node);
-  draw();
-  uploading = uploading.then(async () => {
-    try {
-      const job = await uploadSlide(file, query, (share) => fill(status, `Uploading: ${percent(share)}`), abort.signal);
-      await refreshList();
-      remove();
-      if (show && currentView() === view) openView(slideView(job.id));
-    } catch (error) {
-      node.classList.add("failed");
-      Object.assign(fill(status, withRetry(error.message, !error.causedByFile && retry)), {
-        role: "alert",
-        className: "",
-      });
-      cancel.textContent = "Dismiss";
-    }
   });
-}
-
-/** Scan a slide that lies below the service's --slides folder. */
-export async function addStored(path, query) {
-  try {
-    const job = await requestJson("slides", { method: "POST", query: { ...query, path } });
-    await refreshList();
-    openView(slideView(job.id));
-  } catch (error) {
-    showProblem(error.message, () => addStored(path, query));
-  }
-}
-
-function tabOf(job) {
-  if (!tabs.has(job.id)) {
-    const parts = [el("bdi", { title: job.name }, job.name), " ", el("span", { class: "quiet" })];
-    tabs.set(job.id, el("button", { class: "tab", onclick: () => openView(slideView(job.id)) }, parts));
-  }
-  const tab = tabs.get(job.id);
-  tab.lastChild.textContent = job.state === "done" ? "" : stateOf(job);
-  tab.ariaCurrent = currentView() === slideView(job.id);
-  return tab;
+  $("uploads").append(node);
+  draw();
+  if (unscaled) return fail(NO_MODEL_SCALE, scaleForm(MODEL_SCALE, "Scan", ({ mpp }) => again({ tile_mpp: mpp })));
+  uploading = uploading.then(send).catch((error) => {
+    const another = error.causedByFile && [" ", link("Choose another file", () => $("slide-file").click())];
+    fail(withRetry(error.message, !error.causedByFile && again), another);
+  });
 }
 
 function draw() {
-  const nodes = [...uploads, ...jobs.map(tabOf)];
-  const shown = [...$("slide-tabs").children];
-  if (nodes.length !== shown.length || nodes.some((node, number) => node !== shown[number]))
-    fill($("slide-tabs"), nodes);
-  $("slides").hidden = !nodes.length;
+  const { slides, total } = listed;
+  const tab = ({ id, name }) => {
+    const parts = [el("bdi", { title: name }, name), " ", el("span", { class: "quiet" })];
+    return el("button", { class: "tab", onclick: () => openView(slideView(id)) }, parts);
+  };
+  redraw($("slide-tabs"), slides.map(({ id }) => id), () => slides.map(tab));
+  redraw($("slide-pages"), [offset, total], () => pager(offset, PAGE, total, turn));
+  slides.forEach((job, number) => {
+    const node = $("slide-tabs").children[number];
+    node.lastChild.textContent = job.state !== "done" ? stateOf(job) : job.warnings.length ? "Has a warning" : "";
+    node.ariaCurrent = currentView() === slideView(job.id);
+  });
+  $("slides").hidden = !total && !$("uploads").children.length;
   $("show-images").ariaCurrent = !currentView().startsWith(slideView(""));
 }
 
 watchViews(draw);
 $("show-images").onclick = closeView;
-window.addEventListener(
-  "beforeunload",
-  (event) => $("slides").querySelector("span.tab:not(.failed)") && event.preventDefault(),
-);
+window.addEventListener("beforeunload", (event) => $("uploads").querySelector(".tab:not(.failed)") && event.preventDefault());

@@ -1,26 +1,33 @@
-// Stepping through a slide's least certain tiles.
+// Stepping through a list of a slide's tiles.
 
-import { requestJson } from "../client/api.js";
 import { $ } from "../common/dom.js";
-import { showProblem } from "../common/problems.js";
+import { attempt } from "../common/problems.js";
 
-const MOST = 500;
+export class Stepper {
+  #key;
 
-/** Starts the list anew, for these answers. `goTo(tile)` shows one. Without answers, the buttons are off. */
-export function offerReview(answers, goTo) {
-  let rows = null;
-  let place = -1;
-  const step = async (by) => {
-    try {
-      rows ??= (await requestJson(`slides/${answers.id}/uncertain`, { query: { limit: MOST } })).tiles;
-    } catch (error) {
-      return showProblem(error.message, () => step(by));
+  /** Its elements' ids start with `id`. `none` is what it says of an empty list. `goTo(row)` shows a tile. */
+  constructor(id, none, goTo) {
+    Object.assign(this, { id, none, goTo });
+    this.offer(null);
+  }
+
+  /** Start over with the rows that `read()` gives, unless `key` is the same. With no key, the buttons are off. */
+  offer(key, read) {
+    if (key === this.#key) return;
+    this.#key = key;
+    let rows = null;
+    let place = -1;
+    const step = async (by) => {
+      rows ??= await read();
+      if (key !== this.#key) return;
+      place = Math.max(0, Math.min(rows.length - 1, place + by));
+      $(`${this.id}-place`).textContent = rows.length ? `${place + 1} of ${rows.length.toLocaleString("en")}` : this.none;
+      if (rows.length) this.goTo(rows[place]);
+    };
+    $(`${this.id}-place`).textContent = "";
+    for (const [name, by] of Object.entries({ previous: -1, next: 1 })) {
+      Object.assign($(`${this.id}-${name}`), { disabled: !key, onclick: () => attempt(() => step(by)) });
     }
-    place = Math.max(0, Math.min(rows.length - 1, place + by));
-    $("review-place").textContent = rows.length ? `${place + 1} of ${rows.length}` : "No tile has a class.";
-    if (rows.length) goTo(answers.tiles[rows[place]]);
-  };
-  $("review-place").textContent = "";
-  Object.assign($("review-previous"), { disabled: !answers, onclick: () => step(-1) });
-  Object.assign($("review-next"), { disabled: !answers, onclick: () => step(1) });
+  }
 }

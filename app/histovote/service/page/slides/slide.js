@@ -1,147 +1,157 @@
-// The open slide: it follows the slide's job, and keeps the viewer and the panel beside it up to date.
+// The open slide: it follows the slide's results, and keeps the viewer and the panel beside it up to date.
 
-import { pause, request, requestJson } from "../client/api.js";
-import { $, announce, fill, option } from "../common/dom.js";
-import { plain, showProblem } from "../common/problems.js";
+import { download, requestJson } from "../client/api.js";
+import { follow } from "../client/workspace.js";
+import { $, el, link, option, redraw } from "../common/dom.js";
+import { attempt, showProblem } from "../common/problems.js";
 import { closeView } from "../common/views.js";
-import { count, perPixel, refOf } from "../common/wording.js";
-import { slideLabels } from "../corrections/labels.js";
+import { isSlideModel, refOf } from "../common/wording.js";
 import { correctSlide } from "../corrections/panel.js";
-import { Answers } from "./answers.js";
-import { areasTable } from "./areas.js";
-import { isActive, stateOf } from "./jobs.js";
-import { offerReview } from "./review.js";
+import { areasTable, measures } from "./areas.js";
+import { readResult } from "./result.js";
+import { Stepper } from "./review.js";
+import { slideAnswer } from "./slide-answer.js";
+import { showStatus } from "./status.js";
 import { SlideViewer } from "./viewer/viewer.js";
 
-const ACTIVE_MS = 400;
-const IDLE_MS = 5000;
+const MOST_UNCERTAIN = 500;
+const FILES = { "tiles.csv": "CSV", "tiles.geojson": "GeoJSON", "outlines.geojson": "outlines", "mask.tif": "mask" };
 
 export class OpenSlide {
-  job = null;
   viewer = null;
-  #answers = null;
-  #reviewed = null;
-  #drawn = null;
+  /** The result that the slide shows, and the one that it is compared with. */
+  #after = null;
+  #before = null;
+  /** The version that the user chose to compare with, and whether its map is the one on screen. */
+  #compared = null;
+  #showingBefore = false;
+  #tables = null;
   #closed = new AbortController();
-  #wake = new AbortController();
 
-  /** `onJob()` follows each change of its job. */
-  constructor(id, onJob) {
-    Object.assign(this, { id, onJob, path: `slides/${id}` });
-    for (const part of ["canvas", "name", "state", "facts", "areas"]) fill($(`slide-${part}`));
-    for (const part of ["error", "picture-problem", "pointed"]) announce(`slide-${part}`, null);
-    $("slide-scale").hidden = true;
-    offerReview(null);
-    this.#follow();
+  /** `onDraw()` follows each change. */
+  constructor(id, onDraw) {
+    Object.assign(this, { id, onDraw, path: `slides/${id}` });
+    this.uncertain = new Stepper("review", "No tile has a class.", (row) => this.#goTo(row));
+    this.changed = new Stepper("changed", "No tile changed.", (row) => this.#goTo(row));
+    $("slide").ariaBusy = true;
+    this.follower = follow(() => this.#load(), this.#closed.signal);
+  }
+
+  get job() {
+    return this.#after?.job;
+  }
+
+  get #shown() {
+    return (this.#showingBefore && this.#before) || this.#after;
   }
 
   close() {
     this.#closed.abort();
   }
 
-  /** Look at the job now. */
-  refresh() {
-    this.#wake.abort();
+  compareWith(ref) {
+    this.#compared = ref;
+    this.follower.reload();
   }
 
-  /** Send a command, such as `cancel`. */
-  async command(name, query) {
-    try {
-      await request(`${this.path}/${name}`, { method: "POST", query });
-      showProblem(null);
-      this.refresh();
-    } catch (error) {
-      showProblem(error.message, () => this.command(name, query));
-    }
+  async showBefore(showing) {
+    this.#showingBefore = showing;
+    if (showing) await this.follower.reload();
+    else this.draw();
   }
 
-  /** What to ask before deleting it. */
-  get warning() {
-    const { size } = slideLabels(this.id);
-    return `Delete ${this.job.name} from the workspace, with its results${size ? ` and ${count(size, "label")}` : ""}?`;
+  /** The other versions that have a finished map, and the one of them to compare with: by default, the one before. */
+  #comparable({ results, model, wholeSlide }) {
+    const refs = [...new Set(results.filter(({ state }) => state === "done").map((each) => refOf(each.model)))];
+    const others = wholeSlide ? [] : refs.filter((ref) => ref !== refOf(model));
+    const earlier = refs[refs.indexOf(refOf(model)) - 1];
+    return { others, chosen: [this.#compared, earlier, others.at(-1)].find((ref) => others.includes(ref)) };
   }
 
-  showMap() {
-    const only = this.#answers?.classes[$("slide-class").selectedIndex - 1] ?? null;
-    if (this.#answers) this.viewer.showAnswers(this.#answers, only);
-  }
-
-  async #follow() {
+  async #load() {
     const { signal } = this.#closed;
-    while (!signal.aborted) {
-      this.#wake = new AbortController();
-      let soon = true;
-      try {
-        soon = await this.#update(signal);
-      } catch (error) {
-        if (signal.aborted) return;
-        if (error.status === 404) {
-          closeView();
-          return showProblem(error.message);
-        }
-        this.#drawn = null;
-        announce("slide-error", `${plain(error.message)} The page will keep trying.`);
-        await pause(ACTIVE_MS * 4, signal);
-      }
-      await pause(soon ? ACTIVE_MS : IDLE_MS, AbortSignal.any([signal, this.#wake.signal]));
-    }
-  }
-
-  /** Returns whether more is to come. */
-  async #update(signal) {
-    const job = await requestJson(this.path, { signal });
-    signal.throwIfAborted();
-    this.job = job;
-    if (job.size) (this.viewer ??= new SlideViewer(job, signal)).mpp = job.mpp?.[0];
-    let answers = this.#answers;
-    if (job.size && job.tile) {
-      if (answers?.revision !== job.revision) answers = new Answers(job);
-      const behind = answers.tiles.length < job.progress.done;
-      if (behind && !(await answers.update(signal))) return true;
+    try {
+      const after = await readResult(this.id, null, this.#after, signal);
+      const { chosen } = this.#comparable(after.job);
+      this.#showingBefore &&= Boolean(chosen) && refOf(after.job.model) === refOf(this.job.model);
+      const before = this.#showingBefore ? await readResult(this.id, chosen, this.#before, signal) : null;
+      const query = { slide: this.id, model: before && chosen };
+      if (after.complete) this.#tables = await readTables(query, signal);
+      [this.#after, this.#before] = [after, before];
+    } catch (error) {
+      // A result that has just been replaced or removed is no fault: the next revision has what took its place.
+      if (["not_done", "result_not_found"].includes(error.code)) return true;
+      if (error.code !== "slide_not_found") throw error;
+      closeView();
+      return showProblem(error.message);
     }
     signal.throwIfAborted();
-    if (answers !== this.#answers) offerClasses(answers.classes, this.#answers?.classes);
-    this.#answers = answers;
-    const complete = !isActive(job) && (answers?.tiles.length ?? 0) >= job.progress.done;
-    const shown = JSON.stringify([job, answers?.tiles.length]);
-    if (shown !== this.#drawn) this.#draw(complete);
-    this.#drawn = shown;
-    return !complete;
+    this.draw();
+    return !this.#after.complete;
   }
 
-  #draw(complete) {
+  draw() {
     const { job } = this;
-    const { done, total } = job.progress;
-    $("slide-name").textContent = job.name;
-    $("slide-state").textContent = stateOf(job);
-    Object.assign($("slide-progress"), { hidden: !isActive(job), max: total || 1, value: done });
-    $("slide-cancel").hidden = !isActive(job);
-    $("slide-scan").hidden = isActive(job);
-    $("slide-files").hidden = job.state !== "done";
-    $("slide-facts").textContent = factsOf(job).filter(Boolean).join(" ");
-    announce("slide-error", job.error && job.error.code !== "cancelled" ? plain(job.error.message) : null);
-    fill($("slide-areas"), areasTable(job, this.#answers));
-    const reviewable = complete && job.state === "done" ? this.#answers : null;
-    if (reviewable !== this.#reviewed) offerReview(reviewable, (tile) => this.viewer.goTo(tile));
-    this.#reviewed = reviewable;
+    const shown = this.#shown;
+    $("slide").ariaBusy = false;
+    $("slide").classList.toggle("unopened", !job.size);
+    if (job.size) this.viewer ??= new SlideViewer(job, this.#closed.signal);
+    showStatus(job, shown.job);
+    this.#drawFigures(shown);
+    this.#drawComparison();
+    const { classes } = shown.job;
+    const only = $("slide-class").value;
+    redraw($("slide-class"), classes, () => [option("", "All classes"), classes.map((name) => option(name))]);
+    $("slide-class").value = classes.includes(only) ? only : "";
+    $("slide-class").parentElement.hidden = $("review").hidden = job.wholeSlide;
+    $("slide-fine").parentElement.hidden = !shown.fineMap;
+    const query = { limit: MOST_UNCERTAIN, model: refOf(shown.job.model) };
+    const scanned = shown.complete && shown.job.state === "done";
+    this.uncertain.offer(scanned ? shown.key : null, () => this.#readTiles("uncertain", query));
     correctSlide(job);
-    this.showMap();
-    this.onJob();
+    this.viewer?.show(shown, shown !== this.#after);
+    this.onDraw();
+  }
+
+  #drawFigures({ job, answers }) {
+    const tables = job.summary && this.#tables;
+    const goTo = (box) => this.viewer.goTo(box);
+    redraw($("slide-areas"), [job.id, job.summary, tables, answers?.tiles.length], () =>
+      isSlideModel(job.summary) ? slideAnswer(job, goTo) : [areasTable(job, answers), tables && measures(job, tables, goTo)],
+    );
+    const stem = job.name.split("/").at(-1).replace(/\.\w+(, scene (\d+))?$/, (_, __, scene) => (scene ? `-${scene}` : ""));
+    const save = (file) => attempt(() => download(`${this.path}/${file}`, `${stem}.${file}`, { model: refOf(job.model) }));
+    redraw($("slide-files"), [job.id, job.model, job.files], () => [
+      job.files.length > 0 && "Download:",
+      job.files.map((file) => link(FILES[file] ?? file.split(".")[0], () => save(file))),
+    ]);
+    const patient = tables?.slides.rows[0]?.patient ?? "";
+    redraw($("slide-patient"), [job.id, patient], () => el("input", { value: patient, maxlength: 200, "aria-label": "Patient" }));
+  }
+
+  #drawComparison() {
+    const { job } = this;
+    const { others, chosen } = this.#comparable(job);
+    $("comparison").hidden = !chosen;
+    redraw($("compared"), others, () => others.map((ref) => option(ref)));
+    $("compared").value = chosen;
+    const before = this.#shown !== this.#after;
+    [$("show-before").ariaPressed, $("show-after").ariaPressed] = [before, !before];
+    const key = chosen && this.#after.complete ? `${this.#after.key} ${chosen}` : null;
+    this.changed.offer(key, () => this.#readTiles("changed", { before: chosen }));
+  }
+
+  async #readTiles(list, query) {
+    return (await requestJson(`${this.path}/${list}`, { query })).tiles;
+  }
+
+  #goTo(row) {
+    const { answers } = this.#shown;
+    this.viewer.goTo(answers.box(answers.tiles[row].cell), row);
   }
 }
 
-/** The chosen class stays, if the new model has it. */
-function offerClasses(classes, earlier = []) {
-  const chosen = earlier[$("slide-class").selectedIndex - 1];
-  const options = classes.map((name, number) => option(number, name));
-  fill($("slide-class"), option("", "All classes"), options).selectedIndex = classes.indexOf(chosen) + 1;
-}
-
-function factsOf({ model, size, mpp, summary }) {
-  const source = summary?.settings.mpp ? ", as you set it" : "";
-  return [
-    size &&
-      `${size.map((length) => length.toLocaleString("en")).join(" × ")} pixels${mpp ? ` at ${perPixel(mpp[0])}${source}` : ""}.`,
-    model && `Model: ${refOf(model)}.`,
-  ];
+async function readTables(query, signal) {
+  const [cohort, study] = await Promise.all([requestJson("cohort", { query, signal }), requestJson("study", { signal })]);
+  return { ...cohort, ratios: study.ratios };
 }

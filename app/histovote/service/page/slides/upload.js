@@ -8,13 +8,13 @@ const MB = 2 ** 20;
 /** Resolves with the new job. `onProgress(share)` follows the upload. Throws a Failure. */
 export async function uploadSlide(file, query, onProgress, signal) {
   // A browser reports a refusal in the middle of an upload as a lost connection, so the limits are checked first.
-  const { max_slide_mb: most, used_mb: used, limit_mb: limit } = await requestJson("slides", { signal });
+  const room = await requestJson("slides", { query: { limit: 1 }, signal });
+  const { max_slide_mb: most, used_mb: used, limit_mb: limit } = room;
   const size = `It has ${Math.ceil(file.size / MB).toLocaleString("en")} MB`;
+  if (!file.size) throw new Failure("unreadable", "The file is empty. It may not have been copied whole.");
   if (file.size > most * MB) {
-    throw new Failure(
-      "too_large",
-      `${size}, and the service's limit is ${most.toLocaleString("en")} MB (--max-slide-mb).`,
-    );
+    const cure = "Put it in the service's folder of slides, or ask whoever runs the service to raise the limit.";
+    throw new Failure("too_large", `${size}, and the service's limit is ${most.toLocaleString("en")} MB. ${cure}`);
   }
   if (file.size > (limit - used) * MB) {
     throw new Failure("workspace_full", `${size}, and the workspace has no room for that. Delete a slide first.`);

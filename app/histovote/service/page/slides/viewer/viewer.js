@@ -1,168 +1,207 @@
-// A slide on screen: its picture, its class map and the user's labels, each on a canvas of its own.
+// A slide on screen: its map and the user's labels, each on a canvas over its picture, and pointing and painting.
 
 import { colourOf } from "../../common/colours.js";
 import { $, announce, el, fill } from "../../common/dom.js";
-import { roundLength } from "../../common/scale-bar.js";
-import { tileAnswer } from "../../common/wording.js";
-import { labelTiles, slideLabels, withNewClasses } from "../../corrections/labels.js";
-import { chosenLabel, offerSelection } from "../../corrections/panel.js";
-import { tilesAlong } from "./brush.js";
-import { ClassMap } from "./class-map.js";
-import { DeepZoom } from "./deep-zoom.js";
+import { roundLength } from "../../common/scale.js";
+import { refOf, tileAnswer } from "../../common/wording.js";
+import { labelTiles, slideLabels, watchLabels, withNewClasses } from "../../corrections/labels.js";
+import { chosenLabel, isPainting, offerSelection } from "../../corrections/panel.js";
+import { INK, outline, overlaps } from "./drawing.js";
 import { watchGestures } from "./gestures.js";
-import { drawLabels, drawOutline } from "./marks.js";
-import { Viewport } from "./viewport.js";
+import { Picture } from "./picture.js";
 
-const HINT = "Drag to move, and scroll or pinch to zoom. Point at a tile for its answer. Striped tiles are uncertain.";
+const HINT = "Drag to move, and scroll or pinch to zoom. Point at a tile for its answer.";
+const NAME = "The slide and its map. Arrow keys move, plus and minus zoom, and with Paint on, Enter labels the middle tile.";
 const SCALE_BAR_PIXELS = 160;
 /** A tile that is this wide on screen is seen close up. */
 const CLOSE_PIXELS = 120;
 
 export class SlideViewer {
-  mpp = null;
-  #answers = null;
-  #map = null;
-  /** The point under the pointer, and the tile that was stepped to. */
+  /** The result on screen, and whether it is only there to be compared with a later one. */
+  #result = null;
+  #isBefore = false;
+  #labels = new Map();
+  /** The point under the pointer, and the `{box, row}` that was stepped to. */
   #point = null;
   #stepped = null;
   #stroke = new Set();
   #queued = false;
 
   /** It ends when `signal` aborts. */
-  constructor({ id, size }, signal) {
-    Object.assign(this, { id, signal });
-    this.viewport = new Viewport(size, () => this.draw());
-    this.picture = new DeepZoom(`slides/${id}`, size, () => this.draw(), signal);
-    this.layers = ["tissue", "map", "marks"].map((name) => el("canvas", { class: name }));
-    const node = fill($("slide-canvas"), this.layers);
-    watchGestures(node, this.viewport, this, signal);
-    const observer = new ResizeObserver(() => this.viewport.resize([node.clientWidth, node.clientHeight]));
-    this.viewport.resize([node.clientWidth, node.clientHeight]);
-    observer.observe(node);
-    signal.addEventListener("abort", () => observer.disconnect());
+  constructor(job, signal) {
+    Object.assign(this, { id: job.id, signal });
+    this.picture = new Picture(fill($("slide-canvas")), job, signal);
+    const { osd } = this.picture;
+    [this.map, this.marks] = ["map", "marks"].map((name) => osd.canvas.appendChild(el("canvas", { class: name })));
+    osd.drawer.canvas.classList.add("tissue");
+    Object.assign(osd.canvas, { role: "application", ariaLabel: NAME });
+    osd.addHandler("update-viewport", () => this.#draw());
+    watchGestures(this.picture, this, signal);
+    watchLabels(() => this.#readLabels(), signal);
+    announce("slide-picture-problem", null);
   }
 
-  /** Show these answers: of every class, or of the class `only`. */
-  showAnswers(answers, only) {
-    if (answers !== this.#answers || only !== this.#map.only) this.#map = new ClassMap(answers, only);
-    if (answers !== this.#answers) this.#stepped = null;
-    this.#answers = answers;
-    this.draw();
+  show(result, isBefore) {
+    if (String(result.job.tile) !== String(this.#result?.job.tile)) this.#stepped = null;
+    [this.#result, this.#isBefore] = [result, isBefore];
+    this.#readLabels();
+    this.#draw();
   }
 
-  /** Zoom in on a tile, and leave its tissue bare. */
-  goTo(tile) {
-    const [x, y, width, height] = this.#answers.box(tile.cell);
-    [this.#stepped, this.#point] = [tile, null];
-    this.viewport.moveTo(
-      [x + width / 2, y + height / 2],
-      Math.min(...this.viewport.screen) / (3 * this.#answers.side[0]),
-    );
+  #readLabels() {
+    this.#labels = this.#answers?.revision ? slideLabels(this.id) : new Map();
+    this.#offerTile();
+    this.#drawMarksSoon();
+  }
+
+  /** Zoom in on a box, and leave its tissue bare. `row` is its number, if it is a tile that can be labelled. */
+  goTo(box, row) {
+    [this.#stepped, this.#point] = [{ box, row }, null];
+    const [x, y, width, height] = box;
+    this.picture.moveTo([x + width / 2, y + height / 2], Math.min(...this.picture.screen) / (3 * Math.max(width, height)));
+    this.#offerTile();
+    this.#draw();
+    $("slide-stage").scrollIntoView({ block: "nearest" });
+  }
+
+  /** The tile that was stepped to can be labelled for as long as it is in view. */
+  #offerTile() {
+    const tile = this.#answers?.tiles[this.#stepped?.row];
+    const apply = (label) => labelTiles(this.#answers, [tile.row], label);
+    offerSelection(this.id, tile && { name: "this tile", apply });
+  }
+
+  get #answers() {
+    return this.#result?.answers;
   }
 
   get painting() {
-    return $("paint").ariaPressed === "true" && this.#answers !== null;
+    return isPainting() && Boolean(this.#answers?.revision);
   }
 
   get #reach() {
     return this.painting ? Number($("brush").value) : 0;
   }
 
-  get #tile() {
-    return this.#point ? this.#answers?.inCell(this.#answers.cellAt(this.#point)) : this.#stepped;
+  #tileOf(answers) {
+    return this.#point ? answers?.inCell(answers.cellAt(this.#point)) : answers?.tiles[this.#stepped?.row];
   }
 
   pointAt(point) {
-    this.#point = point && [...point];
-    this.draw();
+    this.#point = point;
+    this.#drawMarksSoon();
   }
 
   paint(from, to) {
-    for (const tile of tilesAlong(this.#answers, from, to, this.#reach)) this.#stroke.add(tile);
-    this.draw();
+    for (const { row } of this.#answers.along(from, to, this.#reach)) this.#stroke.add(row);
+    this.#drawMarksSoon();
   }
 
   endStroke(keep) {
     if (keep) this.#label([...this.#stroke]);
     this.#stroke.clear();
-    this.draw();
+    this.#drawMarksSoon();
   }
 
   press() {
-    if (this.#tile) this.#label([this.#tile]);
+    const tile = this.#tileOf(this.#answers);
+    if (tile && this.painting) this.#label([tile.row]);
   }
 
-  #label(tiles) {
-    const label = tiles.length ? chosenLabel() : undefined;
-    if (label !== undefined)
-      labelTiles(
-        this.#answers,
-        tiles.map(({ row }) => row),
-        label,
-      );
+  #label(rows) {
+    const label = rows.length ? chosenLabel() : undefined;
+    if (label !== undefined) labelTiles(this.#answers, rows, label);
+  }
+
+  /** Clear a layer, and set it to draw in the slide's pixels. */
+  #begin(canvas, { box, scale }) {
+    const [width, height] = this.picture.screen.map((length) => Math.round(length * devicePixelRatio));
+    const context = Object.assign(canvas, { width, height }).getContext("2d");
+    context.scale(scale * devicePixelRatio, scale * devicePixelRatio);
+    context.translate(-box[0], -box[1]);
+    return context;
+  }
+
+  #draw() {
+    const { view, size } = this.picture;
+    const { job, tileMap, fineMap, shareMap } = this.#result;
+    if (this.#stepped && !overlaps(this.#stepped.box, view.box)) {
+      this.#stepped = null;
+      this.#offerTile();
+    }
+    const context = this.#begin(this.map, view);
+    // The last cell of a row or column reaches past the slide's edge.
+    context.rect(0, 0, ...size);
+    context.clip();
+    (shareMap ?? (($("slide-fine").checked && fineMap) || tileMap))?.draw(context, view, $("slide-class").value || null);
+    if (this.#stepped) context.clearRect(...this.#stepped.box);
+    const tilePixels = job.progress.done ? job.tile?.[0] * view.scale : Infinity;
+    $("slide-canvas").style.setProperty("--far", Math.max(0, Math.min(1, 2 - (2 * tilePixels) / CLOSE_PIXELS)) || 0);
+    this.#drawScaleBar(job.mpp?.[0], view.scale);
+    this.#drawMarks();
   }
 
   /** At most once a frame. */
-  draw() {
+  #drawMarksSoon() {
     if (this.#queued) return;
     this.#queued = true;
     requestAnimationFrame(() => {
       this.#queued = false;
-      if (!this.signal.aborted) this.#drawNow();
+      if (!this.signal.aborted) this.#drawMarks();
     });
   }
 
-  #drawNow() {
-    const { viewport } = this;
-    const [width, height] = viewport.screen.map((length) => Math.round(length * devicePixelRatio));
-    // Setting a canvas's size also clears it.
-    const [tissue, map, marks] = this.layers.map((canvas) => Object.assign(canvas, { width, height }).getContext("2d"));
-    this.picture.draw(tissue, viewport);
-    $("slide-canvas").ariaBusy = this.picture.busy;
-    announce("slide-picture-problem", this.picture.problem && `${this.picture.problem} The page will keep trying.`);
-    this.#drawScaleBar();
-    this.#describeTile();
-    const stepped = this.#stepped;
-    offerSelection(
-      "slide",
-      stepped && { name: "this tile", apply: (label) => labelTiles(this.#answers, [stepped.row], label) },
-    );
-    const tilePixels = this.#answers?.tiles.length ? this.#answers.side[0] * viewport.scale : Infinity;
-    $("slide-canvas").style.setProperty("--far", Math.max(0, Math.min(1, 2 - (2 * tilePixels) / CLOSE_PIXELS)));
-    if (!this.#answers) return;
-    // The last cell of a row or column reaches past the slide's edge.
-    map.rect(...viewport.toCanvas([0, 0, ...viewport.size]));
-    map.clip();
-    this.#map.draw(map, viewport);
-    drawLabels(marks, viewport, this.#answers, this.#labels());
-    if (stepped) {
-      map.clearRect(...viewport.toCanvas(this.#answers.box(stepped.cell)));
-      drawOutline(marks, viewport.toCanvas(this.#answers.box(stepped.cell)));
-    }
-    if (this.#point && (this.#tile || this.painting)) {
-      drawOutline(marks, viewport.toCanvas(this.#answers.box(this.#answers.cellAt(this.#point), this.#reach)));
-    }
+  #drawMarks() {
+    const { view } = this.picture;
+    const answers = this.#answers;
+    const context = this.#begin(this.marks, view);
+    const frame = (box) => {
+      const path = new Path2D();
+      path.rect(...box);
+      outline(context, view, path);
+    };
+    this.#result.fineMap?.drawMarks(context, view);
+    if (answers) this.#drawLabels(context, view);
+    if (this.#stepped) frame(this.#stepped.box);
+    if (this.#point && (this.#tileOf(answers) || this.painting)) frame(answers.box(answers.cellAt(this.#point), this.#reach));
+    announce("slide-pointed", this.#description());
   }
 
-  *#labels() {
-    const { tiles, classes } = this.#answers;
-    const palette = { classes: withNewClasses(classes) };
-    for (const [row, label] of slideLabels(this.id)) if (tiles[row]) yield [tiles[row], colourOf(palette, label)];
-    for (const tile of this.#stroke) yield [tile, "#1d2129"];
+  /** Each tile gets a dot, so that its tissue and its answer still show. */
+  #drawLabels(context, { box, scale }) {
+    const answers = this.#answers;
+    const palette = { classes: withNewClasses(answers.classes) };
+    const radius = Math.max(2 / scale, Math.min(9 / scale, answers.side[0] / 3.5));
+    const dot = (row, fillStyle) => {
+      const tile = answers.tiles[row] && answers.box(answers.tiles[row].cell);
+      if (!tile || !overlaps(tile, box)) return;
+      Object.assign(context, { fillStyle, strokeStyle: "#fff", lineWidth: radius / 3 }).beginPath();
+      context.arc(tile[0] + tile[2] / 2, tile[1] + tile[3] / 2, radius, 0, 2 * Math.PI);
+      context.fill();
+      context.stroke();
+    };
+    for (const [row, label] of this.#labels) dot(row, colourOf(palette, label));
+    for (const row of this.#stroke) dot(row, INK);
   }
 
-  #drawScaleBar() {
-    $("slide-scale").hidden = !this.mpp;
-    if (!this.mpp) return;
-    const { microns, text } = roundLength((SCALE_BAR_PIXELS * this.mpp) / this.viewport.scale);
-    $("slide-scale").style.width = `${(microns / this.mpp) * this.viewport.scale}px`;
+  #drawScaleBar(mpp, scale) {
+    $("slide-scale").hidden = !mpp;
+    if (!mpp) return;
+    const { microns, text } = roundLength((SCALE_BAR_PIXELS * mpp) / scale);
+    $("slide-scale").style.width = `${(microns / mpp) * scale}px`;
     $("slide-scale").firstChild.textContent = text;
   }
 
-  #describeTile() {
-    const tile = this.#tile;
-    const label = tile && slideLabels(this.id).get(tile.row);
-    const labelled = label ? ` You labelled it ${label}.` : "";
-    announce("slide-pointed", tile ? `This tile: ${tileAnswer(tile)}${labelled}` : HINT);
+  #description() {
+    const { job, shareMap } = this.#result;
+    const share = this.#point && shareMap?.shareAt(this.#point);
+    if (share) {
+      return `This tile: ${(100 * Math.abs(share)).toPrecision(2)}% of the answer, ${share > 0 ? "towards" : "against"} ${job.summary.towards}.`;
+    }
+    const tile = this.#tileOf(this.#answers);
+    const before = this.#isBefore ? `Before, by ${refOf(job.model)}. ` : "";
+    if (!tile) return `${before}${HINT}${job.wholeSlide ? "" : " Stripes are uncertain."}`;
+    const label = this.#labels.get(tile.row);
+    return `${before}This tile: ${tileAnswer(tile)}${label ? ` It is labelled ${label}.` : ""}`;
   }
 }
