@@ -18,6 +18,8 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 WORKERS = 2 if sys.platform == "linux" else 1
+OTHER_NAME = "histovote.test"
+"""The browser takes it for 127.0.0.1, but does not trust it as it does that address."""
 
 
 def encode(pixels, kind="PNG", **options):
@@ -115,17 +117,23 @@ def chromium():
 
     with sync_playwright() as playwright:
         # The rule also stops what the browser would fetch for itself.
-        rule = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        rule = f"--host-resolver-rules=MAP {OTHER_NAME} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=program, args=[rule, "--no-proxy-server"])
         yield browser
         browser.close()
 
 
-@pytest.fixture
-def page(chromium):
-    """A Playwright page. The test fails if the page asks for any host but 127.0.0.1."""
+@contextmanager
+def open_page(chromium, **options):
+    """A Playwright page in a profile of its own. The test fails if the page asks for any host but 127.0.0.1."""
     asked = []
-    with chromium.new_context() as context:
+    with chromium.new_context(reduced_motion="reduce", **options) as context:
         context.on("request", lambda request: asked.append(request.url))
         yield context.new_page()
-    assert [url for url in asked if urlsplit(url).hostname not in (None, "127.0.0.1")] == []
+    assert [url for url in asked if urlsplit(url).hostname not in (None, "127.0.0.1", OTHER_NAME)] == []
+
+
+@pytest.fixture
+def page(chromium):
+    with open_page(chromium) as page:
+        yield page

@@ -51,6 +51,21 @@ def test_the_files_in_the_picker_are_sent_with_the_key(registry, serve, docs):
         expect(operation.locator(".live-responses-table")).to_contain_text("stroma.tif")
 
 
+@pytest.mark.parametrize("steps", [["Reset"], ["Cancel", "Try it out"], ["collapse", "collapse"], ["Remove"]])
+def test_the_files_that_are_named_are_those_that_are_sent(server, page, steps):
+    page.goto(f"{server.url}/docs")
+    operation = expand(page, "predict")
+    named = operation.get_by_role("status")
+    operation.locator("input[type=file]").set_input_files([tiff("tumor"), tiff("stroma")])
+    expect(named).to_have_text("tumor.tif, stroma.tif")
+    for step in steps:
+        expand(page, "predict") if step == "collapse" else operation.get_by_role("button", name=step).click()
+    if steps[0] in ("Reset", "Remove"):
+        expect(named).to_have_text("No file is chosen.")
+    shown = [name for name in ("tumor.tif", "stroma.tif") if name in named.inner_text()]
+    assert [each["source"] for each in execute(page, operation).json().get("results", [])] == shown
+
+
 def test_a_long_answer_is_cut_short_and_can_be_saved_and_the_v2_example_works(server, docs):
     docs.goto(f"{server.url}/docs")
     operation = expand(docs, "explain")
@@ -58,6 +73,7 @@ def test_a_long_answer_is_cut_short_and_can_be_saved_and_the_v2_example_works(se
     execute(docs, operation)
     with docs.expect_download() as download:
         operation.get_by_role("button", name="Download all of it").click()
+    assert download.value.suggested_filename == "explain.json"
     assert len(json.loads(Path(download.value.path()).read_text())["fused"]) == 160
     assert operation.locator(".live-responses-table *").count() < 100
 

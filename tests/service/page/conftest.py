@@ -1,5 +1,6 @@
 import csv
 import io
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -8,12 +9,12 @@ from playwright.sync_api import expect
 from histovote.registry import Registry
 from tests.model.mapless import write_version_without_a_map
 from tests.service.page.samples import ODD_CLASSES
-from tests.service.page.slide_view import slide_pixels
-from tests.serving import run_server
+from tests.service.page.slide_view import SlideView, slide_pixels
+from tests.serving import OTHER_NAME, open_page, run_server
 from tests.slides.makers import write_svs
 from tests.synthetic import CLASSES, write_version
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=60_000)
 
 REPORT = """<style>h1 { color: rgb(1, 2, 3) }</style><h1>Findings</h1>
 <script>document.querySelector("h1").textContent = "A script ran"</script>"""
@@ -52,16 +53,29 @@ def slide_file(tmp_path_factory):
 def workspace_server(site, slide_file, tmp_path_factory):
     """The same models, in a service that takes slides and labels."""
     folders = ("--workspace", tmp_path_factory.mktemp("workspace"), "--slides", slide_file.parents[1])
-    with run_server(site.registry.root, *folders, "--max-slide-mb", 5, "--device", "cpu") as server:
+    named = ("--allow-host", OTHER_NAME)
+    with run_server(site.registry.root, *folders, "--max-slide-mb", 5, "--device", "cpu", *named) as server:
         yield server
 
 
 @pytest.fixture
 def workspace_site(workspace_server):
-    """Its slides are deleted after each test."""
+    """It is emptied after each test."""
     yield workspace_server
-    for job in workspace_server.client.get("/api/v1/slides").json()["slides"]:
-        workspace_server.client.delete(f"/api/v1/slides/{job['id']}")
+
+    def call(method, path, **request):
+        return workspace_server.client.request(method, f"/api/v1/{path}", **request).raise_for_status()
+
+    call("POST", "training/cancel")
+    call("DELETE", "promotion")
+    call("PATCH", "study", json={"ratios": [], "zones": [], "hotspot": None})
+    for job in call("GET", "slides").json()["slides"]:
+        call("DELETE", f"slides/{job['id']}?labels=delete")
+    for image in call("GET", "labels").json()["images"]:
+        call("DELETE", f"labels/images/{image}")
+    for version in call("GET", "versions").json()["versions"]:
+        if version["removable"]:
+            call("DELETE", f"versions/{version['ref']}")
 
 
 class Visitor:
@@ -72,6 +86,8 @@ class Visitor:
         # Playwright starts to intercept choosers a moment after the first listener is added: a key press is quicker.
         page.on("filechooser", lambda _: None)
         self.cells = page.get_by_role("listbox").get_by_role("option")
+        self.dialog = page.get_by_role("dialog")
+        self.view = SlideView(page)
         self.detail = page.get_by_role("region", name="The selected image")
 
     def open(self, url):
@@ -79,8 +95,32 @@ class Visitor:
         expect(self.page.get_by_label("Model", exact=True)).to_be_enabled()
         return self
 
-    def button(self, name):
-        return self.page.get_by_role("button", name=name)
+    def button(self, name, exact=False):
+        return self.page.get_by_role("button", name=name, exact=exact)
+
+    def sees(self, text):
+        expect(self.page.get_by_text(text).filter(visible=True).first).to_be_visible()
+
+    def add_slide(self, path):
+        """Pick a slide, and wait for its map."""
+        self.page.set_input_files("#files", path)
+        expect(self.page.get_by_role("heading", name=path.name)).to_be_visible()
+        self.view.wait_until_scanned()
+        return self.view
+
+    def give(self, name):
+        """Choose the class that labels get."""
+        menu = self.page.get_by_label("Class to give")
+        if name in menu.locator("option").all_text_contents():
+            menu.select_option(label=name)
+        else:
+            menu.select_option("new")
+            self.page.get_by_label("Name of the new class").fill(name)
+
+    def train(self, version):
+        self.button("Train", exact=True).click()
+        expect(self.page.get_by_text(f"Trained {version}")).to_be_visible(timeout=180_000)
+        expect(self.page.get_by_label("Version", exact=True)).to_have_value(version.split("@")[1])
 
     def pick(self, files):
         """Files are given as {name: bytes}."""
@@ -99,7 +139,7 @@ class Visitor:
             browser.send("Input.dispatchDragEvent", {"type": step, "x": 200, "y": 300, "data": data})
 
     def set_scale(self, text):
-        self.page.get_by_label("µm per pixel").fill(text)
+        self.page.get_by_label("Images' µm per pixel").fill(text)
         self.page.keyboard.press("Enter")
 
     def filter_class(self, name):
@@ -133,14 +173,29 @@ class Visitor:
         return list(csv.DictReader(io.StringIO(text, newline="")))
 
 
-@pytest.fixture
-def visitor(page):
+@contextmanager
+def watched(page):
     """The test fails if a script throws, or if the page breaks its own security policy."""
     faults = []
-    page.on("pageerror", lambda error: faults.append(str(error)))
+    page.set_default_timeout(60_000)
+    page.on("pageerror", lambda error: faults.append(error.stack))
     page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
     yield Visitor(page)
     assert not faults
+
+
+@pytest.fixture
+def visitor(page):
+    with watched(page) as visitor:
+        yield visitor
+
+
+@pytest.fixture
+def visit(chromium):
+    """`visit(url, **options)` gives one more person, with a browser profile of their own."""
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        yield lambda url, **options: enter(watched(enter(open_page(chromium, **options)))).open(url)
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from tests.serving import wait_for
 # With no proxy and no names to look up, it can't fetch anything for itself.
 PREFERENCES = {
     "network.proxy.type": 0,
+    "ui.prefersReducedMotion": 1,
     "network.dns.disabled": True,
     "datareporting.policy.dataSubmissionEnabled": False,
 }
@@ -63,6 +64,8 @@ class Firefox:
         self.send("input.setFiles", context=self._tab, element=self.find(selector), files=list(map(str, paths)))
 
     def click(self, selector):
+        self.find(selector)
+        self._evaluate(f"document.querySelector({selector!r}).scrollIntoView({{block: 'nearest'}})")
         move = {"type": "pointerMove", "x": 0, "y": 0, "origin": {"type": "element", "element": self.find(selector)}}
         self._act("pointer", move, {"type": "pointerDown", "button": 0}, {"type": "pointerUp", "button": 0})
 

@@ -3,8 +3,11 @@
 import numpy as np
 from playwright.sync_api import expect
 
-from tests.synthetic import TILE_SIZE, make_mosaic
+from histovote.colours import class_colours
+from tests.serving import wait_for
+from tests.synthetic import CLASSES, TILE_SIZE, make_mosaic
 
+COLOURS = dict(zip([*CLASSES, "epidermis"], class_colours(5), strict=True))
 COLUMNS, MARGIN = 10, 2
 ROWS = ["tumor", "tumor", "stroma", "stroma", "lympho", "epidermis", "epidermis", "epidermis"]
 
@@ -21,18 +24,35 @@ def slide_pixels():
     return np.pad(np.vstack(bands), ((edge, edge), (edge, edge), (0, 0)), constant_values=243)
 
 
+def teach_epidermis(server, id):
+    """Label two rows of epidermis and one of stroma, as another user would."""
+    rows = {5: "epidermis", 6: "epidermis", 2: "stroma"}
+    labels = {row * COLUMNS + column: name for row, name in rows.items() for column in range(COLUMNS)}
+    server.client.patch(f"/api/v1/slides/{id}/labels", json=labels).raise_for_status()
+
+
 class SlideView:
     """Tiles are given by their column and row, and are found only while the whole slide is in view."""
 
     def __init__(self, page):
         self.page = page
         self.canvas = page.locator("#slide-canvas")
+        self.keys = self.canvas.get_by_role("application")
         self.pointed = page.locator("#slide-pointed")
         self.areas = page.get_by_role("table", name="Areas")
 
     def wait_until_scanned(self):
         expect(self.page.locator("#slide-state")).to_have_text("Scanned")
         expect(self.page.get_by_label("Next tile to review")).to_be_enabled()
+        expect(self.page.locator("#slide-scale")).to_be_visible()
+
+    def paint_row(self, row):
+        if self.page.get_by_role("button", name="Paint").get_attribute("aria-pressed") != "true":
+            self.page.get_by_role("button", name="Paint").click()
+        self.drag((0, row), (COLUMNS - 1, row))
+
+    def wait_for_class(self, name, column, row, layer="map"):
+        wait_for(lambda: self.colours(layer, column, row) == {COLOURS[name]}, 60)
 
     def place(self, column, row):
         """A tile's middle, on the page."""

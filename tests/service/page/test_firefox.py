@@ -1,4 +1,4 @@
-"""The main flow in Firefox."""
+"""The main flows in Firefox."""
 
 import shutil
 
@@ -6,6 +6,7 @@ import pytest
 
 from tests.service.page.firefox import run_firefox
 from tests.service.page.samples import NOISE, STROMA, TUMOR, region
+from tests.service.page.slide_view import teach_epidermis
 from tests.serving import wait_for
 
 RIGHT, DOWN, END = "\ue014", "\ue015", "\ue010"
@@ -27,7 +28,7 @@ def opacity(firefox, canvas):
     return firefox.value(f"({read})(document.querySelector({canvas!r}))")
 
 
-def test_images_are_classified_and_saved_and_a_slide_is_painted(firefox, workspace_site, slide_file, tmp_path):
+def test_images_are_classified_and_saved_and_a_slide_is_corrected(firefox, workspace_site, slide_file, tmp_path):
     files = {"a.png": TUMOR, "b.png": STROMA, "c.png": NOISE, "d.png": region("tumor lympho")}
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
@@ -60,3 +61,20 @@ def test_images_are_classified_and_saved_and_a_slide_is_painted(firefox, workspa
     firefox.click("#paint")
     firefox.click("#slide-canvas")
     firefox.wait_for_text("#label-counts", "1 label saved")
+    firefox.click("#undo")
+    firefox.wait_for_text("#label-counts", "No labels yet")
+    firefox.click("#redo")
+    firefox.wait_for_text("#label-counts", "1 label saved")
+
+    (job,) = workspace_site.client.get("/api/v1/slides").json()["slides"]
+    teach_epidermis(workspace_site, job["id"])
+    firefox.wait_for_text("#label-counts", "epidermis")
+    firefox.click("#train")
+    firefox.wait_for_text("#slide-areas", "epidermis")
+    firefox.click("#show-before")
+    firefox.click("#changed-next:enabled")
+    firefox.wait_for_text("#slide-pointed", "Before, by toy@1. This tile:")
+    firefox.click("#open-versions")
+    firefox.wait_for_text(".versions section", "Promote it")
+    firefox.click(".versions section p > button")
+    firefox.wait_for_text("#version", "1 (default)")

@@ -42,7 +42,7 @@ def test_results_stay_unless_a_setting_really_changes(user):
     user.add({"a.png": TUMOR})
     asked = []
     user.page.on("request", lambda request: PREDICT.search(request.url) and asked.append(request.url))
-    for text in ("abc", "0", "40x"):
+    for text in ("abc", "0", "400"):
         user.set_scale(text)
         expect(user.page.get_by_role("alert")).to_contain_text("must be a number from 0.01 to 20")
     user.set_scale("")
@@ -51,11 +51,11 @@ def test_results_stay_unless_a_setting_really_changes(user):
     user.page.route(re.compile("toy%402"), lambda route: route.abort(), times=1)
     user.choose("Version", "2")
     expect(user.page.get_by_role("alert")).to_contain_text("can't be reached")
-    expect(user.page.get_by_label("Version")).to_have_value("1")
+    expect(user.page.get_by_label("Version", exact=True)).to_have_value("1")
     assert [row["label"] for row in user.download()] == ["tumor"]
     assert not asked
     user.button("Try again").click()
-    expect(user.page.get_by_label("Version")).to_have_value("2")
+    expect(user.page.get_by_label("Version", exact=True)).to_have_value("2")
 
 
 def test_choices_stay(user):
@@ -140,3 +140,48 @@ def test_a_long_batch_shows_progress_stops_and_continues(user):
     user.button("Continue").press("Enter")
     expect(user.button("Confident 70")).to_be_visible()
     expect(user.button("Download CSV")).to_be_focused()
+
+
+def test_results_outlast_a_change_that_fails_and_its_banner_goes(user):
+    user.add({"a.png": TUMOR, "b.png": STROMA})
+    user.page.route(re.compile("/api/"), lambda route: route.abort())
+    user.choose("Fusion rule", "mean")
+    expect(user.page.get_by_role("alert")).to_contain_text("can't be reached")
+    expect(user.cells).to_contain_text(["tumor", "stroma"])
+    user.sees("still those of the earlier settings: toy@1, with the product rule")
+    user.page.unroute_all()
+    user.button("Continue").click()
+    expect(user.detail).to_contain_text("the mean rule")
+    expect(user.page.get_by_role("alert")).to_have_count(0)
+
+    user.page.route(re.compile("/csv"), lambda route: route.abort(), times=1)
+    user.button("Download CSV").click()
+    expect(user.page.get_by_role("alert")).to_contain_text("can't be reached")
+    assert len(user.download()) == 2
+    expect(user.page.get_by_role("alert")).to_have_count(0)
+
+
+def test_clear_takes_the_filters_with_it(user):
+    user.add({"a.png": TUMOR, "b.png": NOISE})
+    user.button("Rejected").click()
+    user.filter_class("tumor")
+    user.button("Clear").click()
+    user.add({"c.png": STROMA})
+    assert user.names() == ["c.png"]
+
+
+def test_the_class_map_has_every_class_after_the_evidence_which_opens_on_tissue(user):
+    user.add({"a.png": region("empty empty empty", "empty tumor stroma")})
+    user.choose("Overlay", "evidence")
+    expect(user.page.get_by_label("Class", exact=True)).to_have_value(re.compile("tumor|stroma"))
+    user.choose("Overlay", "classes")
+    assert len({colour for colour in user.painted((0.1, 0.1), (0.5, 0.9), (0.9, 0.9)) if colour[3]}) == 3
+
+
+def test_a_windows_answer_is_in_view_on_a_small_screen(user):
+    user.page.set_viewport_size({"width": 1366, "height": 650})
+    user.add({"a.png": region("tumor stroma", "lympho tumor", "stroma stroma")})
+    for _ in ("side by side", "enlarged"):
+        user.detail.get_by_role("application").first.hover(position={"x": 10, "y": 10})
+        expect(user.detail.get_by_text("This window: tumor")).to_be_in_viewport(ratio=1)
+        user.detail.locator(".enlarge").click()

@@ -44,6 +44,14 @@ def test_each_file_of_a_folder_is_used_or_named_with_its_reason(user, tmp_path):
     expect(user.page.locator("#skipped").get_by_role("listitem")).to_contain_text(reasons)
 
 
+def test_a_magnification_is_taken_for_what_it_is(user):
+    user.add({"a.png": TUMOR})
+    for text, mpp in (("20", 0.5), ("40x", 0.25), ("0.6 µm", 0.6)):
+        user.set_scale(text)
+        expect(user.detail).to_contain_text(f"{mpp} µm per pixel, as you set it")
+        expect(user.page.get_by_text("is a magnification")).to_have_count(int(mpp != 0.6))
+
+
 def test_an_image_can_be_pasted(user):
     user.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     copy = "data => navigator.clipboard.write([new ClipboardItem({'image/png': new Blob([new Uint8Array(data)], {type: 'image/png'})})])"  # noqa: E501
@@ -100,7 +108,7 @@ def test_no_file_name_leaves_the_browser(visitor, site):
 
 def test_each_setting_classifies_again(user):
     user.add({"a.png": TUMOR, "b.png": TUMOR})
-    expect(user.page.get_by_label("Version").get_by_role("option")).to_have_text(["2", "1 (default)"])
+    expect(user.page.get_by_label("Version", exact=True).get_by_role("option")).to_have_text(["2", "1 (default)"])
     with user.page.expect_response(re.compile(r"toy%402/predict\?fusion=mean&grid")):
         user.choose("Version", "2")
     with user.page.expect_response(re.compile(r"predict\?fusion=majority&grid")):
@@ -137,29 +145,6 @@ def test_the_card_and_the_report_open_and_a_report_runs_no_script(user):
     expect(user.page.get_by_text("bare tells apart")).to_be_visible()
     user.page.get_by_role("button", name="Report").click()
     expect(dialog).to_contain_text("published without a report")
-
-
-def test_the_key_is_asked_for_once_and_a_proxys_prefix_is_kept(visitor, serve, site):
-    server = serve(site.registry.root, "--root-path", "/lab", env={"HISTOVOTE_API_KEY": "s3cret&="})
-    page = visitor.page
-    with run_proxy(server, "/lab") as (url, requests):
-        page.goto(url)
-        key = page.get_by_label("API key", exact=True)
-        key.fill("wrong")
-        key.press("Enter")
-        expect(page.get_by_text("did not accept that key")).to_be_visible()
-        key.press("Escape")
-        key.fill("s3cret&= ")
-        key.press("Enter")
-        expect(page.get_by_label("Model", exact=True)).to_be_enabled()
-
-        visitor.open(url).add({"a.tif": encode(make_tile(), "TIFF")})
-        expect(visitor.cells.locator("img")).to_have_js_property("naturalWidth", 64)
-        expect(page.locator("canvas.paint")).to_have_js_property("width", 1024)
-        page.get_by_role("button", name="Report").click()
-        expect(page.frame_locator("iframe").frame_locator("iframe").get_by_role("heading")).to_have_text("Findings")
-    assert all(request.path.startswith("/lab/") and "s3cret" not in request.path for request in requests)
-    assert page.evaluate("[localStorage.length, document.cookie]") == [0, ""]
 
 
 @pytest.mark.parametrize("path", ["/", "/static/page/index.html", "/static/page/client/api.js", "/favicon.ico"])

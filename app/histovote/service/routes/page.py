@@ -8,7 +8,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 
 from histovote.colours import REJECTED, class_colours
 from histovote.imaging.decode import OTHER_FORMATS, READABLE, SIGNATURE_BYTES
-from histovote.imaging.files import IMAGE_SUFFIXES, SYSTEM_FOLDERS
+from histovote.imaging.files import FEATURE_SUFFIXES, IMAGE_SUFFIXES, SYSTEM_FOLDERS
 from histovote.imaging.resample import MAX_MPP, MIN_MPP
 from histovote.model.explain import RAMP, STRENGTH
 from histovote.names import FUSION_RULES
@@ -76,7 +76,8 @@ async def page_file(name: str) -> Response:
 @router.get("/api/v1/page")
 def page_facts(request: Request) -> dict[str, Any]:
     """Limits, colours and names that the page would otherwise have to repeat. No other client should rely on them."""
-    # This is slow to import, and a service whose page is never opened does not need it.
+    # These are slow to import, and a service whose page is never opened does not need them.
+    from histovote.slides.deep_zoom import OVERLAP, TILE_SIDE
     from histovote.slides.readers.find import SLIDE_SUFFIXES
 
     settings = service_of(request).settings
@@ -87,7 +88,8 @@ def page_facts(request: Request) -> dict[str, Any]:
         "mppRange": [MIN_MPP, MAX_MPP],
         "rules": FUSION_RULES,
         "suffixes": sorted(IMAGE_SUFFIXES),
-        "slideSuffixes": sorted(SLIDE_SUFFIXES),
+        "slideSuffixes": sorted({*SLIDE_SUFFIXES, *FEATURE_SUFFIXES}),
+        "deepZoom": {"side": TILE_SIDE, "overlap": OVERLAP},
         "signatureBytes": SIGNATURE_BYTES,
         "imageSignatures": [signature.pattern.decode() for signature in READABLE.values()],
         "otherFormats": [(signature.decode(), kind) for signature, kind in OTHER_FORMATS.items()],

@@ -66,5 +66,9 @@ SwaggerUIBundle({
   defaultModelsExpandDepth: 0,
   // Otherwise it may send this service's address to an online validator.
   validatorUrl: null,
-  plugins: [() => ({ wrapComponents: { JsonSchema_array: filePicker, JsonSchema_string: filePicker, responseBody: shortBody } })],
+  plugins: [
+    () => ({
+      wrapComponents: { JsonSchema_array: filePicker, JsonSchema_string: filePicker, responseBody: shortBody },
+    }),
+  ],
 });

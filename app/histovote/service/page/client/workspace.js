@@ -23,10 +23,11 @@ class Follower {
   /** One load follows another, so an older answer can't replace a newer one. */
   reach(revision) {
     this.#wanted = revision;
-    return (this.#next ??= this.#last = this.#last.then(() => {
-      this.#next = null;
-      return this.#wanted !== this.#seen && this.#run();
-    }));
+    return (this.#next ??= this.#last =
+      this.#last.then(() => {
+        this.#next = null;
+        return this.#wanted !== this.#seen && this.#run();
+      }));
   }
 
   /** Load again, although the workspace is the same. */

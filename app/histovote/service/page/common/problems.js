@@ -12,7 +12,10 @@ export const plain = (message) =>
     .replace(/(?<![\w-])mpp\b/g, "µm per pixel");
 
 /** A remark of the service's, which may lack its capital and its stop. */
-export const sentence = (text) => plain(text).replace(/^./, (first) => first.toUpperCase()).replace(/(?<![.!?])$/, ".");
+export const sentence = (text) =>
+  plain(text)
+    .replace(/^./, (first) => first.toUpperCase())
+    .replace(/(?<![.!?])$/, ".");
 
 export const withRetry = (message, retry) => [plain(message), retry && [" ", link("Try again", () => retry())]];
 

@@ -44,7 +44,11 @@ export function reviewImages(classes) {
     const { images, total } = await requestJson("labels/images", { query: { offset, limit: PAGE }, signal });
     if (offset && !images.length) return turn(lastPage(PAGE, total));
     redraw(body, [images, total], () => [
-      el("p", { class: "quiet" }, total ? "The labels of a slide's tiles are shown on the slide." : "No image has a label."),
+      el(
+        "p",
+        { class: "quiet" },
+        total ? "The labels of a slide's tiles are shown on the slide." : "No image has a label.",
+      ),
       el("ul", { class: "labelled" }, images.map(entry)),
       pager(offset, PAGE, total, turn),
     ]);

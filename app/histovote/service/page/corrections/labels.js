@@ -47,6 +47,7 @@ export function imageLabel(item) {
 
 /** `[class, number of labels]` pairs. */
 export const labelCounts = () => Object.entries(saved.counts);
+export const hasImageLabels = () => Object.keys(saved.images).length > 0;
 export const isSaved = () => !unsaved.length;
 
 /** A model's classes, then those that only the labels have, in the order that training gives them. */

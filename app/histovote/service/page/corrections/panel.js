@@ -5,7 +5,17 @@ import { $, announce, fill, option } from "../common/dom.js";
 import { attempt } from "../common/problems.js";
 import { count, isSlideModel, listed } from "../common/wording.js";
 import { reviewImages } from "./labelled-images.js";
-import { canStep, flush, GALLERY, isSaved, labelCounts, takeStep, watchLabels, withNewClasses } from "./labels.js";
+import {
+  canStep,
+  flush,
+  GALLERY,
+  hasImageLabels,
+  isSaved,
+  labelCounts,
+  takeStep,
+  watchLabels,
+  withNewClasses,
+} from "./labels.js";
 
 const NEW = "new";
 const NONE = "none";
@@ -82,7 +92,8 @@ function draw() {
   );
   const saved = total ? `${count(total, "label")} saved: ${each}.` : "No labels yet.";
   announce("label-counts", isSaved() ? saved : "Saving…");
-  $("export-labels").hidden = $("review-labels").hidden = !total;
+  $("export-labels").hidden = !total;
+  $("review-labels").hidden = $("review-stored").hidden = !hasImageLabels();
 }
 
 /** A model's classes and the labels' own. The chosen one stays, unless it was another model's. */
@@ -124,5 +135,5 @@ document.addEventListener("keydown", (event) => {
   const inView = $("corrections").offsetParent && !$("about").open;
   if (way && (event.ctrlKey || event.metaKey) && !typing && inView) takeStep(place(), way);
 });
-$("review-labels").onclick = () => reviewImages(classes);
+$("review-labels").onclick = $("review-stored").onclick = () => reviewImages(classes);
 $("export-labels").onclick = async () => (await flush()) && attempt(() => download("labels.zip"));

@@ -10,7 +10,9 @@ import { chooseModel } from "../model/settings.js";
 
 /** Oldest first. Each has `promoted` too: whether it is the default by a promotion, which can be taken back. */
 export async function readVersions(signal) {
-  const [{ versions }, { model }] = await Promise.all(["versions", "promotion"].map((path) => requestJson(path, { signal })));
+  const [{ versions }, { model }] = await Promise.all(
+    ["versions", "promotion"].map((path) => requestJson(path, { signal })),
+  );
   return versions.map((each) => ({ ...each, promoted: each.default && each.ref === model }));
 }
 
@@ -28,7 +30,8 @@ function entry(version) {
   const path = `versions/${encodeURIComponent(ref)}`;
   const use = () => chooseModel(ref).then(closeDialog);
   const remove = () => confirm(`Remove ${ref} and its maps? The labels stay.`) && attempt(() => change("DELETE", path));
-  const made = created && `Made ${new Date(created).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" })}. `;
+  const made =
+    created && `Made ${new Date(created).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" })}. `;
   return el(
     "section",
     { "aria-label": ref },
@@ -65,7 +68,11 @@ export function outcome(version) {
 function heldBackTable({ held_back: heldBack, base }) {
   const row = ([name, { tiles, before, after }]) => [el("bdi", {}, name), tiles, before, after];
   return [
-    table("Held-back labels", ["Your label", "Tiles", "Right before", "Right after"], Object.entries(heldBack).map(row)),
+    table(
+      "Held-back labels",
+      ["Your label", "Tiles", "Right before", "Right after"],
+      Object.entries(heldBack).map(row),
+    ),
     el("p", { class: "note" }, `Each label was held back from training when it was tested. “Before” is ${base}.`),
   ];
 }

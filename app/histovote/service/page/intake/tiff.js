@@ -31,7 +31,7 @@ async function firstImages(file) {
   const [wide, counter] = number(header, 2, 2) === 43 ? [8, 8] : [4, 2];
   const entry = 4 + 2 * wide;
   const images = [];
-  for (let offset = number(header, wide, wide); offset && images.length < 2; ) {
+  for (let offset = number(header, wide, wide); offset && images.length < 2;) {
     const view = await read(offset, counter + MOST_TAGS * entry + wide);
     const end = counter + number(view, 0, counter) * entry;
     const tags = new Map();

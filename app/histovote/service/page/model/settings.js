@@ -112,7 +112,11 @@ function offer(id, choices, chosen) {
 
 function showModels(name, version) {
   const names = [...new Set([...listing.models.map((each) => each.name), name])];
-  offer("model", names.map((each) => [each]), name);
+  offer(
+    "model",
+    names.map((each) => [each]),
+    name,
+  );
   const { versions = [], aliases = {} } = entryOf(name) ?? {};
   const describe = (number) => {
     // A registry's alias `default` is only what a bare name stands for, so the page doesn't call it that.

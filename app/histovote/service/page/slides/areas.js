@@ -11,7 +11,11 @@ const figure = (value) => value?.toFixed(3) ?? "";
 /** From the summary or, until there is one, from the tiles so far. */
 export function areasTable({ summary, classes }, answers) {
   const areas = summary ? Object.entries(summary.classes) : sharesSoFar(answers?.tiles ?? []);
-  const row = ([name, { share, area_mm2: mm2 }]) => [chip({ classes }, name), percent(share), ...(summary ? [figure(mm2)] : [])];
+  const row = ([name, { share, area_mm2: mm2 }]) => [
+    chip({ classes }, name),
+    percent(share),
+    ...(summary ? [figure(mm2)] : []),
+  ];
   const rows = areas.filter(([, { share }]) => share > 0).sort((a, b) => b[1].share - a[1].share);
   const headings = ["Class", ...(summary ? ["Share of tissue", "mm²"] : ["Share so far"])];
   return [
@@ -38,7 +42,9 @@ const notes = (summary) => [
 export function ratioText(row, { name }) {
   const [value, low, high, note] = ["", "_low", "_high", "_note"].map((end) => row[`ratio_${name}${end}`] ?? null);
   if (value === null) return note ?? "";
-  return low === null || high === null || low === high ? figure(value) : `${figure(value)} (${figure(low)} to ${figure(high)})`;
+  return low === null || high === null || low === high
+    ? figure(value)
+    : `${figure(value)} (${figure(low)} to ${figure(high)})`;
 }
 
 /** The slide's ratios, and its annotations and zones. `goTo(box)` shows a hotspot. */
@@ -62,7 +68,8 @@ export function measures({ summary, classes, mpp }, { slides, annotations, ratio
   ];
   const headings = ["Annotation or zone", "mm²", ...ratios.map(({ name }) => name), ...present];
   return [
-    ratios.length > 0 && table("Ratios", ["Ratio", "Value", ...(hotspots.size ? ["Hotspot"] : [])], ratios.map(ofRatio)),
+    ratios.length > 0 &&
+      table("Ratios", ["Ratio", "Value", ...(hotspots.size ? ["Hotspot"] : [])], ratios.map(ofRatio)),
     annotations.rows.length > 0 && table("Annotations and zones", headings, annotations.rows.map(ofPart)),
   ];
 }

@@ -24,7 +24,10 @@ const ratioFormula = ({ name, numerator, denominator, zone }) =>
 
 export function showCohort() {
   const [settings, figures] = [el("div"), el("div")];
-  const signal = openDialog("Patients and ratios", el("div", { class: "card cohort" }, settings, patientsField(), figures));
+  const signal = openDialog(
+    "Patients and ratios",
+    el("div", { class: "card cohort" }, settings, patientsField(), figures),
+  );
   let [chosen, offset] = ["Slides", 0];
   const turn = (name, to) => {
     [chosen, offset] = [name, to];
@@ -39,7 +42,12 @@ export function showCohort() {
     const page = rows.slice(offset, offset + PAGE);
     const tab = (name) => el("button", { "aria-pressed": String(name === chosen), onclick: () => turn(name, 0) }, name);
     redraw(figures, [chosen, page, rows.length, columns, cohort.warnings], () => [
-      el("div", { class: "row" }, Object.keys(TABLES).map(tab), link(`Download ${file}`, () => attempt(() => download(file)))),
+      el(
+        "div",
+        { class: "row" },
+        Object.keys(TABLES).map(tab),
+        link(`Download ${file}`, () => attempt(() => download(file))),
+      ),
       cohort.warnings.map((text) => warning(sentence(text))),
       cohortTable(chosen, names, columns, page, study.ratios),
       pager(offset, PAGE, rows.length, (to) => turn(chosen, to)),
@@ -71,8 +79,16 @@ function studyForm({ ratios, zones = [], hotspot }) {
   };
   const onsubmit = (event) => {
     event.preventDefault();
-    const read = ({ value }) => value.split("\n").map((line) => line.trim()).filter(Boolean);
-    const json = { ratios: read(fields.ratios), zones: read(fields.zones), hotspot: fields.hotspot.valueAsNumber || null };
+    const read = ({ value }) =>
+      value
+        .split("\n")
+        .map((line) => line.trim())
+        .filter(Boolean);
+    const json = {
+      ratios: read(fields.ratios),
+      zones: read(fields.zones),
+      hotspot: fields.hotspot.valueAsNumber || null,
+    };
     attempt(() => change("PATCH", "study", { json }));
   };
   return el(
@@ -93,7 +109,17 @@ export async function putFile(path, input) {
 }
 
 function patientsField() {
-  const input = el("input", { type: "file", hidden: true, onchange: () => attempt(() => putFile("study/patients", input)) });
+  const input = el("input", {
+    type: "file",
+    hidden: true,
+    onchange: () => attempt(() => putFile("study/patients", input)),
+  });
   const choose = link("Choose a table of patients", () => input.click());
-  return el("p", {}, choose, input, el("span", { class: "note" }, " A CSV file or workbook, with the columns “slide” and “patient”."));
+  return el(
+    "p",
+    {},
+    choose,
+    input,
+    el("span", { class: "note" }, " A CSV file or workbook, with the columns “slide” and “patient”."),
+  );
 }

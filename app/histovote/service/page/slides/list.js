@@ -69,7 +69,11 @@ export function queueSlide(source, query, { show, unscaled }) {
   });
   $("uploads").append(node);
   draw();
-  if (unscaled) return fail(NO_MODEL_SCALE, scaleForm(MODEL_SCALE, "Scan", ({ mpp }) => again({ tile_mpp: mpp })));
+  if (unscaled)
+    return fail(
+      NO_MODEL_SCALE,
+      scaleForm(MODEL_SCALE, "Scan", ({ mpp }) => again({ tile_mpp: mpp })),
+    );
   uploading = uploading.then(send).catch((error) => {
     const another = error.causedByFile && [" ", link("Choose another file", () => $("slide-file").click())];
     fail(withRetry(error.message, !error.causedByFile && again), another);
@@ -82,7 +86,11 @@ function draw() {
     const parts = [el("bdi", { title: name }, name), " ", el("span", { class: "quiet" })];
     return el("button", { class: "tab", onclick: () => openView(slideView(id)) }, parts);
   };
-  redraw($("slide-tabs"), slides.map(({ id }) => id), () => slides.map(tab));
+  redraw(
+    $("slide-tabs"),
+    slides.map(({ id }) => id),
+    () => slides.map(tab),
+  );
   redraw($("slide-pages"), [offset, total], () => pager(offset, PAGE, total, turn));
   slides.forEach((job, number) => {
     const node = $("slide-tabs").children[number];
@@ -95,4 +103,7 @@ function draw() {
 
 watchViews(draw);
 $("show-images").onclick = closeView;
-window.addEventListener("beforeunload", (event) => $("uploads").querySelector(".tab:not(.failed)") && event.preventDefault());
+window.addEventListener(
+  "beforeunload",
+  (event) => $("uploads").querySelector(".tab:not(.failed)") && event.preventDefault(),
+);

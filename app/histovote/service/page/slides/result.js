@@ -38,7 +38,7 @@ export async function readResult(id, model, earlier, signal) {
     const query = { model: refOf(job.model) };
     if (job.files.includes("outlines.geojson")) {
       result.fineMap = new FineMap(job, (await read("/outlines.geojson", query)).features);
-    } else if (isSlideModel(job.summary)) {
+    } else if (isSlideModel(job.summary) && job.size) {
       const { blob } = await request(`slides/${id}/tiles.csv`, { query, signal });
       result.shareMap = new ShareMap(job, await blob.text());
     }

@@ -22,7 +22,9 @@ export class Stepper {
       rows ??= await read();
       if (key !== this.#key) return;
       place = Math.max(0, Math.min(rows.length - 1, place + by));
-      $(`${this.id}-place`).textContent = rows.length ? `${place + 1} of ${rows.length.toLocaleString("en")}` : this.none;
+      $(`${this.id}-place`).textContent = rows.length
+        ? `${place + 1} of ${rows.length.toLocaleString("en")}`
+        : this.none;
       if (rows.length) this.goTo(rows[place]);
     };
     $(`${this.id}-place`).textContent = "";

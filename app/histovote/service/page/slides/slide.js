@@ -117,16 +117,24 @@ export class OpenSlide {
     const tables = job.summary && this.#tables;
     const goTo = (box) => this.viewer.goTo(box);
     redraw($("slide-areas"), [job.id, job.summary, tables, answers?.tiles.length], () =>
-      isSlideModel(job.summary) ? slideAnswer(job, goTo) : [areasTable(job, answers), tables && measures(job, tables, goTo)],
+      isSlideModel(job.summary)
+        ? slideAnswer(job, goTo)
+        : [areasTable(job, answers), tables && measures(job, tables, goTo)],
     );
-    const stem = job.name.split("/").at(-1).replace(/\.\w+(, scene (\d+))?$/, (_, __, scene) => (scene ? `-${scene}` : ""));
-    const save = (file) => attempt(() => download(`${this.path}/${file}`, `${stem}.${file}`, { model: refOf(job.model) }));
+    const stem = job.name
+      .split("/")
+      .at(-1)
+      .replace(/\.\w+(, scene (\d+))?$/, (_, __, scene) => (scene ? `-${scene}` : ""));
+    const save = (file) =>
+      attempt(() => download(`${this.path}/${file}`, `${stem}.${file}`, { model: refOf(job.model) }));
     redraw($("slide-files"), [job.id, job.model, job.files], () => [
       job.files.length > 0 && "Download:",
       job.files.map((file) => link(FILES[file] ?? file.split(".")[0], () => save(file))),
     ]);
     const patient = tables?.slides.rows[0]?.patient ?? "";
-    redraw($("slide-patient"), [job.id, patient], () => el("input", { value: patient, maxlength: 200, "aria-label": "Patient" }));
+    redraw($("slide-patient"), [job.id, patient], () =>
+      el("input", { value: patient, maxlength: 200, "aria-label": "Patient" }),
+    );
   }
 
   #drawComparison() {
@@ -152,6 +160,9 @@ export class OpenSlide {
 }
 
 async function readTables(query, signal) {
-  const [cohort, study] = await Promise.all([requestJson("cohort", { query, signal }), requestJson("study", { signal })]);
+  const [cohort, study] = await Promise.all([
+    requestJson("cohort", { query, signal }),
+    requestJson("study", { signal }),
+  ]);
   return { ...cohort, ratios: study.ratios };
 }

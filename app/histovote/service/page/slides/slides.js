@@ -36,7 +36,9 @@ function offerScan() {
 /** `sources` are files or paths. `show` opens the first, once it is there. `mpp` is for one that was an image. */
 export function addSlides(sources, show = true, mpp = null) {
   const unscaled = choice && !choice.card.mpp && !isSlideModel(choice.card);
-  sources.forEach((each, number) => queueSlide(each, { ...scanQuery(choice), mpp }, { show: show && !number, unscaled }));
+  sources.forEach((each, number) =>
+    queueSlide(each, { ...scanQuery(choice), mpp }, { show: show && !number, unscaled }),
+  );
 }
 
 export function startSlides() {
@@ -95,7 +97,8 @@ $("slide-delete").onclick = () => askToDelete(open);
 $("slide-patient").onchange = ({ target }) =>
   command("PATCH", "study", { json: { patients: { [open.job.name]: target.value.trim() || null } } });
 $("add-annotations").onclick = () => $("annotations-file").click();
-$("annotations-file").onchange = ({ target }) => attempt(() => putFile(`${open.path}/annotations`, target), "slide-problem");
+$("annotations-file").onchange = ({ target }) =>
+  attempt(() => putFile(`${open.path}/annotations`, target), "slide-problem");
 $("remove-annotations").onclick = () => command("DELETE", `${open.path}/annotations`);
 $("slide-class").onchange = $("slide-fine").onchange = () => open.draw();
 $("compared").onchange = ({ target }) => open.compareWith(target.value);

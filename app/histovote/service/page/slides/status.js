@@ -49,16 +49,31 @@ export function showStatus(job, shown) {
 }
 
 const problem = (message, ...controls) =>
-  el("p", { class: "problem", role: "alert" }, plain(message), controls.map((each) => [" ", each]));
+  el(
+    "p",
+    { class: "problem", role: "alert" },
+    plain(message),
+    controls.map((each) => [" ", each]),
+  );
 
 const another = () => link("Choose another file", () => $("slide-file").click());
 
 function failure({ id, error }) {
-  if (error.code === "cancelled") return el("p", {}, "The scan was cancelled. ", link("Continue the scan", () => scan(id)));
+  if (error.code === "cancelled")
+    return el(
+      "p",
+      {},
+      "The scan was cancelled. ",
+      link("Continue the scan", () => scan(id)),
+    );
   if (error.option === "mpp" || error.code === "too_coarse") {
     return problem(`${error.message} Type its µm per pixel (${SCALE_HINT}), or its magnification.`);
   }
-  return problem(error.message, another(), link("Try again", () => scan(id)));
+  return problem(
+    error.message,
+    another(),
+    link("Try again", () => scan(id)),
+  );
 }
 
 function noTissue({ id, options, annotated }) {

@@ -46,15 +46,20 @@ export function drawCells(context, { box }, canvas, cell) {
   );
   const cells = [left, top, right - left, bottom - top];
   context.imageSmoothingEnabled = false;
-  if (right > left && bottom > top) context.drawImage(canvas, ...cells, ...cells.map((value, n) => value * cell[n % 2]));
+  if (right > left && bottom > top)
+    context.drawImage(canvas, ...cells, ...cells.map((value, n) => value * cell[n % 2]));
 }
 
 /** A line with a dark edge, which shows on any colour. */
 export function outline(context, { scale }, path, colour = "#fff") {
-  for (const [strokeStyle, width] of [[INK, 4], [colour, 2]]) {
+  for (const [strokeStyle, width] of [
+    [INK, 4],
+    [colour, 2],
+  ]) {
     Object.assign(context, { strokeStyle, lineWidth: width / scale, lineJoin: "round" });
     context.stroke(path);
   }
 }
 
-export const overlaps = (a, b) => [0, 1].every((axis) => a[axis] < b[axis] + b[axis + 2] && b[axis] < a[axis] + a[axis + 2]);
+export const overlaps = (a, b) =>
+  [0, 1].every((axis) => a[axis] < b[axis] + b[axis + 2] && b[axis] < a[axis] + a[axis + 2]);

@@ -36,7 +36,9 @@ export class FineMap {
     const far = view.scale * devicePixelRatio * reduction < 1;
     if (far && this.#overview?.only !== only) this.#overview = this.#drawOverview(reduction, only);
     const layer = (target, name) =>
-      far ? drawCells(target, view, this.#overview[name], [reduction, reduction]) : this.#fill(target, view.box, name, only);
+      far
+        ? drawCells(target, view, this.#overview[name], [reduction, reduction])
+        : this.#fill(target, view.box, name, only);
     layer(context, "tissue");
     stripe(context, (mask) => layer(mask, "uncertain"));
   }

@@ -7,7 +7,8 @@ const ZOOMS = { "+": 2, "=": 2, "-": 0.5 };
 export function watchGestures(picture, tool, signal) {
   const { osd } = picture;
   const on = (name, listener) => osd.canvas.addEventListener(name, listener, { signal });
-  const pointOf = (event) => picture.toSlide(OpenSeadragon.getMousePosition(event).minus(OpenSeadragon.getElementOffset(osd.canvas)));
+  const pointOf = (event) =>
+    picture.toSlide(OpenSeadragon.getMousePosition(event).minus(OpenSeadragon.getElementOffset(osd.canvas)));
   /** The last point of the stroke that is being painted. */
   let last = null;
   /** The keys point at the middle, wherever it comes to rest. */

@@ -7,7 +7,10 @@ const [TOWARDS, AGAINST] = ["#c4161c", "#1a56c4"];
 export class ShareMap {
   /** `csv` is the text of the result's `tiles.csv`, which holds only numbers. */
   constructor({ size, summary }, csv) {
-    const [header, ...rows] = csv.trim().split(/\r?\n/).map((line) => line.split(","));
+    const [header, ...rows] = csv
+      .trim()
+      .split(/\r?\n/)
+      .map((line) => line.split(","));
     const places = ["minx", "miny", "width", "height", "share"].map((name) => header.indexOf(name));
     const tiles = rows.map((cells) => places.map((place) => Number(cells[place])));
     this.side = tiles[0]?.slice(2, 4) ?? size;

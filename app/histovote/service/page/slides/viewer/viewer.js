@@ -11,7 +11,8 @@ import { watchGestures } from "./gestures.js";
 import { Picture } from "./picture.js";
 
 const HINT = "Drag to move, and scroll or pinch to zoom. Point at a tile for its answer.";
-const NAME = "The slide and its map. Arrow keys move, plus and minus zoom, and with Paint on, Enter labels the middle tile.";
+const NAME =
+  "The slide and its map. Arrow keys move, plus and minus zoom, and with Paint on, Enter labels the middle tile.";
 const SCALE_BAR_PIXELS = 160;
 /** A tile that is this wide on screen is seen close up. */
 const CLOSE_PIXELS = 120;
@@ -58,7 +59,10 @@ export class SlideViewer {
   goTo(box, row) {
     [this.#stepped, this.#point] = [{ box, row }, null];
     const [x, y, width, height] = box;
-    this.picture.moveTo([x + width / 2, y + height / 2], Math.min(...this.picture.screen) / (3 * Math.max(width, height)));
+    this.picture.moveTo(
+      [x + width / 2, y + height / 2],
+      Math.min(...this.picture.screen) / (3 * Math.max(width, height)),
+    );
     this.#offerTile();
     this.#draw();
     $("slide-stage").scrollIntoView({ block: "nearest" });
@@ -133,7 +137,11 @@ export class SlideViewer {
     // The last cell of a row or column reaches past the slide's edge.
     context.rect(0, 0, ...size);
     context.clip();
-    (shareMap ?? (($("slide-fine").checked && fineMap) || tileMap))?.draw(context, view, $("slide-class").value || null);
+    (shareMap ?? (($("slide-fine").checked && fineMap) || tileMap))?.draw(
+      context,
+      view,
+      $("slide-class").value || null,
+    );
     if (this.#stepped) context.clearRect(...this.#stepped.box);
     const tilePixels = job.progress.done ? job.tile?.[0] * view.scale : Infinity;
     $("slide-canvas").style.setProperty("--far", Math.max(0, Math.min(1, 2 - (2 * tilePixels) / CLOSE_PIXELS)) || 0);
@@ -163,7 +171,8 @@ export class SlideViewer {
     this.#result.fineMap?.drawMarks(context, view);
     if (answers) this.#drawLabels(context, view);
     if (this.#stepped) frame(this.#stepped.box);
-    if (this.#point && (this.#tileOf(answers) || this.painting)) frame(answers.box(answers.cellAt(this.#point), this.#reach));
+    if (this.#point && (this.#tileOf(answers) || this.painting))
+      frame(answers.box(answers.cellAt(this.#point), this.#reach));
     announce("slide-pointed", this.#description());
   }
 
