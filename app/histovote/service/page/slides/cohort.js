@@ -17,6 +17,9 @@ const TABLES = {
   Annotations: ["cohort.annotations.csv", ["slide", "annotation"]],
 };
 
+/** The columns of a slide model's answer. */
+const ANSWER = ["label", "risk_group", "verdict"];
+
 const zoneText = ({ name, of, band }) => `${name}=${of}${band ? `:${band[0]}..${band[1]}` : ""}`;
 const sum = (names) => (names.length > 1 ? `(${names.join("+")})` : names[0]);
 const ratioFormula = ({ name, numerator, denominator, zone }) =>
@@ -55,8 +58,9 @@ export function showCohort() {
   }, signal);
 }
 
-function cohortTable(title, names, columns, rows, ratios) {
+function cohortTable(title, own, columns, rows, ratios) {
   if (!rows.length) return el("p", { class: "note" }, `There are no ${title.toLowerCase()} yet.`);
+  const names = [...own, ...ANSWER.filter((name) => columns.includes(name))];
   const shares = columns.filter((name) => name.startsWith("share_"));
   const remark = (row) => row.error ?? row.warning ?? (row.status === "ok" ? null : row.status?.replace("_", " "));
   const cells = (row) => [

@@ -10,6 +10,9 @@ const RETRY_MS = 2000;
 const MOST_SCALE = 4;
 const CUT_OUT_SIDE = 128;
 
+// OpenSeadragon empties elements through `innerHTML`. The page's policy lets no other markup through.
+globalThis.trustedTypes?.createPolicy("default", { createHTML: (text) => (text === "" ? text : null) });
+
 const topLevel = (size) => Math.ceil(Math.log2(Math.max(...size)));
 
 /** The page's own client fetches each piece, since it has the API key and waits for a busy service. */
@@ -73,8 +76,6 @@ export class Picture {
       maxImageCacheCount: 500,
       timeout: 2 ** 30,
     });
-    // It empties this element through `innerHTML`, which the page's policy forbids. Nothing is ever put in it.
-    Object.defineProperty(this.osd.overlaysContainer, "innerHTML", { set() {} });
     for (const name of ["drag", "scroll", "pinch", "double-click"]) {
       this.osd.addHandler(`canvas-${name}`, () => (this.#fitted = false));
     }
