@@ -111,12 +111,12 @@ def measure(client: httpx.Client, slide: Path, tile: bytes, tissue: int) -> Iter
     total = until(job, lambda status: status["progress"]["done"])["progress"]["total"]
     yield ["first answers", f"after {time.perf_counter() - began:.1f} s"]
     yield ["one tile, beside the scan", in_ms(spaced(predict, 50))]
-    yield ["a full-screen view, beside the scan", in_ms(spaced(view, 14))]
+    yield ["a full-screen view, beside the scan", in_ms(spaced(view, 28))]
     if call("GET", job)["progress"]["done"] == total:
         raise SystemExit("The scan ended before the requests beside it. Give a larger --tissue.")
     until(job, lambda status: status["state"] == "done")
     yield [f"scan of {total:,} tiles, with those requests", f"{time.perf_counter() - began:.1f} s"]
-    yield ["a full-screen view, idle", in_ms(spaced(view, 14))]
+    yield ["a full-screen view, idle", in_ms(spaced(view, 28))]
 
     answers = call("GET", f"{job}/answers")
     tiles = [np.flatnonzero(np.equal(answers["label"], label))[:20].tolist() for label in range(3)]

@@ -40,7 +40,7 @@ def test_all_of_it_works_behind_a_prefix_and_outlasts_a_restart(visitor, serve, 
         tiles, before, after = map(int, held_back.get_by_role("cell").all_text_contents())
         assert (tiles, before) == (20, 0)
         assert after >= 16
-        view.wait_for_class("epidermis", 4, 7)
+        view.wait_for_class("epidermis", 4, 6)
         assert len(view.colours("tissue", 4, 0)) > 1
 
         server.process.kill()
@@ -51,7 +51,7 @@ def test_all_of_it_works_behind_a_prefix_and_outlasts_a_restart(visitor, serve, 
         page.reload()
         view.wait_until_scanned()
         view.wait_for_class("epidermis", 4, 6, "marks")
-        view.wait_for_class("epidermis", 4, 7)
+        view.wait_for_class("epidermis", 4, 6)
         user.button("Promote it").click()
         expect(user.button("Undo promotion")).to_be_visible()
         with zipfile.ZipFile(user.save("Export labels")) as archive:

@@ -4,18 +4,23 @@ import pandas as pd
 from playwright.sync_api import expect
 
 import histovote
+from tests.heads.conftest import add_encoder  # noqa: F401
 from tests.service.page.samples import TUMOR
 from tests.serving import wait_for
 from tests.slide_models.made import make_bag, write_cohort, write_features, write_slide
 
 
-def test_the_answer_its_map_and_the_tiles_that_counted_most(visitor, serve, registry, tmp_path):
+def test_the_answer_its_map_and_the_tiles_that_counted_most(visitor, serve, registry, add_encoder, tmp_path):  # noqa: F811
+    add_encoder("tiny", float32=0)
     names = [write_slide(tmp_path / f"slides/case{n}.svs", n % 2, n).name for n in range(10)]
     table = pd.DataFrame({"slide": names, "tumour": ["no", "yes"] * 5})
-    histovote.train(table, "tumour", target="tumour", slides=tmp_path / "slides", registry=registry.root)
+    histovote.train(
+        table, "tumour", target="tumour", encoders="tiny", slides=tmp_path / "slides", registry=registry.root
+    )
     table = write_cohort(tmp_path / "features")
     histovote.train(table, "risk", survival="months,died", slides=tmp_path / "features", registry=registry.root)
-    user = visitor.open(serve(registry.root, "--workspace", tmp_path / "workspace", "--device", "cpu").url)
+    server = serve(registry.root, "--workspace", tmp_path / "workspace", "--device", "cpu")
+    user = visitor.open(server.url)
     page, view = user.page, user.view
 
     user.add({"a.png": TUMOR})
@@ -31,10 +36,13 @@ def test_the_answer_its_map_and_the_tiles_that_counted_most(visitor, serve, regi
     expect(page.get_by_role("table", name="Probabilities").get_by_role("rowheader")).to_have_text(["yes", "no"])
     expect(user.button("Paint")).to_be_hidden()
     expect(page.get_by_role("alert")).to_have_count(0)
-    box = view.canvas.bounding_box()
-    top_right = box["x"] + box["width"] / 2 + box["height"] / 4, box["y"] + box["height"] / 4
-    wait_for(lambda: view.pixels("map", top_right).ravel().tolist() == [196, 22, 28, 255])
-    page.mouse.move(*top_right)
+    (job,) = server.client.get("/api/v1/slides").json()["slides"]
+    (x, y, side, _), box = job["summary"]["top_tiles"][0]["box"], view.canvas.bounding_box()
+    scale = box["height"] / job["size"][1]
+    left = box["x"] + (box["width"] - box["height"]) / 2
+    place = left + (x + side / 2) * scale, box["y"] + (y + side / 2) * scale
+    wait_for(lambda: (colour := view.pixels("map", place).ravel())[0] > 4 * colour[2] and colour[3] > 100)
+    page.mouse.move(*place)
     expect(view.pointed).to_contain_text("of the answer, towards yes")
     first = user.button("Tile 1,")
     wait_for(lambda: first.locator("canvas").evaluate("c => c.getContext('2d').getImageData(120, 120, 1, 1).data[3]"))

@@ -2,14 +2,18 @@
 
 import asyncio
 import weakref
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 
+from histovote.runtime.threads import pool
 from histovote.service.errors import HttpError
 from histovote.service.jobs.records import Result
 from histovote.service.jobs.slides import Slides
+from histovote.service.jobs.workspace import Workspace
+from histovote.service.settings import Settings
 from histovote.slides.deep_zoom import DeepZoom
 from histovote.slides.errors import reading
-from histovote.slides.readers.find import Scene
 from histovote.slides.readers.open import open_slide
 from histovote.slides.stored_scan import Layout, StoredScan
 
@@ -18,17 +22,32 @@ _MOST_OPEN = 3
 _IDLE_SECONDS = 60
 
 
+@dataclass(frozen=True)
+class _Viewed:
+    zoom: DeepZoom
+    is_unchanged: Callable[[], bool]
+
+    def jpeg(self, place: tuple[int, int, int]) -> bytes | None:
+        return self.zoom.jpeg(*place) if self.is_unchanged() else None
+
+
 class OpenSlides:
     """Used from the event loop alone."""
 
     def __init__(self) -> None:
-        self._open: dict[str, tuple[asyncio.Future[DeepZoom], asyncio.TimerHandle]] = {}
+        self._open: dict[str, tuple[asyncio.Future[_Viewed], asyncio.TimerHandle]] = {}
         """The least recently used first."""
 
-    async def get(self, slides: Slides, id: str) -> DeepZoom:
-        """The file is checked each time, so that other pixels are never shown under the map."""
-        loop, (scene, result) = asyncio.get_running_loop(), await asyncio.to_thread(_checked, slides, id)
-        opening = self.forget(id) or loop.run_in_executor(None, _open, slides, scene, result)
+    async def jpeg(self, settings: Settings, id: str, place: tuple[int, int, int]) -> bytes:
+        """A slide that has changed is checked and opened again, so that other pixels are never shown under the map."""
+        # A scan gives way between its batches to what waits for the shared pool, but not to other threads.
+        while not (jpeg := await asyncio.wrap_future(pool().submit((await self._get(settings, id)).jpeg, place))):
+            self.forget(id)
+        return jpeg
+
+    async def _get(self, settings: Settings, id: str) -> _Viewed:
+        loop = asyncio.get_running_loop()
+        opening = self.forget(id) or loop.run_in_executor(None, _open, settings, id)
         if len(self._open) == _MOST_OPEN:
             self.forget(next(iter(self._open)))
         self._open[id] = opening, loop.call_later(_IDLE_SECONDS, self.forget, id)
@@ -38,7 +57,7 @@ class OpenSlides:
             self.forget(id)
             raise
 
-    def forget(self, id: str) -> asyncio.Future[DeepZoom] | None:
+    def forget(self, id: str) -> asyncio.Future[_Viewed] | None:
         """The slide is closed when its last reader has finished."""
         opening, timer = self._open.pop(id, (None, None))
         if timer:
@@ -52,15 +71,20 @@ def layout_of(slides: Slides, result: Result) -> Layout:
     return layout
 
 
-def _checked(slides: Slides, id: str) -> tuple[Scene, Result]:
-    slide, result = slides.find(id)
-    return slides.scene(slide, layout_of(slides, result)), result
+def _open(settings: Settings, id: str) -> _Viewed:
+    slides = Slides(Workspace.of(settings))
+    record, result = slides.find(id)
+    path, folder = slides.slide_path(record.file_id, record.name, record.uploaded), slides.folder(id)
 
+    def stamp() -> object:
+        """Far quicker than reading the records for each tile. A slide's folder goes when any process deletes it."""
+        with suppress(OSError):
+            return (now := path.stat()).st_ino, now.st_mtime_ns, now.st_ctime_ns, now.st_size, folder.exists()
+        return None
 
-def _open(slides: Slides, scene: Scene, result: Result) -> DeepZoom:
-    settings = result.plan.settings
+    first, scene, scan = stamp(), slides.scene(record, layout_of(slides, result)), result.plan.settings
     with StoredScan(slides.scan_path(result)) as stored, ExitStack() as opened, reading():
-        slide = opened.enter_context(open_slide(scene.path, settings.mpp, settings.tile_mpp, scene.number))
+        slide = opened.enter_context(open_slide(scene.path, scan.mpp, scan.tile_mpp, scene.number))
         zoom = DeepZoom(slide, stored.tissue.overview)
         weakref.finalize(zoom, opened.pop_all().close)
-    return zoom
+    return _Viewed(zoom, lambda: stamp() == first)

@@ -1,10 +1,9 @@
 """What a viewer needs of a slide: its Deep Zoom image, and the answers so far."""
 
-import asyncio
 from typing import Annotated, Any
 
 import numpy as np
-from fastapi import Query, Response
+from fastapi import Query, Request, Response
 from pydantic import Field
 
 from histovote.model.ood import SENTENCES
@@ -14,6 +13,7 @@ from histovote.service.errors import json_response
 from histovote.service.jobs.open_slides import layout_of
 from histovote.service.jobs.runner import changed_tiles
 from histovote.service.routes.jobs import Offset, OfModel, SlideId, Store, Viewed, new_router
+from histovote.service.service import service_of
 from histovote.slides.deep_zoom import descriptor
 from histovote.slides.outputs.summary import TileAnswers
 from histovote.slides.stored_scan import StoredScan
@@ -103,8 +103,8 @@ def deep_zoom_descriptor(slides: Store, id: SlideId) -> Response:
     response_class=Response,
     responses={200: {"content": {"image/jpeg": {}}}},
 )
-async def deep_zoom_tile(slides: Store, viewed: Viewed, id: SlideId, level: int, column: int, row: int) -> Response:
-    jpeg = await asyncio.to_thread((await viewed.get(slides, id)).jpeg, level, column, row)
+async def deep_zoom_tile(request: Request, viewed: Viewed, id: SlideId, level: int, column: int, row: int) -> Response:
+    jpeg = await viewed.jpeg(service_of(request).settings, id, (level, column, row))
     return Response(jpeg, media_type="image/jpeg", headers={"Cache-Control": "private, max-age=3600"})
 
 
