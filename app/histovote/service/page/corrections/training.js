@@ -28,6 +28,7 @@ export function watchTraining() {
     if (round?.id !== own || !round.model) return;
     own = null;
     await chooseModel(refOf(round.model));
+    $("training").scrollIntoView({ block: "nearest" });
   });
 }
 

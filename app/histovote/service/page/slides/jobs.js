@@ -10,8 +10,10 @@ export const slideView = (id) => `slide/${id}`;
 export const scanQuery = (choice) => (choice ? { model: refOf(choice.card), fusion: choice.query.fusion } : {});
 
 export function stateOf({ state, progress, error }) {
-  if (state === "running")
-    return progress.total ? `Scanning: ${percent(progress.done / progress.total)}` : "Finding the tissue";
+  if (state === "running") {
+    if (!progress.total) return "Finding the tissue";
+    return progress.done < progress.total ? `Scanning: ${percent(progress.done / progress.total)}` : "Measuring";
+  }
   if (state !== "failed") return state === "done" ? "Scanned" : "Waiting";
   return { cancelled: "Cancelled", no_mpp: "Needs its scale" }[error.code] ?? "Failed";
 }

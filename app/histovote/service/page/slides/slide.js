@@ -11,7 +11,7 @@ import { areasTable, measures } from "./areas.js";
 import { readResult } from "./result.js";
 import { Stepper } from "./review.js";
 import { slideAnswer } from "./slide-answer.js";
-import { showStatus } from "./status.js";
+import { command, showStatus } from "./status.js";
 import { SlideViewer } from "./viewer/viewer.js";
 
 const MOST_UNCERTAIN = 500;
@@ -98,6 +98,7 @@ export class OpenSlide {
     if (job.size) this.viewer ??= new SlideViewer(job, this.#closed.signal);
     showStatus(job, shown.job);
     this.#drawFigures(shown);
+    this.#drawPatient();
     this.#drawComparison();
     const { classes } = shown.job;
     const only = $("slide-class").value;
@@ -131,10 +132,16 @@ export class OpenSlide {
       job.files.length > 0 && "Download:",
       job.files.map((file) => link(FILES[file] ?? file.split(".")[0], () => save(file))),
     ]);
-    const patient = tables?.slides.rows[0]?.patient ?? "";
-    redraw($("slide-patient"), [job.id, patient], () =>
-      el("input", { value: patient, maxlength: 200, "aria-label": "Patient" }),
-    );
+  }
+
+  /** A table of patients may know the slide by its path or its file's name. That entry is then the one to change. */
+  #drawPatient() {
+    const { id, name } = this.job;
+    const [row] = this.#tables?.slides.rows ?? [];
+    const entry = [name, name.split("/").at(-1)].find((each) => this.#tables?.entries.includes(each)) ?? row?.slide;
+    const onchange = ({ target }) => command("PATCH", "study", { json: { patients: { [entry]: target.value.trim() || null } } });
+    const attributes = { value: row?.patient, maxlength: 200, disabled: !row, "aria-label": "Patient", onchange };
+    redraw($("slide-patient"), [id, entry, row?.patient], () => el("input", attributes));
   }
 
   #drawComparison() {
@@ -164,5 +171,5 @@ async function readTables(query, signal) {
     requestJson("cohort", { query, signal }),
     requestJson("study", { signal }),
   ]);
-  return { ...cohort, ratios: study.ratios };
+  return { ...cohort, ratios: study.ratios, entries: Object.keys(study.patients) };
 }

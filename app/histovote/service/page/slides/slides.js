@@ -94,8 +94,6 @@ $("slide-cancel").onclick = () => command("POST", `${open.path}/cancel`);
 $("slide-scan").onclick = () => scan(open.id, scanQuery(choice));
 $("slide-model").onchange = ({ target }) => scan(open.id, { model: target.value }).then(() => open?.job && open.draw());
 $("slide-delete").onclick = () => askToDelete(open);
-$("slide-patient").onchange = ({ target }) =>
-  command("PATCH", "study", { json: { patients: { [open.job.name]: target.value.trim() || null } } });
 $("add-annotations").onclick = () => $("annotations-file").click();
 $("annotations-file").onchange = ({ target }) =>
   attempt(() => putFile(`${open.path}/annotations`, target), "slide-problem");
