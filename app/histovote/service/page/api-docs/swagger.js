@@ -9,12 +9,15 @@ const MOST_CHARACTERS = 50_000;
  * picker names those that it was last given, which Reset, Cancel and collapsing an operation don't follow.
  */
 const filePicker =
-  (Original, { React: { createElement: make }, Im }) =>
+  (Original, { React: { createElement: make, useEffect }, Im }) =>
   (props) => {
     const items = props.schema.get("items");
     if ((items ?? props.schema).get("format") !== "binary") return make(Original, props);
-    const held = [props.value?.toArray?.() ?? props.value].flat().filter((each) => each instanceof File);
+    const values = [props.value?.toArray?.() ?? props.value].flat().filter(Boolean);
+    const held = values.filter((each) => each instanceof File);
     const give = (files) => props.onChange(items ? Im.List(files) : files[0]);
+    // Reset puts the schema's example in their place, which would be sent as a file.
+    useEffect(() => void (held.length < values.length && give(held)));
     const onChange = ({ target }) => {
       give([...target.files]);
       target.value = "";
