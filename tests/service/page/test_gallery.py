@@ -52,7 +52,8 @@ def test_results_stay_unless_a_setting_really_changes(user):
     user.choose("Version", "2")
     expect(user.page.get_by_role("alert")).to_contain_text("can't be reached")
     expect(user.page.get_by_label("Version", exact=True)).to_have_value("1")
-    assert [row["label"] for row in user.download()] == ["tumor"]
+    expect(user.cells).to_contain_text(["tumor"])
+    user.settle()
     assert not asked
     user.button("Try again").click()
     expect(user.page.get_by_label("Version", exact=True)).to_have_value("2")

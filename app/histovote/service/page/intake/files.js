@@ -11,7 +11,10 @@ export function takeFiles(addImages, addSlides) {
   const deliver = async (found) => {
     const { images, slides, leftOut } = await sortFiles(found.sort((a, b) => byName(a.name, b.name)));
     showLeftOut(leftOut, !found.length);
-    if (leftOut.length && !images.length) closeView();
+    if (leftOut.length && !images.length) {
+      closeView();
+      $("skipped").scrollIntoView({ block: "nearest" });
+    }
     if (images.length) addImages(images);
     addSlides(
       slides.map(({ file }) => file),

@@ -139,7 +139,8 @@ export class OpenSlide {
     const { id, name } = this.job;
     const [row] = this.#tables?.slides.rows ?? [];
     const entry = [name, name.split("/").at(-1)].find((each) => this.#tables?.entries.includes(each)) ?? row?.slide;
-    const onchange = ({ target }) => command("PATCH", "study", { json: { patients: { [entry]: target.value.trim() || null } } });
+    const onchange = ({ target }) =>
+      command("PATCH", "study", { json: { patients: { [entry]: target.value.trim() || null } } });
     const attributes = { value: row?.patient, maxlength: 200, disabled: !row, "aria-label": "Patient", onchange };
     redraw($("slide-patient"), [id, entry, row?.patient], () => el("input", attributes));
   }
