@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from histovote.runtime.threads import pool
 from histovote.service.errors import HttpError
 from histovote.service.jobs.records import Result
-from histovote.service.jobs.slides import Slides
-from histovote.service.jobs.workspace import Workspace
+from histovote.service.jobs.slides import Slides, Workspace
 from histovote.service.settings import Settings
 from histovote.slides.deep_zoom import DeepZoom
 from histovote.slides.errors import reading
