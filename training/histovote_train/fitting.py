@@ -176,8 +176,11 @@ def fit(
         save_checkpoint(latest, state, history)
         batches.start_epoch(epoch + 1)
 
-    advance = progress.step(name, len(batches) * (settings.epochs - first), "steps")
-    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=end_epoch, on_train_batch_end=lambda *_: advance(1))]
+    def count_step(batch: int, logs: Any = None) -> None:
+        progress.advance()
+
+    progress.step(name, len(batches) * (settings.epochs - first), "steps")
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=end_epoch, on_train_batch_end=count_step)]
     callbacks[0].async_safe = True  # Lets Keras queue the next step without waiting for this one's figures.
     if settings.schedule == "plateau":
         callbacks.append(keras.callbacks.LearningRateScheduler(lambda *_: plateau_rate(settings.rate, history)))
