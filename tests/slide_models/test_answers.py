@@ -60,3 +60,16 @@ def test_python_gives_risks_and_writes_nothing(cohort, tmp_path):
 def test_a_model_with_no_encoder_says_why_it_takes_no_slide(cohort, tmp_path):
     with pytest.raises(HistovoteError, match="Give it feature files"):
         histovote.scan(write_slide(tmp_path / "a.svs", True, 0), cohort.focal)
+
+
+def test_a_folder_holds_one_kind_of_result_and_knows_a_file_that_has_moved(cohort, tmp_path):
+    from tests.slide_models.made import write_slide
+
+    file, out = write_features(tmp_path / "a.h5", make_bag(6000)), tmp_path / "out"
+    first = histovote.scan(file, cohort.focal, out=out)
+    (tmp_path / "moved").mkdir()
+    again = histovote.scan(file.rename(tmp_path / "moved/a.h5"), cohort.focal, out=out)
+    assert (again.status, again.name, again.summary.label) == ("skipped", "a", first.summary.label)
+    assert len(again.tiles) == first.summary.tiles
+    with pytest.raises(HistovoteError, match="holds the results of a slide model"):
+        histovote.scan(write_slide(tmp_path / "a.svs", True, 0), out=out)

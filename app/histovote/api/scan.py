@@ -45,7 +45,7 @@ def scan(
         if isinstance(named, str) and (version := Registry(options.get("registry")).resolve(named)).is_slide_model:
             named = version.open_slide_model()
         if isinstance(named, SlideModel):
-            from histovote.slide_models.cohort import answer_slides
+            from histovote.slide_models.answers import answer_slides
 
             results = answer_slides(places, out, named, **options)
         else:

@@ -23,8 +23,8 @@ from histovote.names import DEFAULT_ENCODER, DeviceChoice
 from histovote.progress import Progress
 from histovote.registry import Registry
 from histovote.registry.encoder import StoredEncoder
-from histovote.slide_models.cohort import find_inputs
-from histovote.slide_models.outcomes import Classes, Outcome, Survival
+from histovote.slide_models.answers import find_inputs
+from histovote.slide_models.members import Classes, Outcome, Survival
 from histovote.slides.cohort.patients import HEADINGS, pair_slides
 from histovote.slides.cohort.tasks import Run, Scheduler
 from histovote.slides.identity import tagged_name

@@ -23,12 +23,20 @@ from histovote.registry import Registry
 from histovote.registry.disk import ENCODERS_IN_VERSION, copy_files
 from histovote.registry.encoder import RECORD_FILE
 from histovote.slide_models.cases import Case, Cases, outcome_of
-from histovote.slide_models.ensemble import MEMBERS, Ensemble, fit_ensembles
-from histovote.slide_models.export import slide_graph, tile_graph
-from histovote.slide_models.figures import Scheme, SlideReport, Tested, list_caveats, measure, site_alone
-from histovote.slide_models.outcomes import Classes, Outcome
+from histovote.slide_models.ensemble import MEMBERS, Ensemble, fit_ensembles, slide_graph, tile_graph
+from histovote.slide_models.members import Classes, Outcome
 from histovote.slide_models.pooling import pool
-from histovote.slide_models.report import SlideEvaluation, main_figures, write_report
+from histovote.slide_models.report import (
+    Scheme,
+    SlideEvaluation,
+    SlideReport,
+    Tested,
+    list_caveats,
+    main_figures,
+    measure,
+    site_alone,
+    write_report,
+)
 from histovote.training.workflow import TrainRequest
 
 FOLDS = 5

@@ -85,22 +85,15 @@ class ScanTask:
     keep_features: bool = True
 
     @classmethod
-    def of(
-        cls,
-        scene: Scene,
-        settings: ScanSettings,
-        store: Path | None,
-        region: Path | None = None,
-        keep_features: bool = True,
-    ) -> Self:
+    def of(cls, scene: Scene, settings: ScanSettings, store: Path | None, region: Path | None = None) -> Self:
         """A slide that has gone is taken to be the one in its stored scan."""
         with reading():
             settings = settings.model_copy(update={"region_sha256": hash_file(region) if region else None})
             if (file := SlideFile.named(scene)).is_gone:
                 with StoredScan(store) as stored:
                     if stored.layout and stored.layout.slide.path == file.path:
-                        return cls(scene, stored.layout.slide, settings, store, region, keep_features)
-            return cls(scene, SlideFile.of(scene), settings, store, region, keep_features)
+                        return cls(scene, stored.layout.slide, settings, store, region)
+            return cls(scene, SlideFile.of(scene), settings, store, region)
 
 
 class Networks(Protocol):

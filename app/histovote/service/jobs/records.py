@@ -68,7 +68,7 @@ class Plan(Record):
         card, given = version.any_card(), SlideOptions(**options).model_dump(mode="json", exclude_defaults=True)
         if isinstance(card, SlideCard):
             from histovote.embedding.encoders import Encoders
-            from histovote.slide_models.cohort import refuse_tile_options
+            from histovote.slide_models.answers import refuse_tile_options
 
             refuse_tile_options(version, {name: given[name] for name in given.keys() - {"mpp", "min_tissue"}})
             encoders, model = Encoders.of(version.folder, card, "cpu"), identity_of(version)

@@ -2,9 +2,11 @@
 
 import textwrap
 import unicodedata
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import shapely
@@ -75,6 +77,11 @@ def draw_map(
     return page
 
 
+def save_map(picture: Image.Image, path: Path) -> None:
+    """On tissue, run-length coding is both faster and smaller than zlib's quickest search."""
+    picture.save(path, compress_level=1, compress_type=zlib.Z_RLE)
+
+
 def _frame(boxes: Indices, size: tuple[int, int]) -> Box:
     """The part of the slide to show: all of it, unless that would leave the scanned tiles a small patch."""
     if len(boxes := without_overlap(boxes)):
@@ -106,7 +113,9 @@ def _paint(plain: Image.Image, frame: Box, outlines: Sequence[Outline]) -> Image
         if kind == "uncertain":
             paint[covered & stripes(*shape), 3] //= 3
         else:
-            paint[covered] = *colour, round(255 * OPACITY)
+            np.copyto(
+                paint.view("u4")[..., 0], np.array([*colour, round(255 * OPACITY)], "u1").view("u4"), where=covered
+            )
     painted = plain.convert("L").point(lambda level: 90 + level * 165 // 255).convert("RGB")
     painted.paste(layer := Image.fromarray(paint), mask=layer)
     draw = ImageDraw.Draw(painted)

@@ -17,7 +17,7 @@ from histovote.model.results import Identity
 from histovote.slides.annotations import AnnotatedAreas, check_on_slide
 from histovote.slides.fine_map import FineMap, make_fine_map
 from histovote.slides.outputs import folder
-from histovote.slides.outputs.class_map import draw_map
+from histovote.slides.outputs.class_map import draw_map, save_map
 from histovote.slides.outputs.files import (
     Outline,
     outline_map,
@@ -149,7 +149,7 @@ class Results:
         summary, classes, outlines = self.summary, self.finished.classes, self.outlines
         in_level_0 = self.boxes + np.array([*summary.geometry.origin, 0, 0])
         writers: folder.Writers = {
-            folder.MAP: lambda path: self.map(name).save(path, compress_level=1),
+            folder.MAP: lambda path: save_map(self.map(name), path),
             folder.GEOJSON: lambda path: write_tiles_geojson(path, classes, self.boxes, self.answers),
             folder.OUTLINES: lambda path: write_outlines(path, outlines),
             folder.MASK: lambda path: write_mask(path, self.fine, self.layout, classes),

@@ -151,8 +151,8 @@ def _tables(slides: Slides, only: str | None, model: str | None) -> Tables:
         message = "It shows the result of another kind of model. Name the `model` whose table is wanted."
         failures[name] = SlideFailure(slide=summaries.pop(name).slide, code="other_kind", message=message)
     if isinstance(newest, SlideSummary):
-        from histovote.slide_models import cohort
+        from histovote.slide_models import answers
 
         loaded = slides.workspace.registry.find(newest.model).open_slide_model()
-        return cohort.make_tables(summaries, failures, slides.study(), loaded, lambda name: np.load(folders[name]))
+        return answers.make_tables(summaries, failures, slides.study(), loaded, lambda name: np.load(folders[name]))
     return make_tables(summaries, failures, slides.study())
