@@ -117,7 +117,7 @@ class Encoders:
         return found | {_REJECTED: reject(image_stats(tiles), None, QUALITY) > 0}
 
     def rejects(self, tiles: Pixels) -> Flags:
-        """An encoder has not learnt from pale slides as a model may have, so mostly pale tiles call for contrast too."""
+        """An encoder has not learnt from pale slides as a model may have, so pale tiles count too, if most are."""
         stats = image_stats(tiles)
         rejected: Flags = (reject(stats, None, QUALITY) > 0) | (stats.faded & (stats.faded.mean() > 0.5))
         return rejected
