@@ -1,8 +1,9 @@
 """Makes the encoders in `models/encoders/`: python training/bundled_encoders.py KATHER_2016_FOLDER
 
-Two are the backbones of `kather-crc@1`, and read its weights files. The third is timm's ImageNet EfficientNet-B0 (Tan
-and Le, 2019). An embedding holds each channel's mean and standard deviation at several depths. `feature_map` says
-what each 32 px cell of the tile adds to those, so its mean over the cells is the embedding.
+They are backbones of `kather-crc`, whose weights files they read, and timm's ImageNet EfficientNet-B0 (Tan and Le,
+2019). An embedding holds each channel's mean and standard deviation at several depths. `feature_map` says what each
+cell of the tile adds to those, so its mean over the cells is the embedding. A released encoder must never change, so
+keep only the new folders from a run.
 """
 
 import shutil
@@ -21,27 +22,31 @@ from histovote.data.labelled import read_labelled
 from histovote.heads.views import make_view
 from histovote.imaging.decode import read_image
 from histovote.imaging.resample import resize
+from histovote.model.members import resize_tiles
 from histovote.registry import BUNDLED
 from histovote.registry.encoder import EncoderGraph, EncoderRecord, lowest_cosine, write_encoder_record
 from histovote.registry.graphs import read_graph
 from histovote.runtime.graph_builder import Array, GraphBuilder, attributes
 from histovote_train.export import round_weights, write_graphs
 
-_KATHER = "kather-crc/1"
 _KATHER_LICENCE = "Apache-2.0. Trained on Kather et al., Sci Rep 6:27988 (2016), CC BY 4.0"
 _EFFICIENTNET = "timm/efficientnet_b0.ra_in1k"
 _SIZE, _SAMPLE = 224, 256
+_MEAN, _DEVIATION = 255 * np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
-def make_kather(member: str, tiles: Pixels) -> None:
-    folder, weights = _empty_folder(f"kather-{member}"), f"{member}.weights"
-    exact, quantised = (
-        GraphBuilder.read(onnx.load(BUNDLED / _KATHER / f"{member}.{p}.onnx")) for p in ("float32", "int8")
-    )
+def make_kather(version: int, member: str, tiles: Pixels, side: int | None = None) -> None:
+    folder, weights = _empty_folder(f"kather-{member}", side), f"{member}.weights"
+    paths = {p: BUNDLED / f"kather-crc/{version}/{member}.{p}.onnx" for p in ("float32", "int8")}
+    exact, quantised = (GraphBuilder.read(onnx.load(path)) for path in paths.values())
     depths = _mobilenet_depths(exact) if member == "mobilenetv2" else _activations(exact)[2:]
-    exact, quantised = (_with_new_input(graph) for graph in (exact, quantised))
+    if side:  # The earliest maps are the largest, and the heads do as well without them.
+        depths = depths[1 if member == "mobilenetv2" else 2 :]
+    exact, quantised = _with_new_input(exact), _with_new_input(quantised, in_rows=bool(side))
+    tiles = resize_tiles(tiles, side or _SIZE)
     integers = [quantised.add("Cast", f"{name}.uint8", named=f"{name}.float", to=TensorProto.FLOAT) for name in depths]
-    exact, quantised = _pooled(exact, depths), _pooled(quantised, integers)
+    cell = 16 if member == "resnet14" else 32
+    exact, quantised = _pooled(exact, depths, cell), _pooled(quantised, integers, cell)
 
     # Each uint8 channel has a scale of its own. One line for each value of the embedding maps it to float32's.
     wanted, found = _embed(exact, tiles), _embed(quantised, tiles)
@@ -51,25 +56,26 @@ def make_kather(member: str, tiles: Pixels) -> None:
     cosine = lowest_cosine(found * gain + shift, wanted)
 
     for precision, graph in (("float32", _with_outputs(exact)), ("int8", quantised)):
-        graph.stored = GraphBuilder.read(read_graph(BUNDLED / _KATHER / f"{member}.{precision}.onnx")).stored
+        graph.stored = GraphBuilder.read(read_graph(paths[precision])).stored
         graph.constants = {name: value for name, value in graph.constants.items() if name not in graph.stored}
         graph.write(folder / f"{precision}.onnx")
     record = EncoderRecord(
         name=folder.name,
-        description=f"kather-crc@1's {member}, trained on colorectal tissue in many labs' colours",
-        source="kather-crc@1",
+        description=f"kather-crc@{version}'s {member}, trained on colorectal tissue in many labs' colours",
+        source=f"kather-crc@{version}",
         licence=_KATHER_LICENCE,
         embedding_size=wanted.shape[1],
         graphs={"float32": EncoderGraph(file="float32.onnx"), "int8": EncoderGraph(file="int8.onnx", cosine=cosine)},
-        borrowed={weights: f"{_KATHER}/{weights}"},
+        borrowed={weights: f"kather-crc/{version}/{weights}"},
     )
-    write_encoder_record(folder, record)
+    write_encoder_record(folder, _at_most(record, side) if side else record)
 
 
-def make_efficientnet(tiles: Pixels) -> None:
-    folder = _empty_folder("imagenet-efficientnet-b0")
+def make_efficientnet(tiles: Pixels, side: int) -> None:
+    """For tiles at their own size, and then, on the same files, for at most `side`."""
+    folder, weights = _empty_folder("imagenet-efficientnet-b0"), "efficientnet.weights"
     graph = _pooled(*_efficientnet(load_file(hf_hub_download(_EFFICIENTNET, "model.safetensors"))))
-    write_graphs({folder / "float32.onnx": _with_outputs(round_weights(graph))}, folder / "efficientnet.weights")
+    write_graphs({folder / "float32.onnx": _with_outputs(round_weights(graph))}, folder / weights)
     record = EncoderRecord(
         name=folder.name,
         description="EfficientNet-B0, trained on ImageNet's photographs",
@@ -79,30 +85,47 @@ def make_efficientnet(tiles: Pixels) -> None:
         graphs={"float32": EncoderGraph(file="float32.onnx")},
     )
     write_encoder_record(folder, record)
+    borrowed = {name: f"encoders/{folder.name}/{name}" for name in (weights, "float32.onnx")}
+    folder = _empty_folder(folder.name, side)
+    write_encoder_record(folder, _at_most(record, side).model_copy(update={"name": folder.name, "borrowed": borrowed}))
 
 
-def _empty_folder(name: str) -> Path:
-    folder = BUNDLED / "encoders" / name
+def _at_most(record: EncoderRecord, side: int) -> EncoderRecord:
+    description = f"{record.description}, at up to {side} px"
+    return record.model_copy(update={"description": description, "input_size": side, "largest_input": side})
+
+
+def _empty_folder(name: str, side: int | None = None) -> Path:
+    folder = BUNDLED / "encoders" / (f"{name}-{side}" if side else name)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     return folder
 
 
-def _scaled_pixels(output: str) -> GraphBuilder:
-    """From tiles of any size to channels first, less ImageNet's mean and over its deviation."""
+def _scaled_pixels(output: str, in_rows: bool = False) -> GraphBuilder:
+    """From tiles of any size to channels first, less ImageNet's mean and over its deviation.
+
+    int8 runs with channels last, where scaling whole rows is far faster than scaling each pixel.
+    """
     graph = GraphBuilder()
     graph.input("tiles", ["N", "side", "side", 3], np.uint8)
-    mean, deviation = 255 * np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)[..., None, None]
-    x = graph.add("Cast", graph.add("Transpose", "tiles", named="planes", perm=[0, 3, 1, 2]), named="pixels", to=1)
-    graph.add("Mul", graph.add("Sub", x, mean, named="centred"), 1 / deviation, named=output)
+    if in_rows:
+        row = graph.add("Shape", "tiles", start=2)
+        mean, gain = (graph.add("Expand", each, row) for each in (_MEAN, 1 / _DEVIATION))
+        x = graph.add("Mul", graph.add("Sub", graph.add("Cast", "tiles", to=1), mean), gain)
+        graph.add("Transpose", x, named=output, perm=[0, 3, 1, 2])
+    else:
+        x = graph.add("Cast", graph.add("Transpose", "tiles", named="planes", perm=[0, 3, 1, 2]), named="pixels", to=1)
+        x = graph.add("Sub", x, _MEAN[:, None, None], named="centred")
+        graph.add("Mul", x, 1 / _DEVIATION[:, None, None], named=output)
     return graph
 
 
-def _with_new_input(member: GraphBuilder) -> GraphBuilder:
-    """A member's graph takes one tile size, up to its first transposition."""
-    first = next(node for node in member.nodes if node.op_type == "Transpose")
-    start = _scaled_pixels(first.output[0])
-    rest = [node for node in member.nodes if node is not first]
+def _with_new_input(member: GraphBuilder, in_rows: bool = False) -> GraphBuilder:
+    """A member's graph takes one tile size, up to its first convolution or the quantisation before that."""
+    scaled = next(node for node in member.nodes if node.op_type in ("Conv", "QuantizeLinear")).input[0]
+    start = _scaled_pixels(scaled, in_rows)
+    rest = [node for node in member.nodes if node.output[0] != scaled]
     return GraphBuilder(start.inputs, [], start.nodes + rest, member.constants | start.constants, prefix="encoder/")
 
 
@@ -153,7 +176,7 @@ def _efficientnet(weights: dict[str, Array]) -> tuple[GraphBuilder, list[str]]:
     return graph, [*depths, x, silu(conv(x, "conv_head", "bn2"))]
 
 
-def _pooled(graph: GraphBuilder, depths: list[str]) -> GraphBuilder:
+def _pooled(graph: GraphBuilder, depths: list[str], cell: int = 32) -> GraphBuilder:
     """Adds `cells`, `[N,K,h,w]`: the mean at every depth, then the share of the deviation at all but the last."""
     strides = {graph.inputs[0].name: 1}
     for node in graph.nodes:
@@ -161,7 +184,7 @@ def _pooled(graph: GraphBuilder, depths: list[str]) -> GraphBuilder:
         strides[node.output[0]] = max(known, default=1) * attributes(node).get("strides", [1])[0]
 
     def in_cells(x: str, stride: int) -> str:
-        side = [32 // stride] * 2
+        side = [cell // stride] * 2
         return graph.add("AveragePool", x, named=f"{x}.cells", kernel_shape=side, strides=side, ceil_mode=1)
 
     means = [in_cells(x, strides[x]) for x in depths]
@@ -201,6 +224,8 @@ if __name__ == "__main__":
     paths = read_labelled(sys.argv[1]).paths
     images = [resize(read_image(paths[index]).pixels, _SIZE, _SIZE) for index in evenly(len(paths), _SAMPLE)]
     sample = np.stack([make_view(image, place % 2 * 2) for place, image in enumerate(images)])
-    make_kather("mobilenetv2", sample)
-    make_kather("resnet18", sample)
-    make_efficientnet(sample)
+    make_kather(1, "mobilenetv2", sample)
+    make_kather(1, "resnet18", sample)
+    make_kather(1, "mobilenetv2", sample, 128)
+    make_kather(2, "resnet14", sample, 128)
+    make_efficientnet(sample, 128)

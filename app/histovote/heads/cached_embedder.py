@@ -25,7 +25,7 @@ from histovote.runtime.engine import Engine, load_engine, on_device
 from histovote.runtime.graph_file import GraphFile
 from histovote.runtime.threads import parallel_map
 
-MIN_INPUT_SIZE, MAX_INPUT_SIZE = 128, 256
+MIN_INPUT_SIZE = 128
 
 CACHE_FOLDER = ".embeddings"
 
@@ -51,10 +51,8 @@ class CachedEmbedder:
         self.encoder = encoder
         self.files = encoder.put_into(draft)
         # The bundled encoders take any size, and their int8 graphs are close enough to train on.
-        own_size, quantised = (
-            min(max(tile_size, MIN_INPUT_SIZE), MAX_INPUT_SIZE),
-            encoder.bundled and "int8" in self.files,
-        )
+        own_size = min(max(tile_size, MIN_INPUT_SIZE), encoder.record.largest_input)
+        quantised = encoder.bundled and "int8" in self.files
         self.input_size = own_size if encoder.bundled else encoder.record.input_size
         self.precision: Precision = precision or ("int8" if quantised else "float32")
         self._device: DeviceChoice = "cpu" if self.precision == "int8" else device

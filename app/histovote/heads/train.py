@@ -43,7 +43,7 @@ from histovote.training.precision_gate import compare_labels, passes
 from histovote.training.work_folder import work_folder
 from histovote.training.workflow import Assembled, Trained, TrainRequest, draft_card, run_request
 
-_MOST_IMAGES = 2400
+_MOST_IMAGES = 4800
 """A small set gets more views of each tile, up to this many images in all."""
 
 _PASSES = 600

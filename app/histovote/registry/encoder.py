@@ -44,6 +44,8 @@ class EncoderRecord(Record):
     """Where the weights came from."""
     licence: str | None = None
     input_size: int = Field(default=224, ge=8, le=4096)
+    largest_input: PositiveInt = 256
+    """For a bundled encoder, which takes any size: training reduces a larger tile to this."""
     embedding_size: PositiveInt
     graphs: dict[Precision, EncoderGraph]
     expected: list[float] = Field(default_factory=list)
@@ -51,7 +53,7 @@ class EncoderRecord(Record):
     files: dict[InnerPath, Sha256] = Field(default_factory=dict)
     """The SHA-256 of every file but this record, by the name that the graphs know it by."""
     borrowed: dict[InnerPath, InnerPath] = Field(default_factory=dict)
-    """For a bundled encoder: those of `files` that lie in a bundled model, with their paths below `models/`."""
+    """For a bundled encoder: those of `files` that lie in another folder, with their paths below `models/`."""
 
     @model_validator(mode="after")
     def _has_float32(self) -> Self:
