@@ -202,7 +202,8 @@ def test_the_mask_spans_the_image_and_agrees_with_the_outlines_and_the_table(tmp
 def test_the_map_has_no_rim_of_glass_wherever_the_tissue_ends(tmp_path, registry, margin):
     pixels = np.pad(make_tile("tumor", 384), ((margin, 133), (margin, 133), (0, 0)), constant_values=GLASS)
     summary = histovote.scan(write_svs(tmp_path / "a.svs", pixels), "toy", registry=registry.root).summary
-    assert summary.area_mm2 == pytest.approx(0.192**2, 0.05)
+    # Edges are found on the overview, so each may be out by half of one of its pixels of 8 um.
+    assert summary.area_mm2**0.5 == pytest.approx(0.192, abs=0.008)
 
 
 def test_a_corrected_models_new_class_is_on_its_fine_map(tmp_path, registry):
