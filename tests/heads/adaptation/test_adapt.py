@@ -171,6 +171,12 @@ def test_areas_are_measured_on_the_slides_that_are_given(registry, model, tmp_pa
     assert "shares of 24 of the slides' tiles" in done.trained.notes[-1]
 
 
+def test_areas_of_the_labelled_tiles_are_not_passed_off_as_a_maps(registry, model, tmp_path):
+    data = read_labelled(write_dataset(tmp_path / "set", 3, ("stroma",), seed=2))
+    notes = adapt(model, data, TrainRequest("lab", registry), AdaptSettings(), {"stroma": "muscle"}).trained.notes
+    assert "of the labelled tiles" in notes[-2] and "whole map, add --slides" in notes[-1]
+
+
 def test_a_coverage_calibrates_it_again(train, registry, tmp_path):
     train(write_dataset(tmp_path / "set", seed=2), "--from", "toy", "--set", "coverage=0.9")
     trust = registry.resolve("lab").card().trust

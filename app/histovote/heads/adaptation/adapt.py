@@ -92,8 +92,10 @@ def adapt(
         done = _adapt(model, dataset, request, settings, _sampled(model, slides, progress), work, progress)
     # Where there are figures, the warnings end them.
     warnings = [] if done.trained.predictions else [f"Warning: {each}" for each in done.effect.warnings]
-    notes = [*done.trained.notes, *done.effect.table("the slides'" if slides else "the labelled"), *warnings]
-    return replace(done, trained=replace(done.trained, notes=notes))
+    table = done.effect.table("the slides'" if slides else "the labelled")
+    if not slides:
+        table.append("The model has learnt those tiles. To measure the change to a whole map, add --slides.")
+    return replace(done, trained=replace(done.trained, notes=[*done.trained.notes, *table, *warnings]))
 
 
 def _sampled(model: Model, slides: Sequence[Path], progress: Progress) -> list[Encoded]:
