@@ -15,6 +15,8 @@ from histovote.evaluation.scoring import score_labelled
 from histovote.heads.adaptation.adapt import AdaptSettings, adapt, adapt_tiles
 from histovote.heads.adaptation.exemplars import read_exemplars
 from histovote.registry import Registry
+from histovote.slides.readers.find import Scene
+from histovote.slides.training_tiles.training_set import claim_name
 from histovote.training.workflow import TrainRequest
 from tests.slides.makers import write_svs
 from tests.synthetic import CLASSES, MPP, make_mosaic, make_tiles, write_dataset, write_version
@@ -175,6 +177,13 @@ def test_areas_of_the_labelled_tiles_are_not_passed_off_as_a_maps(registry, mode
     data = read_labelled(write_dataset(tmp_path / "set", 3, ("stroma",), seed=2))
     notes = adapt(model, data, TrainRequest("lab", registry), AdaptSettings(), {"stroma": "muscle"}).trained.notes
     assert "of the labelled tiles" in notes[-2] and "whole map, add --slides" in notes[-1]
+
+
+def test_a_set_that_was_cut_from_a_slide_is_measured_on_it(registry, model, tmp_path):
+    slide = write_svs(tmp_path / "a.svs", make_mosaic([["tumor"] * 6] * 3 + [["stroma"] * 6]), mpp=MPP)
+    claim_name(write_dataset(tmp_path / "set", 3, ("stroma",), seed=2), Scene(slide))
+    done = adapt(model, read_labelled(tmp_path / "set"), TrainRequest("lab", registry), AdaptSettings(), {})
+    assert done.effect.tiles == 24 and "of the slides' tiles" in done.trained.notes[-1]
 
 
 def test_a_coverage_calibrates_it_again(train, registry, tmp_path):

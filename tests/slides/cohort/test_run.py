@@ -135,6 +135,14 @@ def test_a_moved_cohort_is_neither_scanned_nor_counted_twice(tmp_path, slide, ou
     assert [row["path"] for row in read_csv(out / "cohort.csv")] == [str(tmp_path / "moved/a.svs")]
 
 
+def test_a_folder_that_has_gone_is_answered_again_from_its_stored_scans(tmp_path, slide, out, run):
+    run(slide.parent)
+    shutil.rmtree(slide.parent)
+    assert run(slide.parent, fusion="mean") == ["scanned"]
+    assert [(row["slide"], row["fusion"]) for row in read_csv(out / "cohort.csv")] == [("a", "mean")]
+    assert run(tmp_path / "i") == ["failed"]
+
+
 def test_results_beside_the_slides_replace_no_input(slide, model):
     region = write_geojson(slide.with_suffix(".geojson"), feature(ring(0, 0, 400, 400)))
     before = region.read_bytes()

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
@@ -17,7 +18,7 @@ from histovote.data.grouping import group_numbers
 from histovote.data.labelled import LabelledTiles
 from histovote.data.seen import SEEN_FILE, were_seen, write_seen_keys
 from histovote.data.tile_store import DiskArray, fingerprint, in_batches
-from histovote.errors import InputError
+from histovote.errors import HistovoteError, InputError
 from histovote.evaluation.report import REPORT_FOLDER
 from histovote.evaluation.scoring import tile_properties
 from histovote.heads.adaptation.correction import Tiles, fit_correction
@@ -41,12 +42,13 @@ from histovote.runtime.tables import join, take
 from histovote.slides.readers.find import find_scenes
 from histovote.slides.readers.open import open_slide
 from histovote.slides.tiling import tile_slide
+from histovote.slides.training_tiles.training_set import slides_of
 from histovote.training.dataset import SEARCHING, Dataset, store_at_scale
 from histovote.training.work_folder import work_folder
 from histovote.training.workflow import Assembled, Trained, TrainRequest, publish
 
 _MOST_IMAGES = 600
-_MOST_UNTOUCHED = 4000
+_MOST_UNTOUCHED, _MOST_SLIDES = 4000, 10
 _FOLDS = 5
 _HIGHEST_LIMIT = 0.9
 """Tissue scores about 0 on the rejection probes and other textures about 1, which must stay rejected."""
@@ -84,16 +86,19 @@ def adapt(
     slides: Sequence[Path] = (),
 ) -> Adapted:
     """Adapt with labelled images. `mapping` renames their classes first. The notes end with the effect, whose
-    areas are measured on `slides`.
+    areas are measured on `slides`, or else on those that the tiles were cut from.
     """
     data = _in_classes_of(model, data, mapping)
     with work_folder(request.registry, request.name) as work, Progress() as progress:
         dataset = store_at_scale(data, model.card.tile_size, model.card.mpp, work, progress, model.card.image_mpp)
-        done = _adapt(model, dataset, request, settings, _sampled(model, slides, progress), work, progress)
+        untouched = _sampled(model, slides, progress)
+        with suppress(HistovoteError):  # Such as for want of a scale. The user did not ask for these slides.
+            untouched = untouched or _sampled(model, slides_of(data.root)[-_MOST_SLIDES:], progress)
+        done = _adapt(model, dataset, request, settings, untouched, work, progress)
     # Where there are figures, the warnings end them.
     warnings = [] if done.trained.predictions else [f"Warning: {each}" for each in done.effect.warnings]
-    table = done.effect.table("the slides'" if slides else "the labelled")
-    if not slides:
+    table = done.effect.table("the slides'" if untouched else "the labelled")
+    if not untouched:
         table.append("The model has learnt those tiles. To measure the change to a whole map, add --slides.")
     return replace(done, trained=replace(done.trained, notes=[*done.trained.notes, *table, *warnings]))
 

@@ -1,9 +1,10 @@
 """Working through slides: naming them, skipping those that are done, and running the rest here or on Dask."""
 
 import logging
+import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, nullcontext
 from copy import copy
@@ -197,7 +198,7 @@ class Run:
         self._errors: dict[Scene, InputError | None] = {}
         self.lost: list[str] = []
         """The names of scenes that their file no longer has."""
-        for path in find_slides(places):
+        for path in find_slides(_with_gone(places, before)):
             known = {name: Scene(path, number) for name, number in before[valid_utf8(path)].items()}
             try:
                 self._errors |= dict.fromkeys(find_scenes(path))
@@ -271,6 +272,14 @@ class Run:
                 if self._report:
                     self._report(self.results[name])
         return [self.results[name] for name in self.names.values()]
+
+
+def _with_gone(places: StrPath | Iterable[StrPath], known: Collection[str]) -> Generator[StrPath, None, None]:
+    """A folder that has gone stands for the slides that it had, which may have left stored scans."""
+    for place in [places] if isinstance(places, str | os.PathLike) else places:
+        path = os.path.abspath(place)  # noqa: PTH100 - as `find_slides` gives them
+        is_gone = path not in known and not os.path.exists(path)  # noqa: PTH110 - never raises
+        yield from (is_gone and [each for each in known if each.startswith(path + os.sep)]) or [place]
 
 
 def _alone(work: Callable[[SlideTask, Progress], Outcome], progress: Progress | None, task: SlideTask) -> Outcome:

@@ -150,6 +150,12 @@ def claim_name(out: Path, scene: Scene) -> str:
     return name
 
 
+def slides_of(out: Path) -> list[Path]:
+    """The slides that a set was cut from, if they are still there. Any other folder has none."""
+    slides = _read_record(out / _SLIDES, _SLIDE_FILES) or {}
+    return list(dict.fromkeys(Path(each.path) for each in slides.values() if not each.is_gone))
+
+
 def add_tiles(
     out: Path, draft: Path, name: str, tiles: Sequence[Tile], *, mpp: float, group: str, default_group: str
 ) -> tuple[int, int]:
