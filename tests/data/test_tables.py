@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from histovote.data.labelled import read_labelled
 from histovote.data.tile_table import labels_csv
 from histovote.errors import InputError, UsageError
-from histovote.slides.cohort.patients import pair_slides, read_patients
+from histovote.slides.cohort.tables import pair_slides, read_patients
 from histovote.spreadsheet import cell, from_cell
 from tests.data.test_labelled import labels_of, touch, write
 

@@ -19,7 +19,7 @@ from histovote.model.slide_model import SlideModel
 from histovote.names import DEFAULT_MODEL
 from histovote.registry import Registry
 from histovote.slides import Cohort, SlideResult, scan_slides
-from histovote.slides.cohort.patients import HEADINGS
+from histovote.slides.cohort.tables import HEADINGS
 from histovote.slides.readers.find import StrPath
 
 if TYPE_CHECKING:

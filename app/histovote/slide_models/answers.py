@@ -23,9 +23,8 @@ from histovote.model.slide_model import Bag, SlideModel
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
 from histovote.slide_models.summary import SlideSummary, TopTile, answer_cells
-from histovote.slides.cohort.patients import pair_slides
 from histovote.slides.cohort.run import Cohort, CohortRun
-from histovote.slides.cohort.tables import Row, Study, Table, Tables
+from histovote.slides.cohort.tables import Row, Study, Table, Tables, pair_slides
 from histovote.slides.cohort.tasks import Run, SlideTask
 from histovote.slides.outputs import folder
 from histovote.slides.outputs.class_map import FAINT, INK, WARNING, draw_text, save_map

@@ -25,7 +25,7 @@ from histovote.registry import Registry
 from histovote.registry.encoder import StoredEncoder
 from histovote.slide_models.answers import find_inputs
 from histovote.slide_models.members import Classes, Outcome, Survival
-from histovote.slides.cohort.patients import HEADINGS, pair_slides
+from histovote.slides.cohort.tables import HEADINGS, pair_slides
 from histovote.slides.cohort.tasks import Run, Scheduler
 from histovote.slides.identity import tagged_name
 from histovote.slides.readers.find import Scene, StrPath

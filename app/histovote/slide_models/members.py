@@ -156,27 +156,19 @@ def fit_attention(pooled: Pooled, outcome: Outcome, masks: Flags, advance: Advan
         return np.asarray(random.standard_normal((shape[0], 1, *shape[2:]), np.float32) / width**0.5)
 
     weights = np.broadcast_to(0.5 * noise() * HEADS[1, :, None], shape)
-    velocity, offsets, cases = (
-        np.zeros(shape, np.float32),
-        np.zeros(shape[:3], np.float32),
-        np.flatnonzero(masks.any(0)),
-    )
+    velocity, offsets = np.zeros(shape, np.float32), np.zeros(shape[:3], np.float32)
+    cases = np.flatnonzero(masks.any(0))
     for step in range(STEPS):
         batch, done = random.choice(cases, min(_BATCH, len(cases)), replace=False), step / STEPS
         tiles, mask = np.concatenate([pooled.tiles[case] for case in batch]), masks[:, batch]
         sizes = [len(pooled.tiles[case]) for case in batch]
         raised = Attention(weights + _JITTER * _length(weights) * noise(), offsets).raised(tiles)
         sums = np.add.reduceat(raised, np.cumsum([0, *sizes[:-1]]), axis=-1)
-        heads = np.log(means := sums / np.array(sizes, np.float32))
+        heads = np.log(means := np.asarray(sums / np.array(sizes, np.float32)))
         offsets = offsets + 0.5 * (_mean(heads, mask) - offsets) * mask.any(1, keepdims=True)
         scores = Attention(weights, offsets).scores(means)
-        errors = np.stack(
-            [
-                outcome[batch].separate_gradients(each, mask)
-                for each in np.moveaxis(scores - _mean(scores, mask)[..., None], 2, 0)
-            ],
-            2,
-        )
+        centred = np.moveaxis(scores - _mean(scores, mask)[..., None], 2, 0)
+        errors = np.stack([outcome[batch].separate_gradients(each, mask) for each in centred], 2)
         errors = (HEADS.T @ errors) * np.exp(heads - offsets[..., None] - HEADS.T @ scores)
         errors = (errors - _mean(errors, mask)[..., None]) * mask[:, None]
         raised *= np.repeat(errors / sums, sizes, axis=-1)

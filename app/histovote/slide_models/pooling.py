@@ -103,4 +103,4 @@ def _choose(block: Floats, most: int) -> Floats:
     # The second nearest landmark, since a rare tile may itself be one.
     rare, rest = np.split(np.argsort(-np.partition(distances, 1)[:, 1]), [most // 2])
     usual = random.choice(rest, most - len(rare), replace=False)
-    return block[np.concatenate([rare, usual])]
+    return np.asarray(block[np.concatenate([rare, usual])])

@@ -128,10 +128,8 @@ def measure(tested: Tested) -> Test:
     outcome, scores, count = tested.outcome, tested.scores(), len(tested.cases)
     sites = group_numbers([case.row.site for case in tested.cases])
     by_site = tested.scheme == "sites held out" and sites.max() >= _SITES_RESAMPLED - 1
-    bootstrap, verdicts = (
-        Bootstrap(sites if by_site else np.arange(count)),
-        np.array([each.verdict for each in tested.answers]),
-    )
+    bootstrap = Bootstrap(sites if by_site else np.arange(count))
+    verdicts = np.array([each.verdict for each in tested.answers])
     shares = {"rejected as unfamiliar": bootstrap.share(verdicts == "rejected")}
     more: dict[str, object] = {}
     if isinstance(outcome, Survival):

@@ -29,6 +29,8 @@ TileChoice = Literal["none", "reclassified", "all"]
 """Which of a file's tile objects count as annotations."""
 
 _SUFFIXES = (".geojson", ".json", ".tiles.geojson", ".xml")
+_NESTED = 0.95
+"""An annotation with this share of its area in a larger one lies inside it."""
 _EMPTY = shapely.Polygon()
 _SHAPE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
@@ -152,6 +154,29 @@ def read_areas(file: Path, origin: Sequence[int]) -> AnnotatedAreas:
 
     whole = join([each.area for each in wanted] or [shapely.box(0, 0, 2**31, 2**31)])
     return AnnotatedAreas(whole, {name: join(areas) for name, areas in by_name.items()})
+
+
+def class_areas(drawn: Sequence[Annotation]) -> dict[str, shapely.Geometry]:
+    """What each class's annotations cover, less what they lose to others."""
+    tree = shapely.STRtree([each.area for each in drawn])
+    areas = defaultdict(list)
+    for each in drawn:
+        if each.label and each.tissue_class and not each.ignored:
+            others = [
+                drawn[near].area for near in tree.query(each.area, "intersects") if _loses_overlap(each, drawn[near])
+            ]
+            areas[each.label].append(each.area.difference(shapely.union_all(others)))
+    return {label: shapely.union_all(pieces) for label, pieces in areas.items()}
+
+
+def _loses_overlap(one: Annotation, other: Annotation) -> bool:
+    """Whether `one` gives up what it shares with `other`. The inner of two wins, and a plain overlap is neither's."""
+    if one.label == other.label:
+        return False
+    if other.ignored or one.area.area >= _NESTED * other.area.area:
+        return True
+    shapely.prepare(other.area)
+    return not (other.area.covers(one.area) or one.area.intersection(other.area).area >= _NESTED * one.area.area)
 
 
 def check_on_slide(area: shapely.Geometry, size: tuple[int, int]) -> None:

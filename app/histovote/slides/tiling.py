@@ -76,11 +76,7 @@ def contrast_gain(tissue: Tissue) -> float:
 
 
 def tile_slide(
-    slide: Slide,
-    tile_size: int,
-    tile_mpp: float,
-    min_tissue: float = MIN_TISSUE,
-    area: shapely.Geometry | None = None,
+    slide: Slide, tile_size: int, tile_mpp: float, min_tissue: float = MIN_TISSUE, area: shapely.Geometry | None = None
 ) -> Tiling:
     """Find the tiles that hold enough tissue and, given an area, have their centre in it."""
     if area is not None:

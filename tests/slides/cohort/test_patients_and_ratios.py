@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from histovote.errors import InputError, UsageError
 from histovote.slides import scan_slides
-from histovote.slides.cohort.patients import pair_slides, read_patients
+from histovote.slides.cohort.tables import pair_slides, read_patients
 from histovote.slides.fine_map import FineMap
 from histovote.slides.outputs.measures import measure
 from histovote.slides.outputs.summary import Ratio, TileAnswers, parse_ratio

@@ -40,12 +40,7 @@ def close_up(slide: Slide, tissue: Tissue, boxes: Indices) -> Pixels | None:
 
 
 def draw_map(
-    summary: Summary,
-    tissue: Tissue,
-    picture: Pixels | None,
-    scanned: Indices,
-    outlines: Sequence[Outline],
-    title: str,
+    summary: Summary, tissue: Tissue, picture: Pixels | None, scanned: Indices, outlines: Sequence[Outline], title: str
 ) -> Image.Image:
     """`picture` is the `close_up` of the tiles that were `scanned`."""
     frame = _frame(scanned, tissue.size)

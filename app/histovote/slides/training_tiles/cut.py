@@ -1,7 +1,8 @@
-"""Cutting annotated slides into a training set."""
+"""Cutting annotated slides into a training set, and where in the annotations the tiles lie."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,21 +12,21 @@ import numpy as np
 import shapely
 from PIL import Image
 
+from histovote.arrays import Indices
 from histovote.errors import InputError, UsageError
 from histovote.imaging.picture import INCH
 from histovote.imaging.resample import check_mpp
 from histovote.runtime.threads import parallel_map
-from histovote.slides.annotations import annotation_files, check_on_slide, read_annotations
+from histovote.slides.annotations import Annotation, annotation_files, check_on_slide, class_areas, read_annotations
 from histovote.slides.outputs.folder import drafting
 from histovote.slides.readers.find import Scene, StrPath, find_scenes, find_slides
 from histovote.slides.readers.open import open_slide
 from histovote.slides.readers.slide import Slide
 from histovote.slides.tiling import Tiling, grid
-from histovote.slides.tissue import find_tissue
+from histovote.slides.tissue import MIN_TISSUE, Tissue, find_tissue
 from histovote.slides.training_tiles import training_set
 from histovote.slides.training_tiles.outlined import save_outlined
-from histovote.slides.training_tiles.placement import choose_tiles
-from histovote.slides.training_tiles.training_set import Tile
+from histovote.slides.training_tiles.training_set import Tile, class_folder
 
 _A = TypeVar("_A")
 _B = TypeVar("_B")
@@ -161,3 +162,64 @@ def _save(slide: Slide, tiles: dict[Path, Tile], tile_size: int, tile_mpp: float
         Image.fromarray(pixels).save(file, compress_level=1, dpi=(INCH / tile_mpp,) * 2)
 
     parallel_map(save, sorted(tiles, key=lambda file: (tiles[file].y, tiles[file].x)))
+
+
+def choose_tiles(
+    annotations: Sequence[Annotation], tissue: Tissue, field: tuple[int, int], min_cover: float
+) -> dict[str, list[Tile]]:
+    """Each class's tiles, of the size `field`. A reclassified tile of that size is cut just as it lies."""
+    places: dict[str, set[tuple[int, int, bool]]] = defaultdict(set)
+    outlines: dict[bool, list[Annotation]] = {False: [], True: []}
+    for each in annotations:
+        left, top, right, bottom = map(round, each.area.bounds)
+        on_slide = min(left, top, tissue.size[0] - right, tissue.size[1] - bottom) >= 0
+        if each.reclassified and each.tissue_class and on_slide and (right - left, bottom - top) == field:
+            places[each.tissue_class].add((left, top, True))
+        elif each.ignored or each.tissue_class:
+            outlines[each.reclassified and not each.ignored].append(each)
+    for reclassified, drawn in outlines.items():
+        for label, boxes in _fill_classes(drawn, tissue, field, min_cover).items():
+            places[label].update((x, y, reclassified) for x, y, _, _ in boxes.tolist())
+    claims = Counter(place for found in places.values() for place in found)
+    return {
+        label: [
+            Tile(x, y, *field, class_folder(label), None, reclassified)
+            for x, y, reclassified in sorted(found)
+            if claims[x, y, reclassified] == 1
+        ]
+        for label, found in places.items()
+    }
+
+
+def _fill_classes(
+    drawn: Sequence[Annotation], tissue: Tissue, field: tuple[int, int], min_cover: float
+) -> dict[str, Indices]:
+    found = {}
+    for label, area in class_areas(drawn).items():
+        parts = shapely.get_parts(area.intersection(shapely.box(0, 0, *tissue.size)))
+        filled = [_fill(part, field, tissue.size, min_cover) for part in parts if part.area]
+        boxes = np.concatenate([np.empty((0, 4), np.intp), *filled])
+        stained = tissue.fills(boxes, MIN_TISSUE)
+        # A loose outline takes in glass. But a class that is nearly all glass, such as "empty", is meant to be.
+        found[label] = boxes[stained] if stained.sum() > 0.1 * len(boxes) else boxes
+    return found
+
+
+def _fill(part: shapely.Geometry, field: tuple[int, int], size: tuple[int, int], min_cover: float) -> Indices:
+    """Tiles on a grid that is centred on the shape, so that a shape of just one tile's size gives one."""
+    starts = []
+    for low, high, side, length in zip(part.bounds[:2], part.bounds[2:], field, size, strict=True):
+        count = min(int((high - low) / side + 1 - min_cover + 1e-9), length // side)
+        first = min(max(round((low + high - count * side) / 2), 0), length - count * side)
+        starts.append(first + side * np.arange(count))
+    corners = np.stack(np.meshgrid(*starts), -1).reshape(-1, 2)
+    squares = shapely.box(*corners.T, *(corners + field).T)
+    shapely.prepare(part)
+    kept = shapely.covers(part, squares)
+    edge = ~kept & shapely.intersects(part, squares)
+    # An outline can have many thousands of points, and one row of tiles meets few of them.
+    for top in np.unique(corners[edge, 1]):
+        row = edge & (corners[:, 1] == top)
+        strip = part.intersection(shapely.box(0, top, size[0], top + field[1]))
+        kept[row] = shapely.area(shapely.intersection(squares[row], strip)) >= min_cover * field[0] * field[1]
+    return np.hstack([corners[kept], np.tile(field, (kept.sum(), 1))])

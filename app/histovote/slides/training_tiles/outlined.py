@@ -18,10 +18,9 @@ from histovote.data.class_names import class_name
 from histovote.data.labelled import LabelledTiles
 from histovote.errors import InputError
 from histovote.files import replacing
-from histovote.slides.annotations import Annotation
+from histovote.slides.annotations import Annotation, class_areas
 from histovote.slides.tiling import Tiling
 from histovote.slides.tissue import MIN_TISSUE
-from histovote.slides.training_tiles.placement import class_areas
 from histovote.slides.training_tiles.training_set import Tile, class_folder
 
 FOLDER = ".outlines"
