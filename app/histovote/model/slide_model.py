@@ -150,8 +150,8 @@ class Graphs(NamedTuple):
 
     def self_test(self, width: int) -> Floats:
         """The logits of four tiles that only a hash and integers make, so that no library's release can change them."""
-        features = np.frombuffer(hashlib.shake_128(b"bag").digest(4 * width), np.int8) / np.float32(128)
-        return self.outputs(self.pool(Bag.of(features.reshape(4, width))))["logits"].ravel()
+        features = np.frombuffer(hashlib.shake_128(b"bag").digest(4 * width), np.int8).reshape(4, width)
+        return self.outputs(self.pool(Bag.of((features / 128).astype(np.float32))))["logits"].ravel()
 
 
 class SlideModel:

@@ -164,7 +164,7 @@ def fit_attention(pooled: Pooled, outcome: Outcome, masks: Flags, advance: Advan
         sizes = [len(pooled.tiles[case]) for case in batch]
         raised = Attention(weights + _JITTER * _length(weights) * noise(), offsets).raised(tiles)
         sums = np.add.reduceat(raised, np.cumsum([0, *sizes[:-1]]), axis=-1)
-        heads = np.log(means := np.asarray(sums / np.array(sizes, np.float32)))
+        heads = np.log(means := np.divide(sums, sizes, dtype=np.float32))
         offsets = offsets + 0.5 * (_mean(heads, mask) - offsets) * mask.any(1, keepdims=True)
         scores = Attention(weights, offsets).scores(means)
         centred = np.moveaxis(scores - _mean(scores, mask)[..., None], 2, 0)

@@ -95,7 +95,7 @@ def make_fine_map(
     doubt[:-1][answers.uncertain] = set_of + 1
     first, last = tiles.bounds(np.arange(len(tiles.boxes)))
     labels = np.zeros((last - first)[::-1], np.min_scalar_type(len(classes) + 1))
-    doubts: Codes = np.zeros(labels.shape, doubt.dtype)
+    doubts: Codes = np.zeros_like(labels, doubt.dtype)
     for corner, near, own_detail in tiles.blocks(read):
         start, stop = tiles.bounds(near)
         found, owners = tiles.paint(near, own_detail, start, stop)
