@@ -279,7 +279,8 @@ def _with_gone(places: StrPath | Iterable[StrPath], known: Collection[str]) -> G
     for place in [places] if isinstance(places, str | os.PathLike) else places:
         path = os.path.abspath(place)  # noqa: PTH100 - as `find_slides` gives them
         is_gone = path not in known and not os.path.exists(path)  # noqa: PTH110 - never raises
-        yield from (is_gone and [each for each in known if each.startswith(path + os.sep)]) or [place]
+        had: list[StrPath] = [each for each in known if is_gone and each.startswith(path + os.sep)]
+        yield from had or [place]
 
 
 def _alone(work: Callable[[SlideTask, Progress], Outcome], progress: Progress | None, task: SlideTask) -> Outcome:
