@@ -109,10 +109,7 @@ def teach_muscle(data: Path, model: Model, registry: Registry, scratch: Path) ->
     The Kather tiles are those that the model has not seen. `muscle` is wrong there, though their stroma includes it.
     """
     nct, kather = read_labelled(data / "nct_crc"), read_labelled(data / "kather2016")
-    new, old = (
-        store_tiles(each, scratch / f"{len(each)}.npy", model.card.tile_size, model.card.mpp)[:]
-        for each in (nct, kather)
-    )
+    new, old = (store_tiles(each, scratch, model.card.tile_size, model.card.mpp)[:] for each in (nct, kather))
     unseen = np.flatnonzero(~were_seen(model.folder, exact_keys(old)))
     names, rows = [NCT_CLASSES[nct.classes[label]] for label in nct.labels], []
     for half in (0, 1):

@@ -28,11 +28,11 @@ from histovote.data.tile_store import DiskArray, store_tiles
 def main(path: Path, tile_size: int, grow: int | None) -> None:
     data = read_labelled(path)
     with tempfile.TemporaryDirectory() as folder:
-        tiles = store_tiles(data, Path(folder) / "tiles.npy", tile_size, None)
+        tiles = store_tiles(data, Path(folder), tile_size, None)
         truth = np.unique(data.groups, return_inverse=True)[1] if data.groups else None
         if grow:
             truth = np.arange(grow) - (np.arange(grow) % 10 == 9)
-            tiles = DiskArray.write(Path(folder) / "grown.npy", _blends(tiles, truth))
+            tiles = DiskArray.write(Path(folder), _blends(tiles, truth))
         start, cpu = time.perf_counter(), time.process_time()
         found = find_copies(tiles)
         print(

@@ -36,7 +36,7 @@ def test_it_is_small_quick_and_credited(bundled):
 @pytest.mark.parametrize(("version", "floor"), [(1, 0.96), (2, 0.945)])
 def test_unseen_kather_tiles_over_http(bundled, real_data, serve, tmp_path, version, floor):
     data = read_labelled(real_data / "kather2016")
-    tiles = store_tiles(data, tmp_path / "tiles.npy", bundled.card.tile_size, None)
+    tiles = store_tiles(data, tmp_path, bundled.card.tile_size, None)
     seen = np.concatenate([were_seen(bundled.folder, exact_keys(batch)) for batch in in_batches(tiles)])
     unseen = data.subset(np.flatnonzero(~seen))
     client = serve(tmp_path / "registry", "--device", "cpu", model=f"{DEFAULT_MODEL}@{version}").client

@@ -31,7 +31,7 @@ def make(kather: Path) -> None:
     shutil.copytree(source, folder)
     with Model.open(source, "cpu") as model, tempfile.TemporaryDirectory() as scratch:
         card, data = model.card, read_labelled(kather).match(model.classes)
-        tiles = store_tiles(data, Path(scratch) / "tiles.npy", card.tile_size, card.mpp)
+        tiles = store_tiles(data, Path(scratch), card.tile_size, card.mpp)
         # Tiles that the model has not seen stay fit to test it on.
         seen = np.flatnonzero(were_seen(source, exact_keys(tiles[:])))
         write_exemplars(folder, exemplars_of(model, tiles.view(seen), data.labels[seen]))

@@ -89,7 +89,7 @@ def test_coverage_is_a_share(coverage):
 
 def test_trust_holds_on_new_tiles_under_every_rule_and_the_cascade(model, tmp_path):
     tiles, labels = hard_tiles(200, seed=1)
-    fitted = refitted(model, tmp_path, DiskArray.write(tmp_path / "tiles.npy", [tiles]), labels, coverage=0.98)
+    fitted = refitted(model, tmp_path, DiskArray.write(tmp_path, [tiles]), labels, coverage=0.98)
     tiles, labels = hard_tiles(400, seed=2)
     full, in_turn = fitted.score(tiles), fitted.score(tiles, cascade=True)
     assert 0.5 < in_turn.alone.mean() < 0.95

@@ -62,7 +62,7 @@ def test_unreadable_tiles_are_refused_or_counted(model, folder):
 def test_seen_tiles_and_copies_are_known(model, folder, tmp_path):
     data = read_labelled(folder)
     version = shutil.copytree(model.folder, tmp_path / "version")
-    write_seen(version, store_tiles(data.subset([0, 1]), tmp_path / "tiles.npy", TILE_SIZE, MPP))
+    write_seen(version, store_tiles(data.subset([0, 1]), tmp_path, TILE_SIZE, MPP))
     Image.open(data.paths[0]).rotate(90).save(folder / "01_TUMOR/turned.png")
     with Model(version, model.card, "cpu") as trained:
         predictions = score_labelled(trained, read_labelled(folder))
@@ -72,7 +72,7 @@ def test_seen_tiles_and_copies_are_known(model, folder, tmp_path):
 
 def test_folds_pool(model, folder, tmp_path):
     data = read_labelled(folder, r"slide(\d)")
-    tiles = store_tiles(data, tmp_path / "tiles.npy", TILE_SIZE, MPP)
+    tiles = store_tiles(data, tmp_path, TILE_SIZE, MPP)
     parts = []
     for fold, split in enumerate(fold_tiles(data, tiles, folds=3, validation=0.2, seed=0)):
         training = tiles.view(split.train), data.labels[split.train]
@@ -108,7 +108,7 @@ def test_the_colour_baseline_does_not_depend_on_the_tile_size():
 
 def test_scores_give_the_predictions_that_running_the_model_gives(model, folder, tmp_path):
     data = read_labelled(folder, r"slide(\d)").match(model.classes)
-    tiles = store_tiles(data, tmp_path / "tiles.npy", TILE_SIZE, MPP)
+    tiles = store_tiles(data, tmp_path, TILE_SIZE, MPP)
     summary = tile_properties(in_batches(tiles))
     split = fold_tiles(data, tiles, folds=3, validation=0, seed=0, copies=summary.copies)[0]
     scores = model.score(tiles[split.test])

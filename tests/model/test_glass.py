@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from histovote.training.workflow import _glass_classes
+from histovote.recipes.workflow import _glass_classes
 from tests.synthetic import make_tiles
 
 

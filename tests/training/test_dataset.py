@@ -6,8 +6,7 @@ from PIL import Image
 from histovote.data.labelled import read_labelled
 from histovote.data.tile_store import MAX_TILE_SIZE
 from histovote.errors import InputError
-from histovote.training.dataset import store_dataset
-from histovote.training.splitting import make_splits
+from histovote.recipes.dataset import make_splits, store_dataset
 from histovote_train.config import load_recipe
 from histovote_train.run import start_run
 from tests.synthetic import make_tile, write_dataset

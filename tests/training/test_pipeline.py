@@ -12,10 +12,9 @@ from histovote.cli.main import main
 from histovote.data.labelled import read_labelled
 from histovote.data.seen import write_seen_keys
 from histovote.errors import InputError
+from histovote.recipes.dataset import make_splits, store_dataset
+from histovote.recipes.workflow import RUNS_FOLDER, work_folder
 from histovote.registry import Registry
-from histovote.training.dataset import store_dataset
-from histovote.training.splitting import make_splits
-from histovote.training.work_folder import RUNS_FOLDER, work_folder
 from histovote_train.config import load_recipe
 from histovote_train.pipeline import without_seen
 from tests.serving import encode, form

@@ -225,8 +225,13 @@ def as_features(frozen: keras.Model, examples: Examples, path: Path, name: str) 
     """The examples, with what `frozen` makes of their inputs. It is computed once, and kept at `path`."""
     if not path.exists():
         say(f"{name}: computing the frozen features of {len(examples):,} tiles")
-        DiskArray.write(path, forward(frozen, examples.inputs, name))
-    return replace(examples, inputs=DiskArray(path))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as part, part.open("wb") as file:
+            for batch in forward(frozen, examples.inputs, name):
+                np.save(file, batch)
+    with path.open("rb") as stored:
+        batches = (np.load(stored) for _ in iter(lambda: stored.peek(1), b""))
+        return replace(examples, inputs=DiskArray.write(examples.inputs.folder, batches))
 
 
 def probabilities(network: keras.Model, inputs: AnyArray, name: str) -> Floats:

@@ -24,10 +24,9 @@ from histovote.heads.adaptation.exemplars import exemplars_of, write_exemplars
 from histovote.model.card import Card, Member
 from histovote.model.model import Model
 from histovote.progress import Progress
+from histovote.recipes.dataset import Dataset, sample, store_dataset
+from histovote.recipes.workflow import Assembled, Trained, TrainRequest, draft_card, run_request, work_folder
 from histovote.registry import Registry, Version
-from histovote.training.dataset import Dataset, sample, store_dataset
-from histovote.training.work_folder import work_folder
-from histovote.training.workflow import Assembled, Trained, TrainRequest, draft_card, run_request
 from histovote_train.config import External, Recipe
 from histovote_train.fitting import keep_freed_memory, say, with_baselines
 from histovote_train.methods import find_method

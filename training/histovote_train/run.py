@@ -16,8 +16,8 @@ from histovote.data.splits import Split
 from histovote.data.tile_store import DiskArray, in_batches
 from histovote.files import hash_file
 from histovote.imaging.stain import StainTarget, normalise
+from histovote.recipes.dataset import Dataset, fit_stain
 from histovote.records import Record
-from histovote.training.dataset import Dataset, fit_stain
 from histovote_train.config import MemberSettings, Recipe, checked
 from histovote_train.fitting import Examples, History, as_features, fit
 
@@ -93,7 +93,7 @@ def start_run(dataset: Dataset, recipe: Recipe, split: Split, folder: Path) -> t
     folder /= short_hash([dataset.fingerprint, data.classes, data.groups, parts, recipe.seed, recipe.stain])
     if stain := fit_stain(dataset, recipe, split.train):
         normalised = (normalise(batch, stain) for batch in in_batches(tiles))
-        tiles = DiskArray.write(tiles.path.with_name("normalised.npy"), normalised)
+        tiles = DiskArray.write(tiles.folder, normalised)
     groups = None if data.groups is None else group_numbers(data.groups)
 
     def examples(chosen: Indices) -> Examples:

@@ -18,9 +18,9 @@ from histovote.model.model import Model
 from histovote.model.slide_model import SlideModel
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
+from histovote.recipes.workflow import Trained
 from histovote.registry import Registry, Version
 from histovote.registry.encoder import EncoderStore
-from histovote.training.workflow import Trained
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -7,8 +7,8 @@ from histovote.calibration.recalibrate import recalibrate
 from histovote.evaluation.report import REPORT_FOLDER
 from histovote.names import DEFAULT_MODEL
 from histovote.progress import Progress
+from histovote.recipes.workflow import Trained, TrainRequest
 from histovote.registry import Registry
-from histovote.training.workflow import Trained, TrainRequest
 
 
 def calibrate(

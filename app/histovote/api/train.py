@@ -12,8 +12,8 @@ from histovote.heads.adaptation.adapt import AdaptSettings, adapt
 from histovote.heads.recipe import HeadsRecipe
 from histovote.heads.train import train_heads
 from histovote.progress import Progress
+from histovote.recipes.workflow import Trained, TrainRequest
 from histovote.slides.readers.find import find_slides
-from histovote.training.workflow import Trained, TrainRequest
 from histovote_train.config import load_recipe, load_settings
 
 _NEEDS_EXTRA = (

@@ -60,7 +60,7 @@ def recalibrate(
     with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
         draft = _copy_members(model, Path(scratch) / "draft")
         advance = progress.step("Reading", len(data))
-        tiles = store_tiles(data, Path(scratch) / "tiles.npy", card.tile_size, card.mpp, advance, card.image_mpp)
+        tiles = store_tiles(data, Path(scratch), card.tile_size, card.mpp, advance, card.image_mpp)
         fresh, notes = _unseen(draft, tiles)
         data, tiles = data.subset(fresh), tiles.view(fresh)
         needed = tiles_needed(supported_coverage(len(data)) if coverage is None else coverage)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
+    from histovote.recipes.workflow import Trained
     from histovote.registry import Registry, Version
-    from histovote.training.workflow import Trained
 
 
 def printable(text: str) -> str:

@@ -10,10 +10,8 @@ in N log N time, and a correlation of the two textures decides.
 
 import hashlib
 import itertools
-import tempfile
 from collections.abc import Iterable, Iterator
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,7 +21,6 @@ from scipy import fft, sparse
 from histovote.arrays import Floats, Indices, Pixels
 from histovote.data.grouping import components
 from histovote.data.tile_store import AnyArray, DiskArray, in_batches
-from histovote.files import writing
 from histovote.imaging.resample import resize
 from histovote.runtime.threads import parallel_map
 
@@ -168,12 +165,9 @@ def link_copies(batches: Iterable[Pixels]) -> tuple[Keys, Indices]:
             keys.append(exact_keys(batch))
             yield from parallel_map(thumbnails, _chunks(batch, _STEP // 2))
 
-    with writing(Path("the temporary folder")):  # On a full disk, even asking for its path fails.
-        scratch = tempfile.TemporaryDirectory(prefix="histovote-")
-    with scratch as folder:
-        stored = DiskArray.write(Path(folder) / "thumbnails.npy", reduced())
-        _, firsts, owners = np.unique(np.concatenate(keys), return_index=True, return_inverse=True)
-        return np.concatenate(keys), _merge(stored.view(firsts))[owners]
+    stored = DiskArray.write(None, reduced())
+    _, firsts, owners = np.unique(np.concatenate(keys), return_index=True, return_inverse=True)
+    return np.concatenate(keys), _merge(stored.view(firsts))[owners]
 
 
 def exact_keys(tiles: Pixels) -> Keys:

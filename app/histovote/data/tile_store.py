@@ -2,23 +2,25 @@
 
 import copy
 import hashlib
-import io
 import itertools
 import math
+import tempfile
+import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
-from numpy.lib import format as npy
 from numpy.typing import ArrayLike, NDArray
 
 from histovote.arrays import Pixels
 from histovote.data.labelled import LabelledTiles
 from histovote.errors import InputError
-from histovote.files import replacing, writing
+from histovote.files import writing
 from histovote.imaging.decode import read_header, read_image
 from histovote.imaging.windows import to_tile
 from histovote.model.image_stats import ImageStats, image_stats
@@ -43,41 +45,29 @@ class Unreadable:
 
 
 class DiskArray:
-    """A `.npy` file whose rows are fetched with plain reads: the pages of a mapping would count as our memory.
+    """Rows in a file, which are fetched with plain reads: the pages of a mapping would count as our memory."""
 
-    It holds no open file, so it is safe in threads and can be pickled.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.path = Path(path)
-        with self.path.open("rb") as file:
-            npy.read_magic(file)
-            shape, _, self.dtype = npy.read_array_header_1_0(file)
-            self._start = file.tell()
-        self._row_shape = shape[1:]
+    def __init__(self, file: IO[bytes], like: NDArray[Any], count: int, folder: Path | None) -> None:
+        self._file, self._lock, self.folder = file, threading.Lock(), folder
+        self.dtype, self._row_shape = like.dtype, like.shape[1:]
         self._row_bytes = math.prod(self._row_shape) * self.dtype.itemsize
-        self._rows = np.arange(shape[0])
+        self._rows = np.arange(count)
+        weakref.finalize(self._lock, file.close)  # Views share the lock.
 
     @classmethod
-    def write(cls, path: Path, batches: Iterable[NDArray[Any]]) -> "DiskArray":
-        """Join batches along their first axis. The file appears only when it is whole."""
-        path = Path(path)
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with writing(path), replacing(path) as draft, draft.open("wb") as file:
-            count, empty = 0, None
+    def write(cls, folder: Path | None, batches: Iterable[NDArray[Any]]) -> "DiskArray":
+        """Join batches along their first axis, in a file with no name: even a kill leaves none of it in `folder`."""
+        with writing(folder or Path("the temporary folder")), ExitStack() as stack:
+            file, count, like = stack.enter_context(tempfile.TemporaryFile(dir=folder)), 0, None
             for batch in batches:
-                if empty is None:
-                    empty = batch[:0].copy()
-                    file.write(_header(empty, 0))
-                if batch.shape[1:] != empty.shape[1:] or batch.dtype != empty.dtype:
-                    raise ValueError(f"A batch of {batch.dtype}{batch.shape} follows {empty.dtype}{empty.shape}.")
+                like = batch[:0].copy() if like is None else like
+                if batch.shape[1:] != like.shape[1:] or batch.dtype != like.dtype:
+                    raise ValueError(f"A batch of {batch.dtype}{batch.shape} follows {like.dtype}{like.shape}.")
                 file.write(np.ascontiguousarray(batch).data)
                 count += len(batch)
-            # NumPy pads its header so that the first axis can grow in place.
-            file.seek(0)
-            file.write(_header(np.empty(0) if empty is None else empty, count))
-        return cls(path)
+            file.flush()
+            stack.pop_all()
+        return cls(file, np.empty(0) if like is None else like, count, folder)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -91,11 +81,10 @@ class DiskArray:
         rows = chosen.ravel()
         out = np.empty((len(rows), self._row_bytes), np.uint8)
         edges = [*np.flatnonzero(np.diff(rows, prepend=-2) != 1), len(rows)]
-        with self.path.open("rb") as file:
+        with self._lock:
             for start, stop in itertools.pairwise(edges):
-                file.seek(self._start + int(rows[start]) * self._row_bytes)
-                if file.readinto(out[start:stop].data) != out[start:stop].nbytes:
-                    raise InputError("truncated", f"{self.path} ends early. Delete it, and run again.")
+                self._file.seek(int(rows[start]) * self._row_bytes)
+                self._file.readinto(out[start:stop].data)  # type: ignore[attr-defined]
         return out.view(self.dtype).reshape(*chosen.shape, *self._row_shape)
 
     def view(self, indices: ArrayLike | slice) -> "DiskArray":
@@ -176,7 +165,7 @@ def shortened(lines: Sequence[str], listed: int, indent: str) -> list[str]:
 
 def store_tiles(
     data: LabelledTiles,
-    path: Path,
+    folder: Path | None,
     tile_size: int,
     mpp: float | None,
     progress: Advance = ignore,
@@ -187,7 +176,7 @@ def store_tiles(
     def read(source: Path, own_mpp: float | None) -> Pixels:
         return to_tile(read_image(source, mpp=own_mpp), tile_size, mpp, own_mpp, assumed)
 
-    return DiskArray.write(path, map(np.stack, read_each(data, read, progress=progress)))
+    return DiskArray.write(folder, map(np.stack, read_each(data, read, progress=progress)))
 
 
 def measure_tiles(
@@ -229,10 +218,3 @@ def fingerprint(data: LabelledTiles, tiles: AnyArray) -> str:
         for tile, label in zip(pixels, data.labels, strict=True)
     )
     return "sha256:" + hashlib.sha256(b"".join(hashes)).hexdigest()
-
-
-def _header(like: NDArray[Any], count: int) -> bytes:
-    buffer = io.BytesIO()
-    fields = {"descr": npy.dtype_to_descr(like.dtype), "fortran_order": False, "shape": (count, *like.shape[1:])}
-    npy.write_array_header_1_0(buffer, fields)
-    return buffer.getvalue()

@@ -69,7 +69,7 @@ class CachedEmbedder:
     def embed(self, tiles: Pixels) -> Floats:
         return self._cache.get(tiles, self.compute)
 
-    def store(self, tiles: AnyArray, views: int, path: Path, advance: Advance) -> DiskArray:
+    def store(self, tiles: AnyArray, views: int, folder: Path, advance: Advance) -> DiskArray:
         """`[N * views, D]`: each tile's views, one after another."""
 
         def batches() -> Iterator[Floats]:
@@ -77,7 +77,7 @@ class CachedEmbedder:
                 yield self.embed(batch)
                 advance(len(batch))
 
-        return DiskArray.write(path, batches())
+        return DiskArray.write(folder, batches())
 
     def unload(self) -> None:
         """Free the encoder's memory until it is next needed."""

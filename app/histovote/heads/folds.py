@@ -14,7 +14,7 @@ from histovote.evaluation.scoring import predictions_from_scores
 from histovote.model.card import Card
 from histovote.model.fusion import floored_log
 from histovote.model.scores import Scores
-from histovote.training.dataset import Dataset
+from histovote.recipes.dataset import Dataset
 
 _SPREAD = 0.4
 """The prior standard deviation of a member's weight's logarithm, which keeps the weights near 1 on few tiles."""

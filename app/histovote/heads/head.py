@@ -93,7 +93,7 @@ def likeness(rows: Floats, centres: Floats) -> Floats:
 
 
 def fit_head(embeddings: DiskArray, labels: Indices, folds: Folds, classes: int, penalty: float, scratch: Path) -> Head:
-    """`embeddings` holds the same number of views of each tile, one after another. `scratch` is a file to work in."""
+    """`embeddings` holds the same number of views of each tile, one after another. `scratch` is a folder to work in."""
     views, scaler = len(embeddings) // len(labels), Scaler.fit(embeddings)
     length = np.float32(np.sqrt(embeddings.shape[1]))
     rows = scaler(embeddings[evenly(len(embeddings), _SAMPLE)]) / length
@@ -112,7 +112,7 @@ def fit_logistic(
 ) -> Floats:
     """`[F,K,C]`: one fit for each of the K columns of row `weights`. `prior` is added to the logits.
 
-    The batches of `rows` are kept in the file `scratch`. It converges quickly if their columns are about orthogonal.
+    The batches of `rows` are kept in the folder `scratch`. It converges quickly if their columns are about orthogonal.
     """
     from scipy.optimize import minimize
 

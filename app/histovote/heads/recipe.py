@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, PositiveFloat, field_validator
 
 from histovote.heads.views import MAX_VIEWS
-from histovote.training.recipe import BaseRecipe, SplitSettings
+from histovote.recipes.recipe import BaseRecipe, SplitSettings
 
 
 class HeadsSplit(SplitSettings):

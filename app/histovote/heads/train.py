@@ -3,7 +3,7 @@
 import operator
 import shutil
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from histovote.arrays import Floats, Indices, evenly
+from histovote.arrays import Floats, Indices, Pixels, evenly
 from histovote.calibration.fit import fit_calibration, shortfalls
+from histovote.calibration.ood import fit_ood, reference_rows
 from histovote.calibration.probe_tiles import COPIES
-from histovote.data.grouping import group_numbers
+from histovote.data.grouping import group_numbers, merge_groups
 from histovote.data.labelled import LabelledTiles
 from histovote.data.seen import write_seen_keys
 from histovote.data.splits import Split
-from histovote.data.tile_store import DiskArray
+from histovote.data.tile_store import DiskArray, stored_image_stats
 from histovote.errors import InputError
 from histovote.evaluation.scoring import predictions_from_scores
 from histovote.heads.adaptation.exemplars import Exemplars, choose_exemplars, write_exemplars
@@ -27,21 +28,22 @@ from histovote.heads.folds import Folds, assign_folds, fit_weights, fold_notes, 
 from histovote.heads.head import Head, Scaler, fit_head
 from histovote.heads.outlines import map_weights
 from histovote.heads.recipe import HeadsRecipe
-from histovote.heads.rejection import fit_rejection
 from histovote.heads.views import count_views
 from histovote.imaging.stain import normalise
 from histovote.model.card import Gate, Graph, Member
 from histovote.model.members import stain_colours
+from histovote.model.ood import Checks, Features
 from histovote.model.scores import Scores
+from histovote.model.trust import Probes, Rejection
 from histovote.names import DeviceChoice
-from histovote.progress import Progress
+from histovote.progress import Advance, Progress
+from histovote.recipes.dataset import Dataset, fit_stain, store_dataset
+from histovote.recipes.precision_gate import compare_labels, passes
+from histovote.recipes.workflow import Assembled, Trained, TrainRequest, draft_card, run_request, work_folder
 from histovote.registry.encoder import StoredEncoder
+from histovote.runtime.tables import join, take
 from histovote.runtime.threads import parallel_map
 from histovote.slides.training_tiles.outlined import OutlinedTiles
-from histovote.training.dataset import Dataset, fit_stain, store_dataset
-from histovote.training.precision_gate import compare_labels, passes
-from histovote.training.work_folder import work_folder
-from histovote.training.workflow import Assembled, Trained, TrainRequest, draft_card, run_request
 
 _MOST_IMAGES = 4800
 """A small set gets more views of each tile, up to this many images in all."""
@@ -110,8 +112,7 @@ class _Trainer:
         )
         self.embedders = parallel_map(self.open, encoders)
         self.embeddings = [
-            embedder.store(dataset.tiles, views, work / f"embeddings-{number}.npy", advance)
-            for number, embedder in enumerate(self.embedders)
+            embedder.store(dataset.tiles, views, work, advance) for number, embedder in enumerate(self.embedders)
         ]
         self.plain = [each.view(slice(0, None, views)) for each in self.embeddings]
         """The embeddings of the tiles as they are."""
@@ -124,9 +125,8 @@ class _Trainer:
         copies = dataset.summary.copies[rows] if wanted.leak_guard else rows
         folds = assign_folds(labels, copies, groups, wanted.folds, recipe.seed)
         own = [each.view((rows[:, None] * self.views + np.arange(self.views)).ravel()) for each in self.embeddings]
-        classes, scratch = len(data.classes), (self.work / f"components-{number}.npy" for number in range(len(own)))
         steps: list[Callable[[], Any]] = [
-            partial(fit_head, each, labels, folds, classes, recipe.penalty, next(scratch)) for each in own
+            partial(fit_head, each, labels, folds, len(data.classes), recipe.penalty, self.work) for each in own
         ]
         if not run:
             steps.insert(0, partial(self._fit_rejection, rows, own, recipe.seed))
@@ -189,7 +189,7 @@ class _Trainer:
             return None
         tested, advance = rows[chosen], self.progress.step(f"Checking {embedder.encoder.name} in int8", len(chosen))
         cheap = self.open(embedder.encoder, precision="int8")
-        found = cheap.store(self.dataset.tiles.view(tested), 1, self.work / "int8.npy", advance)[:]
+        found = cheap.store(self.dataset.tiles.view(tested), 1, self.work, advance)[:]
         answers = (head.probabilities(each, folds.of_tile[chosen]) for each in (found, self.plain[member][tested]))
         cheaply, exactly = (each.argmax(1) for each in answers)
         return compare_labels(cheaply, exactly, self.dataset.data.labels[tested])
@@ -209,3 +209,56 @@ def _write_member(folder: Path, embedder: CachedEmbedder, head: Head, maps: Floa
         description=f"A linear head on {len(head.weights):,} features",
         encoder=encoder.for_card().model_copy(update={"input_size": embedder.input_size}),
     )
+
+
+@dataclass(frozen=True, eq=False)
+class FittedRejection:
+    rejection: Rejection
+    scale: Probes | None
+    scores: Scores
+    """Which of all tiles it rejects. They have no members' probabilities yet."""
+
+
+def fit_rejection(
+    dataset: Dataset,
+    rows: Indices,
+    members: list[tuple[CachedEmbedder, Scaler, DiskArray]],
+    folder: Path,
+    *,
+    seed: int,
+    passes: int,
+    advance: Advance,
+) -> FittedRejection:
+    """Fit on the tiles at `rows`. Each member has its head's scaler, and its embedding of every tile."""
+
+    def run(batch: Pixels) -> list[dict[str, Floats]]:
+        found = [{"features": scaler(embedder.embed(batch))} for embedder, scaler, _ in members]
+        advance(len(batch))
+        return found
+
+    def features(places: Indices) -> Features:
+        return {number: scaler(embeddings[places]) for number, (_, scaler, embeddings) in enumerate(members)}
+
+    data, stats = dataset.data, stored_image_stats(dataset.tiles)
+    copies = dataset.summary.copies
+    groups = merge_groups(copies, group_numbers(data.groups)) if data.groups else copies
+    rejection, scale = fit_ood(
+        run,
+        dataset.tiles.view(rows),
+        data.labels[rows],
+        take(stats, rows),
+        features(rows[reference_rows(take(stats, rows))]),
+        folder,
+        has_mpp=dataset.mpp is not None,
+        groups=groups[rows],
+        seed=seed,
+        passes=passes,
+    )
+    checks = Checks(folder, rejection, scale)
+
+    def scores(places: Indices) -> Scores:
+        own, found = take(stats, places), features(places) if checks.members else {}
+        empty, none = np.empty((len(places), 0, 0), np.float32), np.zeros_like(own.blank)
+        return Scores(empty, checks.rejections(own, found), own.blank, none, novelty=checks.novelty(found))
+
+    return FittedRejection(rejection, scale, join([*map(scores, row_batches(np.arange(len(data))))]))

@@ -24,13 +24,13 @@ from histovote.evaluation.metrics import Bootstrap, Detail, Estimate, Numbers, a
 from histovote.evaluation.predictions import MODEL
 from histovote.evaluation.report import SCORES_FILE, charts, render_template, write_files
 from histovote.model.slide_model import RISK_GROUPS, Answer, SlideModel, Vote
+from histovote.recipes.workflow import Trained
 from histovote.records import Record
 from histovote.slide_models.cases import Case
 from histovote.slide_models.members import Classes, Outcome, Survival
 from histovote.slide_models.summary import answer_cells
 from histovote.slides.cohort.tables import Table
 from histovote.spreadsheet import csv_text
-from histovote.training.workflow import Trained
 
 if TYPE_CHECKING:
     import pandas as pd

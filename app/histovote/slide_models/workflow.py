@@ -19,6 +19,7 @@ from histovote.model.card import SlideCard, SlideTrust, Voter
 from histovote.model.fusion import softmax
 from histovote.model.slide_model import Answer, Familiar, Graphs, SlideModel, mean_tiles
 from histovote.progress import Progress
+from histovote.recipes.workflow import TrainRequest
 from histovote.registry import Registry
 from histovote.registry.disk import ENCODERS_IN_VERSION, copy_files
 from histovote.registry.encoder import RECORD_FILE
@@ -37,7 +38,6 @@ from histovote.slide_models.report import (
     site_alone,
     write_report,
 )
-from histovote.training.workflow import TrainRequest
 
 FOLDS = 5
 _LEAST = 3

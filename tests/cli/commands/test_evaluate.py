@@ -81,7 +81,7 @@ def test_evaluate_needs_no_training_library(tiles, registry):
 
 
 def test_a_model_knows_its_training_tiles(run, tiles, registry, tmp_path):
-    known = store_tiles(read_labelled(tiles).subset(range(10)), tmp_path / "tiles.npy", TILE_SIZE, MPP)
+    known = store_tiles(read_labelled(tiles).subset(range(10)), tmp_path, TILE_SIZE, MPP)
     card = write_version(tmp_path / "draft", "trained")
     write_seen(tmp_path / "draft", known)
     registry.publish(tmp_path / "draft", card)

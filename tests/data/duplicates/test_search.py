@@ -93,7 +93,7 @@ def test_join_is_transitive():
 
 def test_lc25000_originals_are_recovered(real_data, tmp_path):
     data = read_labelled(real_data / "lc25000_colon")
-    found, truth = find_copies(store_tiles(data, tmp_path / "tiles.npy", 150, None)), group_numbers(data.groups)
+    found, truth = find_copies(store_tiles(data, tmp_path, 150, None)), group_numbers(data.groups)
     same, joined = (np.triu(sets[:, None] == sets, 1) for sets in (truth, found))
     assert joined[same].mean() > 0.9
     assert same[joined].mean() > 0.95

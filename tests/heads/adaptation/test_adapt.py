@@ -14,10 +14,10 @@ from histovote.errors import InputError
 from histovote.evaluation.scoring import score_labelled
 from histovote.heads.adaptation.adapt import AdaptSettings, adapt, adapt_tiles
 from histovote.heads.adaptation.exemplars import read_exemplars
+from histovote.recipes.workflow import TrainRequest
 from histovote.registry import Registry
 from histovote.slides.readers.find import Scene
 from histovote.slides.training_tiles.training_set import claim_name
-from histovote.training.workflow import TrainRequest
 from tests.slides.makers import write_svs
 from tests.synthetic import CLASSES, MPP, make_mosaic, make_tiles, write_dataset, write_version
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from histovote.model.card import Gate
-from histovote.training.precision_gate import passes
+from histovote.recipes.precision_gate import passes
 from histovote_train.export import precision_check
 
 LABELS = np.arange(100) % 2

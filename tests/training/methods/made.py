@@ -19,7 +19,7 @@ TINY = ["weights=random", "stages=1", f"input_size={SIZE}", "epochs=2", "batch_s
 def make_run(folder, name, *changes):
     def examples(part, per_class, seed):
         tiles, labels = make_tiles(per_class, CLASSES, SIZE, seed)
-        return Examples(DiskArray.write(folder / f"{part}.npy", [tiles]), labels)
+        return Examples(DiskArray.write(folder, [tiles]), labels)
 
     recipe = load_recipe(name, [*TINY, *changes])
     return Run(recipe, CLASSES, SIZE, examples("train", 8, 0), examples("validation", 4, 1), folder / "run")

@@ -9,14 +9,14 @@ from histovote_train.fitting import Examples, probabilities
 from histovote_train.methods import ecnet
 from histovote_train.methods.ecnet import elm
 from histovote_train.methods.ecnet.segmenting import Options, Pair, dice, haematoxylin_threshold, make_segmenter
-from histovote_train.networks import ecnet as nuclei
+from histovote_train.networks import ecnet as networks
 from tests.synthetic import make_tile, make_tiles
 from tests.training.methods.made import make_run, write_masks
 
 
 @pytest.mark.parametrize(("magnification", "window"), [(10, 2), (20, 3), (30, 5), (40, 6)])
 def test_the_edge_window_is_the_papers(magnification, window):
-    assert nuclei.edge_window(magnification) == window
+    assert networks.edge_window(magnification) == window
 
 
 def test_edges_are_the_local_deviation_times_the_local_sum():
@@ -25,23 +25,23 @@ def test_edges_are_the_local_deviation_times_the_local_sum():
     smooth = ndimage.convolve(tile[..., 0] / 255, kernel / kernel.sum())
     deviation = np.sqrt(ndimage.generic_filter(smooth, np.var, 5) + 1e-4)
     expected = deviation * ndimage.convolve(smooth, np.ones((3, 3)))
-    found = np.asarray(nuclei.Edges(5)(tile[None]))[0, ..., 0]
+    found = np.asarray(networks.Edges(5)(tile[None]))[0, ..., 0]
     np.testing.assert_allclose(found[3:-3, 3:-3], expected[3:-3, 3:-3], atol=1e-3)
 
 
 def test_the_border_of_a_flat_tile_is_no_edge():
-    assert np.ptp(np.asarray(nuclei.Edges(6)(np.full((1, 16, 16, 3), 200, np.float32)))) < 1e-3
+    assert np.ptp(np.asarray(networks.Edges(6)(np.full((1, 16, 16, 3), 200, np.float32)))) < 1e-3
 
 
 def test_srcn_has_sixteen_convolutions_and_keeps_the_resolution():
-    srcn = nuclei.build_srcn(4, 3)
+    srcn = networks.build_srcn(4, 3)
     assert sum(isinstance(layer, keras.layers.Conv2D) for layer in srcn.layers) == 16
     assert srcn(np.zeros((1, 21, 33, 3), np.float32)).shape == (1, 21, 33, 2)
 
 
 def test_the_threshold_is_otsus_on_tissue():
     tiles, _ = make_tiles(2)
-    amounts = np.asarray(nuclei.Haematoxylin()(tiles.astype(np.float32)))
+    amounts = np.asarray(networks.Haematoxylin()(tiles.astype(np.float32)))
     assert haematoxylin_threshold(tiles) == pytest.approx(threshold_otsu(amounts[amounts > 0.05]), abs=0.03)
     assert np.isfinite(haematoxylin_threshold(np.full((1, 8, 8, 3), 255, np.uint8)))
 

@@ -10,8 +10,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from histovote.errors import UsageError
 from histovote.heads.recipe import HeadsRecipe, HeadsSplit
+from histovote.recipes.recipe import BaseRecipe
 from histovote.records import Record
-from histovote.training.recipe import BaseRecipe
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Colour = Literal["rgb", "standardised", "grey"]

@@ -15,9 +15,9 @@ from histovote.arrays import Floats, Indices, Pixels, evenly
 from histovote.errors import ModelError
 from histovote.model.card import Gate, Graph, Member
 from histovote.names import Precision
+from histovote.recipes.precision_gate import compare_labels, passes
 from histovote.runtime.cpu import Outputs
 from histovote.runtime.graph_builder import LARGE, GraphBuilder, store_weights
-from histovote.training.precision_gate import compare_labels, passes
 from histovote_train.export.conversion import convert, trace
 from histovote_train.export.int8 import Quantiser, integer_steps
 from histovote_train.float16 import to_float16

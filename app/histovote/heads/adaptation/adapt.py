@@ -35,6 +35,8 @@ from histovote.model.scores import Scorer, Scores
 from histovote.model.trust import Trust
 from histovote.model.verdicts import judge
 from histovote.progress import Progress, Status
+from histovote.recipes.dataset import SEARCHING, Dataset, store_at_scale
+from histovote.recipes.workflow import Assembled, Trained, TrainRequest, publish, work_folder
 from histovote.records import Record
 from histovote.registry import Registry, Version
 from histovote.registry.disk import copy_files
@@ -43,9 +45,6 @@ from histovote.slides.readers.find import find_scenes
 from histovote.slides.readers.open import open_slide
 from histovote.slides.tiling import tile_slide
 from histovote.slides.training_tiles.training_set import slides_of
-from histovote.training.dataset import SEARCHING, Dataset, store_at_scale
-from histovote.training.work_folder import work_folder
-from histovote.training.workflow import Assembled, Trained, TrainRequest, publish
 
 _MOST_IMAGES = 600
 _MOST_UNTOUCHED, _MOST_SLIDES = 4000, 10
@@ -147,7 +146,7 @@ def adapt_tiles(
     count = len(untouched[model.needs[0]]) if untouched else 0
     others = [take(dict(untouched), evenly(count, _MOST_UNTOUCHED))] if untouched and count else []
     with work_folder(registry, name) as work, Progress(callback=callback, quiet=True) as progress:
-        stored = DiskArray.write(work / "tiles.npy", [tiles])
+        stored = DiskArray.write(work, [tiles])
         summary = tile_properties(in_batches(stored), progress=progress.step(SEARCHING, len(data)))
         dataset = Dataset(data, stored, summary, model.card.mpp, fingerprint(data, stored))
         return _adapt(model, dataset, TrainRequest(name, registry), AdaptSettings(), others, work, progress)
@@ -185,15 +184,15 @@ def _adapt(
             yield model.encode(batch)
             advance(len(batch))
 
-    viewed = Tiles.store(model, encoded(), work / "inputs.npy")
+    viewed = Tiles.store(model, encoded(), work)
     tiles = viewed[::views]
 
     progress.step("Learning from the tiles")
     groups = group_numbers(data.groups) if data.groups else None
     folds = assign_folds(labels, dataset.summary.copies, groups, _FOLDS, settings.seed)
     old, kept = tiles.answers, read_exemplars(model.folder, tiles.widths)
-    others = Tiles.store(model, untouched, work / "untouched.npy") if untouched else tiles[:0]
-    head, of_exemplars = fit_correction(viewed, labels, folds, kept, others, work / "likeness.npy")
+    others = Tiles.store(model, untouched, work) if untouched else tiles[:0]
+    head, of_exemplars = fit_correction(viewed, labels, folds, kept, others, work)
 
     folder, chosen, notes = _copy_version(model, work / "draft"), choose_exemplars(labels), list[str]()
     card = _corrected_card(model, dataset, request.name, settings)

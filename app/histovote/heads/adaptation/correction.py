@@ -56,7 +56,7 @@ class Tiles:
     stats: ImageStats
 
     @classmethod
-    def store(cls, model: Model, batches: Iterable[Encoded], path: Path) -> "Tiles":
+    def store(cls, model: Model, batches: Iterable[Encoded], folder: Path) -> "Tiles":
         rest, widths = [], list[int]()
 
         def inputs(encoded: Encoded) -> Floats:
@@ -66,7 +66,7 @@ class Tiles:
             widths[:] = [each["features"].shape[1] for each in outputs]
             return head_input([each["features"] for each in outputs], members.mean(1), encoded[COLOURS_KEY])
 
-        return cls(DiskArray.write(path, map(inputs, batches)), widths, *join(rest))
+        return cls(DiskArray.write(folder, map(inputs, batches)), widths, *join(rest))
 
     def __getitem__(self, rows: slice | Indices) -> "Tiles":
         return Tiles(

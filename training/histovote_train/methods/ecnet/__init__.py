@@ -30,7 +30,7 @@ def train(run: Run) -> dict[str, keras.Model]:
     # The classifiers train on masked tiles, so that the segmenter runs once and not in every epoch.
     tiles = keras.Input((run.tile_size, run.tile_size, 3))
     masking = keras.Model(tiles, tiles * segmenter(tiles))
-    run = replace(run, train=_masked(masking, run.train, "train"), validation=_masked(masking, run.validation, "val"))
+    run = replace(run, train=_masked(masking, run.train), validation=_masked(masking, run.validation))
 
     networks = {}
     for name, trunk in {"resnet": _resnet, "elm": add_backbone}.items():
@@ -56,12 +56,11 @@ def _check_members(recipe: Recipe, options: Options) -> None:
         raise UsageError("bad_recipe", "srcn takes no augment or balance. Set them under members.resnet.")
 
 
-def _masked(masking: keras.Model, examples: Examples, part: str) -> Examples:
+def _masked(masking: keras.Model, examples: Examples) -> Examples:
     assert isinstance(examples.inputs, DiskArray)
     say(f"Finding the nuclei of {len(examples):,} tiles")
     batches = (batch.round().astype(np.uint8) for batch in forward(masking, examples.inputs, "nuclei"))
-    # Beside the run's other copies of the tiles, which are deleted when it stops.
-    return replace(examples, inputs=DiskArray.write(examples.inputs.path.with_name(f"masked-{part}.npy"), batches))
+    return replace(examples, inputs=DiskArray.write(examples.inputs.folder, batches))
 
 
 def _build(

@@ -20,8 +20,8 @@ from histovote.imaging.decode import read_image
 from histovote.imaging.files import find_images
 from histovote.imaging.resample import resize
 from histovote.imaging.stain import StainTarget, fit_target, normalise
+from histovote.recipes.dataset import sample
 from histovote.records import Record
-from histovote.training.dataset import sample
 from histovote_train.fitting import Examples
 from histovote_train.networks.ecnet import Haematoxylin, build_srcn, edge_window, srcn_segmenter, threshold_segmenter
 from histovote_train.run import Run, short_hash

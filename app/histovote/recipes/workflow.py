@@ -1,13 +1,16 @@
-"""The two things that `histovote train` does: publish a model, or measure a recipe over folds and repeats."""
+"""A training run: it publishes a model, or measures a recipe over folds and repeats."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from filelock import FileLock, Timeout
 
 from histovote.arrays import evenly
 from histovote.data.splits import Split
@@ -15,14 +18,14 @@ from histovote.errors import UsageError
 from histovote.evaluation.outcome import Evaluation
 from histovote.evaluation.predictions import Predictions
 from histovote.evaluation.report import REPORT_FOLDER, write_report
+from histovote.files import writing
 from histovote.imaging.stain import StainTarget
 from histovote.model.card import Card, Member, named_as_glass
 from histovote.model.image_stats import image_stats
 from histovote.model.model import Model
+from histovote.recipes.dataset import Dataset, make_splits
+from histovote.recipes.recipe import BaseRecipe
 from histovote.registry import Registry, Version
-from histovote.training.dataset import Dataset
-from histovote.training.recipe import BaseRecipe
-from histovote.training.splitting import make_splits
 
 _Recipe = TypeVar("_Recipe", bound=BaseRecipe)
 
@@ -169,3 +172,22 @@ def _without_folders(value: Any) -> Any:
         return {key: _without_folders(each) for key, each in value.items()}
     is_path = isinstance(value, str) and Path(value).name != value and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
     return Path(value).name if is_path else value
+
+
+RUNS_FOLDER = ".runs"
+
+
+@contextmanager
+def work_folder(registry: Registry, name: str) -> Iterator[Path]:
+    """Gone once the run succeeds. After a failure it keeps the checkpoints, but no copy of the tiles."""
+    registry.check_publishable(name)
+    folder = registry.root / RUNS_FOLDER / name
+    with writing(folder):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            lock = FileLock(folder.parent / f".{name}.lock").acquire(blocking=False)
+        except Timeout as error:
+            raise UsageError("busy", f"Another run is training {name}. Wait for it, or use another --name.") from error
+        with lock:
+            yield folder
+            shutil.rmtree(folder)

@@ -1,13 +1,16 @@
-"""Labelled images as tiles on disk, at the size and scale that the model will have."""
+"""Labelled images as tiles on disk, at the size and scale that the model will have, and their splits."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from histovote.arrays import Indices, Pixels, evenly
 from histovote.data.check import conflict_lines
+from histovote.data.grouping import group_numbers
 from histovote.data.labelled import LabelledTiles
+from histovote.data.splits import Split, fold_tiles, split_tiles
 from histovote.data.tile_store import AnyArray, DiskArray, fingerprint, in_batches, measure_tiles, read_each
 from histovote.errors import InputError, UsageError
 from histovote.evaluation.scoring import TileProperties, image_id, tile_properties
@@ -15,7 +18,7 @@ from histovote.imaging.decode import read_image
 from histovote.imaging.stain import StainTarget, fit_target
 from histovote.imaging.windows import to_tile
 from histovote.progress import Progress
-from histovote.training.recipe import BaseRecipe
+from histovote.recipes.recipe import BaseRecipe
 
 MEASURING, READING, SEARCHING = "Measuring the images", "Reading the tiles", "Looking for copies"
 
@@ -91,7 +94,7 @@ def store_at_scale(
         return np.stack([tile for tile, _ in batch])
 
     batches = read_each(data, read, progress=progress.step(READING, len(data)))
-    tiles = DiskArray.write(folder / "tiles.npy", map(stacked, batches))
+    tiles = DiskArray.write(folder, map(stacked, batches))
     summary = tile_properties(in_batches(tiles), np.array(ids, np.uint64), progress.step(SEARCHING, len(data)))
     for line in conflict_lines(data, summary.copies):
         progress.say(line)
@@ -105,3 +108,29 @@ def fit_stain(dataset: Dataset, recipe: BaseRecipe, rows: Indices) -> StainTarge
 
 def sample(tiles: AnyArray, most: int) -> Pixels:
     return tiles[evenly(len(tiles), most)]
+
+
+def make_splits(dataset: Dataset, recipe: BaseRecipe, folds: int | None = None) -> list[Split]:
+    """One split, or one for each fold."""
+    data, tiles, copies, wanted = dataset.data, dataset.tiles, dataset.summary.copies, recipe.split
+    shared: dict[str, Any] = {"seed": recipe.seed, "leak_guard": wanted.leak_guard}
+    test_only = wanted.by_group == "test" and wanted.validation > 0
+    first: dict[str, Any] = shared | {
+        "by_group": bool(wanted.by_group),
+        "validation": 0 if test_only else wanted.validation,
+        "copies": copies,
+    }
+    if folds:
+        splits = fold_tiles(data, tiles, folds=folds, **first)
+    else:
+        splits = [split_tiles(data, tiles, test=wanted.test, **first)]
+
+    def with_validation(split: Split) -> Split:
+        rest = np.union1d(split.train, split.validation)
+        others = replace(data.subset(rest), parts=None)
+        shares: dict[str, Any] = {"validation": wanted.validation, "test": 0, "copies": group_numbers(copies[rest])}
+        inner = split_tiles(others, tiles.view(rest), by_group=False, **shares, **shared)
+        note = "Only the test part has slides or patients of its own. Validation tiles share them with training tiles."
+        return Split(rest[inner.train], rest[inner.validation], split.test, (*split.notes, note))
+
+    return [with_validation(split) for split in splits] if test_only else splits
