@@ -77,4 +77,4 @@ def test_images_are_classified_and_saved_and_a_slide_is_corrected(firefox, works
     firefox.click("#open-versions")
     firefox.wait_for_text(".versions section", "Promote it")
     firefox.click(".versions section p > button")
-    firefox.wait_for_text("#version", "1 (default)")
+    firefox.wait_for_text(".versions section", "Undo promotion")

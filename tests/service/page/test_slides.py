@@ -142,7 +142,7 @@ def test_a_broken_an_empty_and_a_blank_slide_each_say_what_to_do(user, slide_fil
         ("empty.svs", b"", "The file is empty"),
         ("large.svs", bytes(6 * 2**20), "the service's limit is 5 MB"),
         ("a.mrxs", b"index", None),
-        ("broken.svs", slide_file.read_bytes()[:3000], "damaged|can't be read"),
+        ("broken.svs", slide_file.read_bytes()[:3000], "corrupt, incomplete"),
         ("blank.svs", blank, "No tissue was found"),
     ):
         user.pick({name: data})

@@ -20,7 +20,11 @@ const TABLES = {
 /** The columns of a slide model's answer. */
 const ANSWER = ["label", "risk_group", "verdict"];
 
-const zoneText = ({ name, of, band }) => `${name}=${of}${band ? `:${band[0]}..${band[1]}` : ""}`;
+function zoneText({ name, of, band }) {
+  if (band) return `${name}=${of}:${band[0]}..${band[1]}`;
+  return name === `${of} bed` ? name : `${name}=${of}`;
+}
+
 const sum = (names) => (names.length > 1 ? `(${names.join("+")})` : names[0]);
 const ratioFormula = ({ name, numerator, denominator, zone }) =>
   `${name}=${sum(numerator)}/${sum(denominator)}${zone ? ` in ${zoneText(zone)}` : ""}`;

@@ -115,13 +115,12 @@ export class OpenSlide {
   }
 
   #drawFigures({ job, answers }) {
-    const tables = job.summary && this.#tables;
+    const tables = job.summary && !job.wholeSlide ? this.#tables : null;
     const goTo = (box) => this.viewer.goTo(box);
-    redraw($("slide-areas"), [job.id, job.summary, tables, answers?.tiles.length], () =>
-      isSlideModel(job.summary)
-        ? slideAnswer(job, goTo)
-        : [areasTable(job, answers), tables && measures(job, tables, goTo)],
+    redraw($("slide-areas"), [job.id, job.summary, answers?.tiles.length], () =>
+      isSlideModel(job.summary) ? slideAnswer(job, goTo) : areasTable(job, answers),
     );
+    redraw($("slide-measures"), [job.id, job.summary, tables], () => tables && measures(job, tables, goTo));
     const stem = job.name
       .split("/")
       .at(-1)

@@ -72,7 +72,7 @@ export class Picture {
       immediateRender: true,
       minPixelRatio: 0.6,
       imageLoaderLimit: 5,
-      maxTilesPerFrame: 5,
+      maxTilesPerFrame: 60,
       maxImageCacheCount: 500,
       timeout: 2 ** 30,
     });

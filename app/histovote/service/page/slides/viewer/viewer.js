@@ -27,6 +27,7 @@ export class SlideViewer {
   #stepped = null;
   #stroke = new Set();
   #queued = false;
+  #drawnView = null;
 
   /** It ends when `signal` aborts. */
   constructor(job, signal) {
@@ -36,7 +37,8 @@ export class SlideViewer {
     [this.map, this.marks] = ["map", "marks"].map((name) => osd.canvas.appendChild(el("canvas", { class: name })));
     osd.drawer.canvas.classList.add("tissue");
     Object.assign(osd.canvas, { role: "application", ariaLabel: NAME });
-    osd.addHandler("update-viewport", () => this.#draw());
+    // This also follows each piece of the picture that arrives, which leaves the map as it is.
+    osd.addHandler("update-viewport", () => JSON.stringify(this.picture.view) !== this.#drawnView && this.#draw());
     watchGestures(this.picture, this, signal);
     watchLabels(() => this.#readLabels(), signal);
     announce("slide-picture-problem", null);
@@ -128,6 +130,7 @@ export class SlideViewer {
 
   #draw() {
     const { view, size } = this.picture;
+    this.#drawnView = JSON.stringify(view);
     const { job, tileMap, fineMap, shareMap } = this.#result;
     if (this.#stepped && !overlaps(this.#stepped.box, view.box)) {
       this.#stepped = null;
