@@ -152,8 +152,8 @@ def test_a_broken_an_empty_and_a_blank_slide_each_say_what_to_do(user, slide_fil
         assert not re.search("mpp|`|--", said.inner_text())
         if cause:
             expect(said.get_by_role("button", name="Choose another file")).to_be_visible()
-        if user.button("Dismiss").is_visible():
-            user.button("Dismiss").click()
+        if (dismiss := user.page.locator("#uploads").get_by_role("button", name="Dismiss")).is_visible():
+            dismiss.click()
     user.button("Scan all of it").click()
     expect(user.page.get_by_text("mm² was classified")).to_be_visible()
 

@@ -96,6 +96,7 @@ def test_the_list_of_versions_promotes_takes_back_and_removes(user, workspace_si
     workspace_site.client.patch(f"/api/v1/slides/{id}/labels", json={row: f"class {row}" for row in range(40)})
     user.button("Train", exact=True).click()
     user.sees("The last training failed.")
+    user.button("Dismiss").click()
 
     def scanned_by(name):
         (tmp_path / name).write_bytes(slide_file.read_bytes())

@@ -16,6 +16,7 @@ let round = null;
 let versions = [];
 /** The id of the round that this page started, until its version has been chosen in the top bar. */
 let own = null;
+let dismissed = null;
 
 export function watchTraining() {
   $("train").onclick = () => $("train").ariaDisabled === "true" || attempt(train, "training-problem");
@@ -47,10 +48,14 @@ function draw() {
   $("training-progress").value = round?.progress.fraction ?? 0;
   $("training-step").textContent = running ? round.progress.step : "";
   const shown = versions.find(({ ref }) => model && ref === refOf(model));
-  const failure = round?.error && round.error.code !== "cancelled" ? round.error.message : null;
+  const failure = round?.error && round.error.code !== "cancelled" && round.id !== dismissed && round.error.message;
+  const dismiss = () => {
+    dismissed = round.id;
+    draw();
+  };
   const newer = round?.model && refOf(round.model) !== shown?.ref ? refOf(round.model) : null;
   redraw($("training"), [shown, failure, newer, slide], () => [
-    failure && el("p", { class: "problem" }, `The last training failed. ${plain(failure)}`),
+    failure && el("p", { class: "problem" }, `The last training failed. ${plain(failure)} `, link("Dismiss", dismiss)),
     newer && el("p", {}, `The last training gave ${newer}. `, link("See the versions", showVersions)),
     shown?.training && (slide ? [el("h3", {}, `Trained ${shown.ref}`), outcome(shown)] : brief(shown)),
   ]);

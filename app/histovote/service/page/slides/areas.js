@@ -4,8 +4,6 @@ import { chip } from "../common/colours.js";
 import { el, link, table } from "../common/dom.js";
 import { percent } from "../common/wording.js";
 
-const HOTSPOT_VIEW_UM = 700;
-
 const figure = (value) => value?.toFixed(3) ?? "";
 
 /** From the summary or, until there is one, from the tiles so far. */
@@ -47,12 +45,9 @@ export function ratioText(row, { name }) {
     : `${figure(value)} (${figure(low)} to ${figure(high)})`;
 }
 
-/** The slide's ratios, and its annotations and zones. `goTo(box)` shows a hotspot. */
-export function measures({ summary, classes, mpp }, { slides, annotations, ratios }, goTo) {
-  const hotspot = ({ value, x, y }) => {
-    const side = HOTSPOT_VIEW_UM / mpp[0] / 3;
-    return link(figure(value), () => goTo([x - side / 2, y - side / 2, side, side]));
-  };
+/** The slide's ratios, and its annotations and zones. `goRound(centre, diameter)` shows a hotspot. */
+export function measures({ summary, classes, mpp }, { slides, annotations, ratios, diameter }, goRound) {
+  const hotspot = ({ value, x, y }) => link(figure(value), () => goRound([x, y], diameter / mpp[0]));
   const hotspots = new Map(Object.entries(summary.hotspots ?? {}));
   const ofRatio = (ratio) => [
     el("bdi", {}, ratio.name),

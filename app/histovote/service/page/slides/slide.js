@@ -117,10 +117,11 @@ export class OpenSlide {
   #drawFigures({ job, answers }) {
     const tables = job.summary && !job.wholeSlide ? this.#tables : null;
     const goTo = (box) => this.viewer.goTo(box);
+    const goRound = (...circle) => this.viewer.goRound(...circle);
     redraw($("slide-areas"), [job.id, job.summary, answers?.tiles.length], () =>
       isSlideModel(job.summary) ? slideAnswer(job, goTo) : areasTable(job, answers),
     );
-    redraw($("slide-measures"), [job.id, job.summary, tables], () => tables && measures(job, tables, goTo));
+    redraw($("slide-measures"), [job.id, job.summary, tables], () => tables && measures(job, tables, goRound));
     const stem = job.name
       .split("/")
       .at(-1)
@@ -171,5 +172,5 @@ async function readTables(query, signal) {
     requestJson("cohort", { query, signal }),
     requestJson("study", { signal }),
   ]);
-  return { ...cohort, ratios: study.ratios, entries: Object.keys(study.patients) };
+  return { ...cohort, ratios: study.ratios, diameter: study.hotspot, entries: Object.keys(study.patients) };
 }

@@ -57,14 +57,20 @@ export class SlideViewer {
     this.#drawMarksSoon();
   }
 
-  /** Zoom in on a box, and leave its tissue bare. `row` is its number, if it is a tile that can be labelled. */
+  /** Zoom in on a tile's box, and leave its tissue bare. `row` is its number, if it can be labelled. */
   goTo(box, row) {
-    [this.#stepped, this.#point] = [{ box, row }, null];
     const [x, y, width, height] = box;
-    this.picture.moveTo(
-      [x + width / 2, y + height / 2],
-      Math.min(...this.picture.screen) / (3 * Math.max(width, height)),
-    );
+    this.#move([x + width / 2, y + height / 2], 3 * Math.max(width, height), { box, row });
+  }
+
+  /** Zoom in on a circle. */
+  goRound(centre, diameter) {
+    this.#move(centre, 1.5 * diameter, null);
+  }
+
+  #move(centre, across, stepped) {
+    [this.#stepped, this.#point] = [stepped, null];
+    this.picture.moveTo(centre, Math.min(...this.picture.screen) / across);
     this.#offerTile();
     this.#draw();
     $("slide-stage").scrollIntoView({ block: "nearest" });
