@@ -53,6 +53,7 @@ function show(view) {
   open?.close();
   document.body.classList.toggle("viewing-slide", id !== undefined);
   for (const place of ["slide-problem", "training-problem"]) showProblem(null, null, place);
+  if (id) showProblem(null);
   setPainting(false);
   correctSlide(null);
   open = id ? new OpenSlide(id, offerScan) : null;
