@@ -76,8 +76,9 @@ function start() {
   if (!items.some(({ result }) => result)) takeChoice();
   batches?.stop();
   batches = new Batches(wanted, takeResults, ({ code, message }) => {
-    if (code === "slide_model") showProblem(`${wanted.card.name} answers for whole slides. Choose a model of tiles.`);
-    else showProblem(message, start);
+    if (code !== "slide_model") showProblem(message, start);
+    else if ($("browser").offsetParent)
+      showProblem(`${wanted.card.name} answers for whole slides, and not for images.`);
     draw();
   });
   showProblem(null);
