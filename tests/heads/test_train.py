@@ -46,7 +46,7 @@ def test_a_small_set_gives_a_whole_model(train, tiles, registry, add_encoder):
 
 def test_a_second_run_embeds_nothing_and_gives_the_same_model(train, tiles, registry, monkeypatch):
     train(tiles, *TINY)
-    monkeypatch.setattr(CachedEmbedder, "_compute", lambda *_: pytest.fail("An embedding was not cached."))
+    monkeypatch.setattr(CachedEmbedder, "compute", lambda *_: pytest.fail("An embedding was not cached."))
     train(tiles, *TINY)
     first, second = (version.card() for version in registry.versions("lab"))
     assert first.files["tiny.head.onnx"] == second.files["tiny.head.onnx"]

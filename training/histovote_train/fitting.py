@@ -231,7 +231,7 @@ def as_features(frozen: keras.Model, examples: Examples, path: Path, name: str) 
                 np.save(file, batch)
     with path.open("rb") as stored:
         batches = (np.load(stored) for _ in iter(lambda: stored.peek(1), b""))
-        return replace(examples, inputs=DiskArray.write(examples.inputs.folder, batches))
+        return replace(examples, inputs=DiskArray.write(path.parent, batches))
 
 
 def probabilities(network: keras.Model, inputs: AnyArray, name: str) -> Floats:
