@@ -104,7 +104,9 @@ def test_dab_in_a_third_of_the_tiles_is_unlike_he_unless_the_model_was_calibrate
 @pytest.mark.parametrize(("name", "unlike"), [("control", False), ("ihc", True)])
 def test_the_bundled_model_reports_a_real_slide_with_dab(real_data, name, unlike):
     scan = histovote.scan(real_data.parent / "faults" / "slides" / f"{name}.tif")
-    assert ("unlike H&E" in str(scan.summary)) == unlike == ("confident" not in set(scan.tiles["verdict"]))
+    assert (
+        ("unlike H&E" in " ".join(scan.summary.warnings)) == unlike == ("confident" not in set(scan.tiles["verdict"]))
+    )
 
 
 def test_a_slide_with_no_tiles_has_no_reason(model, slide):

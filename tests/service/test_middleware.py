@@ -128,7 +128,7 @@ def test_a_gpu_that_is_lost_while_idle_shows_in_readiness(client, monkeypatch):
     model = client.app.state.service.models.default
     monkeypatch.setattr("histovote.service.model_cache._GPU_CHECK_SECONDS", 0)
     monkeypatch.setattr(model.engine, "run", lambda *_, **__: 1 / 0)
-    monkeypatch.setattr(model.engine, "device", "cuda")
+    monkeypatch.setattr(model, "_device", "cuda")
     wait_for(lambda: client.get("/health/ready").status_code == 503)
 
 

@@ -61,12 +61,12 @@ def test_a_patients_row_sums_their_slides_and_later_runs_keep_it_current(tmp_pat
     assert (first["status"], first["ratio_tsr"]) == ("different_models", "")
 
 
-def sum_areas(answers, cells, mpp):
+def sum_areas(answers, cells, mpp, classes=CLASSES):
     """Each tile is so many cells of one pixel."""
     doubts = np.where(answers.uncertain, np.arange(len(cells)) + 1, 0)
     rows = (np.repeat(each, cells)[None].astype(np.uint8) for each in (answers.labels + 1, doubts))
     fine = FineMap(*rows, np.pad(answers.plausible, ((1, 0), (0, 0))), np.ones(2), np.zeros(2, int))
-    return measure(fine, (mpp, mpp), CLASSES, answers.labels, 0)
+    return measure(fine, (mpp, mpp), classes, answers.labels, 0)
 
 
 @pytest.mark.parametrize(
@@ -84,6 +84,14 @@ def test_a_ratio_of_few_tiles_is_empty_with_the_reason_and_a_true_zero_stays(til
     answers.labels[:] = np.repeat(range(3), tiles)
     found = sum_areas(answers, np.ones(sum(tiles), int), 100)
     assert parse_ratio("a/(a+b)", CLASSES).cells([found], min_area) == expected
+
+
+@pytest.mark.parametrize(("labels", "note"), [([0, 1] * 12, "no tumor bed"), ([0] * 12 + [1] * 12, None)])
+def test_scattered_uncertain_tumour_gives_no_tumour_stroma_ratio(labels, note):
+    classes, answers = ["tumor", "stroma", "c"], TileAnswers.empty(24, 3)
+    answers.labels[:], answers.uncertain[:], answers.plausible[:] = labels, True, True
+    cells = parse_ratio("stroma/(tumor+stroma)", classes).cells([sum_areas(answers, [1] * 24, 100, classes)], None)
+    assert (cells.get("_note"), cells.get("")) == (note, None if note else 0.5)
 
 
 subsets = st.lists(st.sampled_from(CLASSES), min_size=1, unique=True)

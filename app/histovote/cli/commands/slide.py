@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @click.option(
     "--region",
     type=click.Path(exists=True, path_type=Path),
-    help="Scan only these QuPath annotations: a GeoJSON file, or a folder of them named after the slides.",
+    help="Scan only these annotations: a GeoJSON or XML file, or a folder of them named after the slides.",
 )
 @click.option(
     "--patients",

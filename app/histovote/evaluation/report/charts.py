@@ -67,7 +67,7 @@ def reliability_chart(detail: Detail) -> Chart:
     most = max(each.tiles for each in detail.reliability)
     points = [(each.confidence, each.accuracy) for each in detail.reliability]
     dots = [round(2 + 6 * math.sqrt(each.tiles / most), 1) for each in detail.reliability]
-    line = Line("larger dots hold more tiles", None, points, dots=dots)
+    line = Line("larger dots hold more answers", None, points, dots=dots)
     x, y = Axis("Probability of the likeliest class", SHARES), Axis("Share that were right", SHARES)
     return Chart("Calibration", x, y, [line], [(0, 0), (1, 1)])
 

@@ -332,13 +332,16 @@ def _area_cells(by_slide: Mapping[str, Areas], study: Study) -> Row:
     if classified:
         row["uncertain_share"] = share(uncertain, classified)
         row |= {f"share_{name}": share(area, classified) for name, area in areas.items()}
+    # Where there is no bed, a zone's areas are empty too.
+    zones = set.intersection(*(set(part.zones) for part in parts))
+    zones = {zone for zone in zones if any(part.zones[zone].area_mm2 for part in parts)}
     for name in areas:
         found = [part.classes[name] for part in parts]
         if all(each.foci is not None for each in found):
             largest = max(found, key=lambda each: each.largest_focus_mm2 or 0)
             row |= {f"{kind}_{name}": getattr(largest, kind) for kind in _FOCI}
             row[f"foci_{name}"] = sum(each.foci or 0 for each in found)
-        for zone in set.intersection(*(set(part.zones) for part in parts)):
+        for zone in zones:
             row[f"area_mm2_{name}_in_{zone}"] = round(sum(part.zones[zone].classes[name].area_mm2 for part in parts), 6)
     for ratio in study.ratios:
         cells = ratio.cells(parts, study.min_ratio_area)

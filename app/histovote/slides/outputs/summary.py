@@ -139,6 +139,10 @@ class Ratio(Record):
                 least = f"{MIN_TILES} tiles" if min_area is None else f"{min_area:g} mm2"
                 note = f"only {area:g} mm2 of {' + '.join(names)}, and the least is {least}"
                 return {"_note": note if area else f"no {' or '.join(names)}"}
+        if is_tumour_stroma and not zone and min_area is None:  # Scattered doubtful specks make no bed either.
+            focus = max(each.area_mm2 if each.largest_focus_mm2 is None else each.largest_focus_mm2 for each in found)
+            if max(focus, sum(each.confident_mm2 for each in found)) * tiles < MIN_TILES * area:
+                return {"_note": f"no {' or '.join(tumour)} bed"}
         return dict(zip(("", "_low", "_high"), self.of(parts), strict=True))
 
     def of(self, parts: Sequence[Areas]) -> tuple[float | None, float | None, float | None]:
