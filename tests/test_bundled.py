@@ -27,7 +27,7 @@ def test_it_is_small_quick_and_credited(bundled):
     assert all(set(member.graphs) == {"float32", "int8", "float16"} for member in card.members)
     assert sum(path.stat().st_size for path in bundled.folder.rglob("*")) <= 15_000_000
     assert "CC BY 4.0" in card.data["credit"]
-    assert (card.version, list(card.class_descriptions)) == (2, card.classes)
+    assert (card.version, list(card.class_descriptions)) == (3, card.classes)
     assert card.organ
     assert card.metrics["external"]
     assert "another cohort" in " ".join(card.metrics["caveats"])

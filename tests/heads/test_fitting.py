@@ -22,7 +22,7 @@ def test_each_fit_matches_scikit_learn(tmp_path):
     labels = rng.integers(3, size=2500)
     inputs = (rng.standard_normal((2500, 6)) + np.eye(3, 6)[labels]).astype(np.float32)
     weights = rng.integers(3, size=(2500, 2)).astype(np.float32)
-    found = fit_logistic([inputs], labels, weights, np.zeros(3, np.float32), 20, tmp_path / "rows.npy")
+    found = fit_logistic([inputs], labels, weights, np.zeros(3, np.float32), 20, tmp_path)
     for fit in range(2):
         expected = LogisticRegression(C=1 / 20, fit_intercept=False, tol=1e-8).fit(inputs, labels, weights[:, fit])
         np.testing.assert_allclose(found[:, fit], expected.coef_.T, atol=0.01)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from histovote.data import duplicates as copies
 from histovote.data.duplicates import find_copies
-from histovote.data.duplicates import search as copies
 from histovote.data.grouping import group_numbers, merge_groups
 from histovote.data.labelled import read_labelled
 from histovote.data.tile_store import store_tiles
