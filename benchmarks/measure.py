@@ -2,7 +2,6 @@
 
 import io
 import platform
-import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -56,10 +55,3 @@ def processor() -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
-
-
-def write_section(name: str, text: str) -> None:
-    """Replace what stands between `<!-- name -->` and `<!-- /name -->` in docs/benchmarks.md."""
-    page = DOCS / "benchmarks.md"
-    before, _, after = re.split(f"<!-- /?{name} -->", page.read_text())
-    page.write_text(f"{before}<!-- {name} -->\n{text}\n<!-- /{name} -->{after}")

@@ -1,7 +1,4 @@
-"""Times the service beside other servers, on the CPU. It needs Linux.
-
-A whole run on labelled tiles rewrites the tables and the plot of docs/benchmarks.md. Any other run only prints.
-"""
+"""Times the service beside other servers, on the CPU. It needs Linux."""
 
 import argparse
 import os
@@ -10,12 +7,12 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.measure import DOCS, write_section
+from benchmarks.measure import DOCS
 from benchmarks.serving import free_model
 from benchmarks.serving.free_model import CALIBRATED, FREE
 from benchmarks.serving.local import LOCAL
 from benchmarks.serving.over_http import CASE_NAMES, time_server
-from benchmarks.serving.report import Results, plot, tables
+from benchmarks.serving.report import Results, tables
 from benchmarks.serving.servers import SERVERS
 from benchmarks.serving.workload import Workload, load_images
 from histovote.names import DEFAULT_MODEL
@@ -77,11 +74,7 @@ def main() -> None:
             work = Workload(Path(scratch) if ref in missing else registry.root.resolve(), ref, images)
             results = time_model(work, options)
             sections.append((work, results))
-    text = tables(sections, options.seconds)
-    print(f"\n{text}")
-    if options.tiles and not (options.model or options.only or options.cases or options.checkout):
-        write_section("serving", text)
-        (DOCS / "benchmarks.svg").write_text(plot(sections[:2]))
+    print(f"\n{tables(sections, options.seconds)}")
 
 
 main()

@@ -1,4 +1,4 @@
-"""Turns the figures into the tables and the plot of docs/benchmarks.md."""
+"""Turns the figures into tables."""
 
 from collections.abc import Iterator, Sequence
 
@@ -80,25 +80,3 @@ def _server_table(servers: Results, columns: dict[str, tuple[str, str]]) -> str:
         for title, figures in servers.items()
     ]
     return table(["Server", *(title for title, _ in columns.values())], rows)
-
-
-def plot(sections: Sections) -> str:
-    """An SVG with a bar chart for each model."""
-    lines, top = [], 0
-    for work, results in sections:
-        bars = sorted(
-            ((figures["4x25"], title) for title, figures in results.items() if "4x25" in figures), reverse=True
-        )
-        heading = f"{_title(work)}: tiles/s with 4 clients and 25 TIFFs a request"
-        lines.append(f'<text x="8" y="{top + 22}" font-weight="bold">{heading}</text>')
-        top += 36
-        for rate, title in bars:
-            width, colour = round(420 * rate / bars[0][0]), "#7b3294" if title.startswith("histovote") else "#aaa"
-            lines += [
-                f'<text x="152" y="{top + 14}" text-anchor="end">{title}</text>',
-                f'<rect x="160" y="{top}" width="{width}" height="18" fill="{colour}"/>',
-                f'<text x="{166 + width}" y="{top + 14}">{rate:,.0f}</text>',
-            ]
-            top += 24
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="640" height="{top + 8}" style="font:13px sans-serif">'
-    return "\n".join([head, '<rect width="100%" height="100%" fill="#fff"/>', *lines, "</svg>\n"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -15,6 +16,7 @@ import onnxruntime
 from benchmarks.serving.client import files_request, form_request
 from benchmarks.serving.process import HISTOVOTE, Running, checkout_variables, free_port, launch
 from benchmarks.serving.workload import Workload
+from histovote.registry.disk import copy_files
 from histovote.runtime.threads import cpu_budget
 
 _PACKAGES = {
@@ -75,7 +77,10 @@ def _command(server: Server, work: Workload, environments: Path, port: int) -> t
     if server.peer is None:
         command = [HISTOVOTE, "serve", "--host", "127.0.0.1", "--port", str(port), *work.model_options]
         return [*command, *server.options], checkout_variables(server.checkout)
-    folder, card = work.version.folder.resolve(), work.card
+    # A bundled version may borrow its weights, and a peer needs them beside the graphs.
+    folder, card = environments.resolve() / "model", work.card
+    shutil.rmtree(folder, ignore_errors=True)
+    copy_files(work.version.folder, folder)
     precisions = ["float32"] * len(card.members) if server.float32 else work.precisions()
     files = [str(folder / member.graphs[each].file) for member, each in zip(card.members, precisions, strict=True)]
     settings = {"port": port, "cores": cpu_budget(), "classes": card.classes, "tile_size": card.tile_size}
