@@ -31,7 +31,6 @@ from histovote.arrays import Floats, Indices, Pixels
 from histovote.model.card import Card
 from histovote.model.members import served_precisions
 from histovote.model.model import Model
-from histovote.names import DEFAULT_MODEL
 from histovote.registry import Registry, Version
 from histovote.runtime.cpu import CpuGraph
 from histovote.runtime.cuda import PROVIDER, CudaEngine, Tuning, load_libraries, why_no_gpu
@@ -238,7 +237,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tiles", type=Path)
     parser.add_argument("--registry", type=Path)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--model", default="kather-crc@2", help="one whose weights lie beside its graphs")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="ROW")
     parser.add_argument("--seconds", type=float, default=0.4, help="how long each case runs")
     options = parser.parse_args()

@@ -80,7 +80,7 @@ def _command(server: Server, work: Workload, environments: Path, port: int) -> t
     # A bundled version may borrow its weights, and a peer needs them beside the graphs.
     folder, card = environments.resolve() / "model", work.card
     shutil.rmtree(folder, ignore_errors=True)
-    copy_files(work.version.folder, folder)
+    copy_files(work.version.folder, folder, lambda *_: False)
     precisions = ["float32"] * len(card.members) if server.float32 else work.precisions()
     files = [str(folder / member.graphs[each].file) for member, each in zip(card.members, precisions, strict=True)]
     settings = {"port": port, "cores": cpu_budget(), "classes": card.classes, "tile_size": card.tile_size}
