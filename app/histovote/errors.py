@@ -1,6 +1,7 @@
 """The errors that histovote raises on purpose. The CLI and the service each translate them in one place."""
 
 from collections.abc import Callable
+from typing import Self
 
 
 class HistovoteError(Exception):
@@ -18,6 +19,12 @@ class HistovoteError(Exception):
     def worded(self, spell: Callable[[str], str]) -> str:
         """The message, with its option as one interface spells it."""
         return f"{self._cause} {self._advice.format(spell(self.option))}" if self.option else self._cause
+
+    def __copy__(self) -> Self:
+        """Without the traceback, which holds whole images. Once Dask is imported, a plain copy would keep it."""
+        fresh = type(self).__new__(type(self), *self.args)
+        vars(fresh).update(vars(self))
+        return fresh
 
     def __str__(self) -> str:
         return self.message
