@@ -1,7 +1,41 @@
 """The errors that histovote raises on purpose. The CLI and the service each translate them in one place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Self
+
+# The flags that are not their keyword with dashes.
+_FLAGS = {
+    "columns": "column",
+    "encoders": "encoder",
+    "mapping": "map",
+    "parent": "from",
+    "pooling": "pool",
+    "ratios": "ratio",
+    "settings": "set",
+    "zones": "zone",
+}
+_on_command_line = False
+
+
+def as_flag(option: str) -> str:
+    return "--" + _FLAGS.get(option, option).replace("_", "-")
+
+
+def spelled(option: str) -> str:
+    """An option, given by its name in Python, as this process's user types it: `tile_mpp=`, or `--tile-mpp`."""
+    return as_flag(option) if _on_command_line else f"{option}="
+
+
+@contextmanager
+def command_line() -> Iterator[None]:
+    """While a command runs, every thread spells options as flags."""
+    global _on_command_line
+    _on_command_line = True
+    try:
+        yield
+    finally:
+        _on_command_line = False
 
 
 class HistovoteError(Exception):
@@ -14,7 +48,10 @@ class HistovoteError(Exception):
         super().__init__(code, cause, option, advice)
         self.code, self.option = code, option
         self._cause, self._advice = cause, advice
-        self.message = self.worded(lambda name: "--" + name.replace("_", "-"))
+
+    @property
+    def message(self) -> str:
+        return self.worded(spelled)
 
     def worded(self, spell: Callable[[str], str]) -> str:
         """The message, with its option as one interface spells it."""

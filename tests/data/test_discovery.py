@@ -34,7 +34,7 @@ def test_masks_are_named_once_with_the_option_that_leaves_them_out(tmp_path, til
         save(tmp_path / mask.format(grade), shape, mode)
     with pytest.raises(InputError, match="2 of 4 images look like masks") as caught:
         read_labelled(tmp_path)
-    assert caught.value.message.endswith(f"--exclude '{glob}'")
+    assert caught.value.message.endswith(f"exclude= '{glob}'")
     assert labels_of(read_labelled(tmp_path, exclude=[glob])) == {tile.format(name): name for name in ("low", "high")}
 
 
@@ -84,7 +84,7 @@ def test_a_models_answers_are_not_taken_for_labels(tmp_path):
 def test_ambiguous_columns_name_the_option(tmp_path, give_folder):
     table = write(touch(tmp_path, "x/1.png", "y/2.png"), "name,ISUP grade,diagnosis,donor\n1,3,cancer,d\n2,0,benign,e")
     place = tmp_path if give_folder else table
-    with pytest.raises(InputError, match=r"'ISUP grade' or 'diagnosis'.*--column label=HEADER"):
+    with pytest.raises(InputError, match=r"'ISUP grade' or 'diagnosis'.*columns=, as label=HEADER"):
         read_labelled(place)
     data = read_labelled(place, columns={"label": "isup_grade", "group": ""})
     assert (data.classes, data.groups) == (("0", "3"), None)

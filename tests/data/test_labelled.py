@@ -174,7 +174,7 @@ def test_classes_are_matched_by_name(tmp_path):
     classes = ["tumor", "stroma", "mucosa"]
     assert data.match(classes, {"MUS": "stroma", "norm": "Mucosa"}).labels.tolist() == [1, 2, 1]
     assert data.subset([2]).match(classes).labels.tolist() == [1]
-    with pytest.raises(InputError, match=r"no class 'mus', 'norm'.*--map"):
+    with pytest.raises(InputError, match=r"no class 'mus', 'norm'.*mapping="):
         data.match(classes)
     with pytest.raises(UsageError, match="The model has no class 'muscle'"):
         data.match(classes, {"mus": "muscle"})

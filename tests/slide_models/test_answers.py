@@ -53,7 +53,7 @@ def test_python_gives_risks_and_writes_nothing(cohort, tmp_path):
     assert (one.summary.towards, one.tiles.share.idxmax() < 3, one.features.shape) == ("higher risk", True, (30, 16))
     assert "<img" in one._repr_html_()
     assert sorted(tmp_path.iterdir()) == files
-    with pytest.raises(HistovoteError, match="Leave out --cascade"):
+    with pytest.raises(HistovoteError, match="Leave out cascade="):
         histovote.scan(files, cohort.risk, cascade=True)
 
 

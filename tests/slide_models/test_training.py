@@ -90,8 +90,8 @@ def test_all_that_is_left_out_is_named_and_the_test_part_trains_nothing(tmp_path
         ({"slide": [f"x{n}" for n in range(80)]}, {}, "None of the table's slides"),
         ({}, {"target": "grade"}, "no header with a column 'grade'"),
         ({}, {"survival": "months,died"}, "either classes"),
-        ({}, {"slides": None}, "--slides"),
-        ({}, {"epochs": 3}, "Leave out --epochs"),
+        ({}, {"slides": None}, "slides="),
+        ({}, {"epochs": 3}, "Leave out epochs="),
         ({}, {"encoders": "kather-resnet18"}, "another encoder"),
     ],
 )

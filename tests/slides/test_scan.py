@@ -168,7 +168,7 @@ def test_a_model_with_no_scale_needs_one(tmp_path):
     write_version(tmp_path / "model", mpp=None, trust=False)
     slide = write_svs(tmp_path / "a.svs", PIXELS)
     with Model.open(tmp_path / "model", "cpu") as model:
-        with pytest.raises(UsageError, match="--tile-mpp"):
+        with pytest.raises(UsageError, match="tile_mpp="):
             scan_one(slide, model)
         summary, out = scan_one(slide, model, tile_mpp=0.5)
     assert labels_of(out, "a") == TRUTH

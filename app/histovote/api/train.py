@@ -50,12 +50,12 @@ def train(
     if (given.slides is not None and not parent) or given.target or given.survival or given.scheduler:
         from histovote.slide_models import workflow
 
-        unused = {"recipe": recipe, "from": parent, "map": given.mapping, "epochs": epochs, "set": settings}
+        unused = {"recipe": recipe, "parent": parent, "mapping": given.mapping, "epochs": epochs, "settings": settings}
         with given.cases(None, unused | {"repeats": repeats}) as cases:
             request = TrainRequest(*destination(name, given.registry), report_folder(out), folds)
             return workflow.train(cases, encoders, request)
     if parent:
-        others = {"recipe": recipe, "encoder": encoders, "epochs": epochs, "folds": folds, "repeats": repeats}
+        others = {"recipe": recipe, "encoders": encoders, "epochs": epochs, "folds": folds, "repeats": repeats}
         refuse(others, "A model is being adapted, not trained anew.")
     elif given.mapping:
         raise UsageError("bad_option", "Classes are mapped only to those of a model that is adapted.")

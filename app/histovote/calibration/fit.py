@@ -12,7 +12,7 @@ from histovote.calibration.ood import MIN_TILES, PASSES, fit_ood, joined, refere
 from histovote.calibration.probe_tiles import COPIES
 from histovote.data.grouping import group_numbers
 from histovote.data.tile_store import AnyArray, in_batches, stored_image_stats
-from histovote.errors import InputError, UsageError
+from histovote.errors import InputError, UsageError, spelled
 from histovote.imaging.stain import normalise
 from histovote.model.card import Card
 from histovote.model.fusion import floored_log, softmax
@@ -115,7 +115,7 @@ def shortfalls(trust: Trust, card: Card, labels: Indices) -> list[str]:
         notes.append(
             f"{trust.coverage * 100:g}% coverage needs {needed:,} calibration tiles, and there were {trust.tiles:,}. "
             "So `plausible` is null and no answer is `confident`. Run `histovote calibrate` with more tiles, or with "
-            "a lower --coverage."
+            f"a lower {spelled('coverage')}."
         )
     elif trust.coverage < COVERAGES[0] and trust.coverage == supported_coverage(trust.tiles):
         notes.append(

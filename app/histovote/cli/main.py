@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from histovote.errors import HistovoteError, UsageError
+from histovote.errors import HistovoteError, UsageError, command_line
 from histovote.runtime.threads import limit_library_threads
 
 # Each command, and the module of this package that defines it under the same name.
@@ -56,6 +56,7 @@ class _Commands(click.Group):
             raise click.NoSuchCommand(error.command_name, possibilities=COMMANDS, ctx=ctx) from None
 
     def invoke(self, ctx: click.Context) -> Any:
+        ctx.with_resource(command_line())
         try:
             limit_library_threads()
             # Pillow warns of large JPEGs. Images and slides have limits of their own, with clearer messages.

@@ -84,7 +84,7 @@ def _list_folder(
             failure = InputError("several_tables", several)
         if columns or (failure and failure.code in ("ambiguous_column", "ambiguous_name")):
             raise failure or UsageError(
-                "bad_column", f"No table in {root} lists its tiles,", "column", "and {} needs one."
+                "bad_column", f"No table in {root} lists its tiles,", "columns", "and {} needs one."
             )
         if failure and len({image.parts[len(root.parts)] for image in images if image.parent != root}) < 2:
             raise failure

@@ -101,7 +101,7 @@ class LabelledTiles:
             raise InputError(
                 "unknown_class",
                 f"The model has no class {', '.join(map(repr, unknown))}. Its classes are {', '.join(classes)}.",
-                "map",
+                "mapping",
                 f"Say which is which with {{}} {re.sub('[{}]', '', unknown[0])}=CLASS, or rename the folder.",
             )
         grades = tuple(dict.fromkeys(classes[place] for place in map(place_of, self.grades) if place >= 0))

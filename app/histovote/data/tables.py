@@ -98,7 +98,7 @@ def read_table(
     def refusal(code: str, cause: str, role: str) -> InputError:
         if chosen is None:
             return InputError(code, f"{cause} Head one {role!r}.")
-        return InputError(code, cause, "column", f"Say which with {{}} {role}=HEADER.")
+        return InputError(code, cause, "columns", f"Say which with {{}}, as {role}=HEADER.")
 
     # The sheet or delimiter, and the header, are those that give the most roles.
     sheets = [sheet for sheet in _read_sheets(source) if sheet.top]

@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from histovote.errors import DeviceError, HistovoteError, ModelError, NotFoundError
+from histovote.errors import DeviceError, HistovoteError, ModelError, NotFoundError, as_flag
 from histovote.records import Record
 from histovote.registry import BUNDLED
 
@@ -75,7 +75,7 @@ def to_http_error(error: Exception, registry: Path) -> HttpError:
             return error
         case ModelError() | DeviceError():
             # Whoever runs the service must mend these, so their options stay flags.
-            return HttpError(503, error.code, without_folders(error.message, registry))
+            return HttpError(503, error.code, without_folders(error.worded(as_flag), registry))
         case HistovoteError():
             return HttpError(404 if isinstance(error, NotFoundError) else 422, **dict(cause_of(error)))
         case RequestValidationError():

@@ -183,7 +183,7 @@ def answer_slides(
 def refuse_tile_options(model: object, options: Mapping[str, object]) -> None:
     """Those for tiles' classes and areas."""
     if option := next((name for name, value in options.items() if value), None):
-        raise UsageError("slide_model", f"{model} is a slide model.", option.removesuffix("s"), "Leave out {}.")
+        raise UsageError("slide_model", f"{model} is a slide model.", option, "Leave out {}.")
 
 
 def find_inputs(places: StrPath | Iterable[StrPath]) -> list[Path]:

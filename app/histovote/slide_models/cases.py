@@ -192,7 +192,7 @@ def outcome_of(cases: Sequence[Case], classes: Sequence[str] = ()) -> Outcome:
     names = list(classes or sorted(map(str, set(labels))))
     if unknown := [label for label in labels if label not in names]:
         cause = f"The table has the class {unknown[0]!r}, and the model has {', '.join(names)}."
-        raise InputError("unknown_class", cause, "map", "Say which it is with {}.")
+        raise InputError("unknown_class", cause, "mapping", "Say which it is with {}.")
     return Classes(tuple(names), np.array([names.index(str(label)) for label in labels]))
 
 

@@ -176,7 +176,7 @@ def test_areas_are_measured_on_the_slides_that_are_given(registry, model, tmp_pa
 def test_areas_of_the_labelled_tiles_are_not_passed_off_as_a_maps(registry, model, tmp_path):
     data = read_labelled(write_dataset(tmp_path / "set", 3, ("stroma",), seed=2))
     notes = adapt(model, data, TrainRequest("lab", registry), AdaptSettings(), {"stroma": "muscle"}).trained.notes
-    assert "of the labelled tiles" in notes[-2] and "whole map, add --slides" in notes[-1]
+    assert "of the labelled tiles" in notes[-2] and "whole map, add slides=" in notes[-1]
 
 
 def test_a_set_that_was_cut_from_a_slide_is_measured_on_it(registry, model, tmp_path):

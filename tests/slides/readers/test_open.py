@@ -133,7 +133,7 @@ def test_transparent_areas_are_white(tmp_path):
 )
 def test_a_missing_or_absurd_scale_points_to_the_option(tmp_path, name, write, code):
     write(tmp_path / name)
-    with pytest.raises(InputError, match="--mpp") as caught, open_slide(tmp_path / name, None, 0.5):
+    with pytest.raises(InputError, match="mpp=") as caught, open_slide(tmp_path / name, None, 0.5):
         pass
     assert (caught.value.code, caught.value.option) == (code, "mpp")
     with open_slide(tmp_path / name, 0.25, 0.5) as slide:
@@ -169,7 +169,7 @@ def test_a_corrupt_file_does_not_point_to_the_option(tmp_path, name, damage):
     with pytest.raises(InputError) as caught, open_slide(path, None, 0.5) as slide:
         whole(slide)
     assert caught.value.code in {"corrupt_slide", "corrupt", "truncated", "empty", "not_an_image"}
-    assert "--mpp" not in caught.value.message
+    assert "mpp=" not in caught.value.message
 
 
 def test_a_damaged_size_is_refused_at_once(tmp_path):

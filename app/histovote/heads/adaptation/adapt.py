@@ -18,7 +18,7 @@ from histovote.data.grouping import group_numbers
 from histovote.data.labelled import LabelledTiles
 from histovote.data.seen import SEEN_FILE, were_seen, write_seen_keys
 from histovote.data.tile_store import DiskArray, fingerprint, in_batches
-from histovote.errors import HistovoteError, InputError
+from histovote.errors import HistovoteError, InputError, spelled
 from histovote.evaluation.report import REPORT_FOLDER
 from histovote.evaluation.scoring import tile_properties
 from histovote.heads.adaptation.correction import Tiles, fit_correction
@@ -98,7 +98,9 @@ def adapt(
     warnings = [] if done.trained.predictions else [f"Warning: {each}" for each in done.effect.warnings]
     table = done.effect.table("the slides'" if untouched else "the labelled")
     if not untouched:
-        table.append("The model has learnt those tiles. To measure the change to a whole map, add --slides.")
+        table.append(
+            f"The model has learnt those tiles. To measure the change to a whole map, add {spelled('slides')}."
+        )
     return replace(done, trained=replace(done.trained, notes=[*done.trained.notes, *table, *warnings]))
 
 
