@@ -17,7 +17,7 @@ import numpy as np
 from histovote.arrays import Indices, Pixels
 from histovote.data.duplicates import find_copies
 from histovote.data.labelled import LabelledTiles, read_labelled
-from histovote.data.splits import split_tiles
+from histovote.data.splits import Splitter
 from histovote.data.tile_store import DiskArray, store_tiles
 
 
@@ -44,8 +44,8 @@ def main(path: Path, tile_size: int, grow: int | None) -> None:
             both = _pairs(found * (truth.max() + 1) + truth)
             print(f"Pairs of copies found: {both:,} of {_pairs(truth):,}. Other pairs joined: {_pairs(found) - both:,}")
             if not grow:
-                for guard in (False, True):
-                    print(f"Test tiles with a copy in training, guard={guard}: {_leak(data, tiles, truth, guard):.1%}")
+                for guard, copies in ((False, None), (True, found)):
+                    print(f"Test tiles with a copy in training, guard={guard}: {_leak(data, copies, truth):.1%}")
 
 
 def _pairs(sets: Indices) -> int:
@@ -53,9 +53,9 @@ def _pairs(sets: Indices) -> int:
     return int((sizes * (sizes - 1) // 2).sum())
 
 
-def _leak(data: LabelledTiles, tiles: DiskArray, truth: Indices, guard: bool) -> float:
+def _leak(data: LabelledTiles, copies: Indices | None, truth: Indices) -> float:
     ungrouped = replace(data, groups=None)
-    splits = [split_tiles(ungrouped, tiles, validation=0.1, test=0.2, seed=seed, leak_guard=guard) for seed in range(5)]
+    splits = [Splitter(ungrouped, copies, seed).split(0.1, 0.2) for seed in range(5)]
     return float(np.mean([np.isin(truth[split.test], truth[split.train]).mean() for split in splits]))
 
 

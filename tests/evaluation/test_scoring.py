@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from histovote.data.duplicates import exact_keys
 from histovote.data.labelled import read_labelled
-from histovote.data.seen import write_seen
-from histovote.data.splits import fold_tiles
+from histovote.data.seen import write_seen_keys
+from histovote.data.splits import Splitter
 from histovote.data.tile_store import in_batches, store_tiles
 from histovote.errors import InputError
 from histovote.evaluation.predictions import Predictions
@@ -62,7 +63,7 @@ def test_unreadable_tiles_are_refused_or_counted(model, folder):
 def test_seen_tiles_and_copies_are_known(model, folder, tmp_path):
     data = read_labelled(folder)
     version = shutil.copytree(model.folder, tmp_path / "version")
-    write_seen(version, store_tiles(data.subset([0, 1]), tmp_path, TILE_SIZE, MPP))
+    write_seen_keys(version, exact_keys(store_tiles(data.subset([0, 1]), tmp_path, TILE_SIZE, MPP)[:]))
     Image.open(data.paths[0]).rotate(90).save(folder / "01_TUMOR/turned.png")
     with Model(version, model.card, "cpu") as trained:
         predictions = score_labelled(trained, read_labelled(folder))
@@ -74,9 +75,10 @@ def test_folds_pool(model, folder, tmp_path):
     data = read_labelled(folder, r"slide(\d)")
     tiles = store_tiles(data, tmp_path, TILE_SIZE, MPP)
     parts = []
-    for fold, split in enumerate(fold_tiles(data, tiles, folds=3, validation=0.2, seed=0)):
-        training = tiles.view(split.train), data.labels[split.train]
-        parts.append(score_labelled(model, data.subset(split.test), training=training, fold=fold))
+    for fold, split in enumerate(Splitter(data, None, 0).folds(3, 0.2)):
+        training = colour_features(tiles[split.train]), data.labels[split.train]
+        part = score_labelled(model, data.subset(split.test), training=training)
+        parts.append(replace(part, folds=part.folds + fold))
     pooled = Predictions.pool(parts)
     assert sorted(pooled.paths) == sorted(map(str, data.paths))
     assert (pooled.grouped, pooled.units().max(), np.bincount(pooled.folds).tolist()) == (True, 5, [8, 8, 8])
@@ -88,8 +90,6 @@ def test_pooling_keeps_the_members_that_all_runs_have():
     pooled = Predictions.pool([first, second])
     assert pooled.predictors == second.predictors
     assert pooled.of("colour")[1].tolist() == [*first.of("colour")[1], *second.of("colour")[1]]
-    with pytest.raises(InputError, match="same classes"):
-        Predictions.pool([first, replace(second, classes=("a", "b", "c"))])
 
 
 def test_the_colour_baseline_is_blind_to_shape():
@@ -110,10 +110,11 @@ def test_scores_give_the_predictions_that_running_the_model_gives(model, folder,
     data = read_labelled(folder, r"slide(\d)").match(model.classes)
     tiles = store_tiles(data, tmp_path, TILE_SIZE, MPP)
     summary = tile_properties(in_batches(tiles))
-    split = fold_tiles(data, tiles, folds=3, validation=0, seed=0, copies=summary.copies)[0]
+    split = Splitter(data, summary.copies, 0).folds(3, 0)[0]
     scores = model.score(tiles[split.test])
     made = predictions_from_scores(model.card, data, summary, scores, test=split.test, train=split.train)
-    run = score_labelled(model, data.subset(split.test), training=(tiles.view(split.train), data.labels[split.train]))
+    training = summary.colours[split.train], data.labels[split.train]
+    run = score_labelled(model, data.subset(split.test), training=training)
     np.testing.assert_allclose(made.probabilities, run.probabilities, atol=1e-5)
     for field in ("predictors", "labels", "verdicts", "plausible", "ids", "copies", "paths", "trained", "grouped"):
         np.testing.assert_array_equal(getattr(made, field), getattr(run, field))
@@ -123,7 +124,7 @@ def test_a_white_tile_is_no_sign_of_a_leak(model, folder, tmp_path):
     white = np.full((1, TILE_SIZE, TILE_SIZE, 3), 255, np.uint8)
     Image.fromarray(white[0]).save(folder / "01_TUMOR/white.png")
     version = shutil.copytree(model.folder, tmp_path / "version")
-    write_seen(version, white)
+    write_seen_keys(version, exact_keys(white))
     with Model(version, model.card, "cpu") as trained:
         assert not score_labelled(trained, read_labelled(folder)).seen.any()
 

@@ -100,7 +100,7 @@ def calibrate_and_test(run: Run, dataset: Dataset, split: Split, folder: Path, c
         predictions = score_labelled(
             model,
             data.subset(split.test),
-            training=(tiles.view(split.train), run.train.labels),
+            training=(dataset.summary.colours[split.train], run.train.labels),
             grouped=bool(recipe.split.by_group),
         )
     predictions = with_baselines(predictions, run.baselines, tiles.view(split.test), card.stain)

@@ -12,11 +12,11 @@ from histovote.arrays import Indices
 from histovote.calibration.fit import fit_trust, shortfalls, supported_coverage, tiles_needed
 from histovote.calibration.ood import PASSES
 from histovote.calibration.probe_tiles import COPIES, count_probe_tiles
-from histovote.data.duplicates import exact_keys
+from histovote.data.duplicates import link_copies
 from histovote.data.labelled import LabelledTiles
-from histovote.data.seen import SEEN_FILE, were_seen, write_seen
-from histovote.data.splits import split_tiles
-from histovote.data.tile_store import DiskArray, fingerprint, in_batches, store_tiles
+from histovote.data.seen import SEEN_FILE, were_seen, write_seen_keys
+from histovote.data.splits import Splitter
+from histovote.data.tile_store import Keys, fingerprint, in_batches, store_tiles
 from histovote.errors import InputError
 from histovote.evaluation.predictions import Predictions
 from histovote.evaluation.report import REPORT_FOLDER, write_report
@@ -60,18 +60,19 @@ def recalibrate(
     with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
         draft = _copy_members(model, Path(scratch) / "draft")
         advance = progress.step("Reading", len(data))
-        tiles = store_tiles(data, Path(scratch), card.tile_size, card.mpp, advance, card.image_mpp)
-        fresh, notes = _unseen(draft, tiles)
+        tiles = store_tiles(data, Path(scratch), card.tile_size, card.mpp, progress=advance, assumed=card.image_mpp)
+        keys, copies = link_copies(in_batches(tiles))
+        fresh, notes = _unseen(draft, keys)
         data, tiles = data.subset(fresh), tiles.view(fresh)
         needed = tiles_needed(supported_coverage(len(data)) if coverage is None else coverage)
-        fit, test, split_notes = _split(data, tiles, needed, seed)
+        fit, test, split_notes = _split(data, copies[fresh], needed, seed)
 
         advance = progress.step("Calibrating", _passes(len(fit)), "tiles and copies")
         own, known = data.subset(fit), tiles.view(fit)
         trust = fit_trust(
             model, known, own.labels, draft, coverage, seed, groups=own.groups, passes=PASSES, progress=advance
         )
-        write_seen(draft, known)
+        write_seen_keys(draft, keys[fresh][fit])
         notes += [f"Calibrated on {len(fit):,} tiles.", *split_notes, *shortfalls(trust, card, data.labels[fit])]
         origin = {
             "from": f"{card.name}@{card.version}",
@@ -115,11 +116,11 @@ def _copy_members(model: Model, draft: Path) -> Path:
     return draft
 
 
-def _unseen(folder: Path, tiles: DiskArray) -> tuple[Indices, list[str]]:
+def _unseen(folder: Path, keys: Keys) -> tuple[Indices, list[str]]:
     """Members are overconfident on the tiles that they learnt from, so those would give too little coverage."""
-    fresh = np.flatnonzero(~were_seen(folder, np.concatenate([exact_keys(batch) for batch in in_batches(tiles)])))
-    seen = len(tiles) - len(fresh)
-    note = f"{seen:,} of {len(tiles):,} tiles were left out, since the model was trained or tuned on them."
+    fresh = np.flatnonzero(~were_seen(folder, keys))
+    seen = len(keys) - len(fresh)
+    note = f"{seen:,} of {len(keys):,} tiles were left out, since the model was trained or tuned on them."
     notes = [note] if seen else []
     if len(fresh) < MIN_TILES:
         need = f"Calibration needs at least {MIN_TILES} labelled tiles that are new to the model, and has {len(fresh)}."
@@ -127,13 +128,13 @@ def _unseen(folder: Path, tiles: DiskArray) -> tuple[Indices, list[str]]:
     return fresh, notes
 
 
-def _split(data: LabelledTiles, tiles: DiskArray, needed: int, seed: int) -> tuple[Indices, Indices, list[str]]:
+def _split(data: LabelledTiles, copies: Indices, needed: int, seed: int) -> tuple[Indices, Indices, list[str]]:
     """Tiles to fit on and tiles to measure on. Measuring never takes tiles that the conformal sets need."""
     least = needed if len(data) >= needed else 1
     spare = min(TEST_SHARE * len(data), len(data) - least - len(data.classes))
     for by_group in (True, False) if spare >= MIN_TILES else ():
         try:
-            split = split_tiles(data, tiles, validation=0, test=spare / len(data), seed=seed, by_group=by_group)
+            split = Splitter(data, copies, seed, by_group).split(0, spare / len(data))
         except InputError as error:
             if error.code != "cannot_split":
                 raise

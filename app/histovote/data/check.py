@@ -1,22 +1,17 @@
 """What `histovote data check` and `train` say of labelled tiles: their counts and their copies."""
 
 from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
-from histovote.arrays import Indices, Pixels
+from histovote.arrays import Indices
 from histovote.data.duplicates import link_copies
-from histovote.data.grouping import group_members
+from histovote.data.grouping import disputed, group_members
 from histovote.data.labelled import LabelledTiles
-from histovote.data.tile_store import LISTED, measure_tiles, read_each, shortened
-from histovote.imaging.decode import read_image
-from histovote.imaging.windows import to_tile
+from histovote.data.tile_store import LISTED, measure_tiles, read_tiles, shortened
 from histovote.progress import Progress
 
 _CONFLICTS = 20
-_READING, _SEARCHING = "Reading the tiles", "Looking for copies"
 
 
 def count_lines(data: LabelledTiles) -> list[str]:
@@ -38,15 +33,8 @@ def copy_lines(data: LabelledTiles, progress: Progress, listed: int = LISTED) ->
     """Reads every tile, and names some sets of copies. Raises InputError if any tile is unreadable."""
     # These are the tiles that training makes, so the two find the same copies.
     data, tile_size, mpp, _ = measure_tiles(data, progress.step("Measuring the images", len(data)))
-
-    def read(path: Path, own_mpp: float | None) -> Pixels:
-        return to_tile(read_image(path, mpp=own_mpp), tile_size, mpp, own_mpp)
-
-    def batches() -> Iterator[Pixels]:
-        yield from map(np.stack, read_each(data, read, progress=progress.step(_READING, len(data)), listed=listed))
-        progress.step(_SEARCHING)
-
-    copies = link_copies(batches())[1]
+    advance = progress.step("Reading the tiles, and looking for copies", len(data))
+    copies = link_copies(read_tiles(data, tile_size, mpp, advance, listed=listed))[1]
     sets = [tiles for tiles in group_members(copies) if len(tiles) > 1]
     if not sets:
         return ["Every tile is readable, and none is a copy of another."]
@@ -61,8 +49,8 @@ def copy_lines(data: LabelledTiles, progress: Progress, listed: int = LISTED) ->
 def conflict_lines(data: LabelledTiles, copies: Indices, listed: int = _CONFLICTS) -> list[str]:
     """Names the copies whose labels disagree. These lines hold file names, so they are not for a card or a report."""
     names, conflicts = data.names(), []
-    for tiles in group_members(copies):
-        if len(by_class := {data.classes[data.labels[tile]]: names[tile] for tile in reversed(tiles)}) > 1:
-            conflicts.append(" = ".join(f"{name} ({label})" for label, name in sorted(by_class.items())))
+    for tiles in disputed(copies, data.labels):
+        by_class = {data.classes[data.labels[tile]]: names[tile] for tile in reversed(tiles)}
+        conflicts.append(" = ".join(f"{name} ({label})" for label, name in sorted(by_class.items())))
     heading = f"Warning: copies of one image have labels that disagree, in {len(conflicts):,} of the sets of copies."
     return [f"{heading} Keep one of each:", *shortened(conflicts, listed, "  ")] if conflicts else []

@@ -20,7 +20,7 @@ from scipy import fft, sparse
 
 from histovote.arrays import Floats, Indices, Pixels
 from histovote.data.grouping import components
-from histovote.data.tile_store import AnyArray, DiskArray, in_batches
+from histovote.data.tile_store import AnyArray, DiskArray, Keys, in_batches
 from histovote.imaging.resample import resize
 from histovote.runtime.threads import parallel_map
 
@@ -131,8 +131,6 @@ def _sampler(stretch: int) -> sparse.csr_array:
     values = weights[points, row, col].astype(np.float32)
     return sparse.csr_array((values, (points, places)), shape=(len(radii), SIDE * SIDE))
 
-
-Keys = NDArray[np.uint64]
 
 _SAME = 0.88
 """The correlation above which two textures are one."""

@@ -33,3 +33,8 @@ def group_members(group_of: Indices) -> list[list[int]]:
     for index, group in enumerate(group_of.tolist()):
         members[group].append(index)
     return list(members.values())
+
+
+def disputed(group_of: Indices, labels: Indices) -> list[list[int]]:
+    """The tiles of each group whose labels are not all the same."""
+    return [tiles for tiles in group_members(group_of) if len(tiles) > 1 and np.ptp(labels[tiles])]

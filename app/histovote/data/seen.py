@@ -5,20 +5,14 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Flags
-from histovote.data.duplicates import Keys, exact_keys
-from histovote.data.tile_store import AnyArray, in_batches
+from histovote.data.tile_store import Keys
 from histovote.files import replacing, writing
 
 SEEN_FILE = "seen.npy"
 
 
-def write_seen(folder: Path, tiles: AnyArray) -> None:
-    """Record that these tiles trained or tuned the model in `folder`, beside any recorded before."""
-    write_seen_keys(folder, np.concatenate([np.empty(0, np.uint64), *map(exact_keys, in_batches(tiles))]))
-
-
 def write_seen_keys(folder: Path, keys: Keys) -> None:
-    """The same, for tiles whose `exact_keys` are known."""
+    """Record that the tiles with these `exact_keys` trained or tuned the model in `folder`, beside earlier ones."""
     keys = np.union1d(_read(folder), keys)
     with writing(folder), replacing(folder / SEEN_FILE) as draft, draft.open("wb") as file:
         np.save(file, keys)

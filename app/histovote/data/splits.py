@@ -13,11 +13,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from histovote.arrays import Indices
-from histovote.data.duplicates import find_copies
-from histovote.data.grouping import group_members, group_numbers, merge_groups
+from histovote.data.grouping import disputed, group_members, group_numbers, merge_groups
 from histovote.data.labelled import LabelledTiles
-from histovote.data.tile_store import AnyArray
 from histovote.errors import InputError, UsageError
+
+_FOLD_ATTEMPTS = 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,9 +87,6 @@ def fold_numbers(labels: Indices, groups: Indices, most: int, salt: str) -> Indi
     return folds
 
 
-_FOLD_ATTEMPTS = 50
-
-
 @dataclass(frozen=True, eq=False)
 class Split:
     train: Indices
@@ -99,163 +96,106 @@ class Split:
     """What the user and the report should say about it. They name no tile and no group."""
 
 
-def split_tiles(
-    data: LabelledTiles,
-    tiles: AnyArray,
-    *,
-    validation: float,
-    test: float,
-    seed: int,
-    by_group: bool = True,
-    leak_guard: bool = True,
-    copies: Indices | None = None,
-) -> Split:
-    """Hold out these shares of the tiles. Training always has every class; a ready-made part is taken as it is.
+class Splitter:
+    """Divides labelled tiles. `copies` numbers each tile's set of copies, or is None with the leak guard off."""
 
-    `copies` is what `find_copies(tiles)` gives, for a caller that has it already.
-    """
-    _check_shares(validation, test)
-    units, notes = _find_units(data, tiles, by_group, leak_guard, copies)
-    ready: dict[str, list[Unit]] = {"train": units}
-    if data.parts:
-        ready = _follow_parts(data, data.parts, units, notes)
+    def __init__(self, data: LabelledTiles, copies: Indices | None, seed: int, by_group: bool = True) -> None:
+        self._data, self._seed, self._notes = data, seed, _copy_notes(data.labels, copies)
+        group_of = np.arange(len(data)) if copies is None else copies
+        if data.groups and by_group:
+            group_of = merge_groups(group_of, group_numbers(data.groups))
+        elif data.groups:
+            self._notes.append("The split is by tile: the tiles of one slide or patient may be on both sides of it.")
+        self._units = [self._unit(tiles) for tiles in group_members(group_of)]
+
+    def split(self, validation: float, test: float) -> Split:
+        """Hold out these shares of the tiles. Training always has every class; a ready-made part is taken as it is."""
+        if not (min(validation, test) >= 0 and validation + test < 1):
+            cause = f"Held-out shares must be 0 or more and add up to less than 1, not {validation} and {test}."
+            raise UsageError("bad_split", cause)
+        ready, notes = self._ready_made(self._data.parts) if self._data.parts else ({"train": self._units}, [])
         validation = 0 if "validation" in ready else validation
         test = 0 if "test" in ready else test
-    shares = (1 - validation - test, validation, test)
-    drawn = stratify(ready.get("train", []), shares, str(seed), first_has_all=True)
-    held_out = ready.get("validation", drawn[1]), ready.get("test", drawn[2])
-    return _finish(data, (drawn[0], *held_out), shares, notes)
+        shares = (1 - validation - test, validation, test)
+        drawn = stratify(ready["train"], shares, str(self._seed), first_has_all=True)
+        return self._finish((drawn[0], ready.get("validation", drawn[1]), ready.get("test", drawn[2])), shares, notes)
 
-
-def fold_tiles(
-    data: LabelledTiles,
-    tiles: AnyArray,
-    *,
-    folds: int,
-    validation: float,
-    seed: int,
-    by_group: bool = True,
-    leak_guard: bool = True,
-    copies: Indices | None = None,
-) -> list[Split]:
-    """Splits whose test parts cover every tile once. Each takes `validation` of its other tiles for validation."""
-    _check_shares(validation)
-    if folds < 2:
-        raise UsageError("bad_split", f"Cross-validation needs 2 folds or more, not {folds}.")
-    units, notes = _find_units(data, tiles, by_group, leak_guard, copies)
-    if len(units) < folds:
-        raise InputError(
-            "cannot_split", f"{folds} folds need {folds} separate tiles, slides or patients; there are {len(units)}."
-        )
-    if data.parts:
-        notes.append("Cross-validation ignores the ready-made train and test parts.")
-    impossible = 1 in Counter(label for unit in units for label in unit.counts).values()
-    for attempt in range(1 if impossible else _FOLD_ATTEMPTS):
-        parts = stratify(units, [1.0] * folds, f"{seed}:folds:{attempt}", first_has_all=False)
-        spread = Counter(label for part in parts for label in _labels(part))
-        confined = [data.classes[label] for label in sorted(spread) if spread[label] < 2]
-        if not confined:
-            break
-    else:
-        raise InputError(
-            "cannot_split",
-            f"No {folds} folds keep every class in training: all tiles of {', '.join(confined)} fall in one fold. "
-            "Each class needs two slides or patients, or two different tiles where those are not given.",
-        )
-    splits = []
-    for fold, tested in enumerate(parts):
-        rest = [unit for other, part in enumerate(parts) if other != fold for unit in part]
-        trained, validated = stratify(rest, (1 - validation, validation), f"{seed}:{fold}", first_has_all=True)
-        splits.append(_finish(data, (trained, validated, tested), (1, validation, 1), notes, f"Fold {fold + 1}: "))
-    return splits
-
-
-def _check_shares(*shares: float) -> None:
-    if not (min(shares) >= 0 and sum(shares) < 1):
-        given = " and ".join(map(str, shares))
-        raise UsageError("bad_split", f"Held-out shares must be 0 or more and add up to less than 1, not {given}.")
-
-
-def _find_units(
-    data: LabelledTiles, tiles: AnyArray, by_group: bool, leak_guard: bool, copies: Indices | None
-) -> tuple[list[Unit], list[str]]:
-    """The smallest sets of tiles that share no group and no copy with each other."""
-    group_of, notes = np.arange(len(data)), []
-    if leak_guard:
-        group_of = find_copies(tiles) if copies is None else copies
-        sizes = np.bincount(group_of)
-        copied = sizes[sizes > 1]
-        notes.append(
-            f"The leak guard found {copied.sum():,} tiles in {len(copied):,} set{'s' * (len(copied) > 1)} of copies, "
-            "and kept each set on one side of the split."
-            if len(copied)
-            else "The leak guard found no copies among the tiles."
-        )
-        if conflicts := sum(
-            len(set(data.labels[each].tolist())) > 1 for each in group_members(group_of) if len(each) > 1
-        ):
-            notes.append(f"Sets of copies whose tiles have different labels: {conflicts:,}.")
-    else:
-        notes.append("The leak guard was off: copies of a tile may be on both sides of the split.")
-    if data.groups and by_group:
-        group_of = merge_groups(group_of, group_numbers(data.groups))
-    elif data.groups:
-        notes.append("The split is by tile: the tiles of one slide or patient may be on both sides of it.")
-    return [_unit(data, indices) for indices in group_members(group_of)], notes
-
-
-def _unit(data: LabelledTiles, indices: list[int]) -> Unit:
-    key = min(data.paths[index].stem for index in indices)
-    return Unit(key, indices, Counter(data.labels[indices].tolist()))
-
-
-def _follow_parts(
-    data: LabelledTiles, parts: Sequence[str], units: list[Unit], notes: list[str]
-) -> dict[str, list[Unit]]:
-    """Sort units into ready-made parts. The test part is never changed: what leaks into it is left out."""
-    ready: dict[str, list[Unit]] = defaultdict(list)
-    dropped = 0
-    for unit in units:
-        found = {parts[index] for index in unit.tiles}
-        part = next(part for part in ("test", "validation", "train") if part in found)
-        kept = [index for index in unit.tiles if parts[index] == part]
-        ready[part].append(_unit(data, kept))
-        dropped += len(unit.tiles) - len(kept)
-    notes.append(f"The data's own parts are used: {', '.join(sorted(set(parts)))}.")
-    if dropped:
-        notes.append(
-            f"{dropped:,} training or validation tiles were left out, since each is a copy of a held-out tile or "
-            "shares a slide or patient with one."
-        )
-    if lacking := _lacking(data, ready.get("train", [])):
-        cause = f" {notes[-1]}" if dropped else ""
-        raise InputError("cannot_split", f"The ready-made train part has no tiles of {lacking}.{cause}")
-    return dict(ready)
-
-
-def _finish(
-    data: LabelledTiles, parts: Sequence[list[Unit]], shares: Sequence[float], notes: list[str], fold: str = ""
-) -> Split:
-    gaps = []
-    for name, units, share in zip(("training", "validation", "test"), parts, shares, strict=True):
-        if share and not units:
+    def folds(self, count: int, validation: float) -> list[Split]:
+        """Splits whose test parts cover every tile once. Each takes `validation` of its other tiles for validation."""
+        if count < 2:
+            raise UsageError("bad_split", f"Cross-validation needs 2 folds or more, not {count}.")
+        if len(self._units) < count:
+            cause = f"{count} folds need {count} separate tiles, slides or patients; there are {len(self._units)}."
+            raise InputError("cannot_split", cause)
+        impossible = 1 in Counter(label for unit in self._units for label in unit.counts).values()
+        for attempt in range(1 if impossible else _FOLD_ATTEMPTS):
+            parts = stratify(self._units, [1.0] * count, f"{self._seed}:folds:{attempt}", first_has_all=False)
+            rests = [[unit for other in parts if other is not part for unit in other] for part in parts]
+            if not (confined := ", ".join(filter(None, map(self._lacking, rests)))):
+                break
+        else:
             raise InputError(
                 "cannot_split",
-                f"{fold}Too few separate tiles, slides or patients ({sum(map(len, parts))}) to keep every class in "
-                f"training and still have a {name} part. Each class needs three slides or patients, or three "
-                "different tiles where those are not given.",
+                f"No {count} folds keep every class in training: all tiles of {confined} fall in one fold. "
+                "Each class needs two slides or patients, or two different tiles where those are not given.",
             )
-        if units and (lacking := _lacking(data, units)):
-            gaps.append(f"{fold}The {name} part has no tiles of {lacking}.")
-    train, validation, test = (
-        np.array(sorted(index for unit in units for index in unit.tiles), dtype=np.intp) for units in parts
-    )
-    return Split(train, validation, test, (*notes, *gaps))
+        notes = ["Cross-validation ignores the ready-made train and test parts."] if self._data.parts else []
+        splits = []
+        for fold, rest in enumerate(rests):
+            drawn = stratify(rest, (1 - validation, validation), f"{self._seed}:{fold}", first_has_all=True)
+            splits.append(self._finish((*drawn, parts[fold]), (1, validation, 1), notes, f"Fold {fold + 1}: "))
+        return splits
+
+    def _unit(self, tiles: list[int]) -> Unit:
+        key = min(self._data.paths[tile].stem for tile in tiles)
+        return Unit(key, tiles, Counter(self._data.labels[tiles].tolist()))
+
+    def _ready_made(self, parts: Sequence[str]) -> tuple[dict[str, list[Unit]], list[str]]:
+        """Sort units into the data's own parts. The test part is never changed: what leaks into it is left out."""
+        ready: dict[str, list[Unit]] = defaultdict(list)
+        for unit in self._units:
+            part = min((parts[tile] for tile in unit.tiles), key=("test", "validation", "train").index)
+            ready[part].append(self._unit([tile for tile in unit.tiles if parts[tile] == part]))
+        notes = [f"The data's own parts are used: {', '.join(sorted(set(parts)))}."]
+        if dropped := len(parts) - sum(len(unit.tiles) for units in ready.values() for unit in units):
+            notes.append(
+                f"{dropped:,} training or validation tiles were left out, since each is a copy of a held-out tile or "
+                "shares a slide or patient with one."
+            )
+        if lacking := self._lacking(ready["train"]):
+            cause = f"The ready-made train part has no tiles of {lacking}."
+            raise InputError("cannot_split", " ".join([cause, *notes[1:]]))
+        return ready, notes
+
+    def _finish(self, parts: Sequence[list[Unit]], shares: Sequence[float], notes: list[str], fold: str = "") -> Split:
+        notes = [*self._notes, *notes]
+        for name, units, share in zip(("training", "validation", "test"), parts, shares, strict=True):
+            if share and not units:
+                raise InputError(
+                    "cannot_split",
+                    f"{fold}Too few separate tiles, slides or patients ({sum(map(len, parts))}) to keep every class in "
+                    f"training and still have a {name} part. Each class needs three slides or patients, or three "
+                    "different tiles where those are not given.",
+                )
+            if units and (lacking := self._lacking(units)):
+                notes.append(f"{fold}The {name} part has no tiles of {lacking}.")
+        train, validation, test = (np.array(sorted(t for unit in part for t in unit.tiles), np.intp) for part in parts)
+        return Split(train, validation, test, tuple(notes))
+
+    def _lacking(self, units: Sequence[Unit]) -> str:
+        held = {label for unit in units for label in unit.counts}
+        return ", ".join(self._data.classes[label] for label in np.unique(self._data.labels) if label not in held)
 
 
-def _labels(units: Sequence[Unit]) -> set[int]:
-    return {label for unit in units for label in unit.counts}
-
-
-def _lacking(data: LabelledTiles, units: Sequence[Unit]) -> str:
-    return ", ".join(data.classes[label] for label in sorted(set(data.labels.tolist()) - _labels(units)))
+def _copy_notes(labels: Indices, copies: Indices | None) -> list[str]:
+    if copies is None:
+        return ["The leak guard was off: copies of a tile may be on both sides of the split."]
+    if not (sizes := [len(tiles) for tiles in group_members(copies) if len(tiles) > 1]):
+        return ["The leak guard found no copies among the tiles."]
+    notes = [
+        f"The leak guard found {sum(sizes):,} tiles in {len(sizes):,} set{'s' * (len(sizes) > 1)} of copies, "
+        "and kept each set on one side of the split."
+    ]
+    if conflicts := disputed(copies, labels):
+        notes.append(f"Sets of copies whose tiles have different labels: {len(conflicts):,}.")
+    return notes

@@ -8,11 +8,11 @@ import tempfile
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -28,7 +28,9 @@ from histovote.progress import Advance, ignore
 from histovote.runtime.tables import join
 from histovote.runtime.threads import parallel_map
 
-_T = TypeVar("_T")
+Keys = NDArray[np.uint64]
+"""A hash for each tile."""
+
 _BATCH_BYTES = 16 << 20
 _READ_BATCH = 64
 MAX_TILE_SIZE = 256
@@ -110,31 +112,49 @@ def in_batches(rows: AnyArray) -> Iterator[NDArray[Any]]:
     return (rows[start : start + step] for start in range(0, len(rows), step))
 
 
-def read_each(
+def read_tiles(
     data: LabelledTiles,
-    read: Callable[[Path, float | None], _T],
-    *,
+    tile_size: int,
+    mpp: float | None,
     progress: Advance = ignore,
+    assumed: float | None = None,
+    ids: Keys | None = None,
     listed: int = LISTED,
-) -> Iterator[list[_T]]:
-    """`read(path, mpp)` of every tile, in parallel, in batches. Ends in one error about all unreadable tiles."""
+) -> Iterator[Pixels]:
+    """Decode every tile, in batches, at a model's size and scale. Ends in one error about all unreadable tiles.
 
-    def attempt(index: int) -> _T | Unreadable:
+    `assumed` is as for `to_tile`. `ids` is filled with each image's `image_id`.
+    """
+
+    def read(index: int) -> Pixels | Unreadable:
+        own_mpp = data.mpp[index] if data.mpp else None
         try:
-            return read(data.paths[index], data.mpp[index] if data.mpp else None)
+            picture = read_image(data.paths[index], mpp=own_mpp)
+            if ids is not None:
+                ids[index] = image_id(picture.pixels)
+            return to_tile(picture, tile_size, mpp, own_mpp, assumed)
         except InputError as error:
             return Unreadable(str(data.paths[index]), error.code, error.message)
-        finally:
-            progress(1)
 
     problems: list[Unreadable] = []
     for start in range(0, len(data), _READ_BATCH):
-        batch = parallel_map(attempt, range(start, min(start + _READ_BATCH, len(data))))
+        batch = parallel_map(read, range(len(data))[start : start + _READ_BATCH])
+        progress(len(batch))
         problems += [item for item in batch if isinstance(item, Unreadable)]
         if not problems:
-            yield [item for item in batch if not isinstance(item, Unreadable)]
+            yield np.array(batch)
     if problems:
         raise unusable(problems, len(data), listed)
+
+
+def store_tiles(data: LabelledTiles, folder: Path, tile_size: int, mpp: float | None, **options: Any) -> DiskArray:
+    """`options` are those of `read_tiles`."""
+    return DiskArray.write(folder, read_tiles(data, tile_size, mpp, **options))
+
+
+def image_id(pixels: Pixels) -> int:
+    """A hash of an image as it was decoded. By it, `compare` pairs the reports of models of any tile size."""
+    return int.from_bytes(hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:8])
 
 
 def unusable(problems: Sequence[Unreadable], total: int, listed: int = LISTED) -> InputError:
@@ -163,22 +183,6 @@ def shortened(lines: Sequence[str], listed: int, indent: str) -> list[str]:
     return [indent + line for line in (*lines[:listed], *rest)]
 
 
-def store_tiles(
-    data: LabelledTiles,
-    folder: Path | None,
-    tile_size: int,
-    mpp: float | None,
-    progress: Advance = ignore,
-    assumed: float | None = None,
-) -> DiskArray:
-    """Decode every tile once, at a model's size and scale. `assumed` is as for `to_tile`."""
-
-    def read(source: Path, own_mpp: float | None) -> Pixels:
-        return to_tile(read_image(source, mpp=own_mpp), tile_size, mpp, own_mpp, assumed)
-
-    return DiskArray.write(folder, map(np.stack, read_each(data, read, progress=progress)))
-
-
 def measure_tiles(
     data: LabelledTiles, progress: Advance = ignore, tile_size: int | None = None
 ) -> tuple[LabelledTiles, int, float | None, float | None]:
@@ -187,14 +191,16 @@ def measure_tiles(
     They follow the data, in which each image has a scale if most do.
     """
 
-    def side_and_scale(path: Path, mpp: float | None) -> tuple[float, float]:
+    def side_and_scale(index: int) -> tuple[float, float]:
+        progress(1)
+        mpp = data.mpp[index] if data.mpp else None
         try:
-            header = read_header(path)
+            header = read_header(data.paths[index])
             return min(header.size), mpp or header.mpp or np.nan
         except InputError:  # Decoding will list it, with the files whose pixels are damaged.
             return MAX_TILE_SIZE, mpp or np.nan
 
-    sides, scales = np.concatenate(list(read_each(data, side_and_scale, progress=progress))).T
+    sides, scales = np.array(parallel_map(side_and_scale, range(len(data)))).T
     known, mpp = ~np.isnan(scales), None
     if known.mean() > 0.5:
         mpp = float(np.quantile(scales[known], 0.5, method="lower"))

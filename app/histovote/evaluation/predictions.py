@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from histovote.arrays import Flags, Floats, Indices
-from histovote.data.duplicates import Keys
 from histovote.data.grouping import group_numbers, merge_groups
-from histovote.data.tile_store import Unreadable
-from histovote.errors import InputError
+from histovote.data.tile_store import Keys, Unreadable
 from histovote.model.card import Card
+from histovote.runtime.tables import join
 
 MODEL = "model"
 """The predictor that is served. The others are `rule:NAME`, `member:NAME`, `baseline:NAME` and `COLOUR`."""
@@ -90,25 +89,19 @@ class Predictions:
     def pool(cls, parts: Sequence["Predictions"]) -> "Predictions":
         """Join folds and repeats. A member that some of them lack is left out."""
         first = parts[0]
-        if any(part.classes != first.classes for part in parts):
-            raise InputError("cannot_pool", "Only predictions with the same classes can be pooled.")
         predictors = tuple(name for name in first.predictors if all(name in part.predictors for part in parts))
 
-        def rows(part: Predictions, field: str) -> Any:
-            values = getattr(part, field)
-            by_predictor = field in ("probabilities", "labels")
-            return values[:, [part.predictors.index(name) for name in predictors]] if by_predictor else values
+        def arrays(part: Predictions) -> dict[str, Any]:
+            kept = [part.predictors.index(name) for name in predictors]
+            part = replace(part, probabilities=part.probabilities[:, kept], labels=part.labels[:, kept])
+            return {name: values for name, values in vars(part).items() if isinstance(values, np.ndarray)}
 
-        by_row = [name for name, value in vars(first).items() if isinstance(value, np.ndarray)]
-        arrays: dict[str, Any] = {field: np.concatenate([rows(p, field) for p in parts]) for field in by_row}
-        groups = tuple(group for part in parts for group in part.groups or ())
         return replace(
             first,
             predictors=predictors,
             fusion=" or ".join(sorted({part.fusion for part in parts})),
             paths=tuple(path for part in parts for path in part.paths),
-            groups=groups if all(part.groups for part in parts) else None,
+            groups=tuple(group for part in parts for group in part.groups or ()) or None,
             grouped=all(part.grouped for part in parts),
-            unreadable=tuple(problem for part in parts for problem in part.unreadable),
-            **arrays,
+            **join([arrays(part) for part in parts]),
         )

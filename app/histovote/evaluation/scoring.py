@@ -4,25 +4,21 @@ Staining and scanning differ from slide to slide, and that alone can tell classe
 may not be reading morphology.
 """
 
-import hashlib
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from histovote.arrays import Floats, Indices, Pixels, evenly
-from histovote.data.duplicates import Keys, link_copies
+from histovote.data.duplicates import link_copies
 from histovote.data.grouping import group_numbers, merge_groups
 from histovote.data.labelled import LabelledTiles
 from histovote.data.seen import were_seen
 from histovote.data.splits import fold_numbers
-from histovote.data.tile_store import AnyArray, Unreadable, unusable
+from histovote.data.tile_store import Keys, Unreadable, image_id, unusable
 from histovote.evaluation.predictions import COLOUR, MODEL, Predictions
 from histovote.imaging.picture import Header, Picture
 from histovote.imaging.windows import Windows, to_tile
@@ -34,10 +30,20 @@ from histovote.model.verdicts import Judgement, judge
 from histovote.names import FUSION_RULES, FusionRule
 from histovote.progress import Advance, ignore
 from histovote.runtime.streams import stream_images
+from histovote.runtime.tables import join
 from histovote.runtime.threads import parallel_map
 from histovote.runtime.work import PreparedImage
 
+Training = tuple[Floats, Indices]
+"""The `colour_features` and the labels of the tiles that a model learnt from."""
+
 _STEP = 16
+_MOST_TILES = 5000
+"""That the baseline learns from."""
+_DEVIATIONS = slice(3, 6)
+"""Among its features."""
+_FOLDS = 5
+_SIDE = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,67 +74,62 @@ def tile_properties(batches: Iterable[Pixels], ids: Keys | None = None, progress
     return TileProperties(np.array(own_ids, np.uint64) if ids is None else ids, keys, copies, np.concatenate(colours))
 
 
-def image_id(pixels: Pixels) -> int:
-    """A hash of an image as it was decoded. By it, `compare` pairs the reports of models of any tile size."""
-    return int.from_bytes(hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:8])
-
-
 def score_labelled(
     model: Model,
     data: LabelledTiles,
     *,
     fusion: FusionRule | None = None,
-    training: tuple[AnyArray, Indices] | None = None,
+    training: Training | None = None,
     grouped: bool = True,
-    fold: int = 0,
     skip_unreadable: bool = False,
     progress: Advance = ignore,
 ) -> Predictions:
     """Classify every tile as the service would. Classes are matched to the model's by name.
 
-    `training` gives the tiles and labels that the model learnt from: the colour baseline learns from them too, and
-    is otherwise cross-validated on `data`. `grouped` says whether they were split from `data` by group.
+    The colour baseline learns from `training`, or else is cross-validated on `data`. `grouped` says whether the two
+    were split by group.
     """
-    data, rule = data.match(model.classes), model.rule(fusion)
-    batches: dict[str, list[NDArray[Any]]] = defaultdict(list)
+    data, card, served = data.match(model.classes), model.card, model.rule(fusion)
+    batches: list[dict[str, Any]] = []
     problems: list[Unreadable] = []
 
     def prepare(number: int, image: Header) -> Windows:
         return model.prepare(image, data.mpp[number] if data.mpp else None)
 
-    def middles() -> Iterator[Pixels]:
-        for outcome in stream_images(model.stage(), data.paths, prepare, partial(_image_columns, model, rule)):
+    def finish(images: Sequence[PreparedImage], scores: Scores) -> dict[str, Any]:
+        layouts, members = [image.windows for image in images], slice(len(card.members))
+        by_rule = {rule: answer_images(card, layouts, scores, rule) for rule in FUSION_RULES}
+        answers = by_rule[served]
+        # The tile that training would have taken from each image.
+        tiles = np.stack([to_tile(Picture(each.pixels, each.mpp), card.tile_size, card.mpp) for each in layouts])
+        return {
+            "tiles": tiles,
+            "numbers": np.array([image.number for image in images]),
+            "ids": np.array([image_id(each.pixels) for each in layouts], np.uint64),
+            # With no training tiles to match, the baseline sees whole images, and so is the same beside every model.
+            "colours": colour_features(tiles if training else [each.pixels for each in layouts]),
+            **_columns([answers, *by_rule.values()], answers.raw[:, members], answers.raw_labels[:, members]),
+        }
+
+    def tiles() -> Iterator[Pixels]:
+        for outcome in stream_images(model.stage(), data.paths, prepare, finish):
             for number, (_, error) in sorted(outcome.errors.items()):
                 problems.append(Unreadable(str(data.paths[number]), error.code, error.message))
             progress(len(outcome.numbers) + len(outcome.errors))
             if outcome.numbers:
                 yield outcome.rows.pop("tiles")
-                for name, values in outcome.rows.items():
-                    batches[name].append(values)
+                batches.append(outcome.rows)
         if problems and not (skip_unreadable and batches):
             raise unusable(problems, len(data))
 
-    properties = tile_properties(middles())
-    found: dict[str, Any] = {name: np.concatenate(values) for name, values in batches.items()}
-    data, properties = data.subset(found.pop("numbers")), replace(properties, ids=found.pop("ids"))
-    colours, known = found.pop("colours"), None
-    if not training:
-        # With no training tiles to match, the baseline sees whole images, and so is the same beside every model.
-        properties = replace(properties, colours=colours)
-    else:
-        chosen = evenly(len(training[1]), MOST_TILES)
-        known = colour_features(training[0][place] for place in chosen), training[1][chosen]
-    predictions = _collect(model.card, rule, data, properties, np.arange(len(data)), found, known)
-    seen = were_seen(model.folder, properties.keys)
-    return replace(
-        predictions,
-        # Tiles of one flat colour, such as pure white, are alike in every data set.
-        seen=seen & colours[seen, DEVIATIONS].any(),
-        folds=np.full(len(data), fold),
-        trained=np.full(len(data), len(training[1]) if training else 0),
-        grouped=bool(grouped and training and data.groups),
-        unreadable=tuple(problems),
-    )
+    keys, copies = link_copies(tiles())
+    found, seen = join(batches), were_seen(model.folder, keys)
+    data = data.subset(found.pop("numbers"))
+    properties = TileProperties(found.pop("ids"), keys, copies, found.pop("colours"))
+    predictions = _collect(card, data, properties, np.arange(len(data)), found, training, grouped)
+    # Tiles of one flat colour, such as pure white, are alike in every data set.
+    seen &= properties.colours[seen, _DEVIATIONS].any()
+    return replace(predictions, fusion=served, seen=seen, unreadable=tuple(problems))
 
 
 def predictions_from_scores(
@@ -148,22 +149,18 @@ def predictions_from_scores(
     """
     judged = [judge(scores, rule, card.trust) for rule in (card.fusion, *FUSION_RULES)]
     columns = _columns(judged, scores.members, scores.members.argmax(axis=2))
-    return replace(
-        _collect(card, card.fusion, data, properties, test, columns, (properties.colours[train], data.labels[train])),
-        folds=np.full(len(test), fold),
-        trained=np.full(len(test), len(train)),
-        grouped=bool(grouped and data.groups),
-    )
+    training = properties.colours[train], data.labels[train]
+    return replace(_collect(card, data, properties, test, columns, training, grouped), folds=np.full(len(test), fold))
 
 
 def _collect(
     card: Card,
-    rule: FusionRule,
     data: LabelledTiles,
     properties: TileProperties,
     rows: Indices,
     columns: dict[str, Any],
-    training: tuple[Floats, Indices] | None,
+    training: Training | None,
+    grouped: bool,
 ) -> Predictions:
     """The predictions for these `rows` of the data, with the colour baseline's."""
     data, colours, copies = data.subset(rows), properties.colours[rows], properties.copies[rows]
@@ -171,47 +168,27 @@ def _collect(
     predictions = Predictions(
         classes=data.classes,
         predictors=(MODEL, *(f"rule:{name}" for name in FUSION_RULES), *(f"member:{m.name}" for m in card.members)),
-        fusion=rule,
+        fusion=card.fusion,
         truth=data.labels,
         ids=properties.ids[rows],
         copies=properties.ids[np.unique(properties.copies, return_index=True)[1]][copies],
         seen=zeros > 0,
         folds=zeros,
         repeats=zeros,
-        trained=zeros,
+        trained=np.full(len(rows), len(training[1]) if training else 0),
         paths=tuple(map(str, data.paths)),
         groups=data.groups,
+        grouped=bool(grouped and training and data.groups),
         grades=data.grades or (data.classes if card.ordinal else ()),
         card=card,
         coverage=card.trust.coverage if card.trust else None,
         **columns,
     )
-    baseline: Floats | None
     if training:
-        baseline = trained_baseline(*training, colours, len(data.classes))
-    else:
-        group_of = merge_groups(copies, group_numbers(data.groups)) if data.groups else copies
-        baseline = cross_validated_baseline(colours, data.labels, group_of, len(data.classes))
+        return predictions.with_predictor(COLOUR, trained_baseline(*training, colours, len(data.classes)))
+    group_of = merge_groups(copies, group_numbers(data.groups)) if data.groups else copies
+    baseline = cross_validated_baseline(colours, data.labels, group_of, len(data.classes))
     return predictions if baseline is None else predictions.with_predictor(COLOUR, baseline)
-
-
-def _middle(model: Model, windows: Windows) -> Pixels:
-    """The tile that training would have taken from this image."""
-    return to_tile(Picture(windows.pixels, windows.mpp), model.card.tile_size, model.card.mpp)
-
-
-def _image_columns(model: Model, served: FusionRule, images: Sequence[PreparedImage], scores: Scores) -> dict[str, Any]:
-    """These images' columns of `Predictions`, and their middle tiles."""
-    layouts = [image.windows for image in images]
-    by_rule = {rule: answer_images(model.card, layouts, scores, rule) for rule in FUSION_RULES}
-    answers, members = by_rule[served], slice(len(model.card.members))
-    return {
-        "tiles": np.stack([_middle(model, windows) for windows in layouts]),
-        "numbers": np.array([image.number for image in images]),
-        "ids": np.array([image_id(windows.pixels) for windows in layouts], np.uint64),
-        "colours": colour_features(windows.pixels for windows in layouts),
-        **_columns([answers, *by_rule.values()], answers.raw[:, members], answers.raw_labels[:, members]),
-    }
 
 
 def _columns(fused: Sequence[Judgement | ImageAnswers], members: Floats, member_labels: Indices) -> dict[str, Any]:
@@ -223,14 +200,6 @@ def _columns(fused: Sequence[Judgement | ImageAnswers], members: Floats, member_
         "verdicts": served.verdicts,
         "plausible": np.zeros_like(served.probabilities, np.bool_) if served.plausible is None else served.plausible,
     }
-
-
-MOST_TILES = 5000
-"""That the baseline learns from."""
-DEVIATIONS = slice(3, 6)
-"""Among the features."""
-_FOLDS = 5
-_SIDE = 32
 
 
 def colour_features(images: Iterable[Pixels]) -> Floats:
@@ -254,7 +223,7 @@ def trained_baseline(known: Floats, labels: Indices, features: Floats, classes: 
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
-    chosen = evenly(len(labels), MOST_TILES)
+    chosen = evenly(len(labels), _MOST_TILES)
     probabilities, present = np.zeros((len(features), classes), np.float32), np.unique(labels[chosen])
     if len(present) == 1:
         probabilities[:, present] = 1

@@ -2,21 +2,17 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from histovote.arrays import Indices, Pixels, evenly
 from histovote.data.check import conflict_lines
-from histovote.data.grouping import group_numbers
 from histovote.data.labelled import LabelledTiles
-from histovote.data.splits import Split, fold_tiles, split_tiles
-from histovote.data.tile_store import AnyArray, DiskArray, fingerprint, in_batches, measure_tiles, read_each
+from histovote.data.splits import Split, Splitter
+from histovote.data.tile_store import AnyArray, DiskArray, fingerprint, in_batches, measure_tiles, store_tiles
 from histovote.errors import InputError, UsageError
-from histovote.evaluation.scoring import TileProperties, image_id, tile_properties
-from histovote.imaging.decode import read_image
+from histovote.evaluation.scoring import TileProperties, tile_properties
 from histovote.imaging.stain import StainTarget, fit_target
-from histovote.imaging.windows import to_tile
 from histovote.progress import Progress
 from histovote.recipes.recipe import BaseRecipe
 
@@ -83,19 +79,9 @@ def store_at_scale(
 
     `assumed` is the scale of images that state none and are not of the tile size.
     """
-    ids: list[int] = []
-
-    def read(path: Path, own_mpp: float | None) -> tuple[Pixels, int]:
-        picture = read_image(path, mpp=own_mpp)
-        return to_tile(picture, tile_size, mpp, own_mpp, assumed), image_id(picture.pixels)
-
-    def stacked(batch: list[tuple[Pixels, int]]) -> Pixels:
-        ids.extend(each for _, each in batch)
-        return np.stack([tile for tile, _ in batch])
-
-    batches = read_each(data, read, progress=progress.step(READING, len(data)))
-    tiles = DiskArray.write(folder, map(stacked, batches))
-    summary = tile_properties(in_batches(tiles), np.array(ids, np.uint64), progress.step(SEARCHING, len(data)))
+    ids, advance = np.empty(len(data), np.uint64), progress.step(READING, len(data))
+    tiles = store_tiles(data, folder, tile_size, mpp, progress=advance, assumed=assumed, ids=ids)
+    summary = tile_properties(in_batches(tiles), ids, progress.step(SEARCHING, len(data)))
     for line in conflict_lines(data, summary.copies):
         progress.say(line)
     return Dataset(data, tiles, summary, mpp, fingerprint(data, tiles))
@@ -112,24 +98,17 @@ def sample(tiles: AnyArray, most: int) -> Pixels:
 
 def make_splits(dataset: Dataset, recipe: BaseRecipe, folds: int | None = None) -> list[Split]:
     """One split, or one for each fold."""
-    data, tiles, copies, wanted = dataset.data, dataset.tiles, dataset.summary.copies, recipe.split
-    shared: dict[str, Any] = {"seed": recipe.seed, "leak_guard": wanted.leak_guard}
+    data, wanted = dataset.data, recipe.split
+    copies = dataset.summary.copies if wanted.leak_guard else None
     test_only = wanted.by_group == "test" and wanted.validation > 0
-    first: dict[str, Any] = shared | {
-        "by_group": bool(wanted.by_group),
-        "validation": 0 if test_only else wanted.validation,
-        "copies": copies,
-    }
-    if folds:
-        splits = fold_tiles(data, tiles, folds=folds, **first)
-    else:
-        splits = [split_tiles(data, tiles, test=wanted.test, **first)]
+    validation = 0 if test_only else wanted.validation
+    splitter = Splitter(data, copies, recipe.seed, bool(wanted.by_group))
+    splits = splitter.folds(folds, validation) if folds else [splitter.split(validation, wanted.test)]
 
     def with_validation(split: Split) -> Split:
         rest = np.union1d(split.train, split.validation)
-        others = replace(data.subset(rest), parts=None)
-        shares: dict[str, Any] = {"validation": wanted.validation, "test": 0, "copies": group_numbers(copies[rest])}
-        inner = split_tiles(others, tiles.view(rest), by_group=False, **shares, **shared)
+        others = replace(data.subset(rest), parts=None, groups=None)
+        inner = Splitter(others, None if copies is None else copies[rest], recipe.seed).split(wanted.validation, 0)
         note = "Only the test part has slides or patients of its own. Validation tiles share them with training tiles."
         return Split(rest[inner.train], rest[inner.validation], split.test, (*split.notes, note))
 

@@ -4,7 +4,8 @@ from click.testing import CliRunner
 from histovote import registry as registry_module
 from histovote.calibration import recalibrate
 from histovote.cli.main import main
-from histovote.data.seen import write_seen
+from histovote.data.duplicates import exact_keys
+from histovote.data.seen import write_seen_keys
 from histovote.registry import Registry
 from tests.synthetic import MPP, TILE_SIZE, make_tile, make_tiles, write_dataset, write_version
 
@@ -33,7 +34,7 @@ def test_a_new_version_is_measured_on_tiles_that_it_was_not_fitted_on(registry, 
 
 def test_tiles_that_trained_the_members_are_left_out_but_earlier_calibration_tiles_are_not(tmp_path):
     (draft := tmp_path / "draft").mkdir()
-    write_seen(draft, make_tiles(3)[0])
+    write_seen_keys(draft, exact_keys(make_tiles(3)[0]))
     registry = Registry(tmp_path / "registry")
     registry.publish(draft, write_version(draft))
     for ref in ("toy@1", "toy@2"):

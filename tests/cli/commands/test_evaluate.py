@@ -8,8 +8,9 @@ import pytest
 from click.testing import CliRunner
 
 from histovote.cli.main import main
+from histovote.data.duplicates import exact_keys
 from histovote.data.labelled import read_labelled
-from histovote.data.seen import write_seen
+from histovote.data.seen import write_seen_keys
 from histovote.data.tile_store import store_tiles
 from histovote.errors import HistovoteError
 from histovote.evaluation.report import write_report
@@ -83,7 +84,7 @@ def test_evaluate_needs_no_training_library(tiles, registry):
 def test_a_model_knows_its_training_tiles(run, tiles, registry, tmp_path):
     known = store_tiles(read_labelled(tiles).subset(range(10)), tmp_path, TILE_SIZE, MPP)
     card = write_version(tmp_path / "draft", "trained")
-    write_seen(tmp_path / "draft", known)
+    write_seen_keys(tmp_path / "draft", exact_keys(known[:]))
     registry.publish(tmp_path / "draft", card)
     assert "trained or tuned on 10 of these 24 tiles" in run("evaluate", tiles, "--model", "trained").stdout
     assert "on 10 of these tiles, which favours it" in run("compare", "toy", "trained", "--data", tiles).stdout
