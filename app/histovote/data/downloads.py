@@ -2,17 +2,15 @@
 
 import http.client
 import shutil
-import tempfile
 import urllib.request
 import zipfile
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from histovote.errors import InputError, UsageError
-from histovote.files import hash_file
+from histovote.files import hash_file, scratch_folder
 from histovote.imaging.files import IMAGE_SUFFIXES, is_junk
 from histovote.progress import Advance, Progress
-from histovote.safe_paths import check_inside
 
 _TIMEOUT_S = 60
 _CHUNK = 1 << 16
@@ -40,20 +38,17 @@ PUBLIC_SETS = {
 }
 
 
-def get_set(public: PublicSet, folder: Path, source: str | None = None, progress: Progress | None = None) -> int:
+def get_set(public: PublicSet, folder: Path, source: str | None, progress: Progress) -> int:
     """Put the set's class folders in `folder`, whole or not at all, and count its tiles.
 
     `source` is the set's zip file, or a mirror's URL for it. A broken download is kept beside `folder`, and resumed.
     """
     folder, source = folder.resolve(), source or public.url
-    progress = progress or Progress(quiet=True)
     remote = source.lower().startswith(("http://", "https://"))
     archive = folder.with_name(f".{folder.name}.{public.sha256[:8]}.part") if remote else Path(source).expanduser()
     try:
         if folder.exists() and any(folder.iterdir()):
-            raise UsageError(
-                "not_empty", f"{folder} is not empty, so nothing was fetched.", "out", "Choose another with {}."
-            )
+            raise UsageError("not_empty", f"{folder} is not empty.", "out", "Choose another with {}.")
         folder.parent.mkdir(parents=True, exist_ok=True)
         if remote:
             _download(source, archive, public.size, progress.step("Downloading", public.size, "bytes"))
@@ -100,21 +95,12 @@ def _fault(archive: Path, public: PublicSet) -> str | None:
 
 
 def _unpack(archive: Path, folder: Path, credit: str) -> int:
-    """Writes images only, as plain files, and drops the zip's own top folder."""
-    with (
-        zipfile.ZipFile(archive) as zipped,
-        tempfile.TemporaryDirectory(dir=folder.parent, prefix=".unpack-") as scratch,
-    ):
-        tiles = {_inner_path(entry.filename): entry for entry in zipped.infolist() if not entry.is_dir()}
-        wanted = [path for path in tiles if path.suffix.lower() in IMAGE_SUFFIXES and not any(map(is_junk, path.parts))]
-        top = 1 if len({path.parts[0] for path in wanted}) == 1 else 0
-        draft = Path(scratch) / "tiles"
-        draft.mkdir()
-        for path in wanted:
-            target = draft.joinpath(*path.parts[top:])
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with zipped.open(tiles[path]) as packed, target.open("xb") as file:
-                shutil.copyfileobj(packed, file)
+    """Writes images only, and drops the one top folder that a published zip has."""
+    with zipfile.ZipFile(archive) as zipped, scratch_folder(folder) as scratch:
+        images = [name for name in zipped.namelist() if Path(name).suffix.lower() in IMAGE_SUFFIXES]
+        tiles = [name for name in images if not any(map(is_junk, name.split("/")))]
+        zipped.extractall(scratch, tiles)
+        (draft,) = filter(Path.is_dir, scratch.iterdir())
         (draft / "CREDIT.txt").write_text(credit + "\n", encoding="utf-8")
         if folder.exists():
             # It may be a mount point or the working directory, which can't be replaced.
@@ -122,12 +108,4 @@ def _unpack(archive: Path, folder: Path, credit: str) -> int:
                 shutil.move(child, folder)
         else:
             draft.rename(folder)
-    return len(wanted)
-
-
-def _inner_path(name: str) -> PurePosixPath:
-    try:
-        check_inside(name)
-    except ValueError as error:
-        raise InputError("bad_archive", f"The zip file has an unsafe name: {name!r}.") from error
-    return PurePosixPath(name)
+    return len(tiles)

@@ -101,8 +101,8 @@ def test_a_wrong_download_leaves_nothing(publish, tmp_path, spoil, message):
 @pytest.mark.parametrize("name", ["Top/../../escaped.tif", "Top\\..\\..\\escaped.tif"])
 def test_a_name_cannot_leave_the_folder(publish, tmp_path, name):
     publish([*NAMES, name])
-    assert "unsafe name" in run("get", "kather2016", "--out", "deep/er/tiles").stderr
-    assert not listed(tmp_path)
+    assert run("get", "kather2016", "--out", "deep/er/tiles").exit_code == 0
+    assert listed(tmp_path) == [f"deep/er/tiles/{n}" for n in ("01_TUMOR/a.tif", "02_STROMA/b.tif", "CREDIT.txt")]
 
 
 def test_a_zip_from_elsewhere_needs_no_network(publish, tmp_path):
