@@ -15,7 +15,7 @@ from scipy import stats
 
 from histovote.arrays import Flags, Indices
 from histovote.data.grouping import group_numbers, merge_groups
-from histovote.errors import InputError, UsageError
+from histovote.errors import InputError, UsageError, spelled
 from histovote.evaluation.metrics import Numbers
 from histovote.evaluation.predictions import MODEL, Predictions
 from histovote.records import Record
@@ -153,13 +153,14 @@ def _compare(first: Candidate, second: Candidate, pairing: Pairing | None) -> Co
     if first.correctness.tested != second.correctness.tested:
         raise InputError(
             "not_paired",
-            f"{first.name} and {second.name} were not tested on the same tiles with the same labels, so no paired test "
-            "applies. Train both with the same data, seed and split, or test both on new tiles with --data.",
+            f"{first.name} and {second.name} were not tested on the same tiles with the same labels.",
+            "data",
+            "Train both with the same data, seed and split, or test both on new tiles with {}.",
         )
     pairing, units = _pair(first.correctness, second.correctness, pairing)
     ours, theirs, sizes = first.right(), second.right(), np.bincount(units)
     if len(sizes) < 2:
-        raise InputError("too_few", f"A paired test needs two {pairing} or more, and there is one. Try --by tiles.")
+        raise InputError("too_few", f"A paired test needs two {pairing}, and there is one.", "by", "Change {}.")
     gains = np.bincount(units, theirs.astype(np.float64) - ours) / sizes
     # Runs share training tiles, so their results vary less than new studies' would (Nadeau and Bengio, 2003).
     overlap = sizes.mean() / first.correctness.trained if pairing == "runs" and first.correctness.trained else 0.0
@@ -230,7 +231,7 @@ def _notes(first: Candidate, second: Candidate, pairing: Pairing, gains: Numbers
             "Runs share training tiles. The t test allows for that (Nadeau and Bengio); Wilcoxon's can't, so its p is "
             "too small."
         ],
-        "groups": ["This compares these trained models, not their recipes: for that, train with --folds or --repeats."],
+        "groups": [f"This compares these trained models, not their recipes: for that, train with {spelled('folds')}."],
         "tiles": ["Tiles of one slide or patient are not independent, so both p-values are likely too small."],
     }[pairing]
     if pairing == "runs" and first.correctness.groups is None and second.correctness.groups is None:

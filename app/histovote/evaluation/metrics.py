@@ -28,6 +28,10 @@ class Estimate(Record):
     low: float | None = None
     high: float | None = None
 
+    def named(self, name: str) -> dict[str, object]:
+        """As a card keeps it."""
+        return {name: self.value, f"{name}_interval": None if self.low is None else [self.low, self.high]}
+
 
 class Bootstrap:
     """Every figure here is made from sums over tiles, so one product of matrices gives all resamples of it."""

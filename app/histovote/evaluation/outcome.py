@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from histovote.errors import UsageError
 from histovote.evaluation.predictions import MODEL, Predictions
-from histovote.evaluation.report import figure_lines, prediction_rows
+from histovote.evaluation.report import figure_lines
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,8 +33,7 @@ class Evaluation:
         """A row for each prediction, with the columns of the report's `predictions.csv`."""
         import pandas as pd
 
-        header, *rows = prediction_rows(self.measured())
-        return pd.DataFrame(rows, columns=header)
+        return pd.DataFrame(self.measured().columns())
 
     def confusion(self) -> "pd.DataFrame":
         """Counts, with a row for each true class and a column for each predicted one."""

@@ -65,6 +65,27 @@ class Predictions:
         column = self.predictors.index(predictor)
         return self.probabilities[:, column], self.labels[:, column]
 
+    def right(self) -> Flags:
+        """Where the model's likeliest class is the true one."""
+        return np.asarray(self.of(MODEL)[1] == self.truth)
+
+    def columns(self) -> dict[str, Any]:
+        """Those of `predictions.csv`. `label` is the likeliest class, whatever the verdict."""
+        names, (probabilities, labels) = np.array(self.classes, object), self.of(MODEL)
+        return {
+            "path": self.paths,
+            "group": self.groups or [None] * len(self),
+            "repeat": self.repeats + 1,
+            "fold": self.folds + 1,
+            "seen": self.seen.astype(int),
+            "truth": names[self.truth],
+            "label": names[labels],
+            "verdict": self.verdicts,
+            "plausible": ["|".join(names[row]) for row in self.plausible],
+            **{f"prob_{name}": column for name, column in zip(names, probabilities.T, strict=True)},
+            **{name: names[self.of(name)[1]] for name in self.predictors if name != MODEL},
+        }
+
     def with_predictor(self, name: str, probabilities: Floats) -> "Predictions":
         return replace(
             self,

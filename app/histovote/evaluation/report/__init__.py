@@ -6,6 +6,7 @@ import os
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from histovote.files import flush, replacing, writing
 from histovote.imaging.decode import read_image
 from histovote.imaging.preview import shrink
 from histovote.model.card import Card
-from histovote.spreadsheet import csv_text, write_csv
+from histovote.spreadsheet import csv_text
 
 _THUMBNAIL = 192
 Lines = Iterator[Sequence[object]]
@@ -68,24 +69,22 @@ def write_report(
         if not private or sum(map(len, files.values())) < PRIVATE_BYTES:
             break
 
-    write_files(folder, files, None if private else prediction_rows(predictions))
+    write_files(folder, files, None if private else predictions.columns())
     return summarise(report)
 
 
-def write_files(folder: Path, files: dict[str, bytes], predictions: Iterable[Iterable[object]] | None) -> None:
+def write_files(folder: Path, files: dict[str, bytes], predictions: Mapping[str, Iterable[object]] | None) -> None:
     """No file is replaced until all are on the disk, so a full disk leaves an earlier report whole."""
+    if predictions:
+        rows = chain([predictions], zip(*predictions.values(), strict=True))
+        files = files | {_PREDICTIONS_FILE: csv_text(rows).encode(errors="replace")}
     with writing(folder), ExitStack() as stack:
         folder.mkdir(parents=True, exist_ok=True)
-        names = [*files, *([_PREDICTIONS_FILE] if predictions else [])]
-        drafts = {name: stack.enter_context(replacing(folder / name)) for name in names}
         for name, data in files.items():
-            drafts[name].write_bytes(data)
-        if predictions:
-            with drafts[_PREDICTIONS_FILE].open("w", encoding="utf-8", errors="replace", newline="") as file:
-                write_csv(file, predictions)
-        for draft in drafts.values():
+            draft = stack.enter_context(replacing(folder / name))
+            draft.write_bytes(data)
             flush(draft)
-        for stale in {CORRECTNESS_FILE, SCORES_FILE, _PREDICTIONS_FILE} - drafts.keys():
+        for stale in {CORRECTNESS_FILE, SCORES_FILE, _PREDICTIONS_FILE} - files.keys():
             (folder / stale).unlink(missing_ok=True)
 
 
@@ -107,12 +106,10 @@ def _shorter_forms(report: Report) -> Iterator[tuple[Report, Report]]:
 def metric_rows(report: Report) -> Lines:
     """A figure that is of all classes has an empty `class`."""
     yield "predictor", "class", "metric", "value", "low", "high"
-    served = report.served
     for predictor, metrics in report.metrics.items():
         overall = {name: value for name, value in metrics if isinstance(value, Estimate)} | metrics.macro
         if predictor == MODEL:
-            overall |= {name: getattr(served, name) for name in ("strict_accuracy", "coverage", "confident_accuracy")}
-            overall |= served.verdicts
+            overall |= report.served.shares()
             overall |= {f"case_{name}": value for name, value in report.by_case or () if isinstance(value, Estimate)}
         for name, figures in [("", overall), *(metrics.detail.per_class.items() if metrics.detail else ())]:
             for metric, estimate in figures.items():
@@ -128,32 +125,6 @@ def confusion_rows(report: Report) -> Lines:
             for truth, counts, shares in rows:
                 cells = zip(report.classes, counts, shares, strict=True)
                 yield from ((predictor, truth, label, count, share) for label, count, share in cells if count)
-
-
-def prediction_rows(predictions: Predictions) -> Lines:
-    """`label` is the likeliest class, whatever the verdict. The last columns are each other predictor's."""
-    classes = predictions.classes
-    probabilities, labels = predictions.of(MODEL)
-    others = [column for column, name in enumerate(predictions.predictors) if name != MODEL]
-    yield (
-        *("path", "group", "repeat", "fold", "seen", "truth", "label", "verdict", "plausible"),
-        *(f"prob_{name}" for name in classes),
-        *(predictions.predictors[column] for column in others),
-    )
-    for row, path in enumerate(predictions.paths):
-        yield (
-            path,
-            predictions.groups[row] if predictions.groups else None,
-            predictions.repeats[row] + 1,
-            predictions.folds[row] + 1,
-            int(predictions.seen[row]),
-            classes[predictions.truth[row]],
-            classes[labels[row]],
-            str(predictions.verdicts[row]),
-            "|".join(name for name, kept in zip(classes, predictions.plausible[row], strict=True) if kept),
-            *probabilities[row],
-            *(classes[label] for label in predictions.labels[row, others]),
-        )
 
 
 def render_page(report: Report, pictures: bool = True) -> str:
@@ -202,45 +173,31 @@ _TEMPLATES.filters |= {"file_name": os.path.basename, "mean": statistics.fmean, 
 
 
 def summarise(report: Report) -> dict[str, Any]:
-    model, served = report.metrics[MODEL], report.served
-    kappa, cases = model.weighted_kappa or Estimate(), report.by_case
+    """The figures that a card keeps."""
+    model, served, cases = report.metrics[MODEL], report.served, report.by_case
     accuracies = {name: metrics.accuracy.value for name, metrics in report.metrics.items()}
 
     def of_kind(prefix: str) -> dict[str, float | None]:
         return {name.removeprefix(prefix): value for name, value in accuracies.items() if name.startswith(prefix)}
 
     return {
-        "tiles": report.tiles,
-        "groups": report.groups,
-        "split": report.split,
-        "fusion": report.fusion,
-        "accuracy": model.accuracy.value,
-        "accuracy_interval": _interval(model.accuracy),
+        **report.model_dump(include={"tiles", "groups", "split", "fusion", "caveats"}),
+        **model.accuracy.named("accuracy"),
         "balanced_accuracy": model.balanced_accuracy.value,
         "f1": model.macro["f1"].value,
         "auc": model.macro["auc"].value,
         "ece": model.ece.value,
-        "weighted_kappa": kappa.value,
-        "weighted_kappa_interval": _interval(kappa),
+        **(model.weighted_kappa or Estimate()).named("weighted_kappa"),
         "cases": cases and cases.cases,
-        "case_accuracy": cases and cases.accuracy.value,
-        "case_accuracy_interval": cases and _interval(cases.accuracy),
-        "strict_accuracy": served.strict_accuracy.value,
-        "coverage": served.coverage.value,
-        "confident_accuracy": served.confident_accuracy.value,
-        **{verdict: share.value for verdict, share in served.verdicts.items()},
+        **(cases.accuracy if cases else Estimate()).named("case_accuracy"),
+        **{name: share.value for name, share in served.shares().items()},
         "rules": of_kind("rule:"),
         "members": of_kind("member:"),
         "baselines": of_kind("baseline:"),
         "colour_baseline": accuracies.get(COLOUR),
         "runs": {run.name: run.accuracy for run in [*report.runs, *report.repeats]},
         "lacking": {run.name: run.lacks for run in [*report.runs, *report.repeats] if run.lacks},
-        "caveats": report.caveats,
     }
-
-
-def _interval(estimate: Estimate) -> list[float | None] | None:
-    return None if estimate.low is None else [estimate.low, estimate.high]
 
 
 def figure_lines(figures: Mapping[str, Any]) -> list[str]:
