@@ -147,3 +147,19 @@ def test_the_registry_lists_packs_and_verifies_slide_models(cohort, tmp_path):
 def test_commands_for_tiles_say_what_a_slide_model_is_for(cohort, tmp_path):
     (tmp_path / "a.png").touch()
     assert "histovote slide" in command(cohort.registry, "predict", tmp_path / "a.png", "--model", "focal", code=2)
+
+
+def test_a_rare_class_that_is_often_missed_is_named_wherever_warnings_are_shown(cohort, tmp_path):
+    rare = np.arange(72) % 6 == 0
+    for n in range(72):
+        write_features(tmp_path / f"features/s{n}.h5", make_bag(n) + 0.03 * rare[n])
+    table = pd.DataFrame({"slide": [f"s{n}" for n in range(72)], "kind": np.where(rare, "lobular", "ductal")})
+    done = histovote.train(table, "m", slides=tmp_path / "features", target="kind", registry=tmp_path / "registry")
+    found = done.to_frame().query("truth == label == 'lobular'")
+    page, shown = (
+        (done.report / "report.html").read_text("utf-8"),
+        command(tmp_path / "registry", "models", "show", "m"),
+    )
+    for text in (repr(done), page, shown):
+        assert f"it found only {len(found)} of 12 patients with lobular (patients held out)." in " ".join(text.split())
+    assert "often misses" not in repr(cohort.focal) + repr(cohort.risk)

@@ -4,7 +4,7 @@ import hashlib
 import io
 import warnings
 import zipfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -29,7 +29,6 @@ from histovote.records import Record
 from histovote.slide_models.cases import Case
 from histovote.slide_models.members import Classes, Outcome, Survival
 from histovote.slide_models.summary import answer_cells
-from histovote.slides.cohort.tables import Table
 from histovote.spreadsheet import csv_text
 
 if TYPE_CHECKING:
@@ -39,6 +38,8 @@ Scheme = Literal["sites held out", "patients held out", "test part", "these pati
 
 _SITES_RESAMPLED = 10
 _FEW = 20
+_OFTEN_MISSED = 0.7
+"""A class whose sensitivity is lower gets a warning."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,23 +172,33 @@ def site_alone(cases: Sequence[Case], outcome: Outcome) -> Estimate | None:
     return _ranked(outcome, scores)
 
 
-def list_caveats(tests: Sequence[Test], alone: Estimate | None, outcome: Outcome) -> list[str]:
-    figure, first, caveats = "AUC" if outcome.names else "c-index", tests[0], []
+def list_caveats(tests: Sequence[Test], alone: Estimate | None, classes: Sequence[str]) -> Iterator[str]:
+    figure, first = "AUC" if classes else "c-index", tests[0]
     if alone and (alone.low or alone.value or 0) > 0.55:
-        caveats.append(
+        yield (
             f"The site alone predicts the label, with {figure} {alone.value:.3f}. A model can then score well by "
             "telling sites apart, from their stains or scanners, and fail at a new one."
         )
     if len(tests) > 1 and (tests[1].main.value or 0) - (first.main.value or 0) > 0.03:
-        caveats.append(
+        yield (
             f"The {figure} falls from {tests[1].main.value:.3f} to {first.main.value or 0:.3f} when whole sites are "
             "held out. Expect the lower figure at another hospital."
         )
     if (first.main.low or first.main.value or 0) <= 0.5:
-        caveats.append(f"With {first.scheme}, the {figure} has not been shown to be better than chance, which is 0.5.")
+        yield f"With {first.scheme}, the {figure} has not been shown to be better than chance, which is 0.5."
+    if missed := [
+        f"{row[label]:,} of {sum(row):,} patients with {classes[label]} ({test.scheme})"
+        for test in tests
+        for label, row in enumerate(test.detail.confusion if test.detail else ())
+        if row[label] < _OFTEN_MISSED * sum(row)
+    ]:
+        yield (
+            f"The model often misses a class: it found only {', '.join(missed)}. The label is the likeliest class, so "
+            "one that was rare in training needs strong evidence. To find more, at the cost of false alarms, use a "
+            "lower cut on that class's probability."
+        )
     if few := [f"{name} ({count})" for name, count in tests[-1].counts.items() if count < _FEW]:
-        caveats.append(f"The figures rest on few patients with {', '.join(few)}.")
-    return caveats
+        yield f"The figures rest on few patients with {', '.join(few)}."
 
 
 def _ranked(outcome: Outcome, scores: Floats) -> Estimate:
@@ -240,25 +251,26 @@ class SlideEvaluation(Trained):
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each patient in each test, with the columns of the report's `predictions.csv`."""
-        return _predictions(self.tested).to_frame()
+        import pandas as pd
+
+        return pd.DataFrame(_predictions(self.tested))
 
     def confusion(self) -> "pd.DataFrame":
         """Counts of patients in the first test, by true and predicted class."""
         if not self.contents.classes:
             raise UsageError("no_classes", "A model of survival has no classes to confuse.")
-        rows = _predictions(self.tested[:1]).to_frame()
+        rows = self.to_frame().head(len(self.tested[0].cases))
         return rows.groupby(["truth", "label"]).size().unstack(fill_value=0)
 
 
 def main_figures(report: SlideReport) -> dict[str, Any]:
     """For a card. Those at the top are of the first test."""
-
-    def figures(test: Test) -> dict[str, Any]:
-        own = test.figures[MODEL].items()
-        intervals = {f"{key}_interval": None if each.low is None else [each.low, each.high] for key, each in own}
-        return {"split": test.scheme, "patients": test.patients} | {key: each.value for key, each in own} | intervals
-
-    return figures(report.tests[0]) | {"tests": [*map(figures, report.tests)], "caveats": report.caveats}
+    tests: list[dict[str, object]] = []
+    for test in report.tests:
+        tests.append({"split": test.scheme, "patients": test.patients})
+        for key, estimate in test.figures[MODEL].items():
+            tests[-1] |= estimate.named(key)
+    return tests[0] | {"tests": tests, "caveats": report.caveats}
 
 
 def write_report(folder: Path, report: SlideReport, tested: Sequence[Tested], private: bool) -> None:
@@ -271,8 +283,7 @@ def write_report(folder: Path, report: SlideReport, tested: Sequence[Tested], pr
     page = render_template("patients.html", max(3, len(report.classes)), report=report, titles=TITLES, curves=_curves)
     files = {"report.html": page.encode(errors="replace"), "report.json": report.model_dump_json().encode()}
     files |= {"metrics.csv": csv_text(rows).encode(), SCORES_FILE: scores.getvalue()}
-    table = _predictions(tested)
-    write_files(folder, files, None if private else [table.columns, *(row.values() for row in table.rows)])
+    write_files(folder, files, None if private else _predictions(tested))
 
 
 def _text(estimate: Estimate, interval: bool = True) -> str:
@@ -280,16 +291,16 @@ def _text(estimate: Estimate, interval: bool = True) -> str:
     return "n/a" if estimate.value is None else f"{estimate.value:.3f}{ends}"
 
 
-def _predictions(tests: Sequence[Tested]) -> Table:
-    def rows(tested: Tested) -> Iterator[dict[str, object]]:
+def _predictions(tests: Sequence[Tested]) -> dict[str, list[object]]:
+    columns = defaultdict[str, list[object]](list)
+    for tested in tests:
         for case, answer, fold in zip(tested.cases, tested.answers, tested.folds.tolist(), strict=True):
             label = case.row.label
             truth = {"truth": label} if isinstance(label, str) else {"time": label[0], "event": int(label[1])}
             known = {"test": tested.scheme, "fold": fold + 1, "patient": case.row.patient, "site": case.row.site}
-            yield known | truth | answer_cells(answer)
-
-    every = [row for tested in tests for row in rows(tested)]
-    return Table(list(every[0]), every)
+            for name, cell in (known | truth | answer_cells(answer)).items():
+                columns[name].append(cell)
+    return columns
 
 
 def _curves(test: Test) -> charts.Chart:

@@ -216,7 +216,7 @@ def _evaluation(
     """`card` is that of a model which was trained before."""
     outcome = outcome_of(cases, tested[0].outcome.names)
     tests, alone = [*map(measure, tested)], site_alone(cases, outcome)
-    caveats, known = list_caveats(tests, alone, outcome), set(card.data.get("slides", ()) if card else ())
+    caveats, known = [*list_caveats(tests, alone, outcome.names)], set(card.data.get("slides", ()) if card else ())
     if seen := sum(not known.isdisjoint(case.marks) for case in cases):
         caveats.insert(0, f"{seen:,} of these {len(cases):,} patients trained the model, so the figures are too high.")
     report = SlideReport(
