@@ -6,8 +6,6 @@ import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
-from hypothesis import given
-from hypothesis import strategies as st
 
 import histovote
 from histovote.cli.main import main
@@ -15,7 +13,6 @@ from histovote.registry import Registry
 from histovote.registry.encoder import lowest_cosine
 from histovote.registry.graphs import read_graph
 from histovote.runtime.cpu import CpuGraph
-from histovote_train.encoders.int8 import quantise_weights
 from tests.registry.networks import (
     SIZE,
     TOKEN_WEIGHTS,
@@ -117,12 +114,3 @@ def test_a_graph_that_overflows_float16_is_not_kept_in_it(tmp_path, monkeypatch)
         monkeypatch.setitem(TOKEN_WEIGHTS, name, TOKEN_WEIGHTS[name] * np.float32(factor))
     encoder = add_transformer(Registry(tmp_path / "registry"), tmp_path, tiles=write_dataset(tmp_path / "tiles", 3))
     assert set(encoder.record.graphs) == {"float32", "int8"} and not list(encoder.folder.glob("float16*"))
-
-
-@given(st.integers(1, 70), st.integers(0, 1000), st.sampled_from([0, 1e-6, 1, 1e4]))
-def test_rounded_weights_are_near_and_never_saturate_16_bits(rows, seed, scale):
-    rng = np.random.default_rng(seed)
-    weights = (scale * rng.standard_t(3, (rows, 9))).astype(np.float32)
-    rounded, step = quantise_weights(weights, rng.normal(size=rows).astype(np.float32))
-    assert np.all(np.abs(rounded * step - weights) <= 3 * step)
-    assert 255 * np.abs(rounded[:-1:2].astype(int) + rounded[1::2]).max(initial=0) < 2**15

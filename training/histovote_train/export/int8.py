@@ -15,6 +15,7 @@ import onnx
 from histovote.arrays import Floats, Pixels
 from histovote.runtime.graph_builder import RUNTIME_DOMAIN, Array, GraphBuilder, attributes
 from histovote_train.export.conversion import is_rectifier
+from histovote_train.rounding import round_filters, weight_steps
 
 _REDUCERS = ("ReduceMin", "ReduceMax", "ReduceMean")
 _GRID = 3
@@ -119,58 +120,6 @@ def channel_gains(steps: list[Step], ranges: dict[str, Range]) -> dict[str, Arra
             peaks = np.max([np.maximum(ranges[each].high, -ranges[each].low).max(axis=0) for each in group], axis=0)
             gains[name] = (peaks / (peaks.max() or 1)).clip(1 / 64, 1).astype(np.float64) ** EVENNESS
     return gains
-
-
-# Rounds a convolution's weights to int8 so that its output changes least, and no CPU's sums saturate.
-#
-# Each weight's error is made up by the weights that are still to be rounded, as far as their inputs are correlated
-# (GPTQ: Frantar et al., arXiv:2210.17323). Between channels that correlation is measured; between pixels it is assumed.
-#
-# Without VNNI, x86 adds two neighbouring products of uint8 and int8 in 16 bits. A pair of weights whose sum is within
-# 128 can't overflow that, so every CPU gives the same answer at full speed, at the cost of a fraction of a bit.
-
-MAX_WEIGHT = 127
-MAX_PAIR = 128
-
-_NEIGHBOUR_CORRELATION = 0.8
-_DAMPING = 0.01
-
-
-def weight_steps(weights: Array) -> Array:
-    """For each of the filters `[O,C,H,W]`, the finest step that holds every weight and every pair."""
-    filters = weights.transpose(0, 2, 3, 1).reshape(len(weights), -1)
-    steps: Array = np.abs(np.hstack([filters, filters[:, 1:] + filters[:, :-1]])).max(axis=1) / MAX_WEIGHT
-    return steps
-
-
-def round_filters(weights: Array, covariance: Array) -> Array:
-    """`weights` are `[O,C,H,W]`, in steps. `covariance` is that of the input's channels, `[C,C]`."""
-    filters, channels, height, width = weights.shape
-    across_channels = _feedback(covariance)
-    across_pixels = _feedback(np.kron(_correlation(height), _correlation(width)))
-    # The runtime reads a filter pixel by pixel, and each pixel channel by channel.
-    wanted = weights.transpose(2, 3, 1, 0).reshape(-1, channels, filters).copy()
-    rounded = np.empty_like(wanted)
-    errors = np.empty_like(wanted[0])
-    last = np.zeros(filters)
-    for pixel in range(len(wanted)):
-        for channel in range(channels):
-            value = wanted[pixel, channel] - across_channels[channel, :channel] @ errors[:channel]
-            last = np.rint(value).clip(-MAX_PAIR - last, MAX_PAIR - last).clip(-MAX_WEIGHT, MAX_WEIGHT)
-            rounded[pixel, channel], errors[channel] = last, value - last
-        wanted[pixel + 1 :] -= across_pixels[pixel + 1 :, pixel, None, None] * (wanted[pixel] - rounded[pixel])
-    return rounded.reshape(height, width, channels, filters).transpose(3, 2, 0, 1).astype(np.int8)
-
-
-def _correlation(length: int) -> Array:
-    return _NEIGHBOUR_CORRELATION ** np.abs(np.subtract.outer(np.arange(length), np.arange(length)))
-
-
-def _feedback(covariance: Array) -> Array:
-    """`[j,i]`: how much of weight i's error a later weight j takes on."""
-    damped = covariance + np.eye(len(covariance)) * (_DAMPING * covariance.diagonal().mean() or 1)
-    factor = np.linalg.cholesky(np.linalg.inv(damped))
-    return factor / factor.diagonal()
 
 
 _SMALLEST_SCALE = 1e-8

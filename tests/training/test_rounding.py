@@ -2,14 +2,14 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from histovote_train.export.int8 import round_filters, weight_steps
+from histovote_train.rounding import round_filters, weight_steps
 
 
 def in_steps(weights):
     return weights / weight_steps(weights)[:, None, None, None]
 
 
-@given(st.integers(0, 999), st.integers(1, 9), st.integers(1, 3), st.sampled_from([0, 1, -5]))
+@given(st.integers(0, 999), st.integers(1, 70), st.integers(1, 3), st.sampled_from([0, 1, -5]))
 def test_no_two_neighbouring_products_can_overflow_16_bits(seed, channels, side, offset):
     rng = np.random.default_rng(seed)
     inputs = rng.standard_normal((20, 1)) + 0.01 * rng.standard_normal((20, channels))
@@ -21,8 +21,8 @@ def test_no_two_neighbouring_products_can_overflow_16_bits(seed, channels, side,
 
 def test_feedback_beats_plain_rounding_on_correlated_inputs():
     rng = np.random.default_rng(0)
-    inputs = rng.standard_normal((500, 8)) @ rng.standard_normal((8, 64)) + 0.1 * rng.standard_normal((500, 64))
-    weights = in_steps(rng.standard_normal((16, 64, 1, 1)))
+    inputs = rng.standard_normal((500, 8)) @ rng.standard_normal((8, 200)) + 0.1 * rng.standard_normal((500, 200))
+    weights = in_steps(rng.standard_normal((16, 200, 1, 1)))
 
     def error(rounded):
         return (inputs @ (rounded - weights)[:, :, 0, 0].T).std()
