@@ -29,7 +29,7 @@ def members(features):
 
 def fitted(features, folder, **options):
     tiles, labels = make_tiles(60, ["tumor"])
-    options = {"has_mpp": True, "passes": 900} | options
+    options = {"has_mpp": True, "passes": 1000} | options
     return fit_ood(members(features), tiles, labels, image_stats(tiles), features(tiles), folder, **options)
 
 
@@ -59,7 +59,7 @@ def test_another_labs_stain_and_glass_are_not_taken_for_another_scale(flagged):
 
 
 def test_there_is_no_scale_check_without_an_mpp_or_with_features_that_cannot_tell(tmp_path):
-    assert fitted(spectrum, tmp_path, has_mpp=False, passes=200)[1] is None
+    assert fitted(spectrum, tmp_path, has_mpp=False, passes=220)[1] is None
     assert fitted(colours, tmp_path)[1] is None
     assert not (tmp_path / "scale.npz").exists()
 
@@ -68,7 +68,7 @@ def test_there_is_no_scale_check_without_an_mpp_or_with_features_that_cannot_tel
     ("tiles", "wrong_at", "probes"), [(100, (1, 2, 3), 3), (100, (1, 3), 2), (100, (), 0), (10, (), 3)]
 )
 def test_a_scale_that_is_surely_read_as_well_as_the_models_own_gets_no_probe(tmp_path, tiles, wrong_at, probes):
-    plan = plan_probe_tiles(np.empty(0), np.zeros(tiles, np.intp), np.arange(tiles), passes=4000, seed=0)
+    plan = plan_probe_tiles(np.empty(0), np.zeros(tiles, np.intp), np.arange(tiles), passes=4440, seed=0)
     features = np.eye(4, dtype=np.float32)[plan.scales] + np.random.default_rng(0).normal(0, 0.1, (len(plan.kinds), 4))
     mistaken = np.isin(plan.scales, wrong_at) & (plan.sources % 10 == 0)
     scale = fit_scale_probes({0: features}, plan, mistaken, tmp_path)
@@ -86,7 +86,7 @@ def test_wide_features_from_few_tiles_pass_the_labs_other_tiles(tmp_path, count)
 
     tiles, labels = make_tiles(count // 2, ["tumor", "stroma"])
     rejection, _ = fit_ood(
-        members(wide), tiles, labels, image_stats(tiles), wide(tiles), tmp_path, has_mpp=False, passes=300
+        members(wide), tiles, labels, image_stats(tiles), wide(tiles), tmp_path, has_mpp=False, passes=330
     )
     new = make_tiles(30, ["tumor", "stroma"], seed=1)[0]
     scores = probe_scores(read_probes(tmp_path / rejection.probes.file), wide(new))
@@ -104,5 +104,5 @@ def test_a_rescaled_copy_is_a_tile_of_the_same_size(side, factor, seed):
 @pytest.mark.parametrize("side", [8, 33])
 def test_every_kind_of_probe_tile_can_be_made_at_any_size(side):
     tiles, labels = make_tiles(2, size=side)
-    plan = plan_probe_tiles(tiles, labels, np.arange(len(tiles)), passes=90, seed=0)
+    plan = plan_probe_tiles(tiles, labels, np.arange(len(tiles)), passes=100, seed=0)
     assert np.concatenate(list(plan.batches())).shape == (90, side, side, 3)

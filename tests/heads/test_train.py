@@ -19,7 +19,7 @@ BY_SLIDE = ["--group-by", r"slide(\d)"]
 @pytest.fixture(autouse=True)
 def _tiny(add_encoder, monkeypatch):
     add_encoder("tiny", float32=0)
-    monkeypatch.setattr("histovote.heads.train._PASSES", 200)
+    monkeypatch.setattr("histovote.heads.train._PASSES", 220)
 
 
 def test_a_small_set_gives_a_whole_model(train, tiles, registry, add_encoder):

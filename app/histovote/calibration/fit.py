@@ -9,7 +9,6 @@ import numpy as np
 
 from histovote.arrays import Flags, Floats, Indices, Pixels
 from histovote.calibration.ood import MIN_TILES, PASSES, fit_ood, joined, reference_rows
-from histovote.calibration.probe_tiles import COPIES
 from histovote.data.grouping import group_numbers
 from histovote.data.tile_store import AnyArray, in_batches, stored_image_stats
 from histovote.errors import InputError, UsageError, spelled
@@ -60,7 +59,7 @@ def fit_trust(
         answers.append([{"probabilities": output["probabilities"]} for output in outputs])
         known.append(take(joined([outputs]), wanted[start : start + len(batch)]))
         start += len(batch)
-    has_mpp, passes = card.mpp is not None, int(passes / COPIES)
+    has_mpp = card.mpp is not None
     rejection, scale = fit_ood(
         run, tiles, labels, stats, join(known), folder, has_mpp=has_mpp, groups=numbers, seed=seed, passes=passes
     )
@@ -72,7 +71,7 @@ def fit_trust(
     unchecked = Scorer(folder, card.model_copy(update={"trust": None}))
     scores = unchecked.from_outputs([join(member) for member in zip(*answers, strict=True)], stats)
     scores.rejections[:] = reject(stats, None, rejection)
-    return fit_calibration(scores, labels, card.fusion, coverage, rejection=rejection, scale=scale)
+    return fit_calibration(scores, labels, card.fusion, coverage, rejection, scale)
 
 
 def fit_calibration(
@@ -80,7 +79,6 @@ def fit_calibration(
     labels: Indices,
     fusion: FusionRule,
     coverage: float | None = None,
-    *,
     rejection: Rejection | None = None,
     scale: Probes | None = None,
 ) -> Trust:

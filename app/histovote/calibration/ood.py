@@ -17,6 +17,7 @@ from histovote.model.image_stats import BLANK_MARKS, ImageStats
 from histovote.model.ood import Features, Reference, Subspace
 from histovote.model.trust import Novelty, Probes, Rejection
 from histovote.runtime.tables import join
+from histovote.runtime.threads import parallel_map
 
 MIN_TILES = 10
 """The fewest tiles with tissue that probes are fitted on."""
@@ -39,7 +40,7 @@ def fit_ood(
 ) -> tuple[Rejection, Probes | None]:
     """Rejection that passes these tiles and their like, and the scale check. The probes are written into `folder`.
 
-    `run` gives each member's `features` for batches of tiles, at most `COPIES * passes` in all. It does any stain
+    `run` gives each member's `features` for batches of tiles, at most `passes` in all. It does any stain
     normalisation itself. If it gives `probabilities` too, the members must not have learnt from these tiles.
     `known` holds the features of the tiles at `reference_rows`, and `groups` numbers all tiles by slide or patient.
     """
@@ -170,26 +171,30 @@ def _cross_fit(
     classifier: Callable[[int], Any], features: Features, kinds: Indices, sources: Indices
 ) -> tuple[dict[int, Floats], dict[int, Floats]]:
     """Each member's weights, and its `[N,K]` scores from probes that saw nothing made from the same real tile."""
+    from sklearn.exceptions import ConvergenceWarning
     from sklearn.model_selection import StratifiedGroupKFold
 
+    folds = list(StratifiedGroupKFold(_FOLDS).split(kinds, kinds, sources))
     scores = {member: np.empty((len(kinds), kinds.max()), np.float32) for member in features}
-    for fitted, held in StratifiedGroupKFold(_FOLDS).split(kinds, kinds, sources):
-        for member, values in features.items():
+
+    def fit_member(member: int) -> Floats:
+        values = features[member]
+        for fitted, held in folds:
             weights = _fit(classifier, values[fitted], kinds[fitted])
             scores[member][held] = values[held] @ weights[:-1] + weights[-1]
-    return {member: _fit(classifier, values, kinds) for member, values in features.items()}, scores
+        return _fit(classifier, values, kinds)
+
+    # A probe that stops short of the optimum is still sound, since its limit is measured.
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return dict(zip(features, parallel_map(fit_member, features), strict=True)), scores
 
 
 def _fit(classifier: Callable[[int], Any], features: Floats, kinds: Indices) -> Floats:
     """`[F+1,K]`: for each kind but 0, the weights and bias that score it 1 and kind 0 at 0, on average."""
-    from sklearn.exceptions import ConvergenceWarning
-
     variance = features.var(0)
     deviation = np.sqrt(variance + 0.01 * variance.mean() + 1e-12)
     centre = features[kinds == 0].mean(0)
-    # A probe that stops short of the optimum is still sound, since its limit is measured.
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        coefficients = classifier(features.shape[1]).fit((features - centre) / deviation, kinds).coef_
+    coefficients = classifier(features.shape[1]).fit((features - centre) / deviation, kinds).coef_
     weights = ((coefficients[1:] - coefficients[0]) / deviation).T
     gaps = np.stack([features[kinds == kind].mean(0) - centre for kind in range(1, len(coefficients))], axis=1)
     weights /= np.maximum((weights * gaps).sum(0), 1e-6)

@@ -25,8 +25,8 @@ SCALES = ((0.85, 1.2), (0.4, 0.6), (1.75, 2.4), (3.0, 4.5))
 # What is made of each real tile: a rescaled copy, by its place in SCALES, or one of these.
 _UNALTERED, _FADED, _OUTLIER, _RESTAINED = -1, -2, -3, -4
 _ROUND = (_UNALTERED, _FADED, 0, 0, 1, 2, 3, _OUTLIER, _OUTLIER)
-COPIES = (len(_ROUND) + 1) / len(_ROUND)
-"""How many tiles are made for each that probes learn from, with the restained ones."""
+_MADE_OF_EACH = len(_ROUND) + 1
+"""With the restained copy, which only novelty learns from."""
 
 _MIN_ROUNDS = 60
 _USES = 3
@@ -93,12 +93,12 @@ class ProbeTiles:
 
 def count_probe_tiles(usable: int, passes: int) -> int:
     """How many tiles are made from this many real ones. Each is used several times, where `passes` allows."""
-    return len(_ROUND) * min(passes // len(_ROUND), max(_USES * usable, _MIN_ROUNDS))
+    return _MADE_OF_EACH * min(passes // _MADE_OF_EACH, max(_USES * usable, _MIN_ROUNDS))
 
 
 def plan_probe_tiles(tiles: AnyArray, labels: Indices, usable: Indices, passes: int, seed: int) -> ProbeTiles:
-    """At most `passes` tiles, made from those that are `usable`. Rare classes count as much as common ones."""
-    rounds = count_probe_tiles(len(usable), passes) // len(_ROUND)
+    """At most `passes` tiles, `restained` ones included, made from those that are `usable`. Classes count alike."""
+    rounds = count_probe_tiles(len(usable), passes) // _MADE_OF_EACH
     weights = 1 / np.bincount(labels[usable])[labels[usable]]
     rng = np.random.default_rng(seed)
     chosen = rng.choice(usable, min(len(usable), rounds), replace=False, p=weights / weights.sum())

@@ -11,7 +11,7 @@ import numpy as np
 from histovote.arrays import Indices
 from histovote.calibration.fit import fit_trust, shortfalls, supported_coverage, tiles_needed
 from histovote.calibration.ood import PASSES
-from histovote.calibration.probe_tiles import COPIES, count_probe_tiles
+from histovote.calibration.probe_tiles import count_probe_tiles
 from histovote.data.duplicates import link_copies
 from histovote.data.labelled import LabelledTiles
 from histovote.data.seen import SEEN_FILE, were_seen, write_seen_keys
@@ -96,7 +96,7 @@ def recalibrate(
 
 def _passes(tiles: int) -> int:
     """How often the members run, at most, to calibrate on this many tiles. One is on glass."""
-    return tiles + round(COPIES * count_probe_tiles(tiles, int(PASSES / COPIES))) + 1
+    return tiles + count_probe_tiles(tiles, PASSES) + 1
 
 
 def _copy_members(model: Model, draft: Path) -> Path:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import sqlite3
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -12,14 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from histovote.arrays import Floats, Pixels
-from histovote.data.tile_store import AnyArray, DiskArray
 from histovote.errors import ModelError
-from histovote.heads.views import in_views
 from histovote.imaging.resample import resize
 from histovote.imaging.stain import StainTarget, normalise
 from histovote.model.integrity import self_test_tiles
 from histovote.names import DeviceChoice, Precision
-from histovote.progress import Advance
 from histovote.registry.encoder import StoredEncoder
 from histovote.runtime.engine import Engine, load_engine, on_device
 from histovote.runtime.graph_file import GraphFile
@@ -57,27 +54,14 @@ class CachedEmbedder:
         self.precision: Precision = precision or ("int8" if quantised else "float32")
         self._device: DeviceChoice = "cpu" if self.precision == "int8" else device
         self._draft, self._stain = draft, stain
-        identity = f"{encoder.digest} {self.precision} {self.input_size} {stain!r}"
-        self._cache = EmbeddingCache(registry_root, encoder.name, identity)
+        self.cache = EmbeddingCache(registry_root, encoder.name, f"{encoder.digest} {self.precision}")
 
         found = self._engine.run(self_test_tiles(self.input_size)[:1], None, ["pooled", "embedding", "feature_map"])[0]
         self.output = "pooled" if "pooled" in found else "embedding"
         """The encoder's output that the head takes."""
+        self.width: int = found[self.output].shape[1]
         self.has_map = "feature_map" in found and _averages_to(found["feature_map"], found[self.output])
         """Whether `feature_map` shows where in the tile that output comes from."""
-
-    def embed(self, tiles: Pixels) -> Floats:
-        return self._cache.get(tiles, self.compute)
-
-    def store(self, tiles: AnyArray, views: int, folder: Path, advance: Advance) -> DiskArray:
-        """`[N * views, D]`: each tile's views, one after another."""
-
-        def batches() -> Iterator[Floats]:
-            for batch in in_views(tiles, views, 64 if self.encoder.bundled else 16):
-                yield self.embed(batch)
-                advance(len(batch))
-
-        return DiskArray.write(folder, batches())
 
     def unload(self) -> None:
         """Free the encoder's memory until it is next needed."""
@@ -90,14 +74,24 @@ class CachedEmbedder:
         graph = GraphFile(self._draft, self.files[self.precision], hashes)
         return on_device(lambda device: load_engine([graph], self.input_size, device), self._device)
 
-    def compute(self, tiles: Pixels, output: str | None = None) -> Floats:
-        """Past the cache. Another `output` may be asked for."""
+    def prepare(self, tiles: Pixels) -> Pixels:
+        """The encoder's input for these tiles."""
         size, stained = self.input_size, normalise(tiles, self._stain)
-        resized = np.stack(parallel_map(lambda tile: resize(tile, size, size), stained))
-        vectors = self._engine.run(resized, None, [output or self.output])[0][output or self.output]
+        return np.stack(parallel_map(lambda tile: resize(tile, size, size), stained))
+
+    def compute(self, prepared: Pixels, output: str | None = None) -> Floats:
+        """Past the cache. Another `output` may be asked for."""
+        vectors = self._engine.run(prepared, None, [output or self.output])[0][output or self.output]
         if not np.isfinite(vectors).all():
             raise ModelError("bad_encoder", f"The encoder {self.encoder.name} gives values that are not finite.")
         return vectors
+
+
+def embed(embedders: Sequence[CachedEmbedder], tiles: Pixels) -> list[Floats]:
+    """Each one's embeddings. Resizing costs as much as a small encoder, so those of one input size share it."""
+    one_of_size = {each.input_size: each for each in embedders}
+    prepared = {size: each.prepare(tiles) for size, each in one_of_size.items()}
+    return parallel_map(lambda each: each.cache.get(prepared[each.input_size], each.compute), embedders)
 
 
 class EmbeddingCache:
@@ -138,6 +132,7 @@ class EmbeddingCache:
             self._path.parent.chmod(mode & 0o2777)
             self._path.chmod(mode & 0o666)
         database = sqlite3.connect(self._path, timeout=60)
+        database.execute("PRAGMA synchronous = OFF")  # The checksums find what a power cut damages.
         database.execute("CREATE TABLE IF NOT EXISTS embeddings (tile BLOB UNIQUE, vector BLOB)")
         return database
 

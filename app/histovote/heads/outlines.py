@@ -30,7 +30,8 @@ def map_weights(
     advance, length = progress.step(f"Learning outlines with {embedder.encoder.name}", len(tiles)), len(own) ** 0.5
 
     def cells(start: int) -> Floats:
-        return head.scaler(embedder.compute(tiles[start : start + _BATCH], "feature_map")) / np.float32(length)
+        prepared = embedder.prepare(tiles[start : start + _BATCH])
+        return head.scaler(embedder.compute(prepared, "feature_map")) / np.float32(length)
 
     first = [cells(0)]
     first += map(cells, range(_BATCH, min(len(tiles), _SAMPLE // first[0][0, ..., 0].size), _BATCH))

@@ -2,9 +2,10 @@
 
 import operator
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,29 +15,27 @@ from threadpoolctl import threadpool_limits
 from histovote.arrays import Floats, Indices, Pixels, evenly
 from histovote.calibration.fit import fit_calibration, shortfalls
 from histovote.calibration.ood import fit_ood, reference_rows
-from histovote.calibration.probe_tiles import COPIES
 from histovote.data.grouping import group_numbers, merge_groups
 from histovote.data.labelled import LabelledTiles
 from histovote.data.seen import write_seen_keys
 from histovote.data.splits import Split
-from histovote.data.tile_store import DiskArray, stored_image_stats
+from histovote.data.tile_store import DiskArray, in_batches, stored_image_stats
 from histovote.errors import InputError
 from histovote.evaluation.scoring import predictions_from_scores
 from histovote.heads.adaptation.exemplars import Exemplars, choose_exemplars, write_exemplars
-from histovote.heads.cached_embedder import CachedEmbedder
+from histovote.heads.cached_embedder import CachedEmbedder, embed
 from histovote.heads.folds import Folds, assign_folds, fit_weights, fold_notes, out_of_fold_predictions, row_batches
 from histovote.heads.head import Head, Scaler, fit_head
 from histovote.heads.outlines import map_weights
 from histovote.heads.recipe import HeadsRecipe
-from histovote.heads.views import count_views
+from histovote.heads.views import count_views, in_views
 from histovote.imaging.stain import normalise
 from histovote.model.card import Gate, Graph, Member
 from histovote.model.members import stain_colours
 from histovote.model.ood import Checks, Features
 from histovote.model.scores import Scores
-from histovote.model.trust import Probes, Rejection
 from histovote.names import DeviceChoice
-from histovote.progress import Advance, Progress
+from histovote.progress import Progress
 from histovote.recipes.dataset import Dataset, fit_stain, store_dataset
 from histovote.recipes.precision_gate import compare_labels, passes
 from histovote.recipes.workflow import Assembled, Trained, TrainRequest, draft_card, run_request, work_folder
@@ -48,8 +47,8 @@ from histovote.slides.training_tiles.outlined import OutlinedTiles
 _MOST_IMAGES = 4800
 """A small set gets more views of each tile, up to this many images in all."""
 
-_PASSES = 600
-"""The synthetic tiles that rejection and the scale check are fitted on."""
+_PASSES = 660
+"""The synthetic tiles that rejection and the scale check are fitted on. A slow encoder on a small set gets fewer."""
 
 _GATE_TILES = 500
 
@@ -58,18 +57,11 @@ def train_heads(
     data: LabelledTiles, recipe: HeadsRecipe, request: TrainRequest, device: DeviceChoice = "auto"
 ) -> Trained:
     encoders = [request.registry.encoders.get(name) for name in recipe.encoders]
-    quick = all(encoder.bundled for encoder in encoders)
-    views = recipe.views or (count_views(len(data), _MOST_IMAGES) if quick else 1)
     with work_folder(request.registry, request.name) as work, Progress() as progress, threadpool_limits(1):
         dataset = store_dataset(data, recipe, work, progress)
         _check_classes(dataset)
-        trainer = _Trainer(request, dataset, recipe, encoders, views, work, progress, device)
+        trainer = _Trainer(request, dataset, recipe, encoders, work, progress, device)
         return run_request(request, dataset, recipe, trainer.assemble)
-
-
-def _passes(encoders: list[StoredEncoder], tiles: int) -> int:
-    """With a slow encoder, a small set gets fewer."""
-    return _PASSES if all(each.bundled for each in encoders) else min(max(tiles, 300), _PASSES)
 
 
 def _check_classes(dataset: Dataset) -> None:
@@ -92,16 +84,16 @@ class _Trainer:
         dataset: Dataset,
         recipe: HeadsRecipe,
         encoders: list[StoredEncoder],
-        views: int,
         work: Path,
         progress: Progress,
         device: DeviceChoice,
     ) -> None:
-        self.request, self.dataset, self.views, self.work, self.progress = request, dataset, views, work, progress
+        self.request, self.dataset, self.work, self.progress = request, dataset, work, progress
+        self.quick = all(encoder.bundled for encoder in encoders)
+        self.views = recipe.views or (count_views(len(dataset.data), _MOST_IMAGES) if self.quick else 1)
         self.folder = work / "draft"
         shutil.rmtree(self.folder, ignore_errors=True)
         self.stain = fit_stain(dataset, recipe, np.arange(len(dataset.data)))
-        advance = progress.step("Embedding", len(dataset.data) * views * len(encoders), "embeddings")
         self.open = partial(
             CachedEmbedder,
             draft=self.folder,
@@ -111,11 +103,21 @@ class _Trainer:
             device=device,
         )
         self.embedders = parallel_map(self.open, encoders)
-        self.embeddings = [
-            embedder.store(dataset.tiles, views, work, advance) for number, embedder in enumerate(self.embedders)
-        ]
-        self.plain = [each.view(slice(0, None, views)) for each in self.embeddings]
+        self.embeddings = self._embed("Embedding", self.embedders, dataset.tiles, self.views)
+        self.plain = [each.view(slice(0, None, self.views)) for each in self.embeddings]
         """The embeddings of the tiles as they are."""
+
+    def _embed(self, step: str, embedders: list[CachedEmbedder], tiles: DiskArray, views: int) -> list[DiskArray]:
+        """`[N * views, D]` for each encoder: each tile's views, one after another."""
+        advance = self.progress.step(step, len(tiles) * views, "images")
+
+        def side_by_side() -> Iterator[Floats]:
+            for batch in in_views(tiles, views, 64 if self.quick else 16):
+                yield np.hstack(embed(embedders, batch))
+                advance(len(batch))
+
+        joined, ends = DiskArray.write(self.work, side_by_side()), np.cumsum([0, *(each.width for each in embedders)])
+        return [DiskArray.write(self.work, (rows[:, a:b] for rows in in_batches(joined))) for a, b in pairwise(ends)]
 
     def assemble(self, recipe: HeadsRecipe, split: Split, run: int) -> Assembled:
         dataset, data = self.dataset, self.dataset.data
@@ -137,8 +139,7 @@ class _Trainer:
         weights = fit_weights(self._scores(heads, rows, folds.of_tile).members, labels, folds)
         heads = [head.times(factors) for head, factors in zip(heads, weights.T, strict=True)]
         scores = self._scores(heads, rows, folds.of_tile)
-        rejection, scale = self.fitted.rejection, self.fitted.scale
-        trust = fit_calibration(scores, labels, recipe.fusion, recipe.coverage, rejection=rejection, scale=scale)
+        trust = fit_calibration(scores, labels, recipe.fusion, recipe.coverage, self.rejection, self.scale)
         outlined = (
             None if self.request.measures else OutlinedTiles.read(data.subset(rows), dataset.tile_size, dataset.mpp)
         )
@@ -168,11 +169,41 @@ class _Trainer:
         return Assembled(self.folder, card, predictions, [*notes, *fold_notes(folds, card.classes)])
 
     def _fit_rejection(self, rows: Indices, own: list[DiskArray], seed: int) -> None:
-        """Only once, on the first run's training tiles."""
-        members = list(zip(self.embedders, map(Scaler.fit, own), self.plain, strict=True))
-        count = _passes([embedder.encoder for embedder in self.embedders], len(self.dataset.data))
-        advance = self.progress.step("Fitting heads and rejection", int(COPIES * count))
-        self.fitted = fit_rejection(self.dataset, rows, members, self.folder, seed=seed, passes=count, advance=advance)
+        """Only once, on the first run's training tiles. `checked` then says which of all tiles it rejects."""
+        dataset, data, scalers = self.dataset, self.dataset.data, [Scaler.fit(each) for each in own]
+        passes = _PASSES if self.quick else int(np.clip(len(data), _PASSES // 2, _PASSES))
+        advance = self.progress.step("Fitting heads and rejection", passes)
+
+        def run(batch: Pixels) -> list[dict[str, Floats]]:
+            found = zip(scalers, embed(self.embedders, batch), strict=True)
+            advance(len(batch))
+            return [{"features": scaler(embeddings)} for scaler, embeddings in found]
+
+        def features(places: Indices) -> Features:
+            return {number: scaler(self.plain[number][places]) for number, scaler in enumerate(scalers)}
+
+        stats, copies = stored_image_stats(dataset.tiles), dataset.summary.copies
+        groups = merge_groups(copies, group_numbers(data.groups)) if data.groups else copies
+        self.rejection, self.scale = fit_ood(
+            run,
+            dataset.tiles.view(rows),
+            data.labels[rows],
+            take(stats, rows),
+            features(rows[reference_rows(take(stats, rows))]),
+            self.folder,
+            has_mpp=dataset.mpp is not None,
+            groups=groups[rows],
+            seed=seed,
+            passes=passes,
+        )
+        checks = Checks(self.folder, self.rejection, self.scale)
+
+        def scores(places: Indices) -> Scores:
+            seen, found = take(stats, places), features(places) if checks.members else {}
+            empty, none = np.empty((len(places), 0, 0), np.float32), np.zeros_like(seen.blank)
+            return Scores(empty, checks.rejections(seen, found), seen.blank, none, novelty=checks.novelty(found))
+
+        self.checked = join([*map(scores, row_batches(np.arange(len(data))))])
         for embedder in self.embedders:
             embedder.unload()
 
@@ -181,15 +212,14 @@ class _Trainer:
             np.stack([head.probabilities(self.plain[n][batch], fit) for n, head in enumerate(heads)], axis=1)
             for batch, fit in zip(row_batches(rows), row_batches(fits), strict=True)
         ]
-        return replace(self.fitted.scores[rows], members=np.concatenate(members))
+        return replace(self.checked[rows], members=np.concatenate(members))
 
     def _gate(self, member: int, head: Head, rows: Indices, folds: Folds) -> Gate | None:
         embedder, chosen = self.embedders[member], evenly(len(rows), _GATE_TILES)
         if "int8" not in embedder.files or embedder.precision == "int8" or self.request.measures:
             return None
-        tested, advance = rows[chosen], self.progress.step(f"Checking {embedder.encoder.name} in int8", len(chosen))
-        cheap = self.open(embedder.encoder, precision="int8")
-        found = cheap.store(self.dataset.tiles.view(tested), 1, self.work, advance)[:]
+        tested, cheap = rows[chosen], self.open(embedder.encoder, precision="int8")
+        found = self._embed(f"Checking {cheap.encoder.name} in int8", [cheap], self.dataset.tiles.view(tested), 1)[0][:]
         answers = (head.probabilities(each, folds.of_tile[chosen]) for each in (found, self.plain[member][tested]))
         cheaply, exactly = (each.argmax(1) for each in answers)
         return compare_labels(cheaply, exactly, self.dataset.data.labels[tested])
@@ -209,56 +239,3 @@ def _write_member(folder: Path, embedder: CachedEmbedder, head: Head, maps: Floa
         description=f"A linear head on {len(head.weights):,} features",
         encoder=encoder.for_card().model_copy(update={"input_size": embedder.input_size}),
     )
-
-
-@dataclass(frozen=True, eq=False)
-class FittedRejection:
-    rejection: Rejection
-    scale: Probes | None
-    scores: Scores
-    """Which of all tiles it rejects. They have no members' probabilities yet."""
-
-
-def fit_rejection(
-    dataset: Dataset,
-    rows: Indices,
-    members: list[tuple[CachedEmbedder, Scaler, DiskArray]],
-    folder: Path,
-    *,
-    seed: int,
-    passes: int,
-    advance: Advance,
-) -> FittedRejection:
-    """Fit on the tiles at `rows`. Each member has its head's scaler, and its embedding of every tile."""
-
-    def run(batch: Pixels) -> list[dict[str, Floats]]:
-        found = [{"features": scaler(embedder.embed(batch))} for embedder, scaler, _ in members]
-        advance(len(batch))
-        return found
-
-    def features(places: Indices) -> Features:
-        return {number: scaler(embeddings[places]) for number, (_, scaler, embeddings) in enumerate(members)}
-
-    data, stats = dataset.data, stored_image_stats(dataset.tiles)
-    copies = dataset.summary.copies
-    groups = merge_groups(copies, group_numbers(data.groups)) if data.groups else copies
-    rejection, scale = fit_ood(
-        run,
-        dataset.tiles.view(rows),
-        data.labels[rows],
-        take(stats, rows),
-        features(rows[reference_rows(take(stats, rows))]),
-        folder,
-        has_mpp=dataset.mpp is not None,
-        groups=groups[rows],
-        seed=seed,
-        passes=passes,
-    )
-    checks = Checks(folder, rejection, scale)
-
-    def scores(places: Indices) -> Scores:
-        own, found = take(stats, places), features(places) if checks.members else {}
-        empty, none = np.empty((len(places), 0, 0), np.float32), np.zeros_like(own.blank)
-        return Scores(empty, checks.rejections(own, found), own.blank, none, novelty=checks.novelty(found))
-
-    return FittedRejection(rejection, scale, join([*map(scores, row_batches(np.arange(len(data))))]))
