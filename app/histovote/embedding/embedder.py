@@ -25,9 +25,9 @@ from histovote.runtime.work import BatchSizer, Finished, PreparedImage, Stage
 
 log = logging.getLogger(__name__)
 
-MIN_COSINE = 0.9998
+MIN_COSINE = 0.9996
 """What a cheaper precision must have kept on the check tiles to be used unasked. The aim is 0.999 on every tile, and
-the worst of many tiles is several times as far off as the worst of those few."""
+the worst of hundreds is a little over twice as far off as the worst of those few."""
 
 SELF_TEST_COSINE = 0.999
 
