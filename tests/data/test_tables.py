@@ -71,12 +71,12 @@ def test_exported_labels_are_read_back_as_the_same_classes(tmp_path, labels):
 @pytest.mark.parametrize("text", ["slide,label\na,x", "file,label\na,x", "path,label\nb.svs,x", "file,label\nb.h5,x"])
 def test_a_table_of_slides_points_to_slide_models(tmp_path, text):
     tifffile.imwrite(tmp_path / "a.tif", np.zeros((600, 600, 3), np.uint8), tile=(256, 256))
-    with pytest.raises(InputError, match="--slides DIR --target COLUMN"):
+    with pytest.raises(InputError, match="with slides= and target="):
         read_labelled(write(tmp_path, text))
 
 
 def test_class_folders_of_slides_point_there_too_and_tiled_tiles_do_not(tmp_path):
-    with pytest.raises(InputError, match="--slides DIR --target COLUMN"):
+    with pytest.raises(InputError, match="with slides= and target="):
         read_labelled(touch(tmp_path, "x/a.svs", "y/b.svs"))
     tifffile.imwrite(tmp_path / "x/a.tif", np.zeros((512, 512, 3), np.uint8), tile=(256, 256))
     assert read_labelled(tmp_path).names() == ["x/a.tif"]

@@ -1,48 +1,38 @@
 """One row per tile, from class folders, from a table, or from class folders with a table inside."""
 
-import fnmatch
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import cache
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from histovote.data.class_names import class_name, normalise_name
-from histovote.data.not_tiles import SLIDE_ADVICE, check_no_masks, check_no_slides
+from histovote.data.not_tiles import check_no_masks, check_no_slides, slide_advice
 from histovote.data.tables import WORKBOOK_SUFFIXES, TableSource, table_name, top_cells
-from histovote.data.tile_table import PARTS, ListedTile, Part, read_tile_table
+from histovote.data.tile_table import PARTS, ImageFolder, ListedTile, Listing, Part, read_tile_table
 from histovote.errors import InputError, UsageError
-from histovote.imaging.files import FEATURE_SUFFIXES, IMAGE_SUFFIXES, SCANNER_SUFFIXES, find_files, find_images, is_junk
+from histovote.imaging.files import FEATURE_SUFFIXES, IMAGE_SUFFIXES, SCANNER_SUFFIXES, find_files, is_junk
 
 _SLIDE_COLUMN = re.compile(r"^(slide|wsi)", re.IGNORECASE | re.MULTILINE)
-_Listing = tuple[list[ListedTile], list[str]]
 
 
-def list_tiles(
-    source: TableSource, exclude: Sequence[str], columns: Mapping[str, str]
-) -> tuple[Path, list[ListedTile], list[str]]:
-    """The folder that paths start from, the tiles of a folder or a table, and notes on how they were read."""
+def list_tiles(source: TableSource, exclude: Sequence[str], columns: Mapping[str, str]) -> tuple[Path, Listing]:
+    """The folder that paths start from, and the tiles of a folder or a table."""
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     if path and not path.exists():
         raise InputError("not_found", f"There is no folder or table at {path}.")
     if path and path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES | {".zip"}:
         raise InputError("bad_csv", f"{path} is not a table. Give a folder of class folders, or a CSV of path,label.")
-    root = Path() if path is None else path if path.is_dir() else path.parent
-    is_excluded = _matcher(exclude, root)
-    images = cache(lambda: find_images(root) if path else [])
+    folder = ImageFolder(path.parent if path and not path.is_dir() else path, exclude)
+    root = folder.root
     try:
-        if path == root:
-            rows, notes = _list_folder(root, images(), is_excluded, columns)
-        else:
-            rows, notes = read_tile_table(source, root, columns, images, is_excluded)
+        rows, notes = _list_folder(folder, columns) if path == root else read_tile_table(source, folder, columns)
     except InputError as error:
         # Masks have their tiles' names, and their folders look like classes.
         if error.code in ("ambiguous_name", "bad_layout"):
-            check_no_masks(root, [image for image in images() if not is_excluded(image)])
+            check_no_masks(root, folder.images)
         if error.code == "no_header" and path != root and _SLIDE_COLUMN.search("\n".join(top_cells(source))):
-            raise InputError(error.code, f"{error.message} If it lists slides: {SLIDE_ADVICE}") from error
+            raise InputError(error.code, f"{error.message} If it lists slides: {slide_advice()}") from error
         if error.code == "no_tiles" and path == root:
             check_no_slides(find_files(root, lambda file: file.suffix.lower() in SCANNER_SUFFIXES | FEATURE_SUFFIXES))
         raise
@@ -51,120 +41,89 @@ def list_tiles(
     check_no_slides([row.path for row in rows])
     check_no_masks(root, [row.path for row in rows])
     if exclude:
-        notes.append(f"Images that are excluded: {sum(map(is_excluded, images())):,}.")
-    return root, rows, notes
+        notes.append(f"Images that are excluded: {len(folder.found) - len(folder.images):,}.")
+    return root, (rows, notes)
 
 
-def _matcher(globs: Sequence[str], root: Path) -> Callable[[Path], bool]:
-    """A glob matches a path below `root`, its end, or one of its folders. `*` also matches slashes."""
-    tidied = [
-        glob.replace("\\", "/").removeprefix("./").removeprefix(f"{root.as_posix()}/").strip("/") for glob in globs
-    ]
-    forms = [form for glob in tidied for form in (glob, f"*/{glob}", f"*/{glob}/*")]
-    pattern = re.compile("|".join(map(fnmatch.translate, forms)))
-    return lambda path: bool(globs and pattern.match(f"/{relative_name(path, root)}"))
-
-
-def relative_name(path: Path, root: Path) -> str:
-    """A path from `root`, with forward slashes. One that lies elsewhere stays whole."""
-    depth = len(root.parts)
-    return "/".join(path.parts[depth:]) if path.parts[:depth] == root.parts and depth else path.as_posix()
-
-
-def _list_folder(
-    root: Path, found: list[Path], is_excluded: Callable[[Path], bool], columns: Mapping[str, str]
-) -> _Listing:
-    images = [image for image in found if not is_excluded(image)]
-    if found and not images:
+def _list_folder(folder: ImageFolder, columns: Mapping[str, str]) -> Listing:
+    """Its table is `labels.csv`, or else the one that labels most of its images."""
+    if folder.found and not folder.images:
         return [], []
-    tables, failure = _read_tables(root, found, is_excluded, columns)
-    if len(tables) != 1:
-        several = f"{' and '.join(file.name for file in tables)} each list tiles. To use one, give it as DATA."
-        if tables:
-            failure = InputError("several_tables", several)
-        if columns or (failure and failure.code in ("ambiguous_column", "ambiguous_name")):
-            raise failure or UsageError(
-                "bad_column", f"No table in {root} lists its tiles,", "columns", "and {} needs one."
-            )
-        if failure and len({image.parts[len(root.parts)] for image in images if image.parent != root}) < 2:
-            raise failure
-        rows, notes = _list_class_folders(root, images)
-        return rows, [
-            *notes,
-            "The folders give the classes, and no CSV is used. To use one, give it as DATA.",
-        ] if failure else notes
-
-    ((file, (listed, notes)),) = tables.items()
-    if not _describes_folders(listed, images, root):
-        if unlisted := len(set(images) - {row.path for row in listed}):
-            notes.append(f"Images that it does not list, and are left out: {unlisted:,}.")
-        return listed, [f"{file.name} gives the tiles and their classes.", *notes]
-    rows, folder_notes = _list_class_folders(root, images)
-    rows, join_notes = _join(rows, listed, file)
-    return rows, [*folder_notes, *join_notes, *notes]
+    files = [file for file in folder.root.iterdir() if file.suffix.lower() in {".csv", ".tsv", *WORKBOOK_SUFFIXES}]
+    files = sorted(file for file in files if not (is_junk(file.name) or folder.excludes(file)))
+    if named := [file for file in files if file.name.lower() == "labels.csv"]:
+        return _with_table(folder, named[0], *read_tile_table(named[0], folder, columns))
+    tables, failure = _read_tables(folder, files, columns)
+    if len(tables) == 1:
+        return _with_table(folder, *tables[0])
+    if tables:
+        several = " and ".join(file.name for file, _, _ in tables)
+        failure = InputError("several_tables", f"{several} each list tiles. To use one, give it as DATA.")
+    has_classes = len({folder.folders(image)[0] for image in folder.images if image.parent != folder.root}) > 1
+    if failure and (columns or not has_classes or failure.code in ("ambiguous_column", "ambiguous_name")):
+        raise failure
+    if columns:
+        raise UsageError("bad_column", f"No table in {folder.root} lists its tiles,", "columns", "and {} needs one.")
+    rows, notes = _list_class_folders(folder.root, folder.images)
+    if failure:
+        notes.append("The folders give the classes, and no CSV is used. To use one, give it as DATA.")
+    return rows, notes
 
 
 def _read_tables(
-    root: Path, images: list[Path], is_excluded: Callable[[Path], bool], columns: Mapping[str, str]
-) -> tuple[dict[Path, _Listing], InputError | None]:
-    """`labels.csv`, or else each table in `root` that labels most of its images. And why one can't be read."""
-    files = [file for file in sorted(root.iterdir()) if file.suffix.lower() in {".csv", ".tsv", *WORKBOOK_SUFFIXES}]
-    files = [file for file in files if not (is_junk(file.name) or is_excluded(file))]
-    if named := [file for file in files if file.name.lower() == "labels.csv"]:
-        return {named[0]: read_tile_table(named[0], root, columns, lambda: images, is_excluded)}, None
-    kept = {image for image in images if not is_excluded(image)}
-    names = {normalise_name(name) for image in kept for name in (image.name, image.stem)}
-    tables, failure = {}, None
+    folder: ImageFolder, files: list[Path], columns: Mapping[str, str]
+) -> tuple[list[tuple[Path, list[ListedTile], list[str]]], InputError | None]:
+    """Those of the `files` that label most of the images. And why one that names some of them can't be used."""
+    images, tables, failure = set(folder.images), [], None
+    names = {normalise_name(name) for image in images for name in (image.name, image.stem)}
     for file in files:
         try:
             cells = {normalise_name(re.split(r"[/\\]", cell)[-1]) for cell in top_cells(file)}
             # What `predict` wrote has paths and labels too.
             if "verdict" in cells or cells.isdisjoint(names):
                 continue
-            rows, notes = read_tile_table(file, root, columns, lambda: images, is_excluded)
-            if 2 * sum(row.path in kept for row in rows) <= len(kept):
+            rows, notes = read_tile_table(file, folder, columns)
+            if 2 * sum(row.path in images for row in rows) <= len(images):
                 raise InputError("no_tiles", f"{file} lists few of the images. Give it as DATA to use it.")
-            tables[file] = rows, notes
+            tables.append((file, rows, notes))
         except InputError as error:
             failure = error
     return tables, failure
 
 
-def _describes_folders(listed: list[ListedTile], images: list[Path], root: Path) -> bool:
-    """Whether most of the CSV's tiles that are there lie in a folder named for their class."""
-    present, by_name = set(images), {image.name: image for image in images}
-    places = [(row.label, row.path if row.path in present else by_name.get(row.path.name)) for row in listed]
-    agree = [
-        class_name(label) in map(class_name, place.parts[len(root.parts) : -1][:2]) for label, place in places if place
-    ]
-    return 2 * sum(agree) > len(agree)
+def _with_table(folder: ImageFolder, file: Path, listed: list[ListedTile], notes: list[str]) -> Listing:
+    """If most of the table's tiles lie in a folder named for their class, it only adds groups, scales and parts."""
+    by_path, counts = {row.path: row for row in listed}, Counter(row.path.name for row in listed)
+    # People relabel a tile by moving it, so one that has gone from its place is known by its name.
+    gone = {path.name: by_path[path] for path in by_path.keys() - folder.images if counts[path.name] == 1}
+    known = {image: row for image in folder.images if (row := by_path.get(image) or gone.get(image.name))}
+    agree = [class_name(row.label) in map(class_name, folder.folders(image)[:2]) for image, row in known.items()]
+    if 2 * sum(agree) <= len(agree):
+        if unlisted := len(folder.images - by_path.keys()):
+            notes.append(f"Images that it does not list, and are left out: {unlisted:,}.")
+        return listed, [f"{file.name} gives the tiles and their classes.", *notes]
 
-
-def _join(rows: list[ListedTile], listed: list[ListedTile], file: Path) -> _Listing:
-    """Add the CSV's groups, scales and parts. People relabel a tile by moving it, so a moved one is known by name."""
-    by_path = {row.path: row for row in listed}
-    counts = Counter(row.path.name for row in listed)
-    by_name = {row.path.name: row for row in listed if counts[row.path.name] == 1}
+    rows, said = _list_class_folders(folder.root, folder.images)
     joined, relabelled = [], 0
     for row in rows:
-        known = by_path.get(row.path) or by_name.get(row.path.name) or row
-        if known.path == row.path and class_name(known.label) != class_name(row.label):
+        line = known.get(row.path, row)
+        if line.path == row.path and class_name(line.label) != class_name(row.label):
             raise InputError(
                 "bad_csv",
-                f"{file} calls {row.path} {known.label!r}, but its folder says {row.label!r}. Make them agree, or "
+                f"{file} calls {row.path} {line.label!r}, but its folder says {row.label!r}. Make them agree, or "
                 "give the CSV itself as DATA to use its labels.",
             )
-        relabelled += class_name(known.label) != class_name(row.label)
-        joined.append(replace(row, group=known.group, mpp=known.mpp, part=row.part or known.part))
+        relabelled += class_name(line.label) != class_name(row.label)
+        joined.append(row._replace(group=line.group, mpp=line.mpp, part=row.part or line.part))
     fields = {"slides or patients": "group", "scales": "mpp", "split": "part"}
-    given = [word for word, field in fields.items() if any(getattr(row, field) for row in listed)]
-    notes = [f"The folders give the classes, and {file.name} gives the {' and the '.join(given)}."] if given else []
+    if given := [word for word, field in fields.items() if any(getattr(row, field) for row in listed)]:
+        said.append(f"The folders give the classes, and {file.name} gives the {' and the '.join(given)}.")
     if relabelled:
-        notes.append(f"Tiles that were moved to another class's folder, and take its class: {relabelled:,}.")
-    return joined, notes
+        said.append(f"Tiles that were moved to another class's folder, and take its class: {relabelled:,}.")
+    return joined, said + notes
 
 
-def _list_class_folders(root: Path, images: list[Path]) -> _Listing:
+def _list_class_folders(root: Path, images: list[Path]) -> Listing:
     """The tiles under `CLASS/`, `PART/CLASS/` or `CLASS/PART/`, at any depth, and notes for the user."""
     places = sorted(path.parts[len(root.parts) :] for path in images)
     tops = {place[0] for place in places if len(place) > 1}

@@ -10,9 +10,9 @@ import numpy as np
 
 from histovote.arrays import Indices
 from histovote.data.class_names import class_name, name_classes, normalise_name
-from histovote.data.discovery import list_tiles, relative_name
+from histovote.data.discovery import list_tiles
 from histovote.data.tables import TableSource
-from histovote.data.tile_table import ListedTile, Part
+from histovote.data.tile_table import ListedTile, Part, relative_name
 from histovote.errors import InputError, UsageError
 from histovote.imaging.resample import check_mpp
 
@@ -127,12 +127,12 @@ def read_labelled(
     `group_by` finds each tile's group in its path, and overrides a CSV's groups. `exclude` holds globs of paths to
     leave out, `columns` a CSV's heading for each role, and `grades` the classes in order, lowest first.
     """
-    root, rows, notes = list_tiles(source, [exclude] if isinstance(exclude, str) else exclude, columns or {})
+    root, (rows, notes) = list_tiles(source, [exclude] if isinstance(exclude, str) else exclude, columns or {})
     if group_by is not None:
         groups = _find_groups([relative_name(row.path, root) for row in rows], group_by)
         if any(row.group for row in rows):
             notes.append("The pattern gives the slides or patients, in place of the table's.")
-        rows = [replace(row, group=group) for row, group in zip(rows, groups, strict=True)]
+        rows = [row._replace(group=group) for row, group in zip(rows, groups, strict=True)]
     classes, names, naming = name_classes(
         ((row.label, row.part) for row in rows), {row.label for row in rows if row.verbatim}
     )

@@ -10,14 +10,9 @@ import numpy as np
 import tifffile
 
 from histovote.arrays import evenly
-from histovote.errors import InputError
+from histovote.errors import InputError, spelled
 from histovote.imaging.decode import read_image
 from histovote.imaging.files import FEATURE_SUFFIXES, SCANNER_SUFFIXES
-
-SLIDE_ADVICE = (
-    "To predict for a slide or a patient, use `histovote train TABLE --slides DIR --target COLUMN`. "
-    "To cut labelled tiles from annotations, use `histovote tiles`."
-)
 
 _WORD = r"(?:masks?|labels?|lbls?|gts?|ground.?truths?|ann|anno|annotations?|seg|segmentations?)"
 _FOLDER = re.compile(rf"(?:.*[^a-z])?{_WORD}(?:[^a-z].*)?", re.IGNORECASE)
@@ -29,11 +24,18 @@ _SLIDE_SAMPLE = 64
 _MOST_STORED_TILES = 4
 
 
+def slide_advice() -> str:
+    return (
+        f"To predict for a slide or a patient, train on a table with {spelled('slides')} and {spelled('target')}. "
+        "To cut labelled tiles from annotations, use `histovote tiles`."
+    )
+
+
 def check_no_slides(images: Sequence[Path]) -> None:
     """Raise InputError if a sample of the images holds a slide, which would be shrunk or cropped to one tile."""
     for place in evenly(len(images), _SLIDE_SAMPLE):
         if _is_slide(images[place]):
-            raise InputError("slides_not_tiles", f"{images[place]} is a whole slide, not a tile. {SLIDE_ADVICE}")
+            raise InputError("slides_not_tiles", f"{images[place]} is a whole slide, not a tile. {slide_advice()}")
 
 
 def _is_slide(path: Path) -> bool:

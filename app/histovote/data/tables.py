@@ -62,11 +62,6 @@ def is_missing(cell: str) -> bool:
     return cell.upper() in _MISSING
 
 
-def exactly(heading: str) -> tuple[str]:
-    """The patterns for a column that the user named."""
-    return (re.escape(_plain(heading)),)
-
-
 def table_name(source: TableSource) -> str:
     return str(source) if isinstance(source, str | os.PathLike) else "the data frame"
 
@@ -87,7 +82,7 @@ def read_table(
     for role, heading in (chosen or {}).items():
         if role not in headings:
             raise UsageError("bad_column", f"A column has no role {role!r}. The roles are {', '.join(headings)}.")
-        patterns[role] = exactly(heading) if heading else ()
+        patterns[role] = (re.escape(_plain(heading)),) if heading else ()
     named = [role for role, heading in (chosen or {}).items() if heading]
     wanted = dict.fromkeys([*required, *named])
 

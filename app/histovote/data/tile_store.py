@@ -7,10 +7,9 @@ import math
 import tempfile
 import threading
 import weakref
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -37,13 +36,6 @@ MAX_TILE_SIZE = 256
 """Larger images are reduced to this, unless a tile size is given."""
 LISTED = 5
 """How many tiles a message names."""
-
-
-@dataclass(frozen=True)
-class Unreadable:
-    path: str
-    code: str
-    message: str
 
 
 class DiskArray:
@@ -126,7 +118,7 @@ def read_tiles(
     `assumed` is as for `to_tile`. `ids` is filled with each image's `image_id`.
     """
 
-    def read(index: int) -> Pixels | Unreadable:
+    def read(index: int) -> Pixels | InputError:
         own_mpp = data.mpp[index] if data.mpp else None
         try:
             picture = read_image(data.paths[index], mpp=own_mpp)
@@ -134,13 +126,13 @@ def read_tiles(
                 ids[index] = image_id(picture.pixels)
             return to_tile(picture, tile_size, mpp, own_mpp, assumed)
         except InputError as error:
-            return Unreadable(str(data.paths[index]), error.code, error.message)
+            return copy.copy(error)
 
-    problems: list[Unreadable] = []
+    problems: dict[Path, InputError] = {}
     for start in range(0, len(data), _READ_BATCH):
         batch = parallel_map(read, range(len(data))[start : start + _READ_BATCH])
         progress(len(batch))
-        problems += [item for item in batch if isinstance(item, Unreadable)]
+        problems |= {data.paths[index]: item for index, item in enumerate(batch, start) if isinstance(item, InputError)}
         if not problems:
             yield np.array(batch)
     if problems:
@@ -157,24 +149,20 @@ def image_id(pixels: Pixels) -> int:
     return int.from_bytes(hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:8])
 
 
-def unusable(problems: Sequence[Unreadable], total: int, listed: int = LISTED) -> InputError:
+def unusable(problems: Mapping[Path, InputError], total: int, listed: int = LISTED) -> InputError:
     """One error for all tiles that can't be used. It gives each cause once, with the first `listed` of its tiles."""
-    by_cause = defaultdict(list)
-    for problem in problems:
-        by_cause[problem.code].append(problem)
     lines = [f"{len(problems):,} of {total:,} tiles can't be used."]
-    for code, alike in by_cause.items():
-        first = alike[0]
-        cause = (
-            "They are greyscale. Unless they are masks, export them as RGB."
-            if code == "greyscale" and len(alike) > 1
-            else first.message
-        )
-        lines.append(f"  {len(alike):,} like this: {cause}" if len(alike) > 1 else f"  {first.path}: {cause}")
-        lines += shortened([problem.path for problem in alike], listed, "    ") if len(alike) > 1 else []
-    return InputError(
-        "unreadable_tiles", "\n".join([*lines, "Repair or remove them,"]), "exclude", "or leave them out with {}."
-    )
+    for code in dict.fromkeys(error.code for error in problems.values()):
+        paths = [path for path, error in problems.items() if error.code == code]
+        cause = problems[paths[0]].message
+        if len(paths) == 1:
+            lines.append(f"  {paths[0]}: {cause}")
+            continue
+        if code == "greyscale":
+            cause = "They are greyscale. Unless they are masks, export them as RGB."
+        lines += [f"  {len(paths):,} like this: {cause}", *shortened([*map(str, paths)], listed, "    ")]
+    lines.append("Repair or remove them,")
+    return InputError("unreadable_tiles", "\n".join(lines), "exclude", "or leave them out with {}.")
 
 
 def shortened(lines: Sequence[str], listed: int, indent: str) -> list[str]:

@@ -1,14 +1,17 @@
-"""A table of tiles: which columns it has, and which image each line names."""
+"""A table of tiles: which columns it has, and which image of its folder each line names."""
 
+import fnmatch
+import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from histovote.data.class_names import class_name, normalise_name
-from histovote.data.tables import PATIENT_HEADINGS, Headings, Table, TableSource, is_missing, read_table
+from histovote.data.tables import PATIENT_HEADINGS, Headings, TableSource, is_missing, read_table
 from histovote.errors import HistovoteError, InputError
+from histovote.imaging.files import find_images
 from histovote.imaging.resample import check_mpp
 from histovote.spreadsheet import csv_text
 
@@ -39,8 +42,7 @@ HEADINGS: Headings = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class ListedTile:
+class ListedTile(NamedTuple):
     """One tile, before its label is normalised."""
 
     path: Path
@@ -52,6 +54,10 @@ class ListedTile:
     """The label is a class's name as it stands: `1 tumor` keeps its number, and `nan` is a name."""
 
 
+Listing = tuple[list[ListedTile], list[str]]
+"""Tiles, and notes for the user on how they were read."""
+
+
 def labels_csv(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """A table of tiles with the column `label`, written so that its labels are read back as the same classes."""
     labels = {str(row[header.index("label")]) for row in rows}
@@ -60,19 +66,71 @@ def labels_csv(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     return csv_text([header, *rows])
 
 
-def read_tile_table(
-    source: TableSource,
-    root: Path,
-    chosen: Mapping[str, str],
-    images: Callable[[], Sequence[Path]],
-    is_excluded: Callable[[Path], bool],
-) -> tuple[list[ListedTile], list[str]]:
-    """A table's tiles, and notes for the user. A name that is no path from `root` is looked for among `images()`."""
+class ImageFolder:
+    """The images below `root`. One of the `globs` excludes a path if it matches its end, or one of its folders."""
+
+    def __init__(self, root: Path | None, globs: Sequence[str]) -> None:
+        """With no `root`, paths start from the working directory, which is not searched."""
+        self.root, self._is_searched = root or Path(), root is not None
+        start = f"{self.root.as_posix()}/"
+        tidied = [glob.replace("\\", "/").removeprefix("./").removeprefix(start).strip("/") for glob in globs]
+        forms = [fnmatch.translate(form) for glob in tidied for form in (glob, f"*/{glob}", f"*/{glob}/*")]
+        self._excluded = re.compile("|".join(forms)) if forms else None
+
+    def excludes(self, path: Path) -> bool:
+        return bool(self._excluded and self._excluded.match(f"/{relative_name(path, self.root)}"))
+
+    def folders(self, image: Path) -> tuple[str, ...]:
+        return image.parts[len(self.root.parts) : -1]
+
+    @cached_property
+    def found(self) -> list[Path]:
+        return find_images(self.root) if self._is_searched else []
+
+    @cached_property
+    def images(self) -> list[Path]:
+        """Those that are not excluded."""
+        return [image for image in self.found if not self.excludes(image)]
+
+    def named_by(self, row: ListedTile) -> list[Path]:
+        """The images whose paths end as the row's does, in any case, with or without the suffix.
+
+        Of several, those in a folder named for the row's group or class, and then those that are not excluded.
+        """
+        name = normalise_name(relative_name(row.path, self.root))
+        found = self._index.get(("", name), set())
+        for folder in filter(None, (row.group, row.label)):
+            found = found & self._index.get((class_name(folder), name), set()) or found
+        return sorted(path for path in found if not self.excludes(path)) or sorted(found)[:1]
+
+    @cached_property
+    def _index(self) -> dict[tuple[str, str], set[Path]]:
+        """By each ending of a path, and by each folder's class name with the file's name."""
+        index = defaultdict(set)
+        for image in self.found:
+            folders = self.folders(image)
+            # A spreadsheet turns 007 into 7.
+            for name in {image.name, image.stem, image.stem.lstrip("0") if image.stem.isdecimal() else image.stem}:
+                for start in range(len(folders) + 1):
+                    index["", normalise_name("/".join([*folders[start:], name]))].add(image)
+                for folder in folders:
+                    index[class_name(folder), normalise_name(name)].add(image)
+        return index
+
+
+def relative_name(path: Path, root: Path) -> str:
+    """A path from `root`, with forward slashes. One that lies elsewhere stays whole."""
+    depth = len(root.parts)
+    return "/".join(path.parts[depth:]) if path.parts[:depth] == root.parts and depth else path.as_posix()
+
+
+def read_tile_table(source: TableSource, folder: ImageFolder, chosen: Mapping[str, str]) -> Listing:
+    """A name that is no path from the folder is looked for among its images."""
     table = read_table(source, HEADINGS, ("path", "label"), chosen, bare=("path", "label", "group"))
     rows, problems = {}, defaultdict(list)
     for number, cells in table.records():
         try:
-            rows[number] = _read_row(cells, root)
+            rows[number] = _read_row(cells, folder.root)
         except ValueError as error:
             problems[str(error)].append(number)
     for problem, numbers in problems.items():
@@ -81,33 +139,24 @@ def read_tile_table(
     if not rows:
         raise InputError("no_tiles", f"{table.name} lists no tiles.")
 
-    if lost := [number for number, row in rows.items() if not row.path.is_file()]:
-        finder = _ImageFinder(root, images())
-        for number in lost:
-            found = finder.find(rows[number]) or [rows[number].path]
-            first, *others = [path for path in found if not is_excluded(path)] or found[:1]
-            if others:
-                problem = f"the name fits both {first} and {others[0]}. Give its folder and suffix,"
-                raise InputError("ambiguous_name", table.error(number, problem).message, "exclude", "or use {}.")
-            rows[number] = replace(rows[number], path=first)
-
     tiles: dict[Path, ListedTile] = {}
     for number, row in rows.items():
+        if not row.path.is_file() and (found := folder.named_by(row)):
+            if len(found) > 1:
+                problem = f"the name fits both {found[0]} and {found[1]}. Give its folder and suffix,"
+                raise InputError("ambiguous_name", table.error(number, problem).message, "exclude", "or use {}.")
+            row = row._replace(path=found[0])
         if tiles.setdefault(row.path, row) != row:
             raise table.error(number, f"an earlier line says something else of {row.path}.")
-    notes = _column_notes(table)
-    if len(tiles) < len(rows):
-        notes.append(f"Lines that repeat another, and are left out: {len(rows) - len(tiles):,}.")
-    return [row for row in tiles.values() if not is_excluded(row.path)], notes
-
-
-def _column_notes(table: Table) -> list[str]:
     headings = {role: table.header[place] for role, place in table.columns.items()}
-    return [
+    notes = [
         f"The column {headings[role]!r} gives the {what}."
         for role, what in (("label", "classes"), ("group", "slides or patients"))
         if headings.get(role, role).lower() != role
     ]
+    if len(tiles) < len(rows):
+        notes.append(f"Lines that repeat another, and are left out: {len(rows) - len(tiles):,}.")
+    return [row for row in tiles.values() if not folder.excludes(row.path)], notes
 
 
 def _read_row(cells: Mapping[str, str], folder: Path) -> ListedTile:
@@ -129,31 +178,3 @@ def _read_row(cells: Mapping[str, str], folder: Path) -> ListedTile:
         raise ValueError(f"{cells['mpp']!r} is no mpp. Give micrometres per pixel, such as 0.5.") from error
     path = folder / cells["path"].replace("\\", "/")
     return ListedTile(path, cells["label"], cells.get("group") or None, mpp, PARTS.get(split), verbatim)
-
-
-class _ImageFinder:
-    """Finds images by the end of their paths, in any case, with or without the suffix."""
-
-    def __init__(self, root: Path, images: Sequence[Path]) -> None:
-        self._root = root
-        self._by_ending: dict[str, list[Path]] = defaultdict(list)
-        self._by_folder: dict[tuple[str, str], list[Path]] = defaultdict(list)
-        for image in images:
-            folders = image.parts[len(root.parts) : -1]
-            # A spreadsheet turns 007 into 7.
-            for name in {image.name, image.stem, image.stem.lstrip("0") if image.stem.isdecimal() else image.stem}:
-                for start in range(len(folders) + 1):
-                    self._by_ending[normalise_name("/".join([*folders[start:], name]))].append(image)
-                for folder in set(map(class_name, folders)):
-                    self._by_folder[folder, normalise_name(name)].append(image)
-
-    def find(self, row: ListedTile) -> list[Path]:
-        """Of several images with one name, those in a folder named for the line's group or class."""
-        if not row.path.is_relative_to(self._root):
-            return []
-        name = normalise_name(row.path.relative_to(self._root).as_posix())
-        found = self._by_ending.get(name, [])
-        for folder in filter(None, (row.group, row.label)):
-            if len(found) > 1 and (inside := self._by_folder.get((class_name(folder), name))):
-                found = sorted(set(inside).intersection(found)) or found
-        return found

@@ -1,7 +1,8 @@
 """The predictions of a model, its rules and its members for labelled tiles: all that a report is computed from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ from numpy.typing import NDArray
 
 from histovote.arrays import Flags, Floats, Indices
 from histovote.data.grouping import group_numbers, merge_groups
-from histovote.data.tile_store import Keys, Unreadable
+from histovote.data.tile_store import Keys
+from histovote.errors import InputError
 from histovote.model.card import Card
 from histovote.runtime.tables import join
 
@@ -48,7 +50,7 @@ class Predictions:
     groups: tuple[str, ...] | None = None
     grouped: bool = False
     """Whether the tested groups are known to have been kept out of training."""
-    unreadable: tuple[Unreadable, ...] = ()
+    unreadable: dict[Path, InputError] = field(default_factory=dict)
     """Why each tile that has no row could not be used."""
     coverage: float | None = None
     """The share of tiles whose plausible classes are meant to hold the true one."""

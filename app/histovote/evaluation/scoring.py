@@ -6,7 +6,9 @@ may not be reading morphology.
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,8 @@ from histovote.data.grouping import group_numbers, merge_groups
 from histovote.data.labelled import LabelledTiles
 from histovote.data.seen import were_seen
 from histovote.data.splits import fold_numbers
-from histovote.data.tile_store import Keys, Unreadable, image_id, unusable
+from histovote.data.tile_store import Keys, image_id, unusable
+from histovote.errors import InputError
 from histovote.evaluation.predictions import COLOUR, MODEL, Predictions
 from histovote.imaging.picture import Header, Picture
 from histovote.imaging.windows import Windows, to_tile
@@ -91,7 +94,7 @@ def score_labelled(
     """
     data, card, served = data.match(model.classes), model.card, model.rule(fusion)
     batches: list[dict[str, Any]] = []
-    problems: list[Unreadable] = []
+    problems: dict[Path, InputError] = {}
 
     def prepare(number: int, image: Header) -> Windows:
         return model.prepare(image, data.mpp[number] if data.mpp else None)
@@ -113,8 +116,7 @@ def score_labelled(
 
     def tiles() -> Iterator[Pixels]:
         for outcome in stream_images(model.stage(), data.paths, prepare, finish):
-            for number, (_, error) in sorted(outcome.errors.items()):
-                problems.append(Unreadable(str(data.paths[number]), error.code, error.message))
+            problems.update({data.paths[number]: copy(error) for number, (_, error) in sorted(outcome.errors.items())})
             progress(len(outcome.numbers) + len(outcome.errors))
             if outcome.numbers:
                 yield outcome.rows.pop("tiles")
@@ -129,7 +131,7 @@ def score_labelled(
     predictions = _collect(card, data, properties, np.arange(len(data)), found, training, grouped)
     # Tiles of one flat colour, such as pure white, are alike in every data set.
     seen &= properties.colours[seen, _DEVIATIONS].any()
-    return replace(predictions, fusion=served, seen=seen, unreadable=tuple(problems))
+    return replace(predictions, fusion=served, seen=seen, unreadable=problems)
 
 
 def predictions_from_scores(
