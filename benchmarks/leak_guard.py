@@ -15,10 +15,10 @@ import click
 import numpy as np
 
 from histovote.arrays import Indices, Pixels
-from histovote.data.duplicates import find_copies
+from histovote.data.duplicates import link_copies
 from histovote.data.labelled import LabelledTiles, read_labelled
 from histovote.data.splits import Splitter
-from histovote.data.tile_store import DiskArray, store_tiles
+from histovote.data.tile_store import DiskArray, in_batches, store_tiles
 
 
 @click.command()
@@ -34,7 +34,7 @@ def main(path: Path, tile_size: int, grow: int | None) -> None:
             truth = np.arange(grow) - (np.arange(grow) % 10 == 9)
             tiles = DiskArray.write(Path(folder), _blends(tiles, truth))
         start, cpu = time.perf_counter(), time.process_time()
-        found = find_copies(tiles)
+        found = link_copies(in_batches(tiles))[1]
         print(
             f"{len(tiles):,} tiles, {len(set(found)):,} sets, the largest of {np.bincount(found).max()}: "
             f"{time.perf_counter() - start:.1f} s ({time.process_time() - cpu:.1f} s of CPU), "

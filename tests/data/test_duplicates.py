@@ -6,10 +6,10 @@ import pytest
 from PIL import Image
 
 from histovote.data import duplicates as copies
-from histovote.data.duplicates import find_copies
+from histovote.data.duplicates import link_copies
 from histovote.data.grouping import group_numbers, merge_groups
 from histovote.data.labelled import read_labelled
-from histovote.data.tile_store import store_tiles
+from histovote.data.tile_store import in_batches, store_tiles
 from histovote.errors import HistovoteError
 from tests.synthetic import make_tiles
 
@@ -19,6 +19,10 @@ SIZE = 128
 @pytest.fixture(scope="module")
 def tiles():
     return make_tiles(8, ("tumor", "stroma"), SIZE)[0]
+
+
+def find_copies(tiles):
+    return link_copies(in_batches(tiles))[1]
 
 
 def jpeg(tile, quality=70):

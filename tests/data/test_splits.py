@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from histovote.data.duplicates import find_copies
 from histovote.data.splits import Splitter
 from histovote.errors import InputError, UsageError
+from tests.data.test_duplicates import find_copies
 from tests.evaluation.made import make_labelled
 
 

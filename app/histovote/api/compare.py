@@ -89,7 +89,7 @@ def _parts(candidate: AnyModel | StrPath | Evaluation) -> tuple[str, Any, str]:
 def _stored(source: str | Model | SlideModel | Evaluation, models: Registry) -> Any:
     """A `Correctness`, or a slide model's scores."""
     if isinstance(source, SlideEvaluation):
-        return stored_scores(source.tested[-1])
+        return stored_scores(source.tested)
     if isinstance(source, Evaluation):
         return Correctness.of(source.measured())
     path = source.folder / REPORT_FOLDER if isinstance(source, Model | SlideModel) else Path(source)

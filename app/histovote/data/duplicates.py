@@ -20,7 +20,7 @@ from scipy import fft, sparse
 
 from histovote.arrays import Floats, Indices, Pixels
 from histovote.data.grouping import components
-from histovote.data.tile_store import AnyArray, DiskArray, Keys, in_batches
+from histovote.data.tile_store import DiskArray, Keys
 from histovote.imaging.resample import resize
 from histovote.runtime.threads import parallel_map
 
@@ -147,11 +147,6 @@ _MISSES = 3
 _TREES = 8
 _LEAF = 1024
 _STEP = 64
-
-
-def find_copies(tiles: AnyArray) -> Indices:
-    """A number for each tile, shared by its copies."""
-    return link_copies(in_batches(tiles))[1]
 
 
 def link_copies(batches: Iterable[Pixels]) -> tuple[Keys, Indices]:

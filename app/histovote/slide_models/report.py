@@ -4,29 +4,30 @@ import hashlib
 import io
 import warnings
 import zipfile
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
 from scipy import stats
 
-from histovote.arrays import Floats, Indices
+from histovote.arrays import Floats
 from histovote.data.grouping import group_numbers
 from histovote.errors import InputError, UsageError
 from histovote.evaluation.comparison import holm
 from histovote.evaluation.metrics import Bootstrap, Detail, Estimate, Numbers, auc_draws, compute_metrics, ratio
 from histovote.evaluation.predictions import MODEL
 from histovote.evaluation.report import SCORES_FILE, charts, render_template, write_files
-from histovote.model.slide_model import RISK_GROUPS, Answer, SlideModel, Vote
+from histovote.model.card import SlideCard
+from histovote.model.slide_model import RISK_GROUPS, Answer, SlideModel
 from histovote.recipes.workflow import Trained
 from histovote.records import Record
-from histovote.slide_models.cases import Case
+from histovote.slide_models.cases import Case, Cases, outcome_of
 from histovote.slide_models.members import Classes, Outcome, Survival
 from histovote.slide_models.summary import answer_cells
 from histovote.spreadsheet import csv_text
@@ -42,23 +43,16 @@ _OFTEN_MISSED = 0.7
 """A class whose sensitivity is lower gets a warning."""
 
 
-@dataclass(frozen=True, eq=False)
-class Tested:
-    """Answers for patients who did not train the model that gave them."""
+class Tested(NamedTuple):
+    """The answer for a patient who did not train the model that gave it."""
 
-    scheme: Scheme
-    cases: Sequence[Case]
-    outcome: Outcome
-    answers: Sequence[Answer]
-    folds: Indices
+    case: Case
+    answer: Answer
+    fold: int
 
-    def scores(self) -> dict[str, Floats]:
-        """`[N,K]` probabilities or risks, of the model and of each member."""
-        votes: dict[str, Sequence[Vote]] = {MODEL: self.answers}
-        votes |= {own[0].name: own for own in zip(*(answer.members for answer in self.answers), strict=True)}
-        return {
-            name: np.array([[*v.probabilities.values()] or [v.risk or 0] for v in own]) for name, own in votes.items()
-        }
+
+Tests = Mapping[Scheme, Sequence[Tested]]
+"""The one to quote comes first."""
 
 
 class Curve(Record):
@@ -94,6 +88,10 @@ class Test(Record):
     def main(self) -> Estimate:
         return next(iter(self.figures[MODEL].values()))
 
+    def for_card(self) -> dict[str, object]:
+        figures = (item for key, estimate in self.figures[MODEL].items() for item in estimate.named(key).items())
+        return {"split": self.scheme, "patients": self.patients, **dict(figures)}
+
 
 class SlideReport(Record):
     format: Literal[1] = 1
@@ -103,7 +101,6 @@ class SlideReport(Record):
     target: str
     classes: list[str]
     tests: list[Test]
-    """The one to quote comes first."""
     site_alone: Estimate | None
     caveats: list[str]
     notes: list[str]
@@ -125,40 +122,51 @@ def ranking(outcome: Outcome, scores: Floats, bootstrap: Bootstrap) -> Numbers:
     return np.asarray(np.clip(2 * draws - draws[0], 0, 1))
 
 
-def measure(tested: Tested) -> Test:
-    outcome, scores, count = tested.outcome, tested.scores(), len(tested.cases)
-    sites = group_numbers([case.row.site for case in tested.cases])
-    by_site = tested.scheme == "sites held out" and sites.max() >= _SITES_RESAMPLED - 1
-    bootstrap = Bootstrap(sites if by_site else np.arange(count))
-    verdicts = np.array([each.verdict for each in tested.answers])
+def _scores(tested: Sequence[Tested]) -> dict[str, Floats]:
+    """`[N,K]` probabilities or risks, of the model and of each member."""
+    scores = defaultdict(list)
+    for _, answer, _ in tested:
+        for name, vote in [(MODEL, answer), *((member.name, member) for member in answer.members)]:
+            scores[name].append([*vote.probabilities.values()] or [vote.risk or 0])
+    return {name: np.array(own) for name, own in scores.items()}
+
+
+def _measure(scheme: Scheme, tested: Sequence[Tested], classes: Sequence[str]) -> Test:
+    cases, answers, folds = zip(*tested, strict=True)
+    outcome, scores = outcome_of(cases, classes), _scores(tested)
+    sites = group_numbers([case.row.site for case in cases])
+    by_site = scheme == "sites held out" and sites.max() >= _SITES_RESAMPLED - 1
+    bootstrap = Bootstrap(sites if by_site else np.arange(len(cases)))
+    verdicts = np.array([each.verdict for each in answers])
     shares = {"rejected as unfamiliar": bootstrap.share(verdicts == "rejected")}
-    more: dict[str, object] = {}
     if isinstance(outcome, Survival):
-        figures = {
-            name: {"c_index": bootstrap.estimate(ranking(outcome, own, bootstrap))} for name, own in scores.items()
-        }
-        more = _risk_groups(outcome, [each.risk_group for each in tested.answers])
-        counts = {"events": int(outcome.events.sum())}
+        figures = {name: {"c_index": _ranked(outcome, own, bootstrap)} for name, own in scores.items()}
+        counts, charted = {"events": int(outcome.events.sum())}, _risk_groups(outcome, answers)
     else:
-        names, labels = outcome.names, outcome.labels
-        metrics = {name: compute_metrics(names, labels, own, own.argmax(1), bootstrap) for name, own in scores.items()}
-        keys = "balanced_accuracy", "accuracy", "ece", "brier"
-        figures = {
-            name: {"auc": m.macro["auc"]} | {key: getattr(m, key) for key in keys} for name, m in metrics.items()
-        }
-        confident, sets = verdicts == "confident", [each.plausible or [] for each in tested.answers]
-        covered = np.array([names[label] in own for label, own in zip(labels, sets, strict=True)])
+        labels, keys = outcome.labels, ("balanced_accuracy", "accuracy", "ece", "brier")
+        found = {name: compute_metrics(classes, labels, own, own.argmax(1), bootstrap) for name, own in scores.items()}
+        figures = {name: {"auc": m.macro["auc"]} | {key: getattr(m, key) for key in keys} for name, m in found.items()}
+        confident, sets = verdicts == "confident", [each.plausible or [] for each in answers]
+        covered = np.array([classes[label] in own for label, own in zip(labels, sets, strict=True)])
         shares["confident"] = bootstrap.share(confident)
         shares["right when confident"] = bootstrap.share(scores[MODEL].argmax(1) == labels, confident)
         shares["true class plausible"] = bootstrap.share(covered, np.array([*map(bool, sets)]))
-        more, counts = {"detail": metrics[MODEL].detail}, {n: int(np.sum(labels == k)) for k, n in enumerate(names)}
-    folds = [tested.folds == fold for fold in np.unique(tested.folds)] if tested.folds.any() else []
-    more["folds"] = [_ranked(outcome[rows], scores[MODEL][rows]).value for rows in folds]
-    more |= {"scheme": tested.scheme, "patients": count, "counts": counts, "figures": figures, "verdicts": shares}
-    return Test.model_validate(more | {"resampled": "sites" if by_site else "patients"})
+        counts = {name: int(np.sum(labels == label)) for label, name in enumerate(classes)}
+        charted = {"detail": found[MODEL].detail}
+    in_folds = [np.equal(folds, fold) for fold in np.unique(folds)] if any(folds) else []
+    return Test(
+        scheme=scheme,
+        patients=len(cases),
+        counts=counts,
+        resampled="sites" if by_site else "patients",
+        figures=figures,
+        verdicts=shares,
+        folds=[_ranked(outcome[rows], scores[MODEL][rows]).value for rows in in_folds],
+        **charted,
+    )
 
 
-def site_alone(cases: Sequence[Case], outcome: Outcome) -> Estimate | None:
+def _site_alone(cases: Sequence[Case], outcome: Outcome) -> Estimate | None:
     """How well the other patients of a patient's site predict their outcome, in ten folds."""
     if not (sites := group_numbers([case.row.site for case in cases])).any():
         return None
@@ -172,7 +180,7 @@ def site_alone(cases: Sequence[Case], outcome: Outcome) -> Estimate | None:
     return _ranked(outcome, scores)
 
 
-def list_caveats(tests: Sequence[Test], alone: Estimate | None, classes: Sequence[str]) -> Iterator[str]:
+def _caveats(tests: Sequence[Test], alone: Estimate | None, classes: Sequence[str]) -> Iterator[str]:
     figure, first = "AUC" if classes else "c-index", tests[0]
     if alone and (alone.low or alone.value or 0) > 0.55:
         yield (
@@ -201,14 +209,15 @@ def list_caveats(tests: Sequence[Test], alone: Estimate | None, classes: Sequenc
         yield f"The figures rest on few patients with {', '.join(few)}."
 
 
-def _ranked(outcome: Outcome, scores: Floats) -> Estimate:
-    bootstrap = Bootstrap(np.arange(len(scores)))
+def _ranked(outcome: Outcome, scores: Floats, bootstrap: Bootstrap | None = None) -> Estimate:
+    bootstrap = bootstrap or Bootstrap(np.arange(len(scores)))
     return bootstrap.estimate(ranking(outcome, scores, bootstrap))
 
 
-def _risk_groups(outcome: Survival, groups: Sequence[str | None]) -> dict[str, object]:
+def _risk_groups(outcome: Survival, answers: Sequence[Answer]) -> dict[str, Any]:
+    groups = [each.risk_group for each in answers]
     grid, curves, samples = np.linspace(0, outcome.times.max(), 121), {}, {}
-    for name in filter(Counter(groups).get, RISK_GROUPS):
+    for name in filter(groups.count, RISK_GROUPS):
         own = outcome[np.array(groups) == name]
         samples[name] = stats.CensoredData.right_censored(own.times, ~own.events)
         survival, times = stats.ecdf(samples[name]).sf, grid[grid <= own.times.max()]
@@ -232,7 +241,7 @@ class SlideEvaluation(Trained):
     """What `train`, `evaluate` and `calibrate` return for a slide model."""
 
     contents: SlideReport
-    tested: Sequence[Tested]
+    tested: Tests
 
     @cached_property
     def model(self) -> SlideModel:  # type: ignore[override]
@@ -259,27 +268,50 @@ class SlideEvaluation(Trained):
         """Counts of patients in the first test, by true and predicted class."""
         if not self.contents.classes:
             raise UsageError("no_classes", "A model of survival has no classes to confuse.")
-        rows = self.to_frame().head(len(self.tested[0].cases))
+        rows = self.to_frame().head(self.contents.tests[0].patients)
         return rows.groupby(["truth", "label"]).size().unstack(fill_value=0)
 
 
-def main_figures(report: SlideReport) -> dict[str, Any]:
-    """For a card. Those at the top are of the first test."""
-    tests: list[dict[str, object]] = []
-    for test in report.tests:
-        tests.append({"split": test.scheme, "patients": test.patients})
-        for key, estimate in test.figures[MODEL].items():
-            tests[-1] |= estimate.named(key)
-    return tests[0] | {"tests": tests, "caveats": report.caveats}
+def measure_tests(
+    title: str,
+    source: Cases,
+    cases: Sequence[Case],
+    outcome: Outcome,
+    tested: Tests,
+    out: Path | None,
+    private: bool = False,
+    card: SlideCard | None = None,
+) -> SlideEvaluation:
+    """Writes the report to `out`. `card` is that of a model which was trained before."""
+    tested = {scheme: sorted(own, key=lambda each: each.case.row.patient) for scheme, own in tested.items() if own}
+    tests, alone = [_measure(*each, outcome.names) for each in tested.items()], _site_alone(cases, outcome)
+    caveats, known = [*_caveats(tests, alone, outcome.names)], set(card.data.get("slides", ()) if card else ())
+    if seen := sum(not known.isdisjoint(case.marks) for case in cases):
+        caveats.insert(0, f"{seen:,} of these {len(cases):,} patients trained the model, so the figures are too high.")
+    report = SlideReport(
+        title=title,
+        target=source.target if isinstance(source.target, str) else f"survival ({', '.join(source.target)})",
+        classes=list(outcome.names),
+        tests=tests,
+        site_alone=alone,
+        caveats=caveats,
+        notes=source.notes,
+    )
+    if out:
+        named = report.model_copy(update={"notes": [*dict.fromkeys(source.notes + source.details)]})
+        write_report(out, report if private else named, tested, private)
+    figures = [test.for_card() for test in tests]
+    metrics = figures[0] | {"tests": figures, "caveats": caveats}
+    return SlideEvaluation(title, metrics, source.details, out, None, version=None, contents=report, tested=tested)
 
 
-def write_report(folder: Path, report: SlideReport, tested: Sequence[Tested], private: bool) -> None:
+def write_report(folder: Path, report: SlideReport, tested: Tests, private: bool) -> None:
     """A `private` report names no patient or slide, and is fit for a registry."""
     rows: list[Sequence[object]] = [("test", "predictor", "metric", "value", "low", "high")]
     for test in report.tests:
         for name, figures in test.figures.items():
             rows += [(test.scheme, name, key, each.value, each.low, each.high) for key, each in figures.items()]
-    np.savez_compressed(scores := io.BytesIO(), **stored_scores(tested[-1]))
+    np.savez_compressed(scores := io.BytesIO(), **stored_scores(tested))
     page = render_template("patients.html", max(3, len(report.classes)), report=report, titles=TITLES, curves=_curves)
     files = {"report.html": page.encode(errors="replace"), "report.json": report.model_dump_json().encode()}
     files |= {"metrics.csv": csv_text(rows).encode(), SCORES_FILE: scores.getvalue()}
@@ -291,13 +323,13 @@ def _text(estimate: Estimate, interval: bool = True) -> str:
     return "n/a" if estimate.value is None else f"{estimate.value:.3f}{ends}"
 
 
-def _predictions(tests: Sequence[Tested]) -> dict[str, list[object]]:
+def _predictions(tests: Tests) -> dict[str, list[object]]:
     columns = defaultdict[str, list[object]](list)
-    for tested in tests:
-        for case, answer, fold in zip(tested.cases, tested.answers, tested.folds.tolist(), strict=True):
+    for scheme, tested in tests.items():
+        for case, answer, fold in tested:
             label = case.row.label
             truth = {"truth": label} if isinstance(label, str) else {"time": label[0], "event": int(label[1])}
-            known = {"test": tested.scheme, "fold": fold + 1, "patient": case.row.patient, "site": case.row.site}
+            known = {"test": scheme, "fold": fold + 1, "patient": case.row.patient, "site": case.row.site}
             for name, cell in (known | truth | answer_cells(answer)).items():
                 columns[name].append(cell)
     return columns
@@ -337,11 +369,13 @@ class SlideComparison(Record):
         )
 
 
-def stored_scores(tested: Tested) -> dict[str, Any]:
-    """What a comparison needs. Patients are only in one hash, and times only as their order."""
-    outcome, rows = tested.outcome, repr([(case.row.patient, case.row.label) for case in tested.cases])
+def stored_scores(tests: Tests) -> dict[str, Any]:
+    """What a comparison needs of the last test. Patients are only in one hash, and times only as their order."""
+    *_, tested = tests.values()
+    cases, classes = [each.case for each in tested], list(tested[0].answer.probabilities)
+    outcome, rows = outcome_of(cases, classes), repr([(case.row.patient, case.row.label) for case in cases])
     truth = [outcome.labels] if isinstance(outcome, Classes) else [stats.rankdata(outcome.times), outcome.events]
-    scores = {f"scores:{name}": own for name, own in tested.scores().items()}
+    scores = {f"scores:{name}": own for name, own in _scores(tested).items()}
     return {"tested": hashlib.sha256(rows.encode()).hexdigest(), "truth": np.array(truth)} | scores
 
 

@@ -2,8 +2,8 @@
 
 import shutil
 import tempfile
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,17 +27,7 @@ from histovote.slide_models.cases import Case, Cases, outcome_of
 from histovote.slide_models.ensemble import MEMBERS, Ensemble, fit_ensembles, slide_graph, tile_graph
 from histovote.slide_models.members import Classes, Outcome
 from histovote.slide_models.pooling import pool
-from histovote.slide_models.report import (
-    Scheme,
-    SlideEvaluation,
-    SlideReport,
-    Tested,
-    list_caveats,
-    main_figures,
-    measure,
-    site_alone,
-    write_report,
-)
+from histovote.slide_models.report import Scheme, SlideEvaluation, Tested, measure_tests, write_report
 
 FOLDS = 5
 _LEAST = 3
@@ -53,6 +43,7 @@ _NESTED = (
 class _Scored:
     """Cases with a model's logits, `[N,1+M,K]`, and the features that the check for unfamiliar slides reads."""
 
+    cases: Sequence[Case]
     outcome: Outcome
     logits: Floats
     means: Floats
@@ -74,10 +65,10 @@ class _Scored:
             fitted["risk_cuts"] = np.quantile(logits, [1 / 3, 2 / 3]).tolist()
         return SlideTrust.model_validate(fitted), reference
 
-    def answers(self, rows: Indices, trust: SlideTrust, reference: Familiar) -> dict[int, Answer]:
-        novelty, classes = reference.novelty(self.means[rows]).tolist(), list(self.outcome.names)
-        judged = zip(rows.tolist(), novelty, strict=True)
-        return {row: Answer.judge(self.logits[row], own, classes, self.members, trust) for row, own in judged}
+    def test(self, rows: Indices, fold: int, trust: SlideTrust, reference: Familiar) -> Iterator[Tested]:
+        for row, novelty in zip(rows, reference.novelty(self.means[rows]).tolist(), strict=True):
+            answer = Answer.judge(self.logits[row], novelty, list(self.outcome.names), self.members, trust)
+            yield Tested(self.cases[row], answer, fold)
 
 
 def train(source: Cases, encoder_names: Sequence[str], request: TrainRequest) -> SlideEvaluation:
@@ -102,25 +93,25 @@ def train(source: Cases, encoder_names: Sequence[str], request: TrainRequest) ->
     schemes: dict[Scheme, Indices] = {"sites held out": by_site} if by_site.max() else {}
     if training.all():
         schemes["patients held out"] = folds_of(patients, request.folds or FOLDS)
-    held_out = [(scheme, folds == fold) for scheme, folds in schemes.items() for fold in range(folds.max() + 1)]
-    held_out.append(("test part", ~training))
-    runs, bags = np.array([training & ~rows for _, rows in held_out]), [case.bag for case in cases]
+    held_out = [(scheme, fold, folds == fold) for scheme, folds in schemes.items() for fold in range(folds.max() + 1)]
+    held_out.append(("test part", 0, ~training))
+    runs, bags = np.array([training & ~rows for _, _, rows in held_out]), [case.bag for case in cases]
     if runs.sum(1).min() < 2:
         raise InputError("cannot_split", "Nearly all patients have the same slide or site, so none can be held out.")
     pooled = pool(bags, training, source.kind.width, progress)
     ensembles = fit_ensembles(bags, pooled, outcome, runs, folds_of(patients, FOLDS).clip(0), progress)
 
     progress.step("Computing the figures")
-    answers: dict[Scheme, dict[int, Answer]] = {scheme: {} for scheme, _ in held_out}
-    for (scheme, rows), run, ensemble in zip(held_out, runs, ensembles, strict=True):
-        scored = _Scored(outcome, ensemble.logits, mean_tiles(pooled.means, source.kind.width), _voters(ensemble))
+    tested: dict[Scheme, list[Tested]] = defaultdict(list)
+    means = mean_tiles(pooled.means, source.kind.width)
+    for (scheme, fold, rows), run, ensemble in zip(held_out, runs, ensembles, strict=True):
+        scored = _Scored(cases, outcome, ensemble.logits, means, _voters(ensemble))
         trust, reference = scored.calibrate(everyone[run])
-        answers[scheme] |= scored.answers(everyone[rows], trust, reference)
-    tested = [_tested(scheme, cases, outcome, own, schemes.get(scheme)) for scheme, own in answers.items() if own]
+        tested[scheme] += scored.test(everyone[rows], fold, trust, reference)
     source.notes.append(_NESTED)
     if not sites.any():
         source.notes.append("The table names no two sites, so these figures say nothing of another hospital's slides.")
-    done = _evaluation(request.name, source, cases, tested, request.out)
+    done = measure_tests(request.name, source, cases, outcome, tested, request.out)
     if request.folds:
         return done
 
@@ -147,9 +138,9 @@ def train(source: Cases, encoder_names: Sequence[str], request: TrainRequest) ->
 
 def evaluate(model: SlideModel, source: Cases, part: str, out: Path | None, private: bool) -> SlideEvaluation:
     outcome = outcome_of(cases := source.read_for(model, part), model.card.classes)
-    answers = dict(enumerate(map(model.answer, _pool(model, cases, source.progress))))
-    tested = [_tested("these patients", cases, outcome, answers, None)]
-    return _evaluation(str(model), source, cases, tested, out, private, model.card)
+    pooled = _pool(model, cases, source.progress)
+    tested = [Tested(case, model.answer(own), 0) for case, own in zip(cases, pooled, strict=True)]
+    return measure_tests(str(model), source, cases, outcome, {"these patients": tested}, out, private, model.card)
 
 
 def calibrate(model: SlideModel, source: Cases, to: TrainRequest, coverage: float | None) -> SlideEvaluation:
@@ -158,15 +149,15 @@ def calibrate(model: SlideModel, source: Cases, to: TrainRequest, coverage: floa
     card, outcome, everyone = model.card, outcome_of(cases, model.card.classes), np.arange(len(cases))
     if len(cases) < 2 * FOLDS:
         raise InputError("too_few", f"Calibration needs {2 * FOLDS} patients or more, and there are {len(cases)}.")
-    pooled = np.array(_pool(model, cases, source.progress))
+    pooled = np.array([*_pool(model, cases, source.progress)])
     logits = np.array([model.graphs.outputs(each)["logits"].T for each in pooled])
-    scored = _Scored(outcome, logits, mean_tiles(pooled, card.features.width), card.members)
-    answers: dict[int, Answer] = {}
-    for fold in np.unique(folds := fold_numbers(outcome.strata, everyone, FOLDS, "slides")):
-        answers |= scored.answers(everyone[folds == fold], *scored.calibrate(everyone[folds != fold], coverage))
+    scored = _Scored(cases, outcome, logits, mean_tiles(pooled, card.features.width), card.members)
+    tested: list[Tested] = []
+    folds = fold_numbers(outcome.strata, everyone, FOLDS, "slides")
+    for fold in range(folds.max() + 1):
+        tested += scored.test(everyone[folds == fold], fold, *scored.calibrate(everyone[folds != fold], coverage))
     source.notes.append(f"The members are those of {model}. Only calibration was fitted to these patients.")
-    tested = [_tested("patients held out", cases, outcome, answers, folds)]
-    done = _evaluation(to.name, source, cases, tested, None, True, card)
+    done = measure_tests(to.name, source, cases, outcome, {"patients held out": tested}, None, card=card)
     trust, reference = scored.calibrate(everyone, coverage)
     with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
         copy_files(model.folder, Path(scratch))
@@ -174,9 +165,11 @@ def calibrate(model: SlideModel, source: Cases, to: TrainRequest, coverage: floa
         return _publish(to.registry, Path(scratch), card, reference, done)
 
 
-def _pool(model: SlideModel, cases: Sequence[Case], progress: Progress) -> list[Floats]:
+def _pool(model: SlideModel, cases: Sequence[Case], progress: Progress) -> Iterator[Floats]:
     advance = progress.step(f"Answering with {model}", len(cases), "patients")
-    return [(model.graphs.pool(case.bag), advance(1))[0] for case in cases]
+    for case in cases:
+        yield model.graphs.pool(case.bag)
+        advance(1)
 
 
 def _check_enough(outcome: Outcome, folds: int) -> None:
@@ -196,50 +189,10 @@ def _voters(ensemble: Ensemble) -> list[Voter]:
     return [Voter(name=name, description=text, weight=round(part, 3)) for (name, text), part in described]
 
 
-def _tested(
-    scheme: Scheme, cases: Sequence[Case], outcome: Outcome, answers: Mapping[int, Answer], folds: Indices | None
-) -> Tested:
-    rows = np.array(sorted(answers))
-    own = np.zeros_like(rows) if folds is None else folds[rows]
-    return Tested(scheme, [cases[row] for row in rows], outcome[rows], [answers[row] for row in rows], own)
-
-
-def _evaluation(
-    title: str,
-    source: Cases,
-    cases: Sequence[Case],
-    tested: Sequence[Tested],
-    out: Path | None,
-    private: bool = False,
-    card: SlideCard | None = None,
-) -> SlideEvaluation:
-    """`card` is that of a model which was trained before."""
-    outcome = outcome_of(cases, tested[0].outcome.names)
-    tests, alone = [*map(measure, tested)], site_alone(cases, outcome)
-    caveats, known = [*list_caveats(tests, alone, outcome.names)], set(card.data.get("slides", ()) if card else ())
-    if seen := sum(not known.isdisjoint(case.marks) for case in cases):
-        caveats.insert(0, f"{seen:,} of these {len(cases):,} patients trained the model, so the figures are too high.")
-    report = SlideReport(
-        title=title,
-        target=source.target if isinstance(source.target, str) else f"survival ({', '.join(source.target)})",
-        classes=list(outcome.names),
-        tests=tests,
-        site_alone=alone,
-        caveats=caveats,
-        notes=source.notes,
-    )
-    if out:
-        named = report.model_copy(update={"notes": [*dict.fromkeys(source.notes + source.details)]})
-        write_report(out, report if private else named, tested, private)
-    return SlideEvaluation(
-        title, main_figures(report), source.details, out, None, version=None, contents=report, tested=tested
-    )
-
-
 def _publish(
     registry: Registry, folder: Path, card: SlideCard, reference: Familiar, done: SlideEvaluation
 ) -> SlideEvaluation:
     np.savez(folder / card.novelty_file, centre=reference.centre, axes=reference.axes)
-    write_report(folder / REPORT_FOLDER, done.contents, done.tested, True)
+    write_report(folder / REPORT_FOLDER, done.contents, done.tested, private=True)
     version = registry.publish(folder, card.model_copy(update={"metrics": done.metrics}))
     return replace(done, title=str(version), version=version, report=done.report or version.folder / REPORT_FOLDER)
