@@ -82,7 +82,7 @@ def test_a_wrong_call_names_its_cause(tmp_path, options, cause):
 
 def test_the_quick_commands_import_no_heavy_library():
     code = (
-        "import sys, histovote, histovote.cli.main as m; [m.main.get_command(None, name) for name in m.COMMANDS];"
+        "import sys, histovote, histovote.cli.main;"
         "histovote.load().predict(b''); import histovote.service.app;"
         "print(*{'pandas', 'scipy', 'sklearn', 'h5py', 'onnx'} & set(sys.modules))"
     )

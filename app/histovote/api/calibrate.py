@@ -4,7 +4,6 @@ from typing import Any
 
 from histovote.api.arguments import UNPUBLISHED, AnyModel, Labelled, Tiles, destination, opened, version_of
 from histovote.calibration.recalibrate import recalibrate
-from histovote.evaluation.report import REPORT_FOLDER
 from histovote.names import DEFAULT_MODEL
 from histovote.progress import Progress
 from histovote.recipes.workflow import Trained, TrainRequest
@@ -30,16 +29,14 @@ def calibrate(
     if name is None and source.name != UNPUBLISHED:
         bundled = source.name in users.names() and users.is_bundled(source.name)
         name = f"{source.name}-calibrated" if bundled else source.name
-    name, models = destination(name, given.registry)
+    request = TrainRequest(*destination(name, given.registry))
     if given.are_slides(source):
         from histovote.slide_models import workflow
 
         with given.cases(slide_model := source.open_slide_model(), {"seed": seed}) as cases:
-            return workflow.calibrate(slide_model, cases, TrainRequest(name, models), coverage)
+            return workflow.calibrate(slide_model, cases, request, coverage)
     with given.tiles("all") as tiles, Progress() as progress:
         matched = tiles.match(source.card().classes, given.mapping)
         progress.say(f"Calibrating {source} on {len(matched):,} tiles")
-        with opened(model, models, given.device) as loaded:
-            done = recalibrate(loaded, matched, models, name, coverage=coverage, seed=seed, progress=progress)
-    report = done.version.folder / REPORT_FOLDER if done.metrics else None
-    return Trained(str(done.version), done.metrics, done.notes, report, done.predictions, version=done.version)
+        with opened(model, users, given.device) as loaded:
+            return recalibrate(loaded, matched, request, coverage, seed, progress)

@@ -2,9 +2,7 @@
 
 import shutil
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,13 +16,12 @@ from histovote.data.seen import SEEN_FILE, were_seen, write_seen_keys
 from histovote.data.splits import Splitter
 from histovote.data.tile_store import Keys, fingerprint, in_batches, store_tiles
 from histovote.errors import InputError
-from histovote.evaluation.predictions import Predictions
-from histovote.evaluation.report import REPORT_FOLDER, write_report
+from histovote.evaluation.report import REPORT_FOLDER
 from histovote.evaluation.scoring import score_labelled
 from histovote.model.card import CARD_FILE, Card
 from histovote.model.model import Model
 from histovote.progress import Progress
-from histovote.registry import Registry, Version
+from histovote.recipes.workflow import Assembled, Trained, TrainRequest, publish
 from histovote.registry.disk import copy_files
 
 TEST_SHARE = 0.25
@@ -34,85 +31,69 @@ MIN_TILES = 10
 _TRAINED = "trained"
 
 
-@dataclass(frozen=True)
-class Recalibrated:
-    version: Version
-    metrics: dict[str, Any]
-    """Measured on tiles that were held back from the fit. Empty if none could be spared."""
-    notes: list[str]
-    predictions: Predictions | None
-
-
 def recalibrate(
-    model: Model,
-    data: LabelledTiles,
-    registry: Registry,
-    name: str,
-    *,
-    coverage: float | None = None,
-    seed: int = 0,
-    progress: Progress | None = None,
-) -> Recalibrated:
-    """Publish `model` as the next version of `name`, calibrated on most of `data` and measured on the rest."""
-    registry.check_publishable(name)
-    data, card = data.match(model.classes), model.card
-    progress = progress or Progress(quiet=True)
+    model: Model, data: LabelledTiles, request: TrainRequest, coverage: float | None, seed: int, progress: Progress
+) -> Trained:
+    """Publish `model` again, calibrated on most of `data` and measured on the rest. `data` has the model's classes."""
+    card = model.card
     with tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
         draft = _copy_members(model, Path(scratch) / "draft")
         advance = progress.step("Reading", len(data))
         tiles = store_tiles(data, Path(scratch), card.tile_size, card.mpp, progress=advance, assumed=card.image_mpp)
         keys, copies = link_copies(in_batches(tiles))
         fresh, notes = _unseen(draft, keys)
-        data, tiles = data.subset(fresh), tiles.view(fresh)
-        needed = tiles_needed(supported_coverage(len(data)) if coverage is None else coverage)
-        fit, test, split_notes = _split(data, copies[fresh], needed, seed)
+        needed = tiles_needed(supported_coverage(len(fresh)) if coverage is None else coverage)
+        fit, test, split_notes = _split(data.subset(fresh), copies[fresh], needed, seed)
+        fit, test = fresh[fit], fresh[test]
 
-        advance = progress.step("Calibrating", _passes(len(fit)), "tiles and copies")
         own, known = data.subset(fit), tiles.view(fit)
+        advance = progress.step("Calibrating", len(fit) + count_probe_tiles(len(fit), PASSES), "tiles and copies")
         trust = fit_trust(
             model, known, own.labels, draft, coverage, seed, groups=own.groups, passes=PASSES, progress=advance
         )
-        write_seen_keys(draft, keys[fresh][fit])
-        notes += [f"Calibrated on {len(fit):,} tiles.", *split_notes, *shortfalls(trust, card, data.labels[fit])]
-        origin = {
-            "from": f"{card.name}@{card.version}",
-            "digest": model.digest,
-            "tiles": len(fit),
-            "fingerprint": fingerprint(own, known),
-        }
-        kept = card.model_dump(exclude={"created", "files", "version", "metrics"})
-        card = Card.model_validate(kept | {"name": name, "trust": trust, "data": card.data | {"calibration": origin}})
+        write_seen_keys(draft, keys[fit])
+        origin = origin_of(model, len(fit), fingerprint(own, known))
+        notes += [f"Calibrated {origin['from']} on {len(fit):,} tiles.", *split_notes]
+        notes += shortfalls(trust, card, own.labels)
+        card = next_card(card, name=request.name, trust=trust, data=card.data | {"calibration": origin})
         predictions = None
         if len(test):
+            advance = progress.step("Testing", len(test))
             with Model(draft, card, model.device) as calibrated:
-                predictions = score_labelled(
-                    calibrated, data.subset(test), progress=progress.step("Testing", len(test))
-                )
-            title = f"{name}: {origin['from']} recalibrated"
-            metrics = write_report(draft / REPORT_FOLDER, predictions, title=title, notes=[*data.notes, *notes])
-            card = card.model_copy(update={"metrics": metrics})
-        return Recalibrated(registry.publish(draft, card), card.metrics, notes, predictions)
+                predictions = score_labelled(calibrated, data.subset(test), progress=advance)
+        return publish(request, Assembled(draft, card, predictions, notes), data.notes)
 
 
-def _passes(tiles: int) -> int:
-    """How often the members run, at most, to calibrate on this many tiles. One is on glass."""
-    return tiles + count_probe_tiles(tiles, PASSES) + 1
+def copy_version(model: Model, draft: Path) -> Path:
+    """Start a new version from the model's files, less its card and report."""
+    shutil.rmtree(draft, ignore_errors=True)
+    copy_files(model.folder, draft)
+    (draft / CARD_FILE).unlink()
+    shutil.rmtree(draft / REPORT_FOLDER, ignore_errors=True)
+    return draft
+
+
+def next_card(card: Card, **changes: object) -> Card:
+    return Card.model_validate(card.model_dump(exclude={"created", "files", "version", "metrics"}) | changes)
+
+
+def origin_of(model: Model, tiles: int, fingerprint: str) -> dict[str, object]:
+    """What a card records of the version and the tiles that it was made from."""
+    name = f"{model.card.name}@{model.card.version}"
+    return {"from": name, "digest": model.digest, "tiles": tiles, "fingerprint": fingerprint}
 
 
 def _copy_members(model: Model, draft: Path) -> Path:
     """The version's files, less all that belongs to its present calibration."""
-    copy_files(model.folder, draft)
-    for name in (CARD_FILE, *(model.card.trust.files if model.card.trust else ())):
+    copy_version(model, draft)
+    for name in model.card.trust.files if model.card.trust else ():
         (draft / name).unlink(missing_ok=True)
-    shutil.rmtree(draft / REPORT_FOLDER, ignore_errors=True)
-    if "calibration" not in model.card.data:
-        (draft / _TRAINED).mkdir(exist_ok=True)
-        if (draft / SEEN_FILE).exists():
-            shutil.copyfile(draft / SEEN_FILE, draft / _TRAINED / SEEN_FILE)
-    elif (draft / _TRAINED / SEEN_FILE).exists():
-        shutil.copyfile(draft / _TRAINED / SEEN_FILE, draft / SEEN_FILE)
-    else:
-        (draft / SEEN_FILE).unlink(missing_ok=True)
+    (draft / _TRAINED).mkdir(exist_ok=True)
+    seen, trained = draft / SEEN_FILE, draft / _TRAINED / SEEN_FILE
+    source, target = (trained, seen) if "calibration" in model.card.data else (seen, trained)
+    target.unlink(missing_ok=True)
+    if source.exists():
+        shutil.copyfile(source, target)
     return draft
 
 

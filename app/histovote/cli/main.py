@@ -1,7 +1,6 @@
 """The command group, and the one place where errors become messages and exit codes."""
 
 import errno
-import importlib
 import os
 import sys
 import warnings
@@ -9,26 +8,9 @@ from typing import Any
 
 import click
 
+from histovote.cli.commands import data, encoders, models, predict, serve, slides, train
 from histovote.errors import HistovoteError, UsageError, command_line
 from histovote.runtime.threads import limit_library_threads
-
-# Each command, and the module of this package that defines it under the same name.
-COMMANDS = {
-    "serve": "serve",
-    "predict": "predict",
-    "explain": "predict",
-    "slide": "slide",
-    "tiles": "tiles",
-    "embed": "embed",
-    "train": "train",
-    "recipes": "train",
-    "evaluate": "train",
-    "compare": "train",
-    "calibrate": "train",
-    "models": "models",
-    "encoders": "encoders",
-    "data": "data",
-}
 
 
 class _WrongUsage(click.ClickException):
@@ -37,23 +19,7 @@ class _WrongUsage(click.ClickException):
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        command: click.Command = getattr(
-            importlib.import_module(f"histovote.cli.commands.{COMMANDS[cmd_name]}"), cmd_name
-        )
-        return command
-
-    def resolve_command(
-        self, ctx: click.Context, args: list[str]
-    ) -> tuple[str | None, click.Command | None, list[str]]:
-        try:
-            return super().resolve_command(ctx, args)
-        except click.NoSuchCommand as error:
-            raise click.NoSuchCommand(error.command_name, possibilities=COMMANDS, ctx=ctx) from None
+        return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
         ctx.with_resource(command_line())
@@ -84,3 +50,12 @@ def _drop_unwritten_output() -> None:
 @click.version_option(package_name="histovote")
 def main() -> None:
     """Classify H&E histopathology tiles with ensembles of CNNs. For research, not diagnosis."""
+
+
+for command in (
+    *(serve.serve, predict.predict, predict.explain),
+    *(slides.slide, slides.tiles, slides.embed),
+    *(train.train, train.recipes, train.evaluate, train.compare, train.calibrate),
+    *(models.models, encoders.encoders, data.data),
+):
+    main.add_command(command)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,21 +11,36 @@ import click
 from histovote.names import DEFAULT_MODEL, DEVICES, FUSION_RULES
 
 if TYPE_CHECKING:
+    from histovote.registry import Registry
     from histovote.registry.import_settings import Preprocessing
 
 EXISTING = click.Path(exists=True, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
+EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+ANY_PATH = click.Path(readable=False, path_type=Path)
+"""For inputs that each get an error of their own."""
+COUNT = click.IntRange(min=1)
+SIDE = click.IntRange(8, 4096)
 
-paths_argument = click.argument(
-    "paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path)
-)
-registry_option = click.option(
+
+def _opened(_context: click.Context, _option: click.Parameter, root: Path | None) -> "Registry":
+    from histovote.registry import Registry
+
+    return Registry(root)
+
+
+paths_argument = click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=ANY_PATH)
+_registry_option = partial(
+    click.option,
     "--registry",
     type=FOLDER,
     envvar="HISTOVOTE_REGISTRY",
     show_envvar=True,
     help="The registry folder.  [default: the user's data folder]",
 )
+registry_option = _registry_option()
+opened_registry_option = _registry_option(callback=_opened)
 device_option = click.option(
     "--device",
     type=click.Choice(DEVICES),
@@ -48,6 +63,7 @@ fusion_option = click.option(
 )
 mpp_option = click.option("--mpp", type=float, metavar="X", help="Micrometres per pixel, in place of the file's.")
 cascade_option = click.option("--cascade", is_flag=True, help="Let the cheapest member answer alone when it is sure.")
+scheduler_option = click.option("--scheduler", metavar="ADDRESS", help="Spread the slides over this Dask cluster.")
 format_option = click.option("--format", "form", type=click.Choice(["table", "json"]), default="table")
 
 
@@ -67,14 +83,6 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
-map_option: Callable[[Any], Any] = click.option(
-    "--map",
-    "mapping",
-    metavar="DATA_CLASS=MODEL_CLASS",
-    multiple=True,
-    callback=_pairs,
-    help="Count one of the data's classes as one of the model's, as in norm=mucosa. Repeat it for more.",
-)
 grades_option: Callable[[Any], Any] = click.option(
     "--grades",
     metavar="LOWEST,...,HIGHEST",
@@ -100,7 +108,17 @@ reading_options = _together(
         help="Which column holds the path, label, group, mpp, split, slide, patient or site. Repeat it for more.",
     ),
 )
-slide_options = _together(
+labelled_options = _together(
+    reading_options,
+    click.option(
+        "--map",
+        "mapping",
+        metavar="DATA_CLASS=MODEL_CLASS",
+        multiple=True,
+        callback=_pairs,
+        help="Count one of the data's classes as one of the model's, as in norm=mucosa. Repeat it for more.",
+    ),
+    mpp_option,
     click.option(
         "--slides",
         type=EXISTING,
@@ -109,7 +127,27 @@ slide_options = _together(
     ),
     click.option("--target", metavar="COLUMN", help="The column of each slide's class."),
     click.option("--survival", metavar="TIME,EVENT", help="The columns of follow-up, and of 1 for an event or 0."),
-    click.option("--scheduler", metavar="ADDRESS", help="Embed the slides on this Dask cluster."),
+    scheduler_option,
+    registry_option,
+    device_option,
+)
+"""Those of `api.arguments.Labelled`."""
+classifying_options = _together(model_option, fusion_option, mpp_option, registry_option, device_option)
+scanning_options = _together(
+    click.option(
+        "--region",
+        type=EXISTING,
+        help="Read only these annotations: a GeoJSON or XML file, or a folder of them named after the slides.",
+    ),
+    click.option(
+        "--min-tissue",
+        type=click.FloatRange(0, 1),
+        default=0.5,
+        metavar="SHARE",
+        help="How much of a slide's tile must be tissue. 0 takes glass too.",
+    ),
+    scheduler_option,
+    click.option("--force", is_flag=True, help="Do finished slides again, from their pixels."),
 )
 
 
@@ -139,9 +177,11 @@ preprocessing_options = _together(
 )
 
 
-def read_preprocessing(preprocess: str | None, mean: Any, std: Any, bgr: bool) -> "Preprocessing | None":
+def pop_preprocessing(options: dict[str, Any]) -> "Preprocessing | None":
+    """Take `preprocessing_options` out of a command's."""
     from histovote.registry.import_settings import PREPROCESSING
 
+    preprocess, mean, std, bgr = map(options.pop, ("preprocess", "mean", "std", "bgr"))
     changes = {key: value for key, value in {"mean": mean, "std": std, "bgr": bgr}.items() if value}
     if bgr and not (mean or std) and preprocess in (None, "imagenet"):
         raise click.UsageError("With --bgr, give --preprocess unit, signed or raw, or --mean and --std, blue first.")

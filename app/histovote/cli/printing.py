@@ -2,13 +2,11 @@
 
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 if TYPE_CHECKING:
-    from histovote.recipes.workflow import Trained
     from histovote.registry import Registry, Version
 
 
@@ -22,15 +20,6 @@ def echo_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def announce(done: "Trained", registry: Path | None) -> None:
-    from histovote.registry import Registry
-
-    click.echo("\n".join(done.lines()))
-    if done.version:
-        click.echo(f"Published {done.version}")
-        say_how_to_serve(done.version, Registry(registry))
 
 
 def say_how_to_serve(version: "Version", registry: "Registry") -> None:

@@ -39,5 +39,7 @@ def in_views(tiles: AnyArray, views: int, batch_size: int = 64, *, recolour: boo
     for start in range(0, len(tiles), step):
         batch = tiles[start : start + step]
         if views > 1:
-            batch = np.stack(parallel_map(lambda pair: make_view(*pair, recolour), product(batch, range(views))))
+            batch = np.stack(
+                parallel_map(lambda pair: make_view(pair[0], pair[1], recolour), product(batch, range(views)))
+            )
         yield batch

@@ -27,9 +27,7 @@ _NO_SCALE = "This model has no scale: each image, however large, is resized to o
 
 @click.command()
 @options.paths_argument
-@options.model_option
-@options.fusion_option
-@options.mpp_option
+@options.classifying_options
 @click.option(
     "--format",
     "style",
@@ -39,8 +37,6 @@ _NO_SCALE = "This model has no scale: each image, however large, is resized to o
 )
 @click.option("--grid", is_flag=True, help="Add each window's answer.")
 @options.cascade_option
-@options.registry_option
-@options.device_option
 def predict(paths: tuple[Path, ...], ref: str, style: str, registry: Path | None, device: Any, **asked: Any) -> None:
     """Classify images, and every image under folders.
 
@@ -58,9 +54,8 @@ def predict(paths: tuple[Path, ...], ref: str, style: str, registry: Path | None
     if model.card.mpp is None:
         click.echo(_NO_SCALE, err=True)
 
-    header, lines_of = {"table": table_lines, "jsonl": jsonl_lines, "csv": csv_lines}[style](
-        model.classes, asked["grid"]
-    )
+    styles = {"table": table_lines, "jsonl": jsonl_lines, "csv": csv_lines}
+    header, lines_of = styles[style](model.classes, asked["grid"])
     counts: Counter[str] = Counter()
     assumed: Counter[float | None] = Counter()
     if header:
@@ -118,11 +113,7 @@ def find_files(paths: Sequence[Path]) -> tuple[list[Path], list[str]]:
 )
 @click.option("--label", metavar="CLASS", help="The class to explain.  [default: each image's likeliest]")
 @click.option("--members", is_flag=True, help="Also write each member's overlay, as IMAGE.CLASS.MEMBER.png.")
-@options.model_option
-@options.fusion_option
-@options.mpp_option
-@options.registry_option
-@options.device_option
+@options.classifying_options
 def explain(
     paths: tuple[Path, ...], out: Path | None, members: bool, ref: str, registry: Path | None, device: Any, **asked: Any
 ) -> None:

@@ -2,22 +2,21 @@
 
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
 
-from histovote.cli.options import device_option, model_option, registry_option
+from histovote.cli.options import COUNT, EXISTING_FOLDER, FOLDER, device_option, model_option, registry_option
+from histovote.errors import as_flag
 from histovote.service.settings import Settings, parse_site
 
-_COUNT = click.IntRange(min=1)
 _SECONDS = click.FloatRange(min=0, max=86_400, min_open=True)
 
 
 def _setting(name: str, kind: Any, help: str, **more: Any) -> Callable[[Any], Any]:
     """An option that has its default from `Settings`, and a variable of its own name."""
     return click.option(
-        f"--{name.replace('_', '-')}",
+        as_flag(name),
         type=kind,
         default=getattr(Settings, name),
         envvar=f"HISTOVOTE_{name.upper()}",
@@ -81,25 +80,17 @@ def _host_names(context: click.Context, parameter: click.Parameter, values: tupl
     "The prefix that a proxy strips from each path, such as /histovote.",
     callback=_matching(r"(/[A-Za-z0-9._~-]+)*/?", "give a path, such as /histovote"),
 )
-@_setting(
-    "workspace",
-    click.Path(file_okay=False, path_type=Path),
-    "A folder for slides, labels and the models trained from them. Without one, the service writes nothing.",
-)
-@_setting(
-    "slides",
-    click.Path(exists=True, file_okay=False, path_type=Path),
-    "A folder whose slides can be scanned without an upload. It is only read.",
-)
+@_setting("workspace", FOLDER, "For slides, labels and the models trained from them. Without one, nothing is written.")
+@_setting("slides", EXISTING_FOLDER, "A folder whose slides can be scanned without an upload. It is only read.")
 @_setting("scheduler", str, "Scan slides on this Dask scheduler, such as tcp://HOST:8786.", metavar="ADDRESS")
-@_setting("max_slide_mb", _COUNT, "The largest slide that can be uploaded.")
-@_setting("workspace_mb", _COUNT, "The most that the workspace may hold.")
-@_setting("max_body_mb", _COUNT, "The largest request body.")
-@_setting("max_files", _COUNT, "The most images in one request.")
+@_setting("max_slide_mb", COUNT, "The largest slide that can be uploaded.")
+@_setting("workspace_mb", COUNT, "The most that the workspace may hold.")
+@_setting("max_body_mb", COUNT, "The largest request body.")
+@_setting("max_files", COUNT, "The most images in one request.")
 @_setting("upload_timeout", _SECONDS, "Seconds that one upload may take.", metavar="SECONDS")
-@_setting("queue_tiles", _COUNT, "Tiles in the queue before requests get a 503.")
-@_setting("queue_mb", _COUNT, "Uploads held in memory before requests get a 503.")
-@_setting("model_memory_mb", _COUNT, "Memory for loaded models. The least recently used makes room.")
+@_setting("queue_tiles", COUNT, "Tiles in the queue before requests get a 503.")
+@_setting("queue_mb", COUNT, "Uploads held in memory before requests get a 503.")
+@_setting("model_memory_mb", COUNT, "Memory for loaded models. The least recently used makes room.")
 @_setting("poll_interval", _SECONDS, "Seconds between looks at the registry.", metavar="SECONDS")
 @_setting("shutdown_delay", click.IntRange(min=0), "Seconds to keep serving after SIGTERM, while not ready.")
 @_setting(

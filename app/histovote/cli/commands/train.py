@@ -8,10 +8,11 @@ import click
 
 import histovote
 from histovote.cli import options
-from histovote.cli.printing import announce
+from histovote.cli.printing import say_how_to_serve
 
 if TYPE_CHECKING:
     from histovote.evaluation.comparison import Comparison
+    from histovote.recipes.workflow import Trained
     from histovote.slide_models.report import SlideComparison
 
 
@@ -19,30 +20,19 @@ if TYPE_CHECKING:
 @click.argument("data", type=options.EXISTING)
 @click.option("--name", required=True, help="The model to publish under.")
 @click.option("--recipe", metavar="NAME|FILE", help="See `histovote recipes`.  [default: default]")
-@click.option(
-    "--encoder",
-    "encoders",
-    metavar="NAME",
-    multiple=True,
-    help="Fit a head on this encoder, in place of the bundled three. Repeat it for more.",
-)
+@click.option("--encoder", "encoders", metavar="NAME", multiple=True, help="In place of the recipe's. Repeat for more.")
 @click.option("--from", "parent", metavar="REF", help="Adapt this model with the tiles, which may add classes.")
-@options.map_option
-@options.reading_options
-@options.slide_options
-@options.mpp_option
+@options.labelled_options
 @options.grades_option
-@click.option("--epochs", type=click.IntRange(min=1), metavar="N", help="For recipes that fine-tune, such as deep.")
+@click.option("--epochs", type=options.COUNT, metavar="N", help="For recipes that fine-tune, such as deep.")
 @click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="Change a recipe setting. Repeat for more.")
 @click.option("--folds", type=click.IntRange(min=2), metavar="K", help="Cross-validate, and publish nothing.")
-@click.option("--repeats", type=click.IntRange(min=1), metavar="N", help="Measure N seeds, and publish nothing.")
+@click.option("--repeats", type=options.COUNT, metavar="N", help="Measure N seeds, and publish nothing.")
 @click.option(
     "--out",
     type=options.FOLDER,
     help="Write a report here that shows and names tiles.  [default with --folds or --repeats: NAME-report]",
 )
-@options.device_option
-@options.registry_option
 def train(data: Path, **given: Any) -> None:
     """Train a model on labelled tiles or slides, and publish it.
 
@@ -57,7 +47,16 @@ def train(data: Path, **given: Any) -> None:
     except KeyboardInterrupt:
         click.echo("\nStopped. To carry on, run the same command.", err=True)
         raise SystemExit(130) from None
-    announce(done, given["registry"])
+    _announce(done, given["registry"])
+
+
+def _announce(done: "Trained", registry: Path | None) -> None:
+    from histovote.registry import Registry
+
+    click.echo("\n".join(done.lines()))
+    if done.version:
+        click.echo(f"Published {done.version}")
+        say_how_to_serve(done.version, Registry(registry))
 
 
 @click.command()
@@ -86,29 +85,22 @@ def recipes(name: str | None) -> None:
     metavar="SHARE",
     help="How often `plausible` must hold the true class.  [default: 0.99, or less with under 99 tiles]",
 )
-@options.reading_options
-@options.slide_options
-@options.map_option
-@options.mpp_option
+@options.labelled_options
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="Decides which tiles are held back to measure on.")
-@options.registry_option
-@options.device_option
 def calibrate(data: Path, ref: str, **given: Any) -> None:
     """Fit a model's probabilities and verdicts to your own labelled tiles.
 
     Publishes a new version with the same members, with calibration, rejection and the scale check fitted anew.
     DATA is a folder with one subfolder per class, or a CSV of path,label[,group].
     """
-    announce(histovote.calibrate(data, ref, **given), given["registry"])
+    _announce(histovote.calibrate(data, ref, **given), given["registry"])
 
 
 @click.command()
 @click.argument("data", type=options.EXISTING)
 @options.model_option
-@options.reading_options
-@options.slide_options
+@options.labelled_options
 @options.grades_option
-@options.map_option
 @click.option("--out", type=options.FOLDER, help="Write the HTML, JSON and CSV report here.")
 @click.option(
     "--private", is_flag=True, help="Keep pixels, and the names of files, slides and patients, out of the report."
@@ -119,9 +111,6 @@ def calibrate(data: Path, ref: str, **given: Any) -> None:
     help="Which of the data's ready-made parts.  [default: test, if it has one]",
 )
 @options.fusion_option
-@options.mpp_option
-@options.registry_option
-@options.device_option
 def evaluate(data: Path, ref: str, **given: Any) -> None:
     """Measure a model on labelled tiles, or a slide model on labelled slides.
 
@@ -140,18 +129,13 @@ def evaluate(data: Path, ref: str, **given: Any) -> None:
 @click.command()
 @click.argument("names", metavar="FIRST OTHER...", nargs=-1, required=True)
 @click.option("--data", type=options.EXISTING, help="Test the models on these labelled tiles.")
-@options.reading_options
-@options.slide_options
-@options.map_option
-@options.mpp_option
+@options.labelled_options
 @click.option(
     "--by",
     type=click.Choice(["runs", "groups", "tiles"]),
     help="What counts as a pair.  [default: the first of these that both have]",
 )
 @click.option("--format", "form", type=click.Choice(["text", "json"]), default="text")
-@options.registry_option
-@options.device_option
 def compare(names: tuple[str, ...], form: str, **given: Any) -> None:
     """Test whether others are more accurate than the first.
 

@@ -1,6 +1,5 @@
 """Adapting a published model with a few labelled tiles, which may add classes."""
 
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,13 +12,13 @@ from pydantic import Field, NonNegativeInt
 from histovote.arrays import Indices, Pixels, evenly
 from histovote.calibration.fit import fit_calibration, shortfalls
 from histovote.calibration.ood import extend_novelty
+from histovote.calibration.recalibrate import copy_version, next_card, origin_of
 from histovote.data.class_names import class_name, normalise_name
 from histovote.data.grouping import group_numbers
 from histovote.data.labelled import LabelledTiles
 from histovote.data.seen import SEEN_FILE, were_seen, write_seen_keys
 from histovote.data.tile_store import DiskArray, fingerprint, in_batches
 from histovote.errors import HistovoteError, InputError, spelled
-from histovote.evaluation.report import REPORT_FOLDER
 from histovote.evaluation.scoring import tile_properties
 from histovote.heads.adaptation.correction import Tiles, fit_correction
 from histovote.heads.adaptation.effect import Effect, measure_effect
@@ -27,7 +26,7 @@ from histovote.heads.adaptation.exemplars import choose_exemplars, read_exemplar
 from histovote.heads.folds import assign_folds, fold_notes, out_of_fold_predictions, row_batches
 from histovote.heads.head import Head
 from histovote.heads.views import count_views, in_views
-from histovote.model.card import CARD_FILE, Card, Correction, named_as_glass
+from histovote.model.card import Card, Correction, named_as_glass
 from histovote.model.members import Encoded, corrected_members
 from histovote.model.model import Model
 from histovote.model.ood import probe_scores, read_probes, stain_penalty
@@ -39,7 +38,6 @@ from histovote.recipes.dataset import SEARCHING, Dataset, store_at_scale
 from histovote.recipes.workflow import Assembled, Trained, TrainRequest, publish, work_folder
 from histovote.records import Record
 from histovote.registry import Registry, Version
-from histovote.registry.disk import copy_files
 from histovote.runtime.tables import join, take
 from histovote.slides.readers.find import find_scenes
 from histovote.slides.readers.open import open_slide
@@ -196,7 +194,7 @@ def _adapt(
     others = Tiles.store(model, untouched, work) if untouched else tiles[:0]
     head, of_exemplars = fit_correction(viewed, labels, folds, kept, others, work)
 
-    folder, chosen, notes = _copy_version(model, work / "draft"), choose_exemplars(labels), list[str]()
+    folder, chosen, notes = copy_version(model, work / "draft"), choose_exemplars(labels), list[str]()
     card = _corrected_card(model, dataset, request.name, settings)
     head.write(folder / card.corrections[-1].file, "tile")
     write_exemplars(folder, kept.joined(tiles[chosen].as_exemplars(labels[chosen])))
@@ -207,7 +205,7 @@ def _adapt(
     scores = _scores(folder, card, tiles, head, folds.of_tile)
     if settings.coverage:
         rejection, scale = (card.trust.rejection, card.trust.scale) if card.trust else (None, None)
-        trust = fit_calibration(scores, labels, card.fusion, settings.coverage, rejection=rejection, scale=scale)
+        trust = fit_calibration(scores, labels, card.fusion, settings.coverage, rejection, scale)
         card = card.model_copy(update={"trust": trust.model_copy(update={"cascade": None})})
         notes += shortfalls(trust, card, labels)
 
@@ -244,35 +242,24 @@ def _adapt(
     return Adapted(trained.version, trained, card.classes, labels, old, new, effect)
 
 
-def _copy_version(model: Model, folder: Path) -> Path:
-    shutil.rmtree(folder, ignore_errors=True)
-    copy_files(model.folder, folder)
-    (folder / CARD_FILE).unlink()
-    shutil.rmtree(folder / REPORT_FOLDER, ignore_errors=True)
-    return folder
-
-
 def _corrected_card(model: Model, dataset: Dataset, name: str, settings: AdaptSettings) -> Card:
     """It keeps the model's calibration, but not its cascade, since a correction needs every member."""
     parent, data = model.card, dataset.data
-    added, origin = list(data.classes[len(parent.classes) :]), f"{parent.name}@{parent.version}"
+    added, step = list(data.classes[len(parent.classes) :]), origin_of(model, len(data), dataset.fingerprint)
     taught = [data.classes[label] for label in np.unique(data.labels)]
     correction = Correction(file=f"correction-{len(parent.corrections) + 1}.onnx", labels=taught, added=len(added))
-    step = {"from": origin, "digest": model.digest, "tiles": len(data), "fingerprint": dataset.fingerprint}
-    summary = f"Adapted from {origin} with {len(data):,} labelled tiles of {', '.join(taught)}"
-    return Card.model_validate(
-        parent.model_dump(exclude={"created", "files", "version", "metrics"})
-        | {
-            "name": name,
-            "classes": data.classes,
-            "glass_classes": parent.glass_classes + named_as_glass(added),
-            "ordinal": parent.ordinal and not added,
-            "class_descriptions": parent.class_descriptions | settings.class_descriptions,
-            "corrections": [*parent.corrections, correction],
-            "trust": parent.trust and parent.trust.model_copy(update={"cascade": None}),
-            "recipe": parent.recipe | {"summary": summary},
-            "data": parent.data | {"adapted": summary, "adaptations": [*parent.data.get("adaptations", []), step]},
-        }
+    summary = f"Adapted from {step['from']} with {len(data):,} labelled tiles of {', '.join(taught)}"
+    return next_card(
+        parent,
+        name=name,
+        classes=data.classes,
+        glass_classes=parent.glass_classes + named_as_glass(added),
+        ordinal=parent.ordinal and not added,
+        class_descriptions=parent.class_descriptions | settings.class_descriptions,
+        corrections=[*parent.corrections, correction],
+        trust=parent.trust and parent.trust.model_copy(update={"cascade": None}),
+        recipe=parent.recipe | {"summary": summary},
+        data=parent.data | {"adapted": summary, "adaptations": [*parent.data.get("adaptations", []), step]},
     )
 
 
