@@ -87,7 +87,8 @@ def test_any_depth_and_compression_is_read_piece_by_piece(tmp_path, monkeypatch,
 
 @pytest.mark.parametrize("name", ["a.tif", "a.ome.tif", "a.png"])
 @pytest.mark.parametrize(("across", "down"), [(1, 2), (2, 1)])
-def test_oblong_pixels_give_the_same_tiles(tmp_path, name, across, down):
+@pytest.mark.parametrize("given", [False, True])
+def test_oblong_pixels_give_the_same_tiles(tmp_path, name, across, down, given):
     image, path = Image.fromarray(PIXELS).reduce((across, down)), tmp_path / name
     if name == "a.png":
         image.save(path, dpi=(50_800 / across, 50_800 / down))
@@ -95,7 +96,7 @@ def test_oblong_pixels_give_the_same_tiles(tmp_path, name, across, down):
         tifffile.imwrite(path, np.asarray(image), resolution=(2e4 / across, 2e4 / down), resolutionunit=3, **TILED)
     else:
         tifffile.imwrite(path, np.asarray(image), metadata={"PhysicalSizeX": across / 2, "PhysicalSizeY": down / 2})
-    with open_slide(path, None, 0.5) as slide:
+    with open_slide(path, across / 2 if given else None, 0.5) as slide:
         boxes = tile_slide(slide, 64, 0.5).boxes * [across, down, across, down]
     assert sorted(boxes.tolist()) == sorted([x, y, 64, 64] for x, y in TRUTH)
 

@@ -34,18 +34,20 @@ _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _GIVE_MPP = "mpp", "Give its micrometres per pixel with {}: about 0.5 for a 20x scan, and 0.25 for 40x."
 _MAX_OBLONG = 5
 """How many times as tall as wide a pixel may be, or as wide as tall."""
+_SQUARE = 0.05
+"""Sides that differ by no more than this share are a scanner's tolerance."""
 
 
 @contextmanager
 def open_slide(path: Path, mpp: float | None, tile_mpp: float, scene: int | None = None) -> Iterator[Slide]:
-    """Open a slide to take tiles at `tile_mpp` from. `mpp` replaces the file's own. Raises InputError.
+    """Open a slide to take tiles at `tile_mpp` from. `mpp` replaces the file's own across. Raises InputError.
 
     Threads may share the slide, but all must have finished with it before it is closed.
     """
     with ExitStack() as opened:
         with reading():
             source = _open_source(path, scene, opened)
-        scale = (mpp, mpp) if mpp else _checked_mpp(source.mpp)
+        scale = _scale(source.mpp, mpp)
         bounds = source.bounds or (0, 0, source.levels[0].width, source.levels[0].height)
         if max(scale) > tile_mpp * MAX_ENLARGEMENT:
             raise InputError(
@@ -74,15 +76,19 @@ def count_scenes(path: Path) -> int:
         return len(list_scenes(tiff)) or 1
 
 
-def _checked_mpp(stated: Scale) -> tuple[float, float]:
-    if stated is None:
-        raise InputError("no_mpp", "The slide states no scale that a microscope could have.", *_GIVE_MPP)
-    if isinstance(stated, InputError):
-        raise copy(stated)
-    if not all(MIN_MPP <= mpp <= MAX_MPP for mpp in stated) or max(stated) > _MAX_OBLONG * min(stated):
-        cause = f"The slide claims {stated[0]:.4g} x {stated[1]:.4g} mpp, which no scanner has."
-        raise InputError("no_mpp", cause, *_GIVE_MPP)
-    return stated
+def _scale(stated: Scale, given: float | None) -> tuple[float, float]:
+    """A given mpp says how wide a pixel is. One that the file plausibly calls oblong keeps its shape."""
+    if isinstance(stated, tuple):
+        across, down = stated
+        if min(stated) >= MIN_MPP and max(stated) <= min(MAX_MPP, _MAX_OBLONG * min(stated)):
+            is_oblong = abs(across / down - 1) > _SQUARE
+            return (given, given * down / across if is_oblong else given) if given else stated
+        stated = InputError(
+            "no_mpp", f"The slide claims {across:.4g} x {down:.4g} mpp, which no scanner has.", *_GIVE_MPP
+        )
+    if given:
+        return given, given
+    raise copy(stated or InputError("no_mpp", "The slide states no scale that a microscope could have.", *_GIVE_MPP))
 
 
 def _detect(path: Path) -> str | None:
