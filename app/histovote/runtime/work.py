@@ -24,6 +24,9 @@ BATCH_SECONDS = 0.04
 BACKGROUND_SECONDS = 0.005
 """The same for work that no one is waiting on, so that requests beside it stay quick."""
 
+SLIDE_SECONDS = 0.3
+"""The same for a slide whose caller waits for all of it. In batches of a few tiles, it takes an eighth longer."""
+
 
 @dataclass(eq=False)
 class BatchSizer:
@@ -31,11 +34,12 @@ class BatchSizer:
 
     device: Device = "cpu"
     seconds_per_tile: float = BATCH_SECONDS / 4
+    seconds: float = BATCH_SECONDS
 
     def limit(self, background: bool = False) -> int:
         if self.device == "cuda":
             return MAX_BATCH
-        seconds = BACKGROUND_SECONDS if background else BATCH_SECONDS
+        seconds = BACKGROUND_SECONDS if background else self.seconds
         return max(1, min(MAX_BATCH, round(seconds / self.seconds_per_tile)))
 
     def record(self, seconds_per_tile: float) -> None:

@@ -6,8 +6,9 @@ and trimmed to the tissue a block at a time, so only the result, of two small nu
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -16,8 +17,9 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from histovote.arrays import Flags, Floats, Indices
-from histovote.model.card import Card
+from histovote.model.card import Card, Member
 from histovote.model.fusion import floored_log, softmax
+from histovote.runtime.threads import parallel_map
 from histovote.slides.outputs.summary import TileAnswers
 from histovote.slides.polygons import rasterise
 from histovote.slides.stored_scan import StoredScan
@@ -70,24 +72,24 @@ def tile_detail(card: Card, maps: Iterable[Floats], members: Floats) -> NDArray[
 
     `members` are their `[N,M,C]` probabilities.
     """
-    found = []
-    for member, own, answers in zip(card.members, maps, members.swapaxes(0, 1), strict=True):
-        if (cells := (own := np.asarray(own, np.float32)).shape[1] * own.shape[2]) > 1:
-            # A tile's logits are the mean of a head's cells. Of a whole network's, they may be the sum.
-            is_sum = own.mean((1, 2)).std(1).mean() * math.sqrt(cells) < floored_log(answers).std(1).mean()
-            found.append(_centred(own, CELLS) * (cells if is_sum and not member.encoder else 1))
+
+    def of_member(member: Member, own: Floats, answers: Floats) -> Floats:
+        own, cells = np.asarray(own, np.float32), own.shape[1] * own.shape[2]
+        # A tile's logits are the mean of a head's cells. Of a whole network's, they may be the sum.
+        logits = np.einsum("nyxc->nc", own) / cells
+        is_sum = logits.std(1).mean() * math.sqrt(cells) < floored_log(answers).std(1).mean()
+        return _centred(own, CELLS) * (cells if is_sum and not member.encoder else 1)
+
+    each_member = zip(card.members, maps, members.swapaxes(0, 1), strict=True)
+    found = parallel_map(lambda each: of_member(*each), [each for each in each_member if each[1].shape[1:3] != (1, 1)])
     temperature = card.trust.rules["product"].temperature if card.trust else 1
-    return np.clip(np.sum(found, 0) / temperature, -1000, 1000).astype(np.float16) if found else None
+    return np.clip(sum(found) / temperature, -1000, 1000).astype(np.float16) if found else None
 
 
 def make_fine_map(
     stored: StoredScan, rows: Indices, answers: TileAnswers, classes: Sequence[str], detail: str | None
 ) -> FineMap:
     """From these tiles of a scan, and its column of `tile_detail`. With none, the map has the outlines of the tiles."""
-
-    def read(start: int, stop: int) -> NDArray[np.float16] | None:
-        first, last = rows[[start, stop - 1]].tolist()
-        return stored.read([detail], first, last + 1)[detail][rows[start:stop] - first] if detail else None
 
     tiles = _Tiles(stored, rows, classes, answers)
     sets, set_of = np.unique(answers.plausible[answers.uncertain], axis=0, return_inverse=True)
@@ -96,12 +98,27 @@ def make_fine_map(
     first, last = tiles.bounds(np.arange(len(tiles.boxes)))
     labels = np.zeros((last - first)[::-1], np.min_scalar_type(len(classes) + 1))
     doubts: Codes = np.zeros_like(labels, doubt.dtype)
-    for corner, near, own_detail in tiles.blocks(read):
-        start, stop = tiles.bounds(near)
-        found, owners = tiles.paint(near, own_detail, start, stop)
-        low, high = (np.clip(corner + end, start, stop) for end in (0, _BLOCK * tiles.cells))
+    columns, lines = tiles.slots.T
+
+    def paint_band(top: int) -> None:
+        near = np.arange(*np.searchsorted(lines, [top - _MARGIN, top + _BLOCK + _MARGIN]))
+        if len(near):
+            start, end = rows[near[[0, -1]]].tolist()
+            band = stored.read([detail], start, end + 1)[detail][rows[near] - start] if detail else None
+            parallel_map(partial(paint_block, near, band, top), range(0, columns.max() + 2, _BLOCK))
+
+    def paint_block(in_band: Indices, band: NDArray[np.float16] | None, top: int, left: int) -> None:
+        own = (columns[in_band] >= left - _MARGIN) & (columns[in_band] < left + _BLOCK + _MARGIN)
+        if not own.any():
+            return
+        start, stop = tiles.bounds(in_band[own])
+        own_detail = None if band is None else DETAIL * _centred(band[own].astype(np.float32), tiles.cells)
+        found, owners = tiles.paint(in_band[own], own_detail, start, stop)
+        low, high = (np.clip((np.array([left, top]) + end) * tiles.cells, start, stop) for end in (0, _BLOCK))
         part, place = (tuple(map(slice, (low - at)[::-1], (high - at)[::-1])) for at in (start, first))
         labels[place], doubts[place] = found[part], doubt[owners[part]] * (found[part] > 0)
+
+    parallel_map(paint_band, range(0, lines.max(initial=-2) + 2, _BLOCK))
     return FineMap(labels, doubts, np.pad(sets, ((1, 0), (0, 0))), tiles.cell, first)
 
 
@@ -128,20 +145,6 @@ class _Tiles:
         """The first cell of these tiles and of a slot round them, and the one past the last."""
         slots = self.slots[rows] if len(rows) else np.full((1, 2), -2)
         return (slots.min(0) - 1).clip(0) * self.cells, np.minimum((slots.max(0) + 2) * self.cells, self.extent)
-
-    def blocks(
-        self, read: Callable[[int, int], NDArray[np.float16] | None]
-    ) -> Iterator[tuple[Indices, Indices, Floats | None]]:
-        """Each block's first cell, the tiles in and round it, and their detail."""
-        columns, rows = self.slots.T
-        for top in range(0, rows.max(initial=-2) + 2, _BLOCK):
-            start, stop = np.searchsorted(rows, [top - _MARGIN, top + _BLOCK + _MARGIN]).tolist()
-            band = read(start, stop) if start < stop else None
-            for left in range(0, columns.max() + 2, _BLOCK):
-                own = np.flatnonzero(abs(columns[start:stop] - left - (_BLOCK - 1) / 2) < _BLOCK / 2 + _MARGIN)
-                if len(own):
-                    detail = None if band is None else DETAIL * _centred(band[own].astype(np.float32), self.cells)
-                    yield np.array([left, top]) * self.cells, start + own, detail
 
     def paint(self, rows: Indices, detail: Floats | None, start: Indices, stop: Indices) -> tuple[Codes, Indices]:
         """The labels of the cells from `start` to `stop`, and the tile that each belongs to."""

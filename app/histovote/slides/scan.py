@@ -20,7 +20,7 @@ from histovote.progress import Progress
 from histovote.runtime.streams import stream_tiles
 from histovote.runtime.tables import join, take
 from histovote.runtime.threads import parallel_map
-from histovote.runtime.work import BatchSizer, Stage
+from histovote.runtime.work import SLIDE_SECONDS, BatchSizer, Stage
 from histovote.slides.annotations import read_areas
 from histovote.slides.errors import reading
 from histovote.slides.fine_map import tile_detail
@@ -150,7 +150,7 @@ def _scan(task: ScanTask, given: Model | Networks, progress: Progress, backgroun
                 def read(start: int, stop: int) -> Pixels:
                     return tiling.read(slice(first + start, first + stop))
 
-                stage = Stage(networks.encode, BatchSizer(networks.device))
+                stage = Stage(networks.encode, BatchSizer(networks.device, SLIDE_SECONDS / 4, SLIDE_SECONDS))
                 with closing(stream_tiles(stage, len(tiling) - first, read, background=background)) as batches:
                     for columns in batches:
                         stored.append(done, columns)

@@ -2,7 +2,6 @@
 
 import textwrap
 import unicodedata
-import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import shapely
+from imagecodecs import PNG, png_encode
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from histovote.arrays import Flags, Indices, Pixels
@@ -73,8 +73,8 @@ def draw_map(
 
 
 def save_map(picture: Image.Image, path: Path) -> None:
-    """On tissue, run-length coding is both faster and smaller than zlib's quickest search."""
-    picture.save(path, compress_level=1, compress_type=zlib.Z_RLE)
+    """On tissue, one filter with run-length coding is the quickest, and nearly as small as any other choice."""
+    path.write_bytes(png_encode(np.asarray(picture), 1, strategy=PNG.STRATEGY.RLE, filter=PNG.FILTER.UP))
 
 
 def _frame(boxes: Indices, size: tuple[int, int]) -> Box:

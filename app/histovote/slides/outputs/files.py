@@ -17,6 +17,7 @@ import tifffile
 
 from histovote.arrays import Indices
 from histovote.colours import REJECTED, Colour, class_colours
+from histovote.runtime.threads import parallel_map
 from histovote.slides.annotation_formats import rejected_class
 from histovote.slides.fine_map import Codes, FineMap
 from histovote.slides.outputs.measures import longest_diameter
@@ -82,6 +83,9 @@ LISTED = 20
 """How many of a class's foci are annotations of their own. Thousands would make QuPath slow."""
 _TIFF_TILE = 512
 
+_Piece = tuple[int, shapely.Geometry, shapely.Geometry]
+"""Its label, its outline on the slide, and its cells in mm."""
+
 
 @dataclass(frozen=True)
 class Outline:
@@ -98,22 +102,20 @@ def outline_map(fine: FineMap, mpp: Sequence[float], classes: Sequence[str]) -> 
     """The classes, then what is rejected, then what is uncertain. Measurements are of the cells, before smoothing."""
     cell_mm = fine.cell * mpp / 1000
 
-    def traced(labels: Codes) -> Iterator[tuple[int, shapely.Geometry, shapely.Geometry]]:
-        """Each piece's label, its outline on the slide, and its cells in mm. The largest come first."""
+    def traced(labels: Codes) -> list[_Piece]:
+        """The largest come first."""
         pieces, codes = trace(labels)
         outlines = shapely.transform(smooth(pieces, labels), lambda points: (points + fine.corner) * fine.cell)
         in_mm = shapely.transform(pieces, lambda points: points * cell_mm)
-        return ((codes[n], outlines[n], in_mm[n]) for n in np.argsort(-shapely.area(pieces), kind="stable"))
+        return [(codes[n], outlines[n], in_mm[n]) for n in np.argsort(-shapely.area(pieces), kind="stable")]
 
-    def joined(
-        pieces: Sequence[tuple[int, shapely.Geometry, shapely.Geometry]],
-    ) -> tuple[shapely.Geometry, dict[str, float]]:
+    def joined(pieces: Sequence[_Piece]) -> tuple[shapely.Geometry, dict[str, float]]:
         _, outlines, in_mm = zip(*pieces, strict=True)
         more = {"foci": len(pieces)} if len(pieces) > 1 else {"diameter_mm": longest_diameter(in_mm[0])}
         area = shapely.multipolygons(outlines) if len(pieces) > 1 else outlines[0]
         return repair(area), {"area_mm2": round(shapely.area(in_mm).sum(), 6), **more}
 
-    found = list(traced(fine.labels))
+    found, doubted = parallel_map(traced, [fine.labels, (fine.doubts > 0).view(np.uint8)])
     for code, (name, colour) in enumerate(zip(classes, class_colours(len(classes)), strict=True), 1):
         foci = [each for each in found if each[0] == code]
         for number, focus in enumerate(foci[:LISTED], 1):
@@ -122,7 +124,7 @@ def outline_map(fine: FineMap, mpp: Sequence[float], classes: Sequence[str]) -> 
             yield Outline("class", f"{name}, smaller foci", name, colour, *joined(foci[LISTED:]))
     if rejected := [each for each in found if each[0] > len(classes)]:
         yield Outline("rejected", "rejected", rejected_class(classes), REJECTED, *joined(rejected))
-    if uncertain := [each for each in traced((fine.doubts > 0).view(np.uint8)) if each[0]]:
+    if uncertain := [each for each in doubted if each[0]]:
         yield Outline("uncertain", "uncertain", "Uncertain*", (255, 255, 255), *joined(uncertain))
 
 
