@@ -9,6 +9,7 @@ from histovote.arrays import Flags, Floats, Indices
 from histovote.model.slide_model import Bag
 from histovote.progress import Progress
 from histovote.runtime.graph_builder import GraphBuilder
+from histovote.runtime.threads import cpu_budget, parallel_map
 from histovote.slide_models.members import (
     HEADS,
     SCORE_LIMIT,
@@ -110,9 +111,10 @@ def fit_ensembles(
 
 def _fit_attention(pooled: Pooled, outcome: Outcome, masks: Flags, progress: Progress) -> Attention:
     """Some models at a time, since memory grows with their number and with the classes."""
-    parts = np.array_split(masks, min(len(masks), -(-4 * outcome.outputs * len(masks) // _MOST_HEADS)))
+    rounds, cases = -(-4 * outcome.outputs * len(masks) // _MOST_HEADS), np.flatnonzero(masks.any(0))
+    parts = np.array_split(masks, min(len(masks), rounds * cpu_budget()))
     advance = progress.step("Fitting the members that attend", STEPS * len(parts), "steps")
-    fitted = [fit_attention(pooled, outcome, part, advance) for part in parts]
+    fitted = parallel_map(lambda part: fit_attention(pooled, outcome, part, cases, advance), parts)
     return Attention(np.hstack([each.weights for each in fitted]), np.hstack([each.offsets for each in fitted]))
 
 

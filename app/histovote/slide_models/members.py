@@ -147,8 +147,8 @@ class Attention:
         return np.asarray(np.log(HEADS @ (means * np.exp(-self.offsets, dtype=np.float64)[..., None])), np.float32)
 
 
-def fit_attention(pooled: Pooled, outcome: Outcome, masks: Flags, advance: Advance) -> Attention:
-    """Stochastic descent, each class against the rest. Attention starts soft, or it would fix on chance tiles."""
+def fit_attention(pooled: Pooled, outcome: Outcome, masks: Flags, cases: Indices, advance: Advance) -> Attention:
+    """Stochastic descent on `cases`, each class against the rest. Attention starts soft, or it would fix on chance."""
     random, width = np.random.default_rng(0), pooled.tiles[0].shape[1]
     shape = outcome.outputs, len(masks), HEADS.shape[1], width
 
@@ -157,7 +157,6 @@ def fit_attention(pooled: Pooled, outcome: Outcome, masks: Flags, advance: Advan
 
     weights = np.broadcast_to(0.5 * noise() * HEADS[1, :, None], shape)
     velocity, offsets = np.zeros(shape, np.float32), np.zeros(shape[:3], np.float32)
-    cases = np.flatnonzero(masks.any(0))
     for step in range(STEPS):
         batch, done = random.choice(cases, min(_BATCH, len(cases)), replace=False), step / STEPS
         tiles, mask = np.concatenate([pooled.tiles[case] for case in batch]), masks[:, batch]

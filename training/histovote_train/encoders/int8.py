@@ -90,7 +90,7 @@ def _add_layers(graph: GraphBuilder, layers: list[onnx.NodeProto], weights: list
     rotation = (hadamard(block) / math.sqrt(block)).astype(np.float32)
 
     def rotate_rows(matrix: Floats) -> Floats:
-        return (rotation.T @ matrix.reshape(width // block, block, -1)).reshape(width, -1)
+        return np.reshape(rotation.T @ matrix.reshape(width // block, block, -1), (width, -1))
 
     first, rest = add("Slice", tokens, [0], [1], [1]), add("Slice", tokens, [1], [2**31 - 1], [1])
     mean = add("MatMul", np.full((1, seen.length), 1 / seen.length), rest)
