@@ -19,32 +19,35 @@ from histovote.service.allocator import set_malloc_thresholds
 from histovote.service.errors import HttpError
 from histovote.service.http_server import HttpServer
 from histovote.service.middleware import KEY_HEADER, STATIC, RequestMiddleware, handle_error, is_public
-from histovote.service.model_cache import ModelCache
-from histovote.service.monitoring import Metrics, json_logs, log
+from histovote.service.monitoring import json_logs, log
 from histovote.service.routes import images, page, status, v2
 from histovote.service.service import Service
 from histovote.service.settings import Settings
 from histovote.service.workers import SUPPORTED, Supervisor, default_workers
 
 
-def create_app(settings: Settings, cache: Callable[[Settings, Metrics], ModelCache] = ModelCache) -> FastAPI:
-    """The app, with its default model loaded and its workspace taken, unless it has a worker's `cache`."""
-    service, running = Service(settings, cache), []
-    if cache is ModelCache:
-        service.models.load_default()
-        running.append(service.models.running())
-        if settings.workspace:
-            from histovote.service.jobs.runner import Runner
+def create_app(settings: Settings) -> FastAPI:
+    """The app, with its workspace taken and its default model loaded."""
+    service = Service(settings)
+    background = [service.models.running()]
+    if settings.workspace:  # It comes first, since it may have promoted another default.
+        from histovote.service.jobs.runner import Runner
 
-            running.append(Runner(settings, service.models).running())
+        background.append(Runner(settings, service.models).running())
+    service.models.load_default()
+    service.background += background
+    return app_for(service)
 
+
+def app_for(service: Service) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
-            for each in running:
+            for each in service.background:
                 await stack.enter_async_context(each)
             yield
 
+    settings = service.settings
     app = FastAPI(
         title="histovote",
         version=version("histovote"),
@@ -58,13 +61,13 @@ def create_app(settings: Settings, cache: Callable[[Settings, Metrics], ModelCac
         # FastAPI would otherwise report requests to any OpenTelemetry exporter that the environment sets up.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.service, app.state.running = service, running
+    app.state.service = service
     app.add_middleware(RequestMiddleware, settings, service.metrics)
     for kind in (RequestValidationError, HTTPException):  # FastAPI would answer these in its own words.
         app.add_exception_handler(kind, handle_error)
     for group in (images, status, v2, page):
         app.include_router(group.router)
-    for router in _job_routers() if settings.workspace else [_no_workspace()]:
+    for router in _job_routers(app, settings) if settings.workspace else [_no_workspace()]:
         app.include_router(router)
     app.mount(f"{STATIC}swagger", StaticFiles(packages=[("fastapi_offline", "static")]))  # So /docs needs no network.
     app.openapi = partial(_openapi, app.openapi, settings)  # type: ignore[method-assign]
@@ -86,9 +89,13 @@ def _openapi(generate: Callable[[], dict[str, Any]], settings: Settings) -> dict
     return schema
 
 
-def _job_routers() -> list[APIRouter]:
+def _job_routers(app: FastAPI, settings: Settings) -> list[APIRouter]:
+    from histovote.service.jobs.open_slides import OpenSlides
+    from histovote.service.jobs.workspace import Workspace
     from histovote.service.routes.jobs import cohort, corrections, slides, viewer
 
+    app.state.workspace = Workspace.of(settings)
+    app.state.open_slides = OpenSlides(app.state.workspace)
     # The last route of `slides` matches any name below a slide.
     return [viewer.router, corrections.router, cohort.router, slides.router]
 
@@ -120,7 +127,7 @@ def run(settings: Settings) -> None:
         workers = settings.workers or default_workers(service.models.default)
         started = partial(_log_start, settings, listener, workers)
         if workers > 1:
-            app.state.running.append((supervisor := Supervisor(service, workers)).running())
+            supervisor = Supervisor(service, workers)
             server = HttpServer(app, started, supervisor.protocol())
             server.on_signal = supervisor.stop
         else:

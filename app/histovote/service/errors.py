@@ -39,6 +39,7 @@ class HttpError(HistovoteError):
         """`option` is the query's option that mends it, which `message` already names."""
         super().__init__(code, message)
         self.status, self.option = status, option
+        self.args = status, code, message, option  # So that it can be pickled.
 
     def worded(self, spell: Callable[[str], str]) -> str:
         return self._cause

@@ -138,7 +138,7 @@ def _too_large() -> HttpError:
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, app: FastAPI, started: Callable[[], None], protocol: type[Connection] = Connection) -> None:
+    def __init__(self, app: FastAPI, started: Callable[[], object], protocol: type[Connection] = Connection) -> None:
         """`started` is called once it takes connections and handles signals."""
         self._service: Service = app.state.service
         self._on_started = started
@@ -147,7 +147,6 @@ class HttpServer(uvicorn.Server):
         config = uvicorn.Config(
             app,
             http=protocol,
-            loop="asyncio",
             ws="none",
             lifespan="on",
             log_config=None,

@@ -5,7 +5,8 @@ import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, suppress
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,8 +16,7 @@ from histovote.errors import HistovoteError, ModelError, NotFoundError
 from histovote.model.card import CARD_FILE
 from histovote.model.integrity import self_test
 from histovote.model.model import Model
-from histovote.names import DeviceChoice
-from histovote.registry import Registry, Version
+from histovote.registry import Version
 from histovote.registry.disk import ENCODERS_IN_VERSION
 from histovote.registry.encoder import StoredEncoder
 from histovote.registry.version import parse_ref
@@ -43,7 +43,6 @@ class EncoderName(NamedTuple):
 
 Key = str | EncoderName
 """A model's ref, or an encoder's name."""
-Listing = frozenset[tuple[str, int, int]]
 Sizes = dict[str, int]
 """The bytes of memory that each part of a model is expected to need. A part that models share has one name."""
 
@@ -56,85 +55,6 @@ class Target:
     stamp: int | str
     """When the card was written, or an encoder's digest. It tells apart two of one title, if a registry is remade."""
     source: Version | StoredEncoder = field(compare=False)
-
-
-class _Loader:
-    """Finds and opens versions and encoders. All of this reads the disk, so it runs off the event loop."""
-
-    def __init__(self, registry: Registry, device: DeviceChoice, metrics: Metrics) -> None:
-        self._registry, self._device, self._metrics = registry, device, metrics
-        self._refused: dict[Target, tuple[Listing, float, str, str]] = {}
-
-    def find(self, ref: Key) -> Target:
-        if isinstance(ref, EncoderName):
-            encoder = self._registry.encoders.get(ref.name)
-            return Target(str(ref), encoder.digest, encoder)
-        version = self._registry.resolve(ref)
-        try:
-            return Target(str(version), (version.folder / CARD_FILE).stat().st_mtime_ns, version)
-        except OSError as error:
-            raise ModelError("bad_card", f"The card of {version} can't be read: {error.strerror}.") from error
-
-    def is_withdrawn(self, ref: Key) -> bool:
-        """Whether a ref that can't be found was removed, as against pointing to a version that has yet to arrive."""
-        if isinstance(ref, EncoderName):
-            return True
-        name, selector = parse_ref(ref)
-        try:
-            return selector not in self._registry.aliases(name)
-        except HistovoteError as error:
-            return isinstance(error, NotFoundError)
-
-    def measure(self, target: Target) -> Sizes:
-        """The memory that a target should need. One that was refused lately, and is unchanged, is refused again."""
-        source = target.source
-        listing = _list_files(source.folder)
-        if target in self._refused:
-            seen, when, code, message = self._refused[target]
-            if seen == listing and time.monotonic() - when < _RETRY_SECONDS:
-                raise ModelError(code, message)
-        if isinstance(source, StoredEncoder):
-            stored = {source.record.files[name]: path for name, path in source.paths.items() if path.exists()}
-            return {digest: int(path.stat().st_size * _BYTES_PER_ENCODER_BYTE) for digest, path in stored.items()}
-        card = source.card()
-        sizes = {target.title: len(card.members) * _MEMBER_BYTES}
-        for name, size, _ in listing:
-            if name in card.files and name.startswith(f"{ENCODERS_IN_VERSION}/"):
-                sizes[card.files[name]] = int(size * _BYTES_PER_ENCODER_BYTE)
-            elif name in card.files and not name.startswith("report/"):
-                sizes[target.title] += size * _BYTES_PER_STORED_BYTE
-        return sizes
-
-    def open(self, target: Target) -> Model | Embedder:
-        """Check, load and warm a version or an encoder."""
-        source = target.source
-        listing, started = _list_files(source.folder), time.monotonic()
-        try:
-            model = source.open(self._device) if isinstance(source, Version) else Embedder(source, self._device)
-            if model.engine:
-                model.engine.warm()
-        except HistovoteError as error:
-            self._refused[target] = listing, time.monotonic(), error.code, error.message
-            self._metrics.loads.labels("refused").inc()
-            log("model_refused", logging.ERROR, model=target.title, error=error.code, message=error.message)
-            raise
-        release_free_memory()
-        self._refused.pop(target, None)
-        self._metrics.loads.labels("loaded").inc()
-        if isinstance(model, Model):
-            self._metrics.start_counters(model.card)
-        log("model_loaded", model=target.title, device=model.device, seconds=round(time.monotonic() - started, 2))
-        return model
-
-
-def _list_files(folder: Path) -> Listing:
-    files = set()
-    # A copy that is under way renames and deletes files as we look.
-    with suppress(OSError):
-        for path in folder.rglob("*"):
-            status = path.stat()
-            files.add((path.relative_to(folder).as_posix(), status.st_size, status.st_mtime_ns))
-    return frozenset(files)
 
 
 @dataclass(eq=False)
@@ -150,7 +70,10 @@ class Entry:
 
 
 class ModelCache:
-    """It is used from the event loop alone. An entry is closed once no ref points to it and nothing is using it."""
+    """An entry is closed once no ref points to it and nothing is using it.
+
+    It is used from the event loop alone, which leaves all that reads the disk to other threads.
+    """
 
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self.default_ref, self.registry = settings.ref, ServedRegistry(settings)
@@ -162,18 +85,10 @@ class ModelCache:
         self.on_change: Callable[[], None] = lambda: None
         """Called when one of these has changed."""
         self._settings, self._metrics = settings, metrics
-        self._loader = _Loader(self.registry, settings.device, metrics)
         self._entries: dict[int, Entry] = {}
-        self._numbers, self._loading, self._closed = itertools.count(), asyncio.Lock(), asyncio.Event()
-        self._needs_self_test, self._promotion_error = False, ""
-
-    def load_default(self) -> None:
-        """Or raise why it can't be. A broken promotion is passed over, or it could never be taken back."""
-        for ref in filter(None, (self.registry.promoted(), self._settings.ref)):
-            with nullcontext() if ref == self._settings.ref else suppress(HistovoteError):
-                sizes = self._loader.measure(target := self._loader.find(ref))
-                self.refs[ref], self.default_ref = self._add(target, self._loader.open(target), sizes), ref
-                return
+        self._refused: dict[Target, tuple[object, float, HistovoteError]] = {}
+        self._numbers, self._loading, self._promoting = itertools.count(), asyncio.Lock(), asyncio.Lock()
+        self._needs_self_test = False
 
     @property
     def default(self) -> Model:
@@ -185,27 +100,42 @@ class ModelCache:
         sources = {ref: entry.target.source for ref, entry in self.refs.items()}
         return {str(ref): source for ref, source in sources.items() if isinstance(source, Version)}
 
-    @asynccontextmanager
-    async def use(self, ref: Key) -> AsyncIterator[Any]:
-        """The Model or Embedder for a ref, loaded if need be. It stays open for the block, whatever else changes."""
-        entry = await self.entry(ref)
+    def load_default(self) -> None:
+        """Or raise why it can't be. A broken promotion is passed over, or it could never be taken back."""
+        for ref in filter(None, (self.registry.promoted(), self._settings.ref)):
+            try:
+                sizes = self._measure(target := self._find(ref))
+                self.refs[ref], self.default_ref = self._add(target, self._open(target), sizes), ref
+                return
+            except HistovoteError as error:
+                if ref == self._settings.ref:
+                    raise
+                log("promotion_failed", logging.ERROR, model=ref, message=error.message)
+
+    async def follow_promotion(self) -> None:
+        """Make the default what the workspace now says."""
+        async with self._promoting:
+            await self.load(ref := await asyncio.to_thread(self.registry.promoted) or self._settings.ref)
+            self.default_ref = ref
+            self.on_change()
+
+    async def load(self, ref: Key) -> None:
+        if ref not in self.refs:
+            await self._point(ref, await asyncio.to_thread(self._find, ref))
+
+    async def acquire(self, ref: Key) -> Entry:
+        """Its Model or Embedder stays open until `release`, whatever else changes."""
+        await self.load(ref)
+        entry = self.refs[ref]
         entry.users += 1
         entry.last_used = time.monotonic()
-        try:
-            yield entry.model
-        finally:
-            self.release(entry)
+        return entry
 
     def release(self, entry: Entry) -> None:
         entry.users -= 1
         self._close_if_unused(entry)
 
-    def _close_if_unused(self, entry: Entry) -> None:
-        if not entry.users and entry not in self.refs.values():
-            del self._entries[entry.number]
-            self._close(entry)
-
-    def request_self_test(self) -> None:
+    async def request_self_test(self) -> None:
         """Have the device tested, since inference has failed."""
         self._needs_self_test = True
 
@@ -218,38 +148,79 @@ class ModelCache:
             for task in tasks:
                 task.cancel()
 
-    async def entry(self, ref: Key) -> Entry:
-        if ref not in self.refs:
-            await self._point(ref, await asyncio.to_thread(self._loader.find, ref))
-        return self.refs[ref]
+    def _find(self, ref: Key) -> Target:
+        if isinstance(ref, EncoderName):
+            encoder = self.registry.encoders.get(ref.name)
+            return Target(str(ref), encoder.digest, encoder)
+        version = self.registry.resolve(ref)
+        try:
+            return Target(str(version), (version.folder / CARD_FILE).stat().st_mtime_ns, version)
+        except OSError as error:
+            raise ModelError("bad_card", f"The card of {version} can't be read: {error.strerror}.") from error
+
+    def _is_withdrawn(self, ref: Key) -> bool:
+        """Whether a ref that can't be found was removed, as against pointing to a version that has yet to arrive."""
+        if isinstance(ref, EncoderName):
+            return True
+        name, selector = parse_ref(ref)
+        try:
+            return selector not in self.registry.aliases(name)
+        except HistovoteError as error:
+            return isinstance(error, NotFoundError)
+
+    def _measure(self, target: Target) -> Sizes:
+        """The memory that a target should need. One that was refused lately, and is unchanged, is refused again."""
+        source, files = target.source, _list_files(target.source.folder)
+        if target in self._refused:
+            seen, when, error = self._refused[target]
+            if seen == files and time.monotonic() - when < _RETRY_SECONDS:
+                raise copy(error)
+        if isinstance(source, StoredEncoder):
+            stored = {source.record.files[name]: path for name, path in source.paths.items() if path.exists()}
+            return {digest: int(path.stat().st_size * _BYTES_PER_ENCODER_BYTE) for digest, path in stored.items()}
+        card = source.card()
+        sizes = {target.title: len(card.members) * _MEMBER_BYTES}
+        for name, size, _ in files:
+            if name in card.files and name.startswith(f"{ENCODERS_IN_VERSION}/"):
+                sizes[card.files[name]] = int(size * _BYTES_PER_ENCODER_BYTE)
+            elif name in card.files and not name.startswith("report/"):
+                sizes[target.title] += size * _BYTES_PER_STORED_BYTE
+        return sizes
+
+    def _open(self, target: Target) -> Model | Embedder:
+        """Check, load and warm a version or an encoder."""
+        source, device = target.source, self._settings.device
+        files, started = _list_files(source.folder), time.monotonic()
+        try:
+            model = source.open(device) if isinstance(source, Version) else Embedder(source, device)
+            if model.engine:
+                model.engine.warm()
+        except HistovoteError as error:
+            self._refused[target] = files, time.monotonic(), copy(error)
+            self._metrics.loads.labels("refused").inc()
+            log("model_refused", logging.ERROR, model=target.title, error=error.code, message=error.message)
+            raise
+        release_free_memory()
+        self._metrics.loads.labels("loaded").inc()
+        if isinstance(model, Model):
+            self._metrics.start_counters(model.card)
+        log("model_loaded", model=target.title, device=model.device, seconds=round(time.monotonic() - started, 2))
+        return model
 
     async def _follow_registry(self) -> None:
         while True:
             await asyncio.sleep(self._settings.poll_interval)
-            if self._settings.workspace:
-                await self._follow_promotion()
             for ref in list(self.refs):
                 try:
                     await self._refresh(ref)
                 except Exception as error:
                     self._keep_old(ref, error)
 
-    async def _follow_promotion(self) -> None:
-        try:
-            if (ref := await asyncio.to_thread(self.registry.promoted) or self._settings.ref) != self.default_ref:
-                await self.entry(ref)
-                self.default_ref, self._promotion_error = ref, ""
-                self.on_change()
-        except Exception as error:
-            if self._promotion_error != (message := str(error)):
-                self._promotion_error = message
-                log("promotion_failed", logging.ERROR, model=self.default_ref, message=message)
-
     async def _refresh(self, ref: Key) -> None:
         try:
-            target = await asyncio.to_thread(self._loader.find, ref)
+            target = await asyncio.to_thread(self._find, ref)
         except NotFoundError:
-            if ref == self.default_ref or not await asyncio.to_thread(self._loader.is_withdrawn, ref):
+            if ref == self.default_ref or not await asyncio.to_thread(self._is_withdrawn, ref):
                 raise
             self._forget(ref)
             return
@@ -271,12 +242,12 @@ class ModelCache:
 
     async def _point(self, ref: Key, target: Target) -> None:
         """Make a ref serve a target. The old version answers until the new one is warm."""
-        if not (entry := self._find(target)):
-            sizes = await asyncio.to_thread(self._loader.measure, target)
+        if not (entry := self._serving(target)):
+            sizes = await asyncio.to_thread(self._measure, target)
             async with self._loading:
-                if not (entry := self._find(target)):
+                if not (entry := self._serving(target)):
                     await self._make_room(ref, target, sizes)
-                    entry = self._add(target, await asyncio.to_thread(self._loader.open, target), sizes)
+                    entry = self._add(target, await asyncio.to_thread(self._open, target), sizes)
         old, self.refs[ref] = self.refs.get(ref), entry
         self.on_change()
         if old:
@@ -300,10 +271,9 @@ class ModelCache:
                 for name in [name for name, each in self.refs.items() if each is evicted]:
                     self._forget(name)
                 while evicted.number in self._entries:
-                    self._closed.clear()
-                    await self._closed.wait()
+                    await asyncio.sleep(0.005)
 
-    def _find(self, target: Target) -> Entry | None:
+    def _serving(self, target: Target) -> Entry | None:
         return next((each for each in self.refs.values() if each.target == target), None)
 
     def _add(self, target: Target, model: Any, sizes: Sizes) -> Entry:
@@ -318,10 +288,13 @@ class ModelCache:
             self.on_change()
             self._close_if_unused(entry)
 
+    def _close_if_unused(self, entry: Entry) -> None:
+        if not entry.users and entry not in self.refs.values():
+            self._close(self._entries.pop(entry.number))
+
     def _close(self, entry: Entry) -> None:
         entry.model.close()
         release_free_memory()
-        self._closed.set()
         self._publish_sizes()
         log("model_unloaded", model=entry.target.title)
 
@@ -339,8 +312,7 @@ class ModelCache:
             due = self.default.device == "cuda" and time.monotonic() - checked > _GPU_CHECK_SECONDS
             if due or self.fault or self._needs_self_test:
                 self._needs_self_test = False
-                async with self.use(self.default_ref) as model:
-                    await self._test_device(model)
+                await self._test_device(self.default)
                 checked = time.monotonic()
 
     async def _test_device(self, model: Model) -> None:
@@ -358,6 +330,16 @@ class ModelCache:
             log("device_lost", logging.ERROR, message=fault, **details) if fault else log("device_recovered")
             self.fault = fault
             self.on_change()
+
+
+def _list_files(folder: Path) -> set[tuple[str, int, int]]:
+    files = set()
+    # A copy that is under way renames and deletes files as we look.
+    with suppress(OSError):
+        for path in folder.rglob("*"):
+            status = path.stat()
+            files.add((path.relative_to(folder).as_posix(), status.st_size, status.st_mtime_ns))
+    return files
 
 
 def _total(all_sizes: Iterable[Sizes]) -> int:

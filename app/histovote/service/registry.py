@@ -85,16 +85,8 @@ class ServedRegistry(Registry):
         """The ref that answers in place of --model."""
         if not self.trained:
             return None
-        file = self.trained.root.with_name(FILE)
-        promotion = Database(file).get(Promotion, "promotion") if file.exists() else old_promotion(file.parent)
+        promotion = Database(self.trained.root.with_name(FILE)).get(Promotion, "promotion")
         return promotion.model if promotion and promotion.instead_of == self.configured_ref else None
-
-
-def old_promotion(workspace: Path) -> Promotion | None:
-    """That of a workspace which has yet to be migrated."""
-    with suppress(OSError, ValueError):
-        return Promotion.model_validate_json((workspace / "promotion.json").read_bytes())
-    return None
 
 
 def identity_of(version: Version) -> Identity:

@@ -4,20 +4,18 @@ import asyncio
 import io
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Path, Request
 from pydantic import Field
-from python_multipart.multipart import parse_options_header
 
 from histovote.imaging.picture import Header
 from histovote.imaging.resample import MAX_MPP, MIN_MPP
 from histovote.imaging.windows import Windows
 from histovote.model.card import Card
-from histovote.model.model import Model
 from histovote.names import FusionRule
 from histovote.records import Record
 from histovote.registry import Version
@@ -27,10 +25,10 @@ from histovote.runtime.work import Finish, Finished, Input, Queue, Stage, Submis
 from histovote.service.admission import Admission, Reservation
 from histovote.service.errors import HttpError
 from histovote.service.middleware import add_log_fields
-from histovote.service.model_cache import ModelCache
+from histovote.service.model_cache import Entry, Key, ModelCache
 from histovote.service.monitoring import Metrics, log, traceback_fields
 from histovote.service.settings import MB, Settings
-from histovote.service.uploads import FIELD, Form, Parsed, Upload, in_turn, parse_json, read_chunks, stated_length
+from histovote.service.uploads import FIELD, Body, Parsed, Part, Upload, in_turn, parse_json, too_many_files
 
 Mpp = Annotated[float, Field(ge=MIN_MPP, le=MAX_MPP)]
 Ref = Annotated[str, Path(description="`name`, `name@3` or `name@alias`.")]
@@ -53,11 +51,13 @@ class Options(Record):
 
 
 class Service:
-    def __init__(self, settings: Settings, cache: Callable[[Settings, Metrics], ModelCache]) -> None:
+    def __init__(self, settings: Settings, cache: type[ModelCache] = ModelCache) -> None:
         self.settings, self.metrics = settings, Metrics()
         self.models = cache(settings, self.metrics)
         self.registry = self.models.registry
         self.admission = Admission(settings.queue_mb * MB, settings.queue_tiles)
+        self.background: list[AbstractAsyncContextManager[None]] = []
+        """What runs for as long as the service does."""
         self.stopping = False
         self.metrics.queue_tiles.set_function(lambda: self.admission.tiles.used)
         self.metrics.queue_bytes.set_function(lambda: self.admission.bytes.used)
@@ -80,28 +80,44 @@ def service_of(request: Request) -> Service:
 
 
 class Admitted(Reservation):
-    """A request that holds its place for the block. One that doesn't fit is refused before its body is read."""
+    """A request that holds its place and its model for the block. If it doesn't fit, its body is never read."""
 
     def __init__(self, request: Request, most_mb: int | None = None) -> None:
         self._request, self._service = request, service_of(request)
-        self._most_mb = min(most_mb or self._service.settings.max_body_mb, self._service.settings.max_body_mb)
-        if (length := stated_length(request)) > self._most_mb * MB:
-            raise self._too_large()
-        super().__init__(self._service.admission, length)
+        self._entry: Entry | None = None
+        settings, advice = self._service.settings, ""
+        if most_mb is None or most_mb >= settings.max_body_mb:
+            most_mb = settings.max_body_mb
+            advice = " (--max-body-mb). Send fewer files in each request, or send a whole slide to /api/v1/slides"
+        too_large = HttpError(413, "body_too_large", f"The body is over {most_mb:,} MB{advice}.")
+        self._body = Body(request, most_mb * MB, too_large, settings.upload_timeout)
+        super().__init__(self._service.admission, self._body.length)
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        if self._entry:
+            self._service.models.release(self._entry)
 
     async def body(self) -> bytes:
-        await self._feed((body := io.BytesIO()).write)
+        body = io.BytesIO()
+        async for chunk in self._body.chunks():
+            self.add_bytes(body.write(chunk))
         return body.getvalue()
 
     async def uploads(self) -> list[Upload]:
         """The files of a multipart body, or any other body as one file."""
-        kind, options = parse_options_header(self._request.headers.get("content-type", ""))
-        if kind == b"multipart/form-data":
-            with (form := Form(self._service.settings.max_files)).parsing(options.get(b"boundary")) as write:
-                await self._feed(write)
-            uploads = form.uploads
+        files: list[tuple[str | None, io.BytesIO]] = []
+        if not self._body.is_form:
+            uploads = [Upload(None, data)] if (data := await self.body()) or self._body.kind else []
         else:
-            uploads = [Upload(None, data)] if (data := await self.body()) or kind else []
+            async for piece in self._body.parts(FIELD):
+                if not isinstance(piece, Part):
+                    self.add_bytes(files[-1][1].write(piece))
+                elif len(files) == self._service.settings.max_files:
+                    raise too_many_files(len(files))
+                else:
+                    files.append((piece.name, io.BytesIO()))
+            uploads = [Upload(name, file.getvalue()) for name, file in files]
         if not uploads:
             raise HttpError(422, "no_files", f"Send images in the multipart field `{FIELD}`, or one image as the body.")
         self.add_work(len(uploads))
@@ -112,21 +128,11 @@ class Admitted(Reservation):
             raise HttpError(422, "one_image", f"This route takes one image a request, not {len(uploads):,}.")
         return uploads[0]
 
-    async def _feed(self, write: Callable[[bytes], object]) -> None:
-        async for chunk in read_chunks(self._request, self._service.settings, self._most_mb * MB, self._too_large):
-            self.add_bytes(len(chunk))
-            write(chunk)
-
-    def _too_large(self) -> HttpError:
-        advice = " (--max-body-mb). Send fewer files in each request, or send a whole slide to /api/v1/slides"
-        advice *= self._most_mb == self._service.settings.max_body_mb
-        return HttpError(413, "body_too_large", f"The body is over {self._most_mb:,} MB{advice}.")
-
-    @asynccontextmanager
-    async def model(self, ref: str) -> AsyncIterator[Model]:
-        async with self._service.models.use(ref) as model:
-            add_log_fields(self._request.scope, model=f"{model.card.name}@{model.card.version}")
-            yield model
+    async def model(self, ref: Key) -> Any:
+        """The Model for a ref, or the Embedder for an encoder's name."""
+        self._entry = await self._service.models.acquire(ref)
+        add_log_fields(self._request.scope, model=self._entry.target.title)
+        return self._entry.model
 
     async def run(
         self,
@@ -168,7 +174,7 @@ class Admitted(Reservation):
         # The runtime's own errors say what is wrong with the device, and it is never told a file's name.
         detail = {"message": str(error)[:500]} if type(error).__module__.startswith("onnxruntime") else {}
         log("batch_failed", logging.ERROR, images=len(images), **detail, **cause)
-        self._service.models.request_self_test()
+        await self._service.models.request_self_test()
         raise HttpError(500, "inference_failed", "Inference failed. The log has the cause.")
 
 

@@ -1,23 +1,19 @@
 """Reading a request's body, into memory only and within the limits: as it arrives, as a form, or as JSON."""
 
 import asyncio
-import io
-import math
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import cache
+from math import inf
 from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_origin
 
 from pydantic import FailFast, TypeAdapter, ValidationError
 from pydantic_core import from_json
-from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
-from python_multipart.multipart import parse_options_header
+from python_multipart.multipart import MultipartParser, MultipartState, parse_options_header
 from starlette.requests import Request
 
 from histovote.service.errors import HttpError, summarise
-from histovote.service.settings import Settings
 
 FIELD = "files"
 STALL_SECONDS = 15
@@ -46,99 +42,87 @@ class Upload(NamedTuple):
     data: bytes
 
 
-def stated_length(request: Request) -> int:
-    """The length that a request gives for its body, or 0."""
-    if request.headers.get("content-encoding", "identity").lower() != "identity":
-        raise HttpError(415, "compressed_body", "The service takes no Content-Encoding. Send the body uncompressed.")
-    return int(request.headers.get("content-length", 0))
+class Part(NamedTuple):
+    field: str
+    name: str | None
 
 
-async def read_chunks(
-    request: Request, settings: Settings, most: int, too_large: Callable[[], HttpError], slowest: float = math.inf
-) -> AsyncIterator[bytes]:
-    """A body of up to `most` bytes, as it arrives. Every `slowest` bytes add a second to --upload-timeout."""
-    if stated_length(request) > most:
-        raise too_large()
-    loop, size, more = asyncio.get_running_loop(), 0, True
-    deadline = loop.time() + settings.upload_timeout
-    while more:
-        try:
-            async with asyncio.timeout_at(min(deadline + size / slowest, loop.time() + STALL_SECONDS)):
-                message = await request.receive()
-        except TimeoutError:
-            pace = f"end within {settings.upload_timeout:g} s (--upload-timeout)"
-            pace = pace if slowest == math.inf else f"arrive at {slowest / 1000:g} kB a second or more"
-            rule = f"An upload must {pace}, and never pause for {STALL_SECONDS} s."
-            raise HttpError(408, "upload_timeout", rule) from None
-        if message["type"] == "http.disconnect":
-            raise ended_early()
-        chunk, more = message.get("body", b""), message.get("more_body", False)
-        if (size := size + len(chunk)) > most:
-            raise too_large()
-        yield chunk
+class Body:
+    """A request's body of up to `most` bytes. Every `slowest` bytes that arrive add a second to its `timeout`."""
 
+    def __init__(self, request: Request, most: int, too_large: HttpError, timeout: float, slowest: float = inf) -> None:
+        self._request, self._most, self._too_large = request, most, too_large
+        self._timeout, self._slowest = timeout, slowest
+        self.kind, self._options = parse_options_header(request.headers.get("content-type"))
+        self.is_form = self.kind == b"multipart/form-data"
+        self.length = int(request.headers.get("content-length", 0))
+        """As it is stated, or 0."""
+        if request.headers.get("content-encoding", "identity").lower() != "identity":
+            raise HttpError(415, "compressed_body", "The service takes no Content-Encoding. Send it uncompressed.")
+        if self.length > most:
+            raise too_large
 
-class Form:
-    """Collects the files from the multipart parser's callbacks."""
+    async def chunks(self) -> AsyncIterator[bytes]:
+        loop, size, more = asyncio.get_running_loop(), 0, True
+        deadline = loop.time() + self._timeout
+        while more:
+            try:
+                async with asyncio.timeout_at(min(deadline + size / self._slowest, loop.time() + STALL_SECONDS)):
+                    message = await self._request.receive()
+            except TimeoutError:
+                pace = f"end within {self._timeout:g} s (--upload-timeout)"
+                pace = pace if self._slowest == inf else f"arrive at {self._slowest / 1000:g} kB a second or more"
+                rule = f"An upload must {pace}, and never pause for {STALL_SECONDS} s."
+                raise HttpError(408, "upload_timeout", rule) from None
+            if message["type"] == "http.disconnect":
+                raise ended_early()
+            chunk, more = message.get("body", b""), message.get("more_body", False)
+            if (size := size + len(chunk)) > self._most:
+                raise self._too_large
+            yield chunk
 
-    fields: tuple[str, ...] = (FIELD,)
+    async def parts(self, *fields: str) -> AsyncIterator[Part | memoryview]:
+        """Each part of a form as it arrives, followed by the pieces of its data."""
+        found: list[Part | memoryview] = []
+        name, value, headers = bytearray(), bytearray(), dict[bytes, bytes]()
 
-    def __init__(self, max_files: int) -> None:
-        self.uploads: list[Upload] = []
-        self._max_files, self._complete = max_files, False
-        self.field = ""
-        self.name: str | None = None
-        """These two are of the part that is being read."""
-        self._header = self._value = self._disposition = b""
-        self.data = io.BytesIO()
+        def end_header() -> None:
+            headers[bytes(name).lower()] = bytes(value)
+            name.clear()
+            value.clear()
 
-    @contextmanager
-    def parsing(self, boundary: bytes | None) -> Iterator[Callable[[bytes], object]]:
-        """Gives the function to which the block must write the whole body."""
-        if not boundary:
+        callbacks: Any = {
+            "on_header_field": lambda data, start, end: name.extend(data[start:end]),
+            "on_header_value": lambda data, start, end: value.extend(data[start:end]),
+            "on_header_end": end_header,
+            "on_headers_finished": lambda: found.append(_part(headers.pop(b"content-disposition", None), fields)),
+            "on_part_data": lambda data, start, end: found.append(memoryview(data)[start:end]),
+        }
+        if not (boundary := self._options.get(b"boundary")):
             raise _bad_form("its Content-Type gives no boundary")
-        callbacks: Any = {name: getattr(self, name) for name in vars(Form) if name.startswith("on_")}
         try:
-            yield MultipartParser(boundary, callbacks).write
+            parser = MultipartParser(boundary, callbacks)
+            async for chunk in self.chunks():
+                parser.write(chunk)
+                for each in found:
+                    yield each
+                found.clear()
         except FormParserError:  # Its own message may quote the body.
             raise _bad_form("a boundary or a part's header is wrong") from None
-        if not self._complete:
+        if parser.state != MultipartState.END:
             raise ended_early()
 
-    def on_header_field(self, data: bytes, start: int, end: int) -> None:
-        self._header += data[start:end]
 
-    def on_header_value(self, data: bytes, start: int, end: int) -> None:
-        self._value += data[start:end]
-
-    def on_header_end(self) -> None:
-        if self._header.lower() == b"content-disposition":
-            self._disposition = self._value
-        self._header = self._value = b""
-
-    def on_headers_finished(self) -> None:
-        kind, options = parse_options_header(self._disposition)
-        if kind != b"form-data":
-            raise _bad_form("a part has no Content-Disposition of form-data")
-        # To skip a stray field would drop a file, or an option such as the mpp, with no error.
-        self.field = options.get(b"name", b"").decode("latin-1")
-        if self.field not in self.fields:
-            advice = f"The only form field is `{'` or `'.join(self.fields)}`. Options go in the query, as in ?mpp=0.25."
-            raise HttpError(422, "unknown_field", advice)
-        if len(self.uploads) == self._max_files:
-            raise too_many_files(self._max_files)
-        # A name may be in a Windows code page.
-        self.name = options.get(b"filename", b"").decode(errors="backslashreplace") or None
-        self._disposition, self.data = b"", io.BytesIO()
-
-    def on_part_data(self, data: bytes, start: int, end: int) -> None:
-        self.data.write(memoryview(data)[start:end])
-
-    def on_part_end(self) -> None:
-        self.uploads.append(Upload(self.name, self.data.getvalue()))
-
-    def on_end(self) -> None:
-        self._complete = True
+def _part(disposition: bytes | None, fields: Sequence[str]) -> Part:
+    kind, options = parse_options_header(disposition)
+    if kind != b"form-data":
+        raise _bad_form("a part has no Content-Disposition of form-data")
+    # To skip a stray field would drop a file, or an option such as the mpp, with no error.
+    if (field := options.get(b"name", b"").decode("latin-1")) not in fields:
+        advice = f"The only form field is `{'` or `'.join(fields)}`. Options go in the query, as in ?mpp=0.25."
+        raise HttpError(422, "unknown_field", advice)
+    # A name may be in a Windows code page.
+    return Part(field, options.get(b"filename", b"").decode(errors="backslashreplace") or None)
 
 
 async def in_turn(length: int, parse: Callable[[], Parsed]) -> Parsed:

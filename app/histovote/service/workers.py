@@ -10,16 +10,18 @@ import logging
 import math
 import mmap
 import os
+import pickle
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 from fastapi import FastAPI
@@ -29,106 +31,12 @@ from histovote.model.model import Model
 from histovote.runtime.threads import cpu_budget
 from histovote.service.admission import Admission
 from histovote.service.allocator import set_malloc_thresholds
-from histovote.service.channel import FREE_LINKS, Channel, Link, RemoteEngine, run_batch, shared_memory
+from histovote.service.channel import FREE_LINKS, Channel, Link, RemoteEngine, shared_memory
 from histovote.service.http_server import Connection, HttpServer
-from histovote.service.model_cache import Entry, Key, ModelCache, Target
-from histovote.service.monitoring import Metrics, json_logs, log, merge
+from histovote.service.model_cache import Entry, Key, ModelCache
+from histovote.service.monitoring import json_logs, log, merge
 from histovote.service.service import Service
-from histovote.service.settings import Settings
-
-
-def _share(admission: Admission, memory: int, place: int) -> memoryview:
-    """Have limits hold for all processes together. Gives the shared numbers, of which the first counts updates."""
-    numbers = memoryview(mmap.mmap(memory, 0)).cast("q")
-    admission.bytes.parts, admission.tiles.parts = numbers[1::2], numbers[2::2]
-    admission.bytes.place = admission.tiles.place = place
-    return numbers
-
-
-class Update(NamedTuple):
-    """The whole state of the main process's cache, which a worker is sent after each change."""
-
-    number: int
-    refs: dict[Key, int]
-    """The number of the entry that serves each."""
-    new_entries: dict[int, tuple[Target, type, dict[str, Any]]]
-    """Those that this worker has not been sent before, each with its model's class and attributes."""
-    stale: dict[str, str]
-    fault: str | None
-    default_ref: str
-
-
-class RemoteModels(ModelCache):
-    """The main process keeps each entry that it has sent here open, until this releases it."""
-
-    shared: memoryview
-
-    def __init__(self, channel: Channel, settings: Settings, metrics: Metrics) -> None:
-        super().__init__(settings, metrics)
-        self._channel, self._applied, self._updated = channel, -1, asyncio.Event()
-
-    def update(self, update: Update) -> None:
-        for number, (target, kind, attributes) in update.new_entries.items():
-            model: Any = object.__new__(kind)
-            model.__dict__.update(attributes)
-            self._entries[number] = Entry(number, target, model, {})
-        self.refs = {ref: self._entries[number] for ref, number in update.refs.items()}
-        self.stale, self.fault, self.default_ref = update.stale, update.fault, update.default_ref
-        for entry in list(self._entries.values()):
-            self._close_if_unused(entry)
-        self._applied = update.number
-        self._updated.set()
-
-    def request_self_test(self) -> None:
-        self._channel.notify("request_self_test")
-
-    async def entry(self, ref: Key) -> Entry:
-        # Once any process has answered with a new version, none begins a request on the old one.
-        while self._applied < self.shared[0]:
-            self._updated.clear()
-            await self._updated.wait()
-        while ref not in self.refs:
-            await self._channel.call("load", ref)
-        return self.refs[ref]
-
-    def _close(self, entry: Entry) -> None:
-        self._channel.notify("release", entry.number)
-
-
-async def _work(create_app: Callable[..., FastAPI], channel_end: int, connections_end: int, memory: int) -> None:
-    """A worker is a service whose models hold no network, and whose connections come from the main process."""
-    channel = Channel(*await asyncio.open_connection(sock=socket.socket(fileno=channel_end)))
-    loop, connections = asyncio.get_running_loop(), socket.socket(fileno=connections_end)
-    settings, place, links = (await channel.receive())[2]
-    for descriptors in links:
-        FREE_LINKS.put(Link(*descriptors))
-    service = (app := create_app(settings, partial(RemoteModels, channel))).state.service
-    (models := service.models).update(*(await channel.receive())[2])
-    models.shared = _share(service.admission, memory, place)
-    service.metrics.collect = partial(channel.call, "collect_metrics")
-    server = HttpServer(app, started=lambda: channel.notify("ready"))
-
-    async def own_metrics() -> list[Metric]:
-        return list(service.metrics.registry.collect())
-
-    def take_connection() -> None:
-        for descriptor in socket.recv_fds(connections, 1, 1)[1]:
-            protocol = partial(Connection, server.config, server.server_state, {})
-            channel.start(loop.connect_accepted_socket(protocol, socket.socket(fileno=descriptor)))
-
-    with json_logs(settings.log_level):
-        loop.add_reader(connections, take_connection)
-        # Without the main process nothing can be classified, so there is no request to finish.
-        listening = channel.start(channel.serve([models.update, own_metrics]))
-        listening.add_done_callback(lambda task: task.cancelled() or os._exit(1))
-        await server.serve([])
-
-
-def main(create_app: Callable[..., FastAPI]) -> None:
-    """Of a worker. The arguments are file descriptors."""
-    set_malloc_thresholds()
-    asyncio.run(_work(create_app, *map(int, sys.argv[1:])))
-
+from histovote.service.settings import MB
 
 SUPPORTED = sys.platform == "linux"
 
@@ -139,7 +47,7 @@ _TIMING_SECONDS = 0.05
 _METRICS_SECONDS = 2
 _RESTART_SECONDS = 1
 _FLUSH_SECONDS = 0.002
-_PROGRAM = "from histovote.service import app, workers; workers.main(app.create_app)"
+_PROGRAM = "from histovote.service import app, workers; workers.main(app.app_for)"
 
 
 def default_workers(model: Model) -> int:
@@ -155,35 +63,108 @@ def default_workers(model: Model) -> int:
     return min(cpu_budget(), math.ceil(len(tiles) / quickest / _WORKER_TILES_PER_SECOND))
 
 
+def _share(admission: Admission, memory: int, place: int) -> memoryview:
+    """Have limits hold for all processes together. Gives the shared numbers, of which the first counts updates."""
+    numbers = memoryview(mmap.mmap(memory, 0)).cast("q")
+    admission.bytes.parts, admission.tiles.parts = numbers[1::2], numbers[2::2]
+    admission.bytes.place = admission.tiles.place = place
+    return numbers
+
+
+class _RemoteModels(ModelCache):
+    """A worker's copy of the main process's cache. There each entry stays open until this has closed it."""
+
+    channel: Channel
+    shared: memoryview
+    _updates = 0
+
+    async def update(self, count: int, refs: dict[Key, int], new: list[Any], state: tuple[Any, ...]) -> None:
+        for number, target, kind, attributes in new:
+            model = object.__new__(kind)
+            vars(model).update(attributes)
+            self._entries[number] = Entry(number, target, model, {})
+        self._updates, self.refs = count, {ref: self._entries[number] for ref, number in refs.items()}
+        self.stale, self.fault, self.default_ref = state
+        for entry in list(self._entries.values()):
+            self._close_if_unused(entry)
+
+    async def load(self, ref: Key) -> None:
+        # Once any process has answered with a new version, none begins a request on the old one.
+        while ref not in self.refs or self._updates < self.shared[0]:
+            await self.channel.call("load", ref)
+
+    async def follow_promotion(self) -> None:
+        await self.channel.call("follow_promotion")
+
+    async def request_self_test(self) -> None:
+        await self.channel.call("request_self_test")
+
+    def _close(self, entry: Entry) -> None:
+        self.channel.call("release", entry.number)
+
+
+def main(app_for: Callable[[Service], FastAPI]) -> None:
+    """A worker is a service whose models hold no network, and whose connections come from the main process."""
+    connections = socket.socket(fileno=sys.stdin.fileno())
+    settings, place, memory, channel_end, link_ends = pickle.loads(connections.recv(MB))
+    set_malloc_thresholds()
+    for ends in link_ends:
+        FREE_LINKS.put(Link(*ends))
+    service = Service(settings, _RemoteModels)
+    models = cast(_RemoteModels, service.models)
+    models.shared = _share(service.admission, memory, place)
+    server = HttpServer(app_for(service), started=lambda: models.channel.call("ready"))
+
+    async def own_metrics() -> list[Metric]:
+        return list(service.metrics.registry.collect())
+
+    def take_connection(loop: asyncio.AbstractEventLoop) -> None:
+        for descriptor in socket.recv_fds(connections, 1, 1)[1]:
+            protocol = partial(Connection, server.config, server.server_state, {})
+            models.channel.start(loop.connect_accepted_socket(protocol, socket.socket(fileno=descriptor)))
+
+    async def work(loop: asyncio.AbstractEventLoop) -> None:
+        models.channel = channel = Channel(*await asyncio.open_connection(sock=socket.socket(fileno=channel_end)))
+        service.metrics.collect = partial(channel.call, "collect_metrics")
+        loop.add_reader(connections, take_connection, loop)
+        # Without the main process nothing can be classified, so there is no request to finish.
+        listening = channel.start(channel.serve(models.update, own_metrics))
+        listening.add_done_callback(lambda task: task.cancelled() or os._exit(1))
+        await server.serve([])
+
+    with json_logs(settings.log_level), asyncio.Runner(loop_factory=server.config.get_loop_factory()) as runner:
+        runner.run(work(runner.get_loop()))
+
+
 @dataclass(eq=False)
 class _Worker:
     process: subprocess.Popen[bytes]
     channel: Channel
     connections: socket.socket
-    links: tuple[Link, ...]
     is_ready: bool = False
     held: dict[int, Entry] = field(default_factory=dict)
     metrics: list[Metric] = field(default_factory=list)
     """As it last gave them."""
 
-    def send_models(self, models: ModelCache, update: int) -> None:
-        new = {}
+    def send_models(self, models: ModelCache, count: int) -> asyncio.Future[None]:
+        """The whole state of the cache, with the models that it has not been sent before."""
+        new = []
         for entry in models.refs.values():
             if entry.number not in self.held:
                 self.held[entry.number], model = entry, entry.model
                 entry.users += 1
                 remote = RemoteEngine(entry.number, model.device)
                 attributes = {name: remote if each is model.engine else each for name, each in vars(model).items()}
-                new[entry.number] = entry.target, type(model), attributes
+                new.append((entry.number, entry.target, type(model), attributes))
         refs = {ref: entry.number for ref, entry in models.refs.items()}
-        self.channel.notify("update", Update(update, refs, new, models.stale, models.fault, models.default_ref))
+        return self.channel.call("update", count, refs, new, (models.stale, models.fault, models.default_ref))
 
     def engine(self, number: int) -> Any:
         self.held[number].last_used = time.monotonic()
         return self.held[number].model.engine
 
     async def refresh_metrics(self) -> None:
-        with suppress(TimeoutError, ConnectionError):
+        with suppress(TimeoutError):
             self.metrics = await asyncio.wait_for(self.channel.call("own_metrics"), _METRICS_SECONDS)
 
 
@@ -201,12 +182,15 @@ class Supervisor:
         self._ended_metrics: list[Metric] = []
         self._stopping = False
         service.models.on_change, service.metrics.collect = self._send_models, self.collect_metrics
+        service.background.append(self._running())
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def _running(self) -> AsyncIterator[None]:
         """Keep the workers running. The block ends once `stop` has been called and they have finished."""
         tasks = [asyncio.create_task(self._keep_running(place)) for place in range(self._count)]
         try:
+            for task in tasks:
+                task.add_done_callback(lambda _: self._tried.release())
             for _ in tasks:
                 await self._tried.acquire()
             yield
@@ -268,63 +252,59 @@ class Supervisor:
 
     async def _keep_running(self, place: int) -> None:
         while not self._stopping:
-            try:
-                await self._attend(worker := await self._start(place))
-            finally:
-                self._tried.release()
+            await self._attend(worker := await self._start(place))
+            self._tried.release()
             status = await asyncio.to_thread(worker.process.wait)
             self._service.admission.bytes.parts[place] = self._service.admission.tiles.parts[place] = 0
             if not self._stopping:
                 log("worker_ended", logging.ERROR, pid=worker.process.pid, status=status)
                 await asyncio.sleep(0 if worker.is_ready else _RESTART_SECONDS)
-        self._tried.release()
 
     async def _start(self, place: int) -> _Worker:
         threads = max(1, (cpu_budget() + self._count - 1 - place) // self._count)
         links, link_ends = zip(*(Link.create() for _ in range(threads)), strict=True)
         (channel, channel_end), (connections, connections_end) = socket.socketpair(), socket.socketpair()
+        connections.sendall(
+            pickle.dumps((self._service.settings, place, self._memory, channel_end.fileno(), link_ends))
+        )
         connections.setblocking(False)
-        ends = [channel_end.detach(), connections_end.detach(), *itertools.chain(*link_ends)]
-        try:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, *map(str, [*ends[:2], self._memory])],
-                env=os.environ | {"HISTOVOTE_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)},
-                pass_fds=[*ends, self._memory],
-                process_group=0,  # Ctrl+C reaches only the main process, which passes it on once.
-            )
-        finally:
-            for end in ends:
-                os.close(end)
-        worker = _Worker(process, Channel(*await asyncio.open_connection(sock=channel)), connections, links)
-        worker.channel.notify("setup", self._service.settings, place, link_ends)
+        ends = [connections_end.detach(), channel_end.detach(), *itertools.chain(*link_ends)]
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _PROGRAM],
+            stdin=ends[0],
+            env=os.environ | {"HISTOVOTE_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)},
+            pass_fds=[*ends[1:], self._memory],
+            process_group=0,  # Ctrl+C reaches only the main process, which passes it on once.
+        )
+        for end in ends:
+            os.close(end)
+        worker = _Worker(process, Channel(*await asyncio.open_connection(sock=channel)), connections)
+        for link in links:
+            threading.Thread(target=link.serve, args=[worker.engine], name="histovote-link", daemon=True).start()
         return worker
 
     async def _attend(self, worker: _Worker) -> None:
         """Answer a worker's calls until it ends, and then free what it held."""
-        loop, models = asyncio.get_running_loop(), self._models
+        models = self._models
+        updated = worker.send_models(models, self._shared[0])
 
-        def ready() -> None:
+        async def ready() -> None:
+            await updated
             worker.is_ready = True
             self._tried.release()
 
-        def release(number: int) -> None:
-            models.release(worker.held.pop(number))
-
-        async def load(ref: Key) -> None:
-            await models.entry(ref)
+        async def release(number: int) -> None:
+            if entry := worker.held.pop(number, None):
+                models.release(entry)
 
         self._workers.append(worker)
         if self._stopping:
             worker.process.kill()
-        worker.send_models(models, self._shared[0])
-        for link in worker.links:
-            loop.add_reader(link.connection, run_batch, link, worker.engine)
-        await worker.channel.serve([ready, release, load, models.request_self_test, self.collect_metrics])
+        handlers = models.load, models.follow_promotion, models.request_self_test, self.collect_metrics
+        await worker.channel.serve(ready, release, *handlers)
         self._workers.remove(worker)
         # Its counts stay in the totals: Prometheus would read a drop as a restart of the whole service.
         self._ended_metrics = merge([self._ended_metrics, [each for each in worker.metrics if each.type != "gauge"]])
         worker.connections.close()
-        for link in worker.links:
-            loop.remove_reader(link.connection)
         for number in list(worker.held):
-            release(number)
+            await release(number)

@@ -4,6 +4,7 @@ import json
 import shutil
 import zlib
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from PIL import Image
@@ -87,8 +88,8 @@ def test_what_can_not_be_read_stays_and_a_failed_migration_changes_nothing(opene
     (workspace / "jobs" / ids["Case 7"] / "job.json").write_text("{")
     (workspace / "jobs" / ids["stays"] / "labels.json").write_text("{")
     with monkeypatch.context() as patch:
-        patch.setattr(migration, "old_promotion", lambda _: 1 / 0)
-        with pytest.raises(ZeroDivisionError), opened():
+        patch.setattr(migration, "Promotion", Mock(side_effect=RuntimeError))
+        with pytest.raises(RuntimeError), opened():
             pass
     with opened() as api:
         assert api.get("slides")["total"] == 4 and api.get("labels")["slides"].keys() == {ids["moves"]}

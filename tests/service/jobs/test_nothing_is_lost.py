@@ -144,7 +144,7 @@ def test_a_large_invalid_body_is_refused_in_little_memory(api, path, body):
 
 
 def test_scenes_have_a_limit_and_lists_have_pages(api, tmp_path, workspace, monkeypatch):
-    monkeypatch.setattr("histovote.service.jobs.slides.MOST_SCENES", 3)
+    monkeypatch.setattr("histovote.service.jobs.workspace.MOST_SCENES", 3)
     scenes = [(mosaic(1, 1, 1, seed)[0], 0.5, "scan") for seed in range(4)]
     many = write_images(tmp_path / "many.ome.tif", *scenes)
     error = api.call("POST", "slides", 422, files={"file": (many.name, many.read_bytes())})["error"]
@@ -226,16 +226,16 @@ def test_cancelled_training_leaves_no_version(api, slide, monkeypatch):
     wait_for(lambda: not done[0].version.folder.exists())
 
 
-def test_an_export_is_whole_though_a_slide_is_deleted_meanwhile(api, slide, monkeypatch):
-    def delete_at_the_first(self, label):
+def test_an_export_is_whole_though_a_slide_is_deleted_meanwhile(api, slide, workspace, monkeypatch):
+    def delete_at_the_first(db, label):
         if not deleting.ident:
             deleting.start()
-            wait_for(lambda: not self.slides.folder(id).exists())
-        return png(self, label)
+            wait_for(lambda: not (workspace / "jobs" / id).exists())
+        return png(db, label)
 
     api.paint(id := api.scan(slide)["id"])
-    png, deleting = labels.Labels.png, threading.Thread(target=api.call, args=("DELETE", f"slides/{id}?labels=delete"))
-    monkeypatch.setattr(labels.Labels, "png", delete_at_the_first)
+    png, deleting = labels.png_of, threading.Thread(target=api.call, args=("DELETE", f"slides/{id}?labels=delete"))
+    monkeypatch.setattr(labels, "png_of", delete_at_the_first)
     archive = zipfile.ZipFile(io.BytesIO(api.get("labels.zip")))
     deleting.join()
     named = [row["path"] for row in csv.DictReader(io.StringIO(archive.read("labels.csv").decode("utf-8-sig")))]

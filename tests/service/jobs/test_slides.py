@@ -15,10 +15,10 @@ from openslide.deepzoom import DeepZoomGenerator
 from PIL import Image
 
 from histovote.errors import UsageError
-from histovote.service.app import create_app
+from histovote.service.app import app_for, create_app
 from histovote.service.jobs.runner import Runner
-from histovote.service.jobs.slides import Slides, Workspace
-from histovote.service.model_cache import ModelCache
+from histovote.service.jobs.workspace import Workspace
+from histovote.service.service import Service
 from histovote.service.settings import MB, Settings
 from histovote.slides import scan_slides
 from tests.service.jobs.client import Api
@@ -243,8 +243,8 @@ def test_a_restart_goes_on_from_the_tiles_that_are_done(registry, workspace, sli
 
 def test_a_slide_that_keeps_killing_the_service_is_given_up(registry, workspace, slide):
     settings = Settings(ref="toy", registry=registry.root, device="cpu", workspace=workspace)
-    runner, slides = Runner(settings, None), Slides(Workspace.of(settings))
-    id = Api(TestClient(create_app(settings, lambda *given: ModelCache(*given)), "http://localhost")).send(slide)
+    runner, slides = Runner(settings, None), Workspace.of(settings)
+    id = Api(TestClient(app_for(Service(settings)), "http://localhost")).send(slide)
     for _ in range(5):
         assert slides.find(id)[1].state == "queued"
         slides.db.save(slides.find(id)[1], state="running")
@@ -261,7 +261,7 @@ def test_a_service_starts_on_a_full_disk_and_deleting_makes_room(session, worksp
 
     with session() as api:
         first, second = (api.scan(slide)["id"] for _ in range(2))
-    slides = Slides(Workspace.of(Settings(workspace=workspace)))
+    slides = Workspace.of(Settings(workspace=workspace))
     slides.db.save(slides.find(first)[1], state="running")
     monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=FullUntilDeleted))
     with session() as api:

@@ -1,14 +1,17 @@
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from queue import SimpleQueue
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from histovote.runtime.pipeline import Pipeline
 from histovote.service import channel, workers
-from histovote.service.channel import Link, RemoteEngine, run_batch
+from histovote.service.channel import Link, RemoteEngine
+from tests.serving import wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers need Linux")
 
@@ -31,26 +34,32 @@ class StandInGpu:
 
 @pytest.fixture
 def connect(monkeypatch):
-    """`connect()` gives the main process's end of a link, which the next batch takes."""
+    """`connect(engine)` adds a link for the next batch, whose other end runs it on this engine."""
     monkeypatch.setattr(channel, "FREE_LINKS", SimpleQueue())
+    with ExitStack() as stack:
 
-    def connect():
-        link, ends = Link.create()
-        channel.FREE_LINKS.put(Link(*ends))
-        return link
+        def connect(engine):
+            link, ends = Link.create()
+            channel.FREE_LINKS.put(theirs := Link(*ends))
+            stack.enter_context(theirs.connection)
+            threading.Thread(target=link.serve, args=[lambda _: engine], daemon=True).start()
 
-    return connect
+        yield connect
 
 
-def test_batches_that_wait_for_a_gpu_are_joined_and_each_gets_its_own_rows(connect):
-    gpu, runs = StandInGpu(), {}
+def test_batches_that_wait_for_a_gpu_are_joined_and_each_gets_its_own_rows(connect, monkeypatch):
+    def counted(*arguments):
+        submitted.append(submit(*arguments))
+        return submitted[-1]
+
+    gpu, runs, submitted, submit = StandInGpu(), {}, [], Pipeline.submit
+    monkeypatch.setattr(Pipeline, "submit", counted)
     with ThreadPoolExecutor(9) as threads:
         for size in range(1, 10):
-            link, tiles = connect(), np.full((size, 8, 8, 3), size, np.uint8)
-            runs[size] = threads.submit(
-                RemoteEngine(0, "cuda").run, tiles, None, ["broken" if size == 5 else "features"]
-            )
-            run_batch(link, lambda _: gpu)
+            connect(gpu)
+            tiles, outputs = np.full((size, 8, 8, 3), size, np.uint8), ["broken" if size == 5 else "features"]
+            runs[size] = threads.submit(RemoteEngine(0, "cuda").run, tiles, None, outputs)
+            wait_for(lambda size=size: len(submitted) == size)
         gpu.go.set()
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         runs.pop(5).result()
@@ -60,14 +69,11 @@ def test_batches_that_wait_for_a_gpu_are_joined_and_each_gets_its_own_rows(conne
 
 def test_a_batch_larger_than_the_shared_memory_goes_in_parts(monkeypatch, connect):
     monkeypatch.setattr(channel, "_LINK_BYTES", 1000)
-    gpu, link = StandInGpu(), connect()
+    connect(gpu := StandInGpu())
     gpu.go.set()
     tiles = np.random.default_rng(0).integers(0, 255, (9, 8, 8, 3), np.uint8)
-    with ThreadPoolExecutor() as threads:
-        run = threads.submit(RemoteEngine(0, "cuda").run, tiles)
-        for _ in range(2):
-            run_batch(link, lambda _: gpu)
-    assert np.array_equal(run.result()[0]["features"], tiles[:, 0, 0])
+    assert np.array_equal(RemoteEngine(0, "cuda").run(tiles)[0]["features"], tiles[:, 0, 0])
+    assert gpu.batches == [5, 4]
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,9 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -25,24 +24,24 @@ from histovote.model.results import Identity
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
 from histovote.service.allocator import release_free_memory
-from histovote.service.errors import Cause, HttpError
-from histovote.service.jobs.labels import Labels
+from histovote.service.errors import Cause
+from histovote.service.jobs.labels import keep_pixels
 from histovote.service.jobs.migration import migrate
 from histovote.service.jobs.records import Label, Plan, Result, Round
-from histovote.service.jobs.slides import SCRATCH, Slides, Workspace
-from histovote.service.jobs.training import INTERRUPTED, Rounds, UseModel, train
+from histovote.service.jobs.training import UseModel, train, update_round
 from histovote.service.jobs.upload import remove_abandoned_uploads
+from histovote.service.jobs.workspace import SCRATCH, Workspace
 from histovote.service.model_cache import ModelCache
 from histovote.service.monitoring import log, traceback_fields
 from histovote.service.registry import ref_of
 from histovote.service.settings import Settings
 from histovote.slides.annotations import read_areas
-from histovote.slides.cohort.tasks import load_model, run_tasks
+from histovote.slides.cohort.tasks import SlideTask, load_model, run_tasks
 from histovote.slides.errors import reading
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs.results import Results
 from histovote.slides.readers.find import Scene
-from histovote.slides.scan import ScanTask, scan_slide
+from histovote.slides.scan import scan_slide
 from histovote.slides.stored_scan import StoredScan, delete_scan
 
 _POLL_SECONDS = 0.05
@@ -53,6 +52,8 @@ _STOP_SECONDS = 10
 _ON_CLUSTER = 16
 """How many slides are at a Dask scheduler at once."""
 _MOST_KILLS = 5
+_ROOM_SECONDS = 5
+_INTERRUPTED = "The service stopped during training. The labels are kept: train again."
 _READY = "state = 'queued' AND lane = ? AND slide NOT IN (SELECT slide FROM results WHERE state = 'running')"
 
 
@@ -63,7 +64,7 @@ class Runner:
         """Take the workspace, or raise why it can't be used."""
         self._settings, self._models = settings, models
         self._workspace = workspace = Workspace.of(settings)
-        self._db, self._slides, self._rounds = workspace.db, Slides(workspace), Rounds(Slides(workspace))
+        self._db = workspace.db
         self._threads: list[threading.Thread] = []
         self._stopping = threading.Event()
         self._lock = FileLock(workspace.root / ".service.lock", thread_local=False)
@@ -105,9 +106,9 @@ class Runner:
         """Queue what was running again. A slide that keeps ending the service is given up."""
         with self._db.changing():
             for round in self._db.select(Round, "state = 'running'"):
-                self._db.save(round, state="failed", error=INTERRUPTED)
+                self._db.save(round, state="failed", error=Cause(code="interrupted", message=_INTERRUPTED))
             for result in self._db.select(Result, "state = 'running'"):
-                done = self._slides.progress(result)[1]
+                done = self._workspace.progress(result)[1]
                 kills = (*(at for at in result.killed_at if at == done), done) if killed else ()
                 if len(kills) < _MOST_KILLS:
                     self._db.save(result, state="queued", killed_at=kills)
@@ -148,7 +149,7 @@ class Runner:
 
     def _prepare(self) -> None:
         """Migrated labels lack their pixels. And training's libraries take seconds to import."""
-        Labels(self._slides).keep_pixels()
+        keep_pixels(self._workspace)
         import_module("histovote.heads.adaptation.adapt")
 
     def _start(self, lane: str, work: Callable[[], object]) -> None:
@@ -158,29 +159,29 @@ class Runner:
     def _compute(self, result: Result) -> None:
         started, cause, changed = time.monotonic(), None, 0
         try:
-            compute(self._slides, result, self._use_model, self._settings)
-            changed = len(changed_tiles(self._slides, result, result.before)) if result.before else 0
+            compute(self._workspace, result, self._use_model, self._settings)
+            changed = len(changed_tiles(self._workspace, result, result.before)) if result.before else 0
         except Exception as error:
             cause = self._cause("slide_failed", error, slide=result.slide)
 
         def finish() -> None:
             with self._db.changing():
-                if self._slides.finish(result, cause) and not cause:
+                if self._workspace.finish(result, cause) and not cause:
                     log("slide_done", slide=result.slide, seconds=round(time.monotonic() - started, 1))
                     for asker in self._db.select(Round, "id = ?", result.round):
                         self._db.save(asker, changed=asker.changed | {result.slide: changed})
-            self._slides.remove_unused(result.slide)
+            self._workspace.remove_unused(result.slide)
 
         self._record(finish)
         release_free_memory()
 
     def _train(self, round: Round) -> None:
         try:
-            train(self._slides, round, self._use_model)
+            train(self._workspace, round, self._use_model)
             log("trained", base=round.base)
         except Exception as error:
             cause = self._cause("training_failed", error)
-            self._record(partial(self._rounds.update, round.id, state="failed", error=cause))
+            self._record(partial(update_round, self._db, round.id, state="failed", error=cause))
         release_free_memory()
 
     def _record(self, outcome: Callable[[], object]) -> None:
@@ -197,12 +198,11 @@ class Runner:
     def _use_model(self, wanted: Identity) -> Iterator[Model]:
         """The model cache belongs to the event loop."""
         self._workspace.registry.find(wanted)
-        using = self._models.use(ref_of(wanted))
-        model = asyncio.run_coroutine_threadsafe(using.__aenter__(), self._loop).result()
+        entry = asyncio.run_coroutine_threadsafe(self._models.acquire(ref_of(wanted)), self._loop).result()
         try:
-            yield model
+            yield entry.model
         finally:
-            self._loop.call_soon_threadsafe(lambda: self._loop.create_task(using.__aexit__(None, None, None)))
+            self._loop.call_soon_threadsafe(self._models.release, entry)
 
     def _cause(self, event: str, error: Exception, **fields: str) -> Cause:
         """Log an error, but not its message, which may name a slide. Returns what a client is told."""
@@ -214,75 +214,68 @@ class Runner:
         return self._workspace.cause(error)
 
 
-_ROOM_SECONDS = 5
-
-
-@dataclass(frozen=True)
-class _Task:
-    slides: Slides
-    result: Result
-    name: str
-    scene: Scene
-    file: SlideFile
-    out: Path
-    device: DeviceChoice
-
-
-def compute(slides: Slides, result: Result, use_model: UseModel, settings: Settings) -> None:
-    slide, layout, out, gone = slides.find(result.slide)[0], slides.progress(result)[0], slides.folder(result.id), None
+def compute(workspace: Workspace, result: Result, use_model: UseModel, settings: Settings) -> None:
+    slide, layout = workspace.find(result.slide)[0], workspace.progress(result)[0]
+    out, gone = workspace.folder(result.id), None
     try:
-        scene = slides.scene(slide, layout)
+        scene = workspace.scene(slide, layout)
     except NotFoundError as error:  # The stored scan may be enough.
         if not layout:
             raise
         scene, gone = Scene(out / "gone"), error
     with reading():
         file = layout.slide if layout else SlideFile.of(scene).model_copy(update={"path": slide.name})
-    with slides.workspace.writing():
+    with workspace.writing():
         out.mkdir(parents=True, exist_ok=True)
-    task, registry = _Task(slides, result, slide.stem, scene, file, out, settings.device), slides.workspace.registry
+    task = SlideTask(
+        scene, file, result.plan.settings, workspace.scan_path(result), out=out, name=slide.stem, force=False
+    )
+    work = partial(_work, workspace, result, settings.device)
     try:
         if result.lane == "redraw":
-            _work(lambda wanted: Model.open(registry.find(wanted).folder, settings.device, lazy=True), task)
+            work(lambda wanted: workspace.registry.find(wanted).open(settings.device, lazy=True), task)
         elif settings.scheduler:
-            for _, outcome in run_tasks(_on_worker, [task], settings.scheduler):
+            on_worker = partial(work, partial(_load_on_worker, workspace, settings.device))
+            for _, outcome in run_tasks(on_worker, [task], settings.scheduler):
                 if isinstance(outcome, InputError):
                     raise outcome
         else:
-            _work(use_model, task)
+            work(use_model, task)
     except InputError as error:
         raise gone or error from None
 
 
-def _on_worker(task: _Task) -> None:
-    root = task.slides.workspace.registry.find(task.result.plan.model).folder.parents[1]
-    try:
-        _work(lambda wanted: nullcontext(load_model(root, wanted, task.device)), task)
-    except HttpError as error:  # It can't be pickled.
-        raise InputError(error.code, error.message) from None
+def _load_on_worker(workspace: Workspace, device: DeviceChoice, wanted: Identity) -> nullcontext[Model]:
+    return nullcontext(load_model(workspace.registry.find(wanted).folder.parents[1], wanted, device))
 
 
-def _work(use_model: UseModel, task: _Task) -> None:
-    slides, plan, store, checked = task.slides, task.result.plan, task.slides.scan_path(task.result), 0.0
+def _work(workspace: Workspace, result: Result, device: DeviceChoice, use_model: UseModel, task: SlideTask) -> None:
+    plan, out, store, checked = result.plan, workspace.folder(result.id), workspace.scan_path(result), 0.0
+    region = workspace.annotations_path(result.slide, sha256) if (sha256 := plan.settings.region_sha256) else None
 
     def go_on(_: object) -> None:
         nonlocal checked
-        if not slides.is_running(task.result):
+        if not workspace.is_running(result):
             raise InputError("stopped", "The scan was stopped.")
-        if task.result.lane == "scan" and time.monotonic() - checked > _ROOM_SECONDS:
-            slides.workspace.check_room(0)
+        if result.lane == "scan" and time.monotonic() - checked > _ROOM_SECONDS:
+            workspace.check_room(0)
             checked = time.monotonic()
 
     def write(stored: StoredScan) -> None:
-        areas = None
-        if (sha256 := plan.settings.region_sha256) and stored.layout:
-            areas = read_areas(slides.annotations_path(task.result.slide, sha256), stored.layout.geometry.origin)
-        Results(stored, plan.model, plan.settings, areas).write(task.out, task.name)
+        areas = read_areas(region, stored.layout.geometry.origin) if region and stored.layout else None
+        Results(stored, plan.model, plan.settings, areas).write(out, task.name)
 
     # The whole slide is scanned, so that other annotations need no new scan.
-    whole = ScanTask(task.scene, task.file, plan.settings.model_copy(update={"region_sha256": None}), store)
-    if plan.kind == "slide":
-        _answer(task, whole, Progress(callback=go_on))
+    whole = replace(task, settings=plan.settings.model_copy(update={"region_sha256": None}))
+    progress = Progress(callback=go_on)
+    if plan.kind == "slide":  # Its encoders are loaded for the one slide, outside the cache of models.
+        from histovote.embedding.encoders import Encoders
+        from histovote.slide_models.answers import Answered
+
+        slide_model = workspace.registry.find(plan.model).open_slide_model()
+        encoders = Encoders.of(slide_model.folder, slide_model.card, device)
+        tiles = encoders.read(whole, progress, background=True, within=region)
+        Answered(slide_model, tiles, task).write(out, task.name)
         return
     try:
         with StoredScan(store) as stored:
@@ -293,29 +286,16 @@ def _work(use_model: UseModel, task: _Task) -> None:
         if error.code != "damaged_scan" or not task.scene.path.exists():
             raise
         delete_scan(store)
-    with use_model(plan.model) as model, scan_slide(whole, model, Progress(callback=go_on), background=True) as stored:
+    with use_model(plan.model) as model, scan_slide(whole, model, progress, background=True) as stored:
         write(stored)
 
 
-def _answer(task: _Task, whole: ScanTask, progress: Progress) -> None:
-    """With a slide model. Its encoders are loaded for the one slide, outside the cache of models."""
-    from histovote.embedding.encoders import Encoders
-    from histovote.slide_models.answers import Answered
-
-    slides, plan = task.slides, task.result.plan
-    model = slides.workspace.registry.find(plan.model).open_slide_model()
-    encoders, sha256 = Encoders.of(model.folder, model.card, task.device), plan.settings.region_sha256
-    within = slides.annotations_path(task.result.slide, sha256) if sha256 else None
-    tiles = encoders.read(whole, progress, background=True, within=within)
-    Answered(model, tiles, replace(whole, settings=plan.settings)).write(task.out, task.name)
-
-
-def changed_tiles(slides: Slides, result: Result, before: Plan) -> list[int]:
+def changed_tiles(workspace: Workspace, result: Result, before: Plan) -> list[int]:
     """The tiles that have another class than under an earlier plan, as far as both have answers."""
     if before.scan_file != result.plan.scan_file:
         raise InputError("other_tiles", "Those two models cut the slide into different tiles.")
     names = []
-    with StoredScan(slides.scan_path(result)) as stored:
+    with StoredScan(workspace.scan_path(result)) as stored:
         for plan in (before, result.plan):
             # A class that a correction added may have another number in each version.
             answers = stored.answers(plan.key)

@@ -12,17 +12,18 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import Field, ValidationError
 from pydantic_core import to_json
 
+from histovote.embedding.embedder import Embedder
 from histovote.imaging.picture import Header
 from histovote.imaging.preview import MAX_SIDE, png_bytes, shrink
 from histovote.imaging.windows import Windows, cut_windows
 from histovote.model.answers import with_failures
 from histovote.model.explain import Evidence, Explanation, check_choice, check_size
+from histovote.model.model import Model
 from histovote.model.results import Failure, Prediction, Result, columns, rows
 from histovote.names import DEFAULT_ENCODER, FusionRule, Precision
 from histovote.records import Record
 from histovote.runtime.work import PreparedImage
 from histovote.service.errors import ErrorBody, json_response, openapi_errors
-from histovote.service.middleware import add_log_fields
 from histovote.service.model_cache import EncoderName
 from histovote.service.service import NO_NETWORK, Admitted, Mpp, Options, Ref, read_json, service_of
 from histovote.service.uploads import BINARY, files_body
@@ -94,9 +95,9 @@ async def predict_with(request: Request, ref: Ref) -> Response:
 
     with Admitted(request) as admitted:
         uploads = await admitted.uploads()
-        async with admitted.model(ref) as model:
-            finish = model.result_builder(options.fusion, options.grid)
-            outcome = await admitted.run(model.stage(options.cascade), uploads, prepare, finish, model.card)
+        model: Model = await admitted.model(ref)
+        finish = model.result_builder(options.fusion, options.grid)
+        outcome = await admitted.run(model.stage(options.cascade), uploads, prepare, finish, model.card)
     metrics, results = service_of(request).metrics, with_failures(outcome)
     metrics.count_answers(model.card, [each["verdict"] for each in results], [each["label"] for each in results])
     metrics.count_image_errors(error.code for _, error in outcome.errors.values())
@@ -156,11 +157,11 @@ async def explain_with(request: Request, ref: Ref, question: Annotated[Question,
 
     with Admitted(request) as admitted:
         upload = await admitted.upload()
-        async with admitted.model(ref) as model:
-            check_choice(model.card, question.label, question.member)
-            finish = model.evidence_builder(question.label, question.fusion)
-            outcome = await admitted.run(model.maps_stage(), [upload], prepare, finish, model.card)
-            return await asyncio.to_thread(_respond, outcome.only(), question)
+        model: Model = await admitted.model(ref)
+        check_choice(model.card, question.label, question.member)
+        finish = model.evidence_builder(question.label, question.fusion)
+        outcome = await admitted.run(model.maps_stage(), [upload], prepare, finish, model.card)
+        return await asyncio.to_thread(_respond, outcome.only(), question)
 
 
 def _respond(evidence: Evidence, question: Question) -> Response:
@@ -244,10 +245,9 @@ async def embed(request: Request, options: Annotated[EmbedOptions, Query()]) -> 
     """Send images as to `/api/v1/predict`. A file that can't be used gets an `error` in its own result."""
     with Admitted(request) as admitted:
         uploads = await admitted.uploads()
-        async with service_of(request).models.use(EncoderName(options.encoder)) as embedder:
-            add_log_fields(request.scope, encoder=embedder.name)
-            admitted.add_bytes(len(uploads) * embedder.embedding_size * _BYTES_PER_NUMBER)
-            outcome = await admitted.run(embedder.stage(), uploads, partial(embedder.prepare, 0), embedder.finish)
+        embedder: Embedder = await admitted.model(EncoderName(options.encoder))
+        admitted.add_bytes(len(uploads) * embedder.embedding_size * _BYTES_PER_NUMBER)
+        outcome = await admitted.run(embedder.stage(), uploads, partial(embedder.prepare, 0), embedder.finish)
     results = [
         EmbeddingResult(index=number, source=uploads[number][0], status="ok", embedding=outcome.rows[row].tolist())
         for row, number in enumerate(outcome.numbers)

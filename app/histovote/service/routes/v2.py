@@ -23,6 +23,7 @@ from histovote.arrays import Floats, Pixels
 from histovote.imaging.preview import png_bytes
 from histovote.model.answers import answer_images
 from histovote.model.card import Card
+from histovote.model.model import Model
 from histovote.model.scores import Scores
 from histovote.names import FusionRule
 from histovote.records import Record
@@ -343,8 +344,8 @@ async def version_metadata(request: Request, name: str, version: Selector) -> Mo
 async def model_ready(request: Request, ref: Ref) -> dict[str, str | bool]:
     """Loads the model if need be, so this also warms one before its first request."""
     await server_ready(request)
-    async with service_of(request).models.use(ref) as model:
-        return {"name": model.card.name, "ready": True}
+    await service_of(request).models.load(ref)
+    return {"name": (await service_of(request).resolve(ref)).name, "ready": True}
 
 
 @router.get("/models/{name}/versions/{version}/ready", responses=_LOOK_UP)
@@ -364,14 +365,14 @@ async def model_infer(request: Request, ref: Ref) -> Response:
         del body  # Encoded images are copies.
         admitted.add_work(len(images))
         options, inputs = asked.parameters or RequestParameters(), [(None, image) for image in images]
-        async with admitted.model(ref) as model:
-            wanted, side = wanted_outputs(asked, options, model.card), model.card.tile_size
-            if isinstance(images, np.ndarray) and images.shape[1:] != (side, side, 3):
-                rule = f"The shape of `tiles` must be [N, {side}, {side}, 3], not {list(images.shape)}."
-                raise bad_request(f"{rule} For other sizes, send encoded files as `images`.")
-            builder = ColumnBuilder(model.digest, model.rule(options.fusion), model.card)
-            stage, prepare = model.stage(options.cascade), partial(model.prepare, mpp=options.mpp)
-            outcome = await admitted.run(stage, inputs, prepare, builder, model.card)
+        model: Model = await admitted.model(ref)
+        wanted, side = wanted_outputs(asked, options, model.card), model.card.tile_size
+        if isinstance(images, np.ndarray) and images.shape[1:] != (side, side, 3):
+            rule = f"The shape of `tiles` must be [N, {side}, {side}, 3], not {list(images.shape)}."
+            raise bad_request(f"{rule} For other sizes, send encoded files as `images`.")
+        builder = ColumnBuilder(model.digest, model.rule(options.fusion), model.card)
+        stage, prepare = model.stage(options.cascade), partial(model.prepare, mpp=options.mpp)
+        outcome = await admitted.run(stage, inputs, prepare, builder, model.card)
     # A tensor has no place for an error, and a row of zeros would read as the first class.
     if outcome.errors:
         service.metrics.count_image_errors(error.code for _, error in outcome.errors.values())

@@ -4,7 +4,7 @@ import asyncio
 import pathlib
 from collections.abc import Callable
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 
 from fastapi import APIRouter, Depends, Path, Query, Request
 from pydantic import TypeAdapter
@@ -12,9 +12,8 @@ from pydantic import TypeAdapter
 from histovote.data.tables import WORKBOOK_SUFFIXES
 from histovote.errors import InputError
 from histovote.service.errors import HttpError, cause_of, openapi_errors
-from histovote.service.jobs.open_slides import OpenSlides
-from histovote.service.jobs.slides import Slides, Workspace
-from histovote.service.service import Admitted, service_of
+from histovote.service.jobs.workspace import Workspace
+from histovote.service.service import Admitted
 from histovote.service.uploads import files_body
 
 Made = TypeVar("Made")
@@ -28,19 +27,11 @@ def json_body(kind: Any) -> dict[str, Any]:
     return FILE_BODY | {"openapi_extra": {"requestBody": {"content": content}}}
 
 
-async def _slides(request: Request) -> Slides:
-    return Slides(Workspace.of(service_of(request).settings))
+async def _workspace(request: Request) -> Workspace:
+    return cast(Workspace, request.app.state.workspace)
 
 
-async def _open_slides(request: Request) -> OpenSlides:
-    if not hasattr(state := request.app.state, "open_slides"):
-        state.open_slides = OpenSlides()
-    slides: OpenSlides = state.open_slides
-    return slides
-
-
-Store = Annotated[Slides, Depends(_slides)]
-Viewed = Annotated[OpenSlides, Depends(_open_slides)]
+Store = Annotated[Workspace, Depends(_workspace)]
 SlideId = Annotated[str, Path(description="The `id` of a slide.")]
 OfModel = Annotated[str | None, Query(description="The version whose result is wanted, if not the one that is shown.")]
 Limit = Annotated[int, Query(ge=1, le=1000)]

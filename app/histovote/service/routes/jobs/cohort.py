@@ -14,7 +14,7 @@ from pydantic import Field
 from histovote.errors import NotFoundError
 from histovote.records import Record
 from histovote.service.jobs.records import Result, Slide
-from histovote.service.jobs.slides import Slides
+from histovote.service.jobs.workspace import Workspace
 from histovote.service.routes.jobs import (
     FILE_BODY,
     OfModel,
@@ -53,69 +53,69 @@ class StudyChanges(Record):
 
 
 @router.put("/slides/{id}/annotations", status_code=202, **FILE_BODY)
-async def annotate_slide(request: Request, slides: Store, id: SlideId) -> SlideStatus:
+async def annotate_slide(request: Request, workspace: Store, id: SlideId) -> SlideStatus:
     """Send QuPath's GeoJSON, or ASAP's or Aperio's XML. Results are then of that tissue, with no new scan."""
 
     def annotate(file: pathlib.Path) -> SlideStatus:
-        layout = slides.progress(slides.find(id)[1])[0]
+        layout = workspace.progress(workspace.find(id)[1])[0]
         area = read_areas(file, layout.geometry.origin if layout else (0, 0)).area
         if layout:
             check_on_slide(area, layout.geometry.size)
-        slides.annotate(id, file)
-        return status(slides, id)
+        workspace.annotate(id, file)
+        return status(workspace, id)
 
-    return await with_upload(request, slides.workspace, annotate)
+    return await with_upload(request, workspace, annotate)
 
 
 @router.get("/slides/{id}/annotations", response_class=FileResponse)
-def read_annotations(slides: Store, id: SlideId) -> Response:
-    if not (sha256 := slides.find(id)[0].annotations):
+def read_annotations(workspace: Store, id: SlideId) -> Response:
+    if not (sha256 := workspace.find(id)[0].annotations):
         raise NotFoundError("no_annotations", "The slide has no annotations.")
-    return FileResponse(slides.annotations_path(id, sha256), media_type="text/plain")
+    return FileResponse(workspace.annotations_path(id, sha256), media_type="text/plain")
 
 
 @router.delete("/slides/{id}/annotations", status_code=202)
-def remove_annotations(slides: Store, id: SlideId) -> SlideStatus:
-    slides.annotate(id, None)
-    return status(slides, id)
+def remove_annotations(workspace: Store, id: SlideId) -> SlideStatus:
+    workspace.annotate(id, None)
+    return status(workspace, id)
 
 
 @router.get("/study")
-def read_study(slides: Store) -> Study:
+def read_study(workspace: Store) -> Study:
     """Each slide's patient, and the ratios and zones."""
-    return slides.study()
+    return workspace.study()
 
 
 @router.patch("/study", **json_body(StudyChanges))
-async def change_study(request: Request, slides: Store) -> Study:
+async def change_study(request: Request, workspace: Store) -> Study:
     changes = await read_json(
         request, StudyChanges, "bad_study", "Send patients, ratios, zones, hotspot or min_ratio_area."
     )
     classes = set(service_of(request).models.default.classes)
 
     def change() -> Study:
-        classes.update(name for each in slides.db.select(Result) for name in each.plan.classes)
+        classes.update(name for each in workspace.db.select(Result) for name in each.plan.classes)
         given = {name: value for name, value in changes if name != "patients" and value is not None}
-        parsed = Study.of(classes=sorted(classes), earlier=slides.study(), **given)
+        parsed = Study.of(classes=sorted(classes), earlier=workspace.study(), **given)
         named = {name: getattr(parsed, name) for name in changes.model_fields_set}
-        with slides.db.changing():
-            patients = slides.study().patients | changes.patients
-            return slides.change_study(named | {"patients": {name: each for name, each in patients.items() if each}})
+        with workspace.db.changing():
+            patients = workspace.study().patients | changes.patients
+            return workspace.change_study(named | {"patients": {name: each for name, each in patients.items() if each}})
 
     return await asyncio.to_thread(change)
 
 
 @router.put("/study/patients", **FILE_BODY)
-async def replace_patients(request: Request, slides: Store) -> Study:
+async def replace_patients(request: Request, workspace: Store) -> Study:
     """Send a CSV or a workbook with the columns `slide` and `patient`."""
-    study = await with_upload(request, slides.workspace, lambda file: Study.of(patients=file))
-    return await asyncio.to_thread(slides.change_study, {"patients": study.patients, "columns": study.columns})
+    study = await with_upload(request, workspace, lambda file: Study.of(patients=file))
+    return await asyncio.to_thread(workspace.change_study, {"patients": study.patients, "columns": study.columns})
 
 
 @router.get("/cohort")
-def read_cohort(slides: Store, slide: OneSlide = None, model: OfModel = None) -> dict[str, Any]:
+def read_cohort(workspace: Store, slide: OneSlide = None, model: OfModel = None) -> dict[str, Any]:
     """The `columns` and `rows` of the tables of `slides`, `annotations` and `patients`, and `warnings`."""
-    tables = _tables(slides, slide, model)
+    tables = _tables(workspace, slide, model)
     return {name: vars(getattr(tables, name)) for name in ("slides", "annotations", "patients")} | {
         "warnings": tables.warnings
     }
@@ -123,24 +123,24 @@ def read_cohort(slides: Store, slide: OneSlide = None, model: OfModel = None) ->
 
 @router.get("/cohort{table}csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}})
 def export_cohort(
-    slides: Store, table: Literal[".", ".annotations.", ".patients."], slide: OneSlide = None, model: OfModel = None
+    workspace: Store, table: Literal[".", ".annotations.", ".patients."], slide: OneSlide = None, model: OfModel = None
 ) -> Response:
     """`cohort.csv`, `cohort.annotations.csv` or `cohort.patients.csv`, as `histovote slide` writes them."""
-    text = getattr(_tables(slides, slide, model), table.strip(".") or "slides").csv()
+    text = getattr(_tables(workspace, slide, model), table.strip(".") or "slides").csv()
     return Response(text, media_type="text/csv", headers=attachment(f"cohort{table}csv"))
 
 
-def _tables(slides: Slides, only: str | None, model: str | None) -> Tables:
+def _tables(workspace: Workspace, only: str | None, model: str | None) -> Tables:
     """A slide with no result yet is in them too, so that its patient is known to lack it."""
     summaries: dict[str, Any] = {}
-    failures, folders, chosen = {}, {}, [slides.find(only)[0]] if only else slides.db.select(Slide)
-    ref, stems = model and str(slides.workspace.registry.resolve(model)), Counter(each.stem for each in chosen)
+    failures, folders, chosen = {}, {}, [workspace.find(only)[0]] if only else workspace.db.select(Slide)
+    ref, stems = model and str(workspace.registry.resolve(model)), Counter(each.stem for each in chosen)
     for slide in chosen:
         name, cause = slide.stem if stems[slide.stem] == 1 else f"{slide.stem}-{slide.id}", None
         with suppress(NotFoundError):
-            result = slides.find(slide.id, ref)[1]
-            if summary := slides.summary(slide, result):
-                summaries[name], folders[name] = summary, slides.folder(result.id) / (slide.stem + POOLED)
+            result = workspace.find(slide.id, ref)[1]
+            if summary := workspace.summary(slide, result):
+                summaries[name], folders[name] = summary, workspace.folder(result.id) / (slide.stem + POOLED)
                 continue
             cause = result.error
         code, message = (cause.code, cause.message) if cause else ("not_done", "It has no such result yet.")
@@ -153,6 +153,6 @@ def _tables(slides: Slides, only: str | None, model: str | None) -> Tables:
     if isinstance(newest, SlideSummary):
         from histovote.slide_models import answers
 
-        loaded = slides.workspace.registry.find(newest.model).open_slide_model()
-        return answers.make_tables(summaries, failures, slides.study(), loaded, lambda name: np.load(folders[name]))
-    return make_tables(summaries, failures, slides.study())
+        loaded = workspace.registry.find(newest.model).open_slide_model()
+        return answers.make_tables(summaries, failures, workspace.study(), loaded, lambda name: np.load(folders[name]))
+    return make_tables(summaries, failures, workspace.study())

@@ -1,11 +1,13 @@
 """Correcting a model: labelling tiles and images, training versions from the labels, and promoting one."""
 
 import asyncio
+import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import Annotated
 
@@ -18,15 +20,26 @@ from histovote.errors import InputError
 from histovote.imaging.picture import Header
 from histovote.imaging.preview import png_bytes
 from histovote.imaging.windows import Windows
+from histovote.model.model import Model
 from histovote.model.results import Identity
 from histovote.records import Record
 from histovote.registry import Version
 from histovote.runtime.work import PreparedImage
 from histovote.service.errors import HttpError
-from histovote.service.jobs.labels import Labels, class_for
+from histovote.service.jobs.labels import (
+    Changes,
+    change_tiles,
+    class_for,
+    export_csv,
+    export_zip,
+    image_label,
+    keep_pixels,
+    png_of,
+    save_pixels,
+)
 from histovote.service.jobs.records import Label, Plan, Round
-from histovote.service.jobs.slides import Slides
-from histovote.service.jobs.training import Rounds
+from histovote.service.jobs.training import cancel_round, latest_round, remove_trained, start_round
+from histovote.service.jobs.workspace import Workspace
 from histovote.service.monitoring import log
 from histovote.service.registry import Promotion, identity_of, ref_of
 from histovote.service.routes.jobs import FILE_BODY, Limit, Offset, SlideId, Store, attachment, json_body, new_router
@@ -36,7 +49,6 @@ from histovote.service.uploads import BINARY
 
 router = new_router("Corrections")
 
-_Changes = dict[int, str | None]
 _CHANGES_MB = 16
 _MOST_CHANGES = 50_000
 
@@ -84,8 +96,8 @@ class ImageList(Record):
 
 
 @router.get("/labels")
-def list_labels(slides: Store) -> AllLabels:
-    labels, of_slides = slides.db.select(Label), defaultdict[str, dict[int, str]](dict)
+def list_labels(workspace: Store) -> AllLabels:
+    labels, of_slides = workspace.db.select(Label), defaultdict[str, dict[int, str]](dict)
     for label in labels:
         if label.slide:
             of_slides[label.slide][label.tile] = label.label
@@ -93,20 +105,20 @@ def list_labels(slides: Store) -> AllLabels:
     return AllLabels(slides=of_slides, images=images, counts=Counter(each.label for each in labels))
 
 
-@router.patch("/slides/{id}/labels", **json_body(_Changes))
-async def label_tiles(request: Request, slides: Store, id: SlideId, revision: int = 1) -> Undo:
+@router.patch("/slides/{id}/labels", **json_body(Changes))
+async def label_tiles(request: Request, workspace: Store, id: SlideId, revision: int = 1) -> Undo:
     """Send a class for each tile number, such as `{"12": "tumor", "13": null}`. `null` removes a label.
 
     `revision` is that of the answers which gave the numbers. It is needed once a slide has been cut into other tiles.
     """
-    changes = await read_json(request, _Changes, "bad_labels", "Send a class for each tile number.", _CHANGES_MB)
+    changes = await read_json(request, Changes, "bad_labels", "Send a class for each tile number.", _CHANGES_MB)
     if len(changes) > _MOST_CHANGES:
         raise InputError("bad_labels", f"Send at most {_MOST_CHANGES:,} labels in each request.")
-    return Undo(previous=await asyncio.to_thread(Labels(slides).change_tiles, id, changes, revision))
+    return Undo(previous=await asyncio.to_thread(change_tiles, workspace, id, changes, revision))
 
 
 @router.post("/labels/images", **FILE_BODY)
-async def label_image(request: Request, slides: Store, options: Annotated[ImageOptions, Query()]) -> LabelledImage:
+async def label_image(request: Request, workspace: Store, options: Annotated[ImageOptions, Query()]) -> LabelledImage:
     """Send one image, in the multipart field `files` or as the body. Its pixels are kept until its label is deleted."""
     service, own_mpp = service_of(request), None
 
@@ -117,25 +129,33 @@ async def label_image(request: Request, slides: Store, options: Annotated[ImageO
             own_mpp = header.mpp if options.mpp else windows.mpp
         return replace(windows, tops=windows.tops[:1], lefts=windows.lefts[:1])
 
+    def keep(label: Label) -> LabelledImage:
+        """Of the file, only the pixels are kept."""
+        with (db := workspace.db).changing():
+            if not (before := db.get(Label, label.id)):
+                workspace.check_room(len(png))
+            save_pixels(db, db.save(label), png)
+        return LabelledImage(image=label.id, label=label.label, previous=before.label if before else None)
+
     with Admitted(request) as admitted:
         upload = await admitted.upload()
-        async with admitted.model(options.model or service.models.default_ref) as model:
-            name = class_for(options.label, model.classes)
-            png = (await admitted.run(NO_NETWORK, [upload], prepare, _encode)).only()
-        label = Label(id="", label=name, name=options.name, mpp=options.mpp, own_mpp=own_mpp)
-        image, previous = await asyncio.to_thread(Labels(slides).label_image, upload.data, png, label)
-    return LabelledImage(image=image, label=name, previous=previous)
+        model: Model = await admitted.model(options.model or service.models.default_ref)
+        name = class_for(options.label, model.classes)
+        id, png = (await admitted.run(NO_NETWORK, [upload], prepare, partial(_encode, upload.data))).only()
+        return await asyncio.to_thread(
+            keep, Label(id=id, label=name, name=options.name, mpp=options.mpp, own_mpp=own_mpp)
+        )
 
 
 @router.get("/labels/images")
-def list_labelled_images(slides: Store, offset: Offset = 0, limit: Limit = 100) -> ImageList:
+def list_labelled_images(workspace: Store, offset: Offset = 0, limit: Limit = 100) -> ImageList:
     """Newest first. The labels that were kept of deleted slides are among them."""
-    images = slides.db.select(Label, "slide IS NULL", order="DESC", limit=limit, offset=offset)
-    return ImageList(images=images, total=slides.db.count(Label, "slide IS NULL"))
+    images = workspace.db.select(Label, "slide IS NULL", order="DESC", limit=limit, offset=offset)
+    return ImageList(images=images, total=workspace.db.count(Label, "slide IS NULL"))
 
 
 @router.patch("/labels/images", status_code=204, response_class=Response, **json_body(ImageChanges))
-async def change_labelled_images(request: Request, slides: Store) -> None:
+async def change_labelled_images(request: Request, workspace: Store) -> None:
     """Give some labelled images another class, or correct their scale."""
     asked = await read_json(request, ImageChanges, "bad_labels", "Send `images`, and their `label` or `mpp`.")
     changes = asked.model_dump(include={"mpp"}, exclude_unset=True)
@@ -143,38 +163,39 @@ async def change_labelled_images(request: Request, slides: Store) -> None:
         changes["label"] = class_for(asked.label, service_of(request).models.default.classes)
 
     def change() -> None:
-        with slides.db.changing():
+        with workspace.db.changing():
             for image in asked.images:
-                slides.db.save(Labels(slides).image(image), **changes)
+                workspace.db.save(image_label(workspace.db, image), **changes)
 
     await asyncio.to_thread(change)
 
 
 @router.get("/labels/images/{image}", response_class=Response, responses={200: {"content": {"image/png": BINARY}}})
-def read_labelled_image(slides: Store, image: str) -> Response:
-    return Response(Labels(slides).png(Labels(slides).image(image)), media_type="image/png")
+def read_labelled_image(workspace: Store, image: str) -> Response:
+    return Response(png_of(workspace.db, image_label(workspace.db, image)), media_type="image/png")
 
 
 @router.delete("/labels/images/{image}", status_code=204, response_class=Response)
-def delete_image_label(slides: Store, image: str) -> None:
+def delete_image_label(workspace: Store, image: str) -> None:
     """Remove the label, and the image's pixels."""
-    slides.db.delete(Labels(slides).image(image))
+    workspace.db.delete(image_label(workspace.db, image))
 
 
 @router.get("/labels.csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}})
-def export_labels(slides: Store) -> Response:
+def export_labels(workspace: Store) -> Response:
     """The table alone. `labels.zip` also has the tiles that it names."""
-    Labels(slides).keep_pixels()
-    return Response(Labels(slides).export_csv(), media_type="text/csv", headers=attachment("labels.csv"))
+    keep_pixels(workspace)
+    return Response(export_csv(workspace.db), media_type="text/csv", headers=attachment("labels.csv"))
 
 
 @router.get("/labels.zip", response_class=Response, responses={200: {"content": {"application/zip": {}}}})
-def export_labelled_tiles(slides: Store) -> Response:
+def export_labelled_tiles(workspace: Store) -> Response:
     """`labels.csv` and its tiles. Unpacked, it is data for `histovote train`."""
-    Labels(slides).keep_pixels()
+    keep_pixels(workspace)
     # It is whole before it is sent, so no change can cut it short, and no slow client holds up a change.
-    file = SpooledTemporaryFile(32 * MB, dir=str(slides.workspace.scratch()))  # noqa: SIM115
-    Labels(slides).export_zip(file)
+    file = SpooledTemporaryFile(32 * MB, dir=str(workspace.scratch()))  # noqa: SIM115
+    with workspace.writing():
+        export_zip(workspace.db, file)
 
     def pieces() -> Iterator[bytes]:
         with file:
@@ -185,11 +206,8 @@ def export_labelled_tiles(slides: Store) -> Response:
     return StreamingResponse(pieces(), media_type="application/zip", headers=headers)
 
 
-def _encode(images: Sequence[PreparedImage], _: object) -> list[bytes]:
-    return [png_bytes(Image.fromarray(each.windows.pixels)) for each in images]
-
-
-_SWITCH_SECONDS = 30
+def _encode(sent: bytes, images: Sequence[PreparedImage], _: object) -> list[tuple[str, bytes]]:
+    return [(hashlib.sha256(sent).hexdigest(), png_bytes(Image.fromarray(images[0].windows.pixels)))]
 
 
 class TrainingOptions(Record):
@@ -226,35 +244,35 @@ class VersionList(Record):
 
 
 @router.post("/training", status_code=202)
-def start_training(request: Request, slides: Store, options: Annotated[TrainingOptions, Query()]) -> Round:
+def start_training(request: Request, workspace: Store, options: Annotated[TrainingOptions, Query()]) -> Round:
     """Publish a corrected version in the workspace. Each labelled slide gets its result beside the one it shows."""
-    registry, of_slide = slides.workspace.registry, options.slide and ref_of(slides.find(options.slide)[1].plan.model)
+    registry, of_slide = workspace.registry, options.slide and ref_of(workspace.find(options.slide)[1].plan.model)
     version = registry.resolve(options.model or of_slide or service_of(request).models.default_ref)
-    return Rounds(slides).start(registry.base_of(version), options.slide)
+    return start_round(workspace, registry.base_of(version), options.slide)
 
 
 @router.get("/training")
-def read_training(slides: Store) -> Latest:
+def read_training(workspace: Store) -> Latest:
     """The latest round of training: its progress, and then what it changed."""
-    return Latest(training=Rounds(slides).latest())
+    return Latest(training=latest_round(workspace.db))
 
 
 @router.post("/training/cancel")
-def cancel_training(slides: Store) -> Latest:
+def cancel_training(workspace: Store) -> Latest:
     """Stop training, or the redrawing that follows it."""
-    Rounds(slides).cancel()
-    return read_training(slides)
+    cancel_round(workspace)
+    return read_training(workspace)
 
 
 @router.get("/versions")
-def list_versions(request: Request, slides: Store) -> VersionList:
+def list_versions(request: Request, workspace: Store) -> VersionList:
     """The service's --model, the default, and the versions that were trained here with their bases."""
-    service, registry = service_of(request), slides.workspace.registry
+    service, registry = service_of(request), workspace.registry
     default, trained = service.models.default.identity, [*map(registry.versions, registry.trained_names())]
     versions = [version for each in trained for version in each]
     others = [registry.resolve(service.settings.ref), registry.find(default), *map(registry.base_of, versions)]
-    rounds = {each.model: each for each in slides.db.select(Round)}
-    shown = Counter(each.plan.model for each in slides.shown())
+    rounds = {each.model: each for each in workspace.db.select(Round)}
+    shown = Counter(each.plan.model for each in workspace.shown())
 
     def listed(version: Version) -> ListedVersion:
         card, model = version.card(), identity_of(version)
@@ -274,58 +292,54 @@ def list_versions(request: Request, slides: Store) -> VersionList:
 
 
 @router.delete("/versions/{ref}", status_code=204, response_class=Response)
-def remove_version(request: Request, slides: Store, ref: str) -> None:
+def remove_version(request: Request, workspace: Store, ref: str) -> None:
     """Remove a version that was trained here. The slides that show it go back to an earlier result."""
-    version = slides.workspace.registry.resolve(ref)
-    with slides.db.changing():
-        removable = {each.ref for each in list_versions(request, slides).versions if each.removable}
-        if str(version) not in removable - {slides.workspace.registry.promoted()}:
+    version = workspace.registry.resolve(ref)
+    with workspace.db.changing():
+        removable = {each.ref for each in list_versions(request, workspace).versions if each.removable}
+        if str(version) not in removable - {workspace.registry.promoted()}:
             raise HttpError(409, "version_in_use", f"{version} is the default, or was not trained in this workspace.")
-        Rounds(slides).remove_version(version)
+        remove_trained(workspace, version)
 
 
 @router.post("/versions/{ref}/show", status_code=202, response_class=Response)
-def show_version(slides: Store, ref: str) -> None:
+def show_version(workspace: Store, ref: str) -> None:
     """Have every slide of the same base model show this version. Asking for another stops the redrawing."""
-    registry = slides.workspace.registry
+    registry = workspace.registry
     wanted = identity_of(version := registry.resolve(ref))
-    with slides.db.changing():
+    with workspace.db.changing():
         base = registry.base_of(version).card()
-        for shown in slides.shown():
+        for shown in workspace.shown():
             if shown.plan.is_like(base) and shown.plan.model != wanted and not shown.error:
-                slides.show(shown.slide, Plan.of(registry, version, shown.plan.options))
+                workspace.show(shown.slide, Plan.of(registry, version, shown.plan.options))
 
 
 @router.get("/promotion")
-def read_promotion(slides: Store) -> Promoted:
-    return Promoted(model=slides.workspace.registry.promoted())
+def read_promotion(workspace: Store) -> Promoted:
+    return Promoted(model=workspace.registry.promoted())
 
 
 @router.put("/promotion")
-async def promote(request: Request, slides: Store, model: Annotated[str, Query(description="`name@3`.")]) -> Promoted:
+async def promote(
+    request: Request, workspace: Store, model: Annotated[str, Query(description="`name@3`.")]
+) -> Promoted:
     """Make a version the default, also after a restart."""
     service = service_of(request)
-    return await _switch(service, slides, await service.resolve(model))
+    return await _switch(service, workspace, await service.resolve(model))
 
 
 @router.delete("/promotion")
-async def take_back_promotion(request: Request, slides: Store) -> Promoted:
+async def take_back_promotion(request: Request, workspace: Store) -> Promoted:
     """Make the service's --model the default again."""
-    return await _switch(service_of(request), slides, None)
+    return await _switch(service_of(request), workspace, None)
 
 
-async def _switch(service: Service, slides: Slides, version: Version | None) -> Promoted:
-    """The model cache follows the workspace as it does the registry. This answers once it has."""
+async def _switch(service: Service, workspace: Workspace, version: Version | None) -> Promoted:
     promotion = Promotion(model=str(version) if version else None, instead_of=service.settings.ref)
-    async with service.models.use(wanted := promotion.model or service.settings.ref):
-        await asyncio.to_thread(slides.db.save, promotion)
-        try:
-            async with asyncio.timeout(_SWITCH_SECONDS + service.settings.poll_interval):
-                while service.models.default_ref != wanted:
-                    await asyncio.sleep(0.02)
-        except TimeoutError:
-            raise HttpError(503, "not_switched", f"{wanted} is not yet the default. The log says why.") from None
+    await service.models.load(wanted := promotion.model or service.settings.ref)  # One that can't be loaded is refused.
+    await asyncio.to_thread(workspace.db.save, promotion)
+    await service.models.follow_promotion()
     # Pages that saw the first change before the switch see this one too.
-    await asyncio.to_thread(slides.db.touch)
+    await asyncio.to_thread(workspace.db.touch)
     log("promoted", model=wanted)
     return Promoted(model=promotion.model)

@@ -16,11 +16,11 @@ from histovote.records import Record
 from histovote.safe_paths import valid_utf8
 from histovote.service.errors import Cause, HttpError, openapi_errors
 from histovote.service.jobs.records import Label, Plan, Slide, SlideOptions, State, scene_ids
-from histovote.service.jobs.slides import Slides
 from histovote.service.jobs.upload import add_by_path, receive_slide
+from histovote.service.jobs.workspace import Workspace
 from histovote.service.middleware import add_log_fields
 from histovote.service.registry import ref_of
-from histovote.service.routes.jobs import Limit, Offset, OfModel, SlideId, Store, Viewed, new_router
+from histovote.service.routes.jobs import Limit, Offset, OfModel, SlideId, Store, new_router
 from histovote.service.service import service_of
 from histovote.service.settings import MB
 from histovote.slide_models.summary import SlideSummary
@@ -104,9 +104,9 @@ class FolderList(Record):
 
 
 @router.get("/revision")
-def read_revision(slides: Store) -> dict[str, int]:
+def read_revision(workspace: Store) -> dict[str, int]:
     """A number that grows with every change to the workspace, but for a scan's progress."""
-    return {"revision": slides.db.revision()}
+    return {"revision": workspace.db.revision()}
 
 
 @router.post(
@@ -115,34 +115,34 @@ def read_revision(slides: Store) -> dict[str, int]:
     responses=openapi_errors(400, 408, 413, 415),
     openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": _FORM}}}},
 )
-async def add_slide(request: Request, slides: Store, options: Annotated[NewSlideOptions, Query()]) -> SlideStatus:
+async def add_slide(request: Request, workspace: Store, options: Annotated[NewSlideOptions, Query()]) -> SlideStatus:
     """Send a slide in the multipart field `file`, or give its `path`. Each scene of a file becomes a slide.
 
     For a slide model it may also be an HDF5 file of features, and the `summary` is the slide's answer.
     """
     service = service_of(request)
     version = await service.resolve(options.model or service.models.default_ref)
-    plan = await asyncio.to_thread(Plan.of, slides.workspace.registry, version, _named(request, options))
+    plan = await asyncio.to_thread(Plan.of, workspace.registry, version, _named(request, options))
     if options.path is None:
-        id = await receive_slide(request, slides, service.settings, plan)
+        id = await receive_slide(request, workspace, service.settings, plan)
     elif request.headers.get("content-type", "").lower().startswith("multipart/"):
         raise HttpError(422, "one_slide", "Send a file or give a path, not both.")
     else:
-        id = await asyncio.to_thread(add_by_path, slides, options.path, plan)
+        id = await asyncio.to_thread(add_by_path, workspace, options.path, plan)
     add_log_fields(request.scope, slide=id, model=str(version))
-    return await asyncio.to_thread(status, slides, id)
+    return await asyncio.to_thread(status, workspace, id)
 
 
 @router.get("/slides")
-def list_slides(request: Request, slides: Store, offset: Offset = 0, limit: Limit = 100) -> SlideList:
+def list_slides(request: Request, workspace: Store, offset: Offset = 0, limit: Limit = 100) -> SlideList:
     """One page of the slides, and the room that is left."""
-    workspace, listed = slides.workspace, []
-    for slide in slides.db.select(Slide, order="DESC", limit=limit, offset=offset):
+    listed = []
+    for slide in workspace.db.select(Slide, order="DESC", limit=limit, offset=offset):
         with suppress(NotFoundError):
-            listed.append(status(slides, slide.id))
+            listed.append(status(workspace, slide.id))
     return SlideList(
         slides=listed,
-        total=slides.db.count(Slide),
+        total=workspace.db.count(Slide),
         folder=workspace.slide_folder is not None,
         used_mb=round(workspace.used_bytes() / MB),
         limit_mb=workspace.limit_mb,
@@ -151,78 +151,80 @@ def list_slides(request: Request, slides: Store, offset: Offset = 0, limit: Limi
 
 
 @router.get("/slide-folder")
-def list_slide_folder(slides: Store, path: str = "") -> FolderList:
+def list_slide_folder(workspace: Store, path: str = "") -> FolderList:
     """The folders and slides in one folder below --slides, each as its `path`."""
-    root, folder = slides.below_slide_folder(""), slides.below_slide_folder(path)
+    root, folder = workspace.below_slide_folder(""), workspace.below_slide_folder(path)
     found: dict[str, Any] = {"folders": [], "files": []}
     with reading():
         names = sorted(name for name in os.listdir(folder) if name[0] != "." and valid_utf8(name) == name)  # noqa: PTH208
     for relative in ((folder / name).relative_to(root).as_posix() for name in names):
         with suppress(HistovoteError):
-            if (entry := slides.below_slide_folder(relative)).is_dir() or is_slide(entry):
+            if (entry := workspace.below_slide_folder(relative)).is_dir() or is_slide(entry):
                 found["folders" if entry.is_dir() else "files"].append(relative)
     return FolderList(**found)
 
 
 @router.get("/slides/{id}")
-def read_slide(slides: Store, id: SlideId, model: OfModel = None) -> SlideStatus:
+def read_slide(workspace: Store, id: SlideId, model: OfModel = None) -> SlideStatus:
     """A slide's state and progress, and its summary once it is done."""
-    found, (slide, result) = status(slides, id, model), slides.find(id, model)
+    found, (slide, result) = status(workspace, id, model), workspace.find(id, model)
     try:
-        slides.scene(slide, slides.progress(result)[0])
+        workspace.scene(slide, workspace.progress(result)[0])
     except HistovoteError as error:
-        return found.model_copy(update={"file_error": slides.workspace.cause(error)})
+        return found.model_copy(update={"file_error": workspace.cause(error)})
     return found
 
 
 @router.delete("/slides/{id}", status_code=204, response_class=Response)
 async def delete_slide(
-    slides: Store, viewed: Viewed, id: SlideId, labels: Literal["keep", "delete"] | None = None
+    request: Request, workspace: Store, id: SlideId, labels: Literal["keep", "delete"] | None = None
 ) -> None:
     """Stop its scan, and remove its upload and results. If it has `labels`, say what becomes of them."""
-    viewed.forget(id)
-    await asyncio.to_thread(slides.delete, id, labels)
+    request.app.state.open_slides.forget(id)
+    await asyncio.to_thread(workspace.delete, id, labels)
 
 
 @router.post("/slides/{id}/cancel")
-def cancel_scan(slides: Store, id: SlideId) -> SlideStatus:
+def cancel_scan(workspace: Store, id: SlideId) -> SlideStatus:
     """Stop the scan, and keep the slide and the answers so far. It ends as `failed`, with the code `cancelled`."""
-    slides.cancel(id)
-    return status(slides, id)
+    workspace.cancel(id)
+    return status(workspace, id)
 
 
 @router.post("/slides/{id}/scan", status_code=202)
-def scan_again(request: Request, slides: Store, id: SlideId, options: Annotated[ScanOptions, Query()]) -> SlideStatus:
+def scan_again(
+    request: Request, workspace: Store, id: SlideId, options: Annotated[ScanOptions, Query()]
+) -> SlideStatus:
     """Go on with a scan, or show another model's result, or change options. An empty one, as in `?mpp=`, is cleared.
 
     A result that the slide has is shown at once, and no pixels are read for one that follows from its stored scan.
     """
-    registry, earlier = slides.workspace.registry, slides.find(id)[1].plan
+    registry, earlier = workspace.registry, workspace.find(id)[1].plan
     version, kept = registry.resolve(options.model or ref_of(earlier.model)), earlier.options
     if registry.base_of(version).digest() != earlier.base.digest:
         shared = {"mpp", "min_tissue"} if version.is_slide_model else {"mpp", "cascade", "min_tissue"}
         kept = {name: kept[name] for name in kept.keys() & shared}
-    slides.show(id, Plan.of(registry, version, kept | _named(request, options)))
-    return status(slides, id)
+    workspace.show(id, Plan.of(registry, version, kept | _named(request, options)))
+    return status(workspace, id)
 
 
 @router.get("/slides/{id}/{file}", response_class=FileResponse)
-def read_slide_file(slides: Store, id: SlideId, file: str, model: OfModel = None) -> Response:
+def read_slide_file(workspace: Store, id: SlideId, file: str, model: OfModel = None) -> Response:
     """One of the slide's `files`, such as `tiles.csv` or `map.png`. They are those that `histovote slide` writes."""
-    slide, result = slides.find(id, model)
+    slide, result = workspace.find(id, model)
     if result.state != "done":
         raise HttpError(409, "not_done", f"The job is {result.state}. Its files are there once it is done.")
-    if (files := _files(slide, slides.summary(slide, result))) and file not in files:
+    if (files := _files(slide, workspace.summary(slide, result))) and file not in files:
         raise HttpError(404, "not_found", f"The slide's files are {', '.join(files)}.")
-    if not files or not (path := slides.folder(result.id) / f"{slide.stem}.{file}").is_file():
+    if not files or not (path := workspace.folder(result.id) / f"{slide.stem}.{file}").is_file():
         raise HttpError(409, "damaged_job", f"The slide has lost files. To write them again, POST slides/{id}/scan.")
     headers = {"Cache-Control": "private, no-cache"}
     return FileResponse(path, media_type=_TYPES.get(path.suffix), filename=path.name, headers=headers)
 
 
-def status(slides: Slides, id: str, model: str | None = None) -> SlideStatus:
-    slide, result = slides.find(id, model)
-    (layout, done), summary, plan = slides.progress(result), slides.summary(slide, result), result.plan
+def status(workspace: Workspace, id: str, model: str | None = None) -> SlideStatus:
+    slide, result = workspace.find(id, model)
+    (layout, done), summary, plan = workspace.progress(result), workspace.summary(slide, result), result.plan
     return SlideStatus(
         id=id,
         name=f"{slide.name}, scene {slide.scene}" if slide.scene else slide.name,
@@ -237,12 +239,14 @@ def status(slides: Slides, id: str, model: str | None = None) -> SlideStatus:
         **(layout.geometry.model_dump(include={"size", "mpp", "tile"}) if layout else {}),
         revision=slide.revision,
         scenes=scene_ids(slide.file_id, slide.scenes),
-        labels=slides.db.count(Label, "slide = ?", id),
+        labels=workspace.db.count(Label, "slide = ?", id),
         annotated=slide.annotations is not None,
         summary=summary,
         warnings=summary.warnings if summary else [],
         files=_files(slide, summary),
-        results=[ResultState(model=each.plan.model, state=each.state, error=each.error) for each in slides.results(id)],
+        results=[
+            ResultState(model=each.plan.model, state=each.state, error=each.error) for each in workspace.results(id)
+        ],
     )
 
 

@@ -12,8 +12,7 @@ from histovote.records import Record
 from histovote.service.errors import json_response
 from histovote.service.jobs.open_slides import layout_of
 from histovote.service.jobs.runner import changed_tiles
-from histovote.service.routes.jobs import Offset, OfModel, SlideId, Store, Viewed, new_router
-from histovote.service.service import service_of
+from histovote.service.routes.jobs import Offset, OfModel, SlideId, Store, new_router
 from histovote.slides.deep_zoom import descriptor
 from histovote.slides.outputs.summary import TileAnswers
 from histovote.slides.stored_scan import StoredScan
@@ -51,12 +50,12 @@ class TileNumbers(Record):
 
 
 @router.get("/slides/{id}/answers", response_model=Answers)
-def read_tile_answers(slides: Store, id: SlideId, start: Offset = 0, model: OfModel = None) -> Response:
+def read_tile_answers(workspace: Store, id: SlideId, start: Offset = 0, model: OfModel = None) -> Response:
     """Up to 50,000 of the tiles that have an answer. Ask again from `stop`, or from 0 if `revision` has grown."""
-    with slides.db.reading():
-        (slide, result), shown = slides.find(id, model), slides.find(id)[1]
+    with workspace.db.reading():
+        (slide, result), shown = workspace.find(id, model), workspace.find(id)[1]
     plan, columns = result.plan, {}
-    with StoredScan(slides.scan_path(result)) as stored:
+    with StoredScan(workspace.scan_path(result)) as stored:
         if found := stored.answers(plan.key, start):
             found = found[:MAX_ROWS]
             x, y, *_ = stored.boxes[start : start + len(found.labels)].T.tolist()
@@ -76,26 +75,26 @@ def read_tile_answers(slides: Store, id: SlideId, start: Offset = 0, model: OfMo
 
 @router.get("/slides/{id}/uncertain")
 def least_certain_tiles(
-    slides: Store, id: SlideId, limit: Annotated[int, Query(ge=1, le=MAX_ROWS)] = 100, model: OfModel = None
+    workspace: Store, id: SlideId, limit: Annotated[int, Query(ge=1, le=MAX_ROWS)] = 100, model: OfModel = None
 ) -> TileNumbers:
     """The tiles whose likeliest class has the lowest probability, lowest first. Rejected tiles are left out."""
-    result = slides.find(id, model)[1]
-    with StoredScan(slides.scan_path(result)) as stored:
+    result = workspace.find(id, model)[1]
+    with StoredScan(workspace.scan_path(result)) as stored:
         answers = stored.answers(result.plan.key) or TileAnswers.empty(0, 1)
     order = np.argsort(answers.probabilities.max(1), stable=True)
     return TileNumbers(tiles=order[answers.labels[order] >= 0][:limit].tolist())
 
 
 @router.get("/slides/{id}/changed")
-def list_changed_tiles(slides: Store, id: SlideId, before: str, model: OfModel = None) -> TileNumbers:
+def list_changed_tiles(workspace: Store, id: SlideId, before: str, model: OfModel = None) -> TileNumbers:
     """The tiles that have another class than under the version `before`."""
-    return TileNumbers(tiles=changed_tiles(slides, slides.find(id, model)[1], slides.find(id, before)[1].plan))
+    return TileNumbers(tiles=changed_tiles(workspace, workspace.find(id, model)[1], workspace.find(id, before)[1].plan))
 
 
 @router.get("/slides/{id}/slide.dzi", response_class=Response, responses={200: {"content": {"application/xml": {}}}})
-def deep_zoom_descriptor(slides: Store, id: SlideId) -> Response:
+def deep_zoom_descriptor(workspace: Store, id: SlideId) -> Response:
     """The slide as a Deep Zoom image, from when it has a `size`."""
-    return Response(descriptor(layout_of(slides, slides.find(id)[1]).geometry.size), media_type="application/xml")
+    return Response(descriptor(layout_of(workspace, workspace.find(id)[1]).geometry.size), media_type="application/xml")
 
 
 @router.get(
@@ -103,8 +102,8 @@ def deep_zoom_descriptor(slides: Store, id: SlideId) -> Response:
     response_class=Response,
     responses={200: {"content": {"image/jpeg": {}}}},
 )
-async def deep_zoom_tile(request: Request, viewed: Viewed, id: SlideId, level: int, column: int, row: int) -> Response:
-    jpeg = await viewed.jpeg(service_of(request).settings, id, (level, column, row))
+async def deep_zoom_tile(request: Request, id: SlideId, level: int, column: int, row: int) -> Response:
+    jpeg = await request.app.state.open_slides.jpeg(id, (level, column, row))
     return Response(jpeg, media_type="image/jpeg", headers={"Cache-Control": "private, max-age=3600"})
 
 

@@ -35,7 +35,13 @@ from histovote.slides.readers.find import Scene, find_scenes
 from histovote.slides.stored_scan import Layout, StoredScan
 
 SCRATCH = ".scratch"
+UNFINISHED = ".unfinished"
+"""Marks an upload that is not wholly there, or not wholly gone. It is locked while the upload arrives."""
+MOST_SCENES = 100
+CANCELLED = Cause(code="cancelled", message="It was cancelled.")
 
+_ID = re.compile(r"[0-9a-f]{16}(-[0-9]{1,5})?")
+_SUFFIX = re.compile(r"\.[A-Za-z0-9]{1,10}")
 _KEPT_FREE = 64 * MB
 """Of the disk, so that labels and the states of jobs can still be saved."""
 
@@ -101,20 +107,6 @@ class Workspace:
         message = without_folders(valid_utf8(cause_of(error).message), self.root, self.slide_folder, self.registry.root)
         return Cause(code=error.code, message=message, option=error.option)
 
-
-MOST_SCENES = 100
-CANCELLED = Cause(code="cancelled", message="It was cancelled.")
-UNFINISHED = ".unfinished"
-"""Marks an upload that is not wholly there, or not wholly gone. It is locked while the upload arrives."""
-
-_ID = re.compile(r"[0-9a-f]{16}(-[0-9]{1,5})?")
-_SUFFIX = re.compile(r"\.[A-Za-z0-9]{1,10}")
-
-
-class Slides:
-    def __init__(self, workspace: Workspace) -> None:
-        self.workspace, self.db = workspace, workspace.db
-
     def results(self, id: str) -> list[Result]:
         return self.db.select(Result, "slide = ?", id)
 
@@ -128,14 +120,14 @@ class Slides:
             slide, results = self.db.get(Slide, id), self.results(id)
         if not slide:
             raise NotFoundError("slide_not_found", "There is no such slide. It may have been deleted.")
-        digest = self.workspace.registry.resolve(model).digest() if model else None
+        digest = self.registry.resolve(model).digest() if model else None
         if not (own := [each for each in results if digest in (None, each.plan.model.digest)]):
             raise NotFoundError("result_not_found", f"The slide has not been scanned with {model}.")
         return slide, next((each for each in own if each.id == slide.shown), own[-1])
 
     def folder(self, id: str) -> Path:
         """Of a slide or a result."""
-        return self.workspace.root / "jobs" / id
+        return self.root / "jobs" / id
 
     def scan_path(self, result: Result) -> Path:
         return self.folder(result.slide) / result.plan.scan_file
@@ -161,10 +153,10 @@ class Slides:
     def upload_path(self, file_id: str, name: str) -> Path:
         """Readers may go by the suffix. The rest of a client's name never reaches the disk."""
         suffix = Path(name).suffix
-        return self.workspace.root / "uploads" / file_id / f"slide{suffix if _SUFFIX.fullmatch(suffix) else ''}"
+        return self.root / "uploads" / file_id / f"slide{suffix if _SUFFIX.fullmatch(suffix) else ''}"
 
     def below_slide_folder(self, name: str) -> Path:
-        if not (root := self.workspace.slide_folder):
+        if not (root := self.slide_folder):
             raise HttpError(409, "no_slide_folder", "To name slides by path, start the service with --slides DIR.")
         path = Path(os.path.normpath(root / name))
         if "\0" in name or not path.is_relative_to(root) or not Path(os.path.realpath(path)).is_relative_to(root):
@@ -234,7 +226,7 @@ class Slides:
     def annotate(self, id: str, file: Path | None) -> None:
         """Take this file, or none, as the slide's annotations, and compute each model's result again."""
         sha256 = hash_file(file) if file else None
-        with self.db.changing(), self.workspace.writing():
+        with self.db.changing(), self.writing():
             slide = self.find(id)[0]
             if file and sha256:
                 self.folder(id).mkdir(parents=True, exist_ok=True)
