@@ -32,8 +32,9 @@ from histovote.model.card import Card
 from histovote.model.members import served_precisions
 from histovote.model.model import Model
 from histovote.registry import Registry, Version
+from histovote.runtime import cuda
 from histovote.runtime.cpu import CpuGraph
-from histovote.runtime.cuda import PROVIDER, CudaEngine, Tuning, load_libraries, why_no_gpu
+from histovote.runtime.cuda import PROVIDER, CudaEngine, load_libraries, why_no_gpu
 from histovote.runtime.graph_file import GraphFile
 
 BATCHES = {"1": [1], "32": [32], "256": [256], "1,000": [1000], "ragged": [1, 3, 7, 12, 25, 33, 50, 100, 150, 200]}
@@ -94,15 +95,17 @@ def compare(job: Job, run: Callable[[Pixels], list[Floats]], sizes: tuple[int, .
 
 
 def engine(job: Job, **changes: Any) -> tuple[Timer, str]:
-    tuning, started = replace(Tuning(), **changes), time.perf_counter()
+    vars(cuda).update(changes)  # Each contender has its own process.
+    started = time.perf_counter()
     served = zip(job.card.members, served_precisions(job.card, "cuda"), strict=True)
     files = [job.version.folder / member.graphs[precision].file for member, precision in served]
-    members = CudaEngine([GraphFile.at(file) for file in files], job.card.tile_size, tuning)
+    members = CudaEngine([GraphFile.at(file) for file in files], job.card.tile_size)
     first = time.perf_counter() - started
     members.warm()
-    note = f"loaded in {first:.1f} s, warm in {time.perf_counter() - started:.1f} s; CUDA graphs: {members.captured}"
+    captured = [network.capture for network in members.networks]
+    note = f"loaded in {first:.1f} s, warm in {time.perf_counter() - started:.1f} s; CUDA graphs: {captured}"
     run = partial(members.run, outputs=["probabilities", "features"])
-    gate = compare(job, lambda tiles: [each["probabilities"] for each in run(tiles)], tuning.sizes)
+    gate = compare(job, lambda tiles: [each["probabilities"] for each in run(tiles)], cuda.BATCH_SIZES)
     return timer(run, job), f"{[file.name for file in files]} {note}\n{gate}"
 
 
@@ -191,8 +194,8 @@ def over_http(job: Job, *, clients: int) -> tuple[Timer, str]:
 
 CONTENDERS: dict[str, Callable[[Job], tuple[Timer, str]]] = {
     "Our engine": engine,
-    "Our engine, no CUDA graphs": partial(engine, capture=False),
-    "Our engine, channels first": partial(engine, channels_last=False),
+    "Our engine, no CUDA graphs": partial(engine, CAPTURE=False),
+    "Our engine, channels first": partial(engine, CHANNELS_LAST=False),
     "Model.predict, arrays": partial(predict, files=False),
     "Model.predict, TIFF": partial(predict, files=True),
     "HTTP, 1 client": partial(over_http, clients=1),

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from pydantic_core import to_json
 
 from histovote.model.answers import SMALL_TISSUE, ResultBuilder
-from histovote.model.legacy import abstentions
+from histovote.model.legacy import voters
 from histovote.model.ood import REASON_CODES, REASONS, WRONG_SCALE
 from histovote.model.results import Result
 from histovote.model.scores import Scores
@@ -30,7 +30,7 @@ def answer(model, windows, size=None, mpp=None, card=None):
         np.uint8(reasons),
         glass,
         glass & False,
-        abstentions([each.abstains for each in card.members], members),
+        voters(card, members),
         scale,
     )
     image = PreparedImage(0, None, model.prepare(np.zeros((*(size or (64, 64 * len(rows))), 3), np.uint8), mpp))

@@ -8,8 +8,8 @@ from histovote.model.fusion import check_rule, fuse
 from histovote.names import FUSION_RULES
 
 
-def fused_probabilities(members, rule, abstained=None):
-    return fuse(members, rule, abstained).probabilities
+def fused_probabilities(members, rule, voters=None):
+    return fuse(members, rule, voters).probabilities
 
 
 def fused_labels(members, rule):
@@ -80,10 +80,11 @@ def test_an_unknown_rule_lists_the_real_ones():
 def test_a_member_that_abstains_has_no_vote_unless_all_do():
     flat = [0.336, 0.332, 0.332]
     np.testing.assert_array_equal(
-        fused_probabilities(tile([0.1, 0.8, 0.1], flat, flat), "majority", np.array([[False, True, True]])), [[0, 1, 0]]
+        fused_probabilities(tile([0.1, 0.8, 0.1], flat, flat), "majority", np.array([[True, False, False]])),
+        [[0, 1, 0]],
     )
     np.testing.assert_array_equal(
-        fused_probabilities(tile(flat, flat, [0, 0, 0]), "majority", np.array([[True, True, False]])), [[1, 0, 0]]
+        fused_probabilities(tile(flat, flat, [0, 0, 0]), "majority", np.array([[False, False, True]])), [[1, 0, 0]]
     )
 
 

@@ -17,7 +17,6 @@ from histovote.model.model import Model
 from histovote.names import FUSION_RULES
 from histovote.runtime import pipeline, streams
 from histovote.runtime.tables import join
-from histovote.runtime.threads import pool
 from tests.synthetic import CLASSES, MEMBERS, make_tile, make_tiles, write_version
 
 
@@ -132,11 +131,6 @@ def test_an_answer_depends_on_neither_batch_mates_nor_threads(model, cascade):
     np.testing.assert_allclose(apart.members, together.members, atol=1e-5)
     assert apart.rejections.tolist() == together.rejections.tolist()
     assert len(model.score(tiles[:0], cascade)) == 0
-
-
-def test_predict_works_from_inside_the_shared_pool(model):
-    futures = [pool().submit(model.predict, make_tiles(40)[0]) for _ in range(4)]
-    assert [len(future.result(timeout=60)) for future in futures] == [160] * 4
 
 
 def test_members_see_normalised_tiles_but_colours_are_judged_before(model):

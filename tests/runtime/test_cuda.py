@@ -12,7 +12,7 @@ from histovote.errors import DeviceError
 from histovote.model.members import served_precisions
 from histovote.model.model import Model
 from histovote.runtime import cuda
-from histovote.runtime.cuda import CudaEngine, Tuning, plan_batches, why_no_gpu
+from histovote.runtime.cuda import CudaEngine, plan_batches, why_no_gpu
 from histovote.runtime.graph_file import GraphFile
 from tests.synthetic import make_tiles
 
@@ -29,7 +29,7 @@ def load(request, model, monkeypatch):
         monkeypatch.setattr(cuda, "MEMORY", "cpu")
     served = zip(model.card.members, served_precisions(model.card, "cuda"), strict=True)
     graphs = [GraphFile.at(model.folder / member.graphs[precision].file) for member, precision in served]
-    return lambda **tuning: CudaEngine(graphs, TILES.shape[1], Tuning(**tuning))
+    return lambda: CudaEngine(graphs, TILES.shape[1])
 
 
 def assert_like_the_cpu(found, model, tiles, members=(0, 1, 2)):
@@ -51,12 +51,13 @@ def test_a_plan_covers_every_tile_with_little_padding(count):
 def test_any_number_of_tiles_gets_the_cpus_answers(load, model, monkeypatch, capture, large):
     if large:
         monkeypatch.setattr(cuda, "LARGE_BYTES", 0)
-    members = load(capture=capture)
+    monkeypatch.setattr(cuda, "CAPTURE", capture)
+    members = load()
     for count in (0, 1, 5, 33, 160, 2):
         tiles = TILES[::-1][:count] if count % 2 else TILES[:count]
         assert_like_the_cpu(members.run(tiles, range(3), OUTPUTS), model, tiles)
     assert_like_the_cpu(members.run(TILES[:3], [2], OUTPUTS), model, TILES[:3], [2])
-    assert members.captured == [capture and not large] * 3
+    assert [network.capture for network in members.networks] == [capture and not large] * 3
 
 
 def test_threads_may_run_one_model_while_another_loads(load, model):

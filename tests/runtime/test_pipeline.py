@@ -14,7 +14,7 @@ from histovote.runtime import pipeline as pipelines
 from histovote.runtime.pipeline import pipeline
 from histovote.runtime.streams import stream_images, stream_tiles
 from histovote.runtime.threads import cpu_budget
-from histovote.runtime.work import MAX_BATCH, BatchSizer, Queue, Stage, Submission
+from histovote.runtime.work import MAX_BATCH, BatchSizer, Queue, Stage
 from tests.serving import wait_for
 
 SIDE = 16
@@ -47,10 +47,8 @@ class Rig:
         assert self.opened.wait(30)
         return tiles[:, 0, 0, 0]
 
-    def submit(self, images, prepare=prepare, **fields):
-        return pipeline().submit(
-            Submission(Queue(self.stage), [(None, each) for each in images], prepare, finish, **fields)
-        )
+    def submit(self, images, prepare=prepare, finish=finish, **fields):
+        return pipeline().submit(Queue(self.stage, prepare, finish, **fields), [(None, each) for each in images])
 
     def occupy(self):
         """Give every thread a batch."""
@@ -105,10 +103,10 @@ def test_a_large_job_does_not_starve_a_small_one(rig, large):
 
 
 def test_cancelled_work_is_dropped_once_its_running_batches_end(rig):
-    submission = Submission(Queue(rig.stage), [(None, image(0))] * 10 * MAX_BATCH * cpu_budget(), prepare, finish)
-    future = pipeline().submit(submission)
+    queue = Queue(rig.stage, prepare, finish)
+    future = pipeline().submit(queue, [(None, image(0))] * 10 * MAX_BATCH * cpu_budget())
     wait_for(lambda: len(rig.batches) == cpu_budget())
-    submission.abandon()
+    queue.abandon()
     assert not future.done()
     rig.opened.set()
     assert isinstance(future.exception(30), InterruptedError)
@@ -137,6 +135,19 @@ def test_large_images_are_known_by_their_headers_and_held_one_at_a_time(rig, mon
     rig.opened.set()
     assert future.result(30).rows == [[0, 1]] * 5
     assert told == [2 * SIDE**2] * 5
+
+
+def test_a_failed_submission_does_not_wait_for_room_for_its_large_images(rig, monkeypatch):
+    monkeypatch.setattr(pipelines, "SMALL_PIXELS", SIDE**2)
+    monkeypatch.setattr(pipelines, "MEDIUM_PIXELS", SIDE**2)
+    rig.opened.set()
+    decoding, release = threading.Event(), threading.Event()
+    slow = rig.submit([image(0, 2)], lambda *each: decoding.set() or (release.wait(30) and prepare(*each)))
+    assert decoding.wait(30)
+    doomed = rig.submit([image(0, 2)] * 20 + [image(0, 3)] + [image(0, 2)] * 20, on_large=lambda size: 1 / (size - 768))
+    assert isinstance(doomed.exception(20), ZeroDivisionError) and not slow.done()
+    release.set()
+    assert slow.result(30).rows == [[0, 1]]
 
 
 def test_slow_stages_get_small_batches_and_background_work_smaller_still():
@@ -198,18 +209,12 @@ def test_a_stream_may_be_finalised_by_a_thread_that_is_working_on_it():
         next(streams[0])
     dropped.set()
     assert finalised.wait(30)
-    wait_for(lambda: not (pipeline()._waiting or pipeline()._threads))
+    wait_for(lambda: not (pipeline()._windows or pipeline()._threads))
 
 
 def test_a_failed_finish_spares_the_rest_of_its_batch(rig):
     rig.occupy()
-    pairs = [
-        (
-            pipeline().submit(Submission(Queue(rig.stage), [(None, image(0))], prepare, lambda *_: 1 / 0)),
-            rig.submit([image(3)]),
-        )
-        for _ in range(4 * cpu_budget())
-    ]
+    pairs = [(rig.submit([image(0)], finish=lambda *_: 1 / 0), rig.submit([image(3)])) for _ in range(4 * cpu_budget())]
     rig.opened.set()
     for doomed, sound in pairs:
         assert isinstance(doomed.exception(30), ZeroDivisionError)

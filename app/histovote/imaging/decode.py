@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from histovote.errors import InputError
-from histovote.imaging.errors import decoding_error
+from histovote.imaging.errors import decoding
 from histovote.imaging.formats import common, in_memory, tiff_baseline
 from histovote.imaging.picture import MAX_PIXELS, Header, Picture, check_bytes, max_bytes
 
@@ -50,37 +50,32 @@ def read_header(source: Source, max_pixels: int = MAX_PIXELS) -> Header:
     if isinstance(source, np.ndarray):
         return in_memory.array_header(source, max_pixels)
     if isinstance(source, str | os.PathLike):
-        content = _open_path(Path(source))
-        return _read_bytes(content, max_pixels) if isinstance(content, bytes) else _read_own_file(content, max_pixels)
+        return _read_path(Path(source), max_pixels)
     if isinstance(source, Image.Image):
         return _read_pillow(source, max_pixels)
     kind = type(source).__name__
     raise InputError("not_an_image", f"Expected a path, bytes, a PIL image or a NumPy array, not {kind}.")
 
 
-def _open_path(path: Path) -> bytes | BinaryIO:
-    """The bytes of a small file or a pipe, or else the open file."""
+def _read_path(path: Path, max_pixels: int) -> Header:
     try:
         file = path.open("rb")
         if (size := os.fstat(file.fileno()).st_size) > _SMALL_FILE_BYTES:
-            return file
-        with file:
+            return _read_own_file(file, max_pixels)
+        with file:  # It may be a pipe.
             data = file.read() if size and file.seekable() else file.read(max_bytes(MAX_PIXELS) + 1)
     except FileNotFoundError as error:
         raise InputError("file_not_found", "There is no such file.") from error
     except (OSError, ValueError) as error:
         raise InputError("unreadable", f"The file can't be read: {getattr(error, 'strerror', error)}.") from error
     check_bytes(len(data), MAX_PIXELS)
-    return data
+    return _read_bytes(data, max_pixels)
 
 
 def _read_bytes(data: bytes, max_pixels: int) -> Header:
-    kind = find_format(data[:SIGNATURE_BYTES])
-    if kind != "TIFF":
-        return _read_file(io.BytesIO(data), max_pixels, kind)
-    if len(data) <= _SMALL_FILE_BYTES and (header := tiff_baseline.read_header(data, max_pixels)):
-        return header
-    return _read_own_file(io.BytesIO(data), max_pixels)
+    may_be_baseline = len(data) <= _SMALL_FILE_BYTES and READABLE["TIFF"].match(data)
+    header = tiff_baseline.read_header(data, max_pixels) if may_be_baseline else None
+    return header or _read_own_file(io.BytesIO(data), max_pixels)
 
 
 def _read_own_file(file: BinaryIO, max_pixels: int) -> Header:
@@ -94,10 +89,9 @@ def _read_own_file(file: BinaryIO, max_pixels: int) -> Header:
     return header
 
 
-def _read_file(file: BinaryIO, max_pixels: int, kind: str | None = None) -> Header:
-    size = 0
-    try:
-        kind = kind or find_format(file.read(SIGNATURE_BYTES))
+def _read_file(file: BinaryIO, max_pixels: int) -> Header:
+    kind = find_format(file.read(SIGNATURE_BYTES))
+    with decoding(kind, file):
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
         if kind == "TIFF":
@@ -105,24 +99,16 @@ def _read_file(file: BinaryIO, max_pixels: int, kind: str | None = None) -> Head
 
             return tiff.read_header(file, size, max_pixels)
         return common.read_header(file, kind, size, max_pixels)
-    except InputError:
-        raise
-    except Exception as error:  # Decoders raise every type there is.
-        raise decoding_error(kind or "image", error, file) from error
 
 
 def _read_pillow(image: Image.Image, max_pixels: int) -> Header:
     # Pillow misreads planar and part-filled TIFFs of over 8 bits, so those are read from their file.
     deep = max(getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (8,))) > 8
-    if deep and image.tell() == 0 and getattr(image, "tile", None) and (file := getattr(image, "fp", None)):
-        file.seek(0)
-        return _read_file(file, max_pixels)
-    try:
+    with decoding("image"):
+        if deep and image.tell() == 0 and getattr(image, "tile", None) and (file := getattr(image, "fp", None)):
+            file.seek(0)
+            return _read_file(file, max_pixels)
         return in_memory.pillow_header(image, max_pixels)
-    except InputError:
-        raise
-    except Exception as error:
-        raise decoding_error("image", error) from error
 
 
 SIGNATURE_BYTES = 132

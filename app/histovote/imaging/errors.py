@@ -1,6 +1,8 @@
 """The errors that several formats share, so that one cause always reads the same."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import BinaryIO
 
 from histovote.errors import InputError
@@ -27,12 +29,19 @@ def truncated(kind: str) -> InputError:
     return InputError("truncated", f"The {kind} file is truncated: it ends too early. Copy or export it again.")
 
 
-def decoding_error(kind: str, cause: Exception, file: BinaryIO | None = None) -> InputError:
-    """What to report when a library fails on a file of this format."""
-    if file and _ends_early(file, kind):
-        return truncated(kind)
-    detail = repr(str(cause)[:120]) if str(cause) else type(cause).__name__
-    return InputError("corrupt", f"The {kind} file is corrupt or truncated, and can't be decoded: {detail}.")
+@contextmanager
+def decoding(kind: str, file: BinaryIO | None = None) -> Iterator[None]:
+    """Reports a library's failure on a file of this format as an InputError."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # Decoders raise every type there is.
+        if file and _ends_early(file, kind):
+            raise truncated(kind) from error
+        detail = repr(str(error)[:120]) if str(error) else type(error).__name__
+        cause = f"The {kind} file is corrupt or truncated, and can't be decoded: {detail}."
+        raise InputError("corrupt", cause) from error
 
 
 def _ends_early(file: BinaryIO, kind: str) -> bool:

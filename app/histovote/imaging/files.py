@@ -30,30 +30,16 @@ def find_images(folder: Path) -> list[Path]:
 
 def find_files(folder: Path, wanted: Callable[[Path], bool]) -> list[Path]:
     """Every wanted file under a folder, sorted. Links are followed, except those that lead back up the tree."""
-    return sorted(_search(folder, wanted, frozenset()))
+    found: list[Path] = []
+    above = {folder: {folder.resolve()}}
+    for root, folders, files in os.walk(folder, onerror=_refuse, followlinks=True):
+        chain = above.pop(here := Path(root))
+        real = {name: (here / name).resolve() for name in folders if not is_junk(name)}
+        folders[:] = [name for name, path in real.items() if path not in chain]
+        above |= {here / name: chain | {real[name]} for name in folders}
+        found += filter(wanted, (here / name for name in files if not is_junk(name)))
+    return sorted(found)
 
 
-def _search(folder: Path, wanted: Callable[[Path], bool], above: frozenset[Path]) -> list[Path]:
-    real = folder.resolve()
-    if real in above:
-        return []
-    try:
-        with os.scandir(folder) as listing:
-            entries = [(folder / entry.name, _is_folder(entry)) for entry in listing if not is_junk(entry.name)]
-    except OSError as error:
-        raise InputError("unreadable", f"The folder {folder} can't be read: {error.strerror}.") from error
-    found = []
-    for path, is_folder in entries:
-        if is_folder:
-            found += _search(path, wanted, above | {real})
-        elif wanted(path):
-            found.append(path)
-    return found
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    """A link that can't be followed counts as a file, so that it fails alone."""
-    try:
-        return entry.is_dir()
-    except OSError:
-        return False
+def _refuse(error: OSError) -> None:
+    raise InputError("unreadable", f"The folder {error.filename} can't be read: {error.strerror}.") from error

@@ -10,7 +10,7 @@ import numpy as np
 
 from histovote.arrays import Pixels
 from histovote.errors import InputError
-from histovote.imaging.errors import decoding_error
+from histovote.imaging.errors import decoding
 from histovote.imaging.resample import MAX_MPP, MIN_MPP
 
 INCH = 25_400.0
@@ -100,12 +100,8 @@ class Header:
     def decode(self, mpp: float | None = None) -> Picture:
         """Decode to upright 8-bit RGB, or raise an InputError that names the cause. `mpp` replaces the file's own."""
         mpp = mpp or self.mpp
-        try:
+        with decoding(self.format, self.file):
             return Picture(upright(self.load(), self.orientation), mpp)
-        except InputError:
-            raise
-        except Exception as error:  # Decoders raise every type there is.
-            raise decoding_error(self.format, error, self.file) from error
 
 
 def is_transposed(orientation: int) -> bool:

@@ -56,7 +56,7 @@ class Windows:
         return len(self.lefts)
 
     def __len__(self) -> int:
-        return self.rows * self.cols
+        return len(self.tops) * len(self.lefts)
 
     @property
     def boxes(self) -> Indices:
@@ -90,7 +90,10 @@ class Windows:
 def cut_windows(
     picture: Picture, tile_size: int, model_mpp: float | None, mpp: float | None = None, assumed: float | None = None
 ) -> Windows:
-    """Lay a model's windows over a picture, whose scale is `mpp`, else its own, else `assumed`, else the model's."""
+    """Lay a model's windows over a picture, whose scale is `mpp`, else its own, else `assumed`, else the model's.
+
+    `assumed` does not apply to a picture of exactly one tile.
+    """
     height, width = picture.pixels.shape[:2]
     if mpp is not None:
         check_mpp(mpp)
@@ -98,7 +101,7 @@ def cut_windows(
         return Windows(picture.pixels, tile_size, _ZERO, _ZERO, (height, width), None, "none")
 
     source: MppSource = "request" if mpp else "file" if picture.mpp else "assumed"
-    mpp = mpp or picture.mpp or assumed or model_mpp
+    mpp = float(mpp or picture.mpp or (None if height == width == tile_size else assumed) or model_mpp)
     side = field_side(tile_size, model_mpp, mpp)
     _check_scale(height, width, tile_size, side, model_mpp, mpp, source)
     return Windows(picture.pixels, tile_size, _starts(height, side), _starts(width, side), (side, side), mpp, source)
@@ -107,12 +110,8 @@ def cut_windows(
 def to_tile(
     picture: Picture, tile_size: int, model_mpp: float | None, mpp: float | None = None, assumed: float | None = None
 ) -> Pixels:
-    """The one tile that stands for a labelled image: its middle at the model's scale, or all of it without one.
-
-    `assumed` is the scale of an image that states none and is not of the tile size, as in `Model.prepare`.
-    """
-    is_tile = picture.pixels.shape[:2] == (tile_size, tile_size)
-    windows = cut_windows(picture, tile_size, model_mpp, mpp, None if is_tile else assumed)
+    """The one tile that stands for a labelled image: its middle at the model's scale, or all of it without one."""
+    windows = cut_windows(picture, tile_size, model_mpp, mpp, assumed)
     return windows.tile_at((windows.tops[0] + windows.tops[-1]) // 2, (windows.lefts[0] + windows.lefts[-1]) // 2)
 
 

@@ -6,6 +6,7 @@ The graphs give every class's map beside their probabilities, so one pass answer
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from histovote.imaging.preview import shrink
 from histovote.imaging.windows import Windows
 from histovote.model.answers import ResultBuilder, answer_images
 from histovote.model.card import Card
+from histovote.model.legacy import voters
 from histovote.model.results import Identity, Result
 from histovote.model.scores import ClassMaps, Scores
 from histovote.names import FusionRule
@@ -119,8 +121,8 @@ def build_evidence(
     columns = [card.classes.index(name) for name in (label, reference)]
     # As in the result, a rejected window does not count, unless the image itself is rejected.
     counted = (scores.rejections == 0) | (result.verdict == "rejected")
-    # Nor does a member that abstains: stretched, its map would be noise.
-    answered = np.ones(scores.members.shape[:2], np.bool_) if scores.abstained is None else ~scores.abstained
+    # Nor does a member without a vote: stretched, its map would be noise.
+    answered = voters(card, scores.members)
     cells = [_scaled(values[..., columns], counted & answered[:, number]) for number, values in maps.items()]
     found = dict(zip(maps, stitch(cells, image.windows), strict=True))
     members = {member.name: found.get(number) for number, member in enumerate(card.members)}
@@ -149,27 +151,21 @@ def stitch(members: Sequence[Floats], windows: Windows) -> list[Floats]:
     """`[rows,cols]` for each member's `[N,h,w]`. Overlaps are blended, and a window's mirrored part is dropped."""
     cells = max([MIN_CELLS, *(max(maps.shape[1:]) for maps in members)])
     height, width = windows.pixels.shape[:2]
-    tops, lefts = tuple(windows.tops.tolist()), tuple(windows.lefts.tolist())
     joined = []
     for maps in members:
-        by_row = maps.reshape(windows.rows, windows.cols, *maps.shape[1:]).transpose(0, 2, 1, 3)
-        by_col = _join(by_row, tops, windows.field[0], height, cells).transpose(1, 2, 0)
-        joined.append(_join(by_col, lefts, windows.field[1], width, cells).T.clip(0, 1))
-    return joined
-
-
-def _join(maps: Floats, starts: tuple[int, ...], side: int, length: int, cells: int) -> Floats:
-    """`[windows, their cells, ...]` becomes `[the grid's cells, ...]`, along one axis of the image."""
-    count = max(1, round(cells * length / side))
-    joined = np.zeros((count, *maps.shape[2:]), np.float32)
-    for values, (span, weights) in zip(maps, _weights(starts, side, length, count, maps.shape[1]), strict=True):
-        joined[span] += np.einsum("gc,c...->g...", weights, values)
+        down = _weights(tuple(windows.tops.tolist()), windows.field[0], height, cells, maps.shape[1])
+        across = _weights(tuple(windows.lefts.tolist()), windows.field[1], width, cells, maps.shape[2])
+        grid = np.zeros((down[-1][0].stop, across[-1][0].stop), np.float32)
+        for values, ((rows, row_weights), (cols, col_weights)) in zip(maps, product(down, across), strict=True):
+            grid[rows, cols] += row_weights @ values @ col_weights.T
+        joined.append(grid.clip(0, 1))
     return joined
 
 
 @lru_cache(maxsize=16)
-def _weights(starts: tuple[int, ...], side: int, length: int, count: int, cells: int) -> list[tuple[slice, Floats]]:
-    """For each window: the grid's cells that it reaches, and what each takes from each of its own."""
+def _weights(starts: tuple[int, ...], side: int, length: int, fine: int, cells: int) -> list[tuple[slice, Floats]]:
+    """For each window along one axis: the `fine` cells that it reaches, and what each takes from each of its own."""
+    count = max(1, round(fine * length / side))
     # A margin that no window covers takes the nearest value.
     centres = ((np.arange(count) + 0.5) * length / count).clip(starts[0], starts[-1] + side)
     spans, weights, total = [], [], np.zeros(count)

@@ -44,8 +44,8 @@ def check_rule(rule: str) -> FusionRule:
     return rule
 
 
-def fuse(members: Floats, rule: FusionRule, abstained: Flags | None = None) -> Fused:
-    """A member has no vote where it `abstained`, `[N,M]`, unless all did. A tied vote goes to the higher mean."""
+def fuse(members: Floats, rule: FusionRule, voters: Flags | None = None) -> Fused:
+    """The majority is of `voters`, `[N,M]`, or of all members where there are none. A tie goes to the higher mean."""
     if rule == "product":
         logits = floored_log(members).sum(1)
         return Fused(softmax(logits), logits)
@@ -53,8 +53,8 @@ def fuse(members: Floats, rule: FusionRule, abstained: Flags | None = None) -> F
     if rule == "mean":
         return Fused(mean, floored_log(mean))
     chosen = (members.argmax(2)[..., None] == np.arange(members.shape[2])) & (members > 0)
-    if abstained is not None:
-        voted = chosen & ~abstained[..., None]
+    if voters is not None:
+        voted = chosen & voters[..., None]
         chosen = np.where(voted.any((1, 2), keepdims=True), voted, chosen)
     votes = chosen.sum(1, dtype=np.float32)
     # The mean is worth less than one vote, so it orders only classes whose votes are equal.

@@ -16,7 +16,6 @@ from histovote.files import hash_file
 from histovote.model.card import CARD_FILE, AnyCard, Card, Graph, Member, write_card
 from histovote.model.members import Members, served_precisions
 from histovote.names import Precision
-from histovote.runtime.engine import Engine
 from histovote.runtime.graph_file import changed_file, locate
 from histovote.safe_paths import check_inside
 
@@ -99,12 +98,11 @@ def check_files(folder: Path, card: AnyCard, only: Sequence[str] | None = None) 
             raise changed_file(path)
 
 
-def self_test(engine: Engine, card: Card) -> None:
+def self_test(engine: Members, card: Card) -> None:
     """Raise ModelError unless each member, on this device and at the precision served, answers as it did."""
-    name = "uncorrected" if card.corrections else "probabilities"
-    outputs = engine.run(self_test_tiles(card.tile_size), outputs=(name,))
+    outputs = engine.run_uncorrected(self_test_tiles(card.tile_size), range(len(card.members)), ["probabilities"])
     for member, precision, output in zip(card.members, served_precisions(card, engine.device), outputs, strict=True):
-        found, expected = output[name], np.array(member.graphs[precision].expected, np.float32)
+        found, expected = output["probabilities"], np.array(member.graphs[precision].expected, np.float32)
         if (
             found.shape != expected.shape
             or not _are_probabilities(found, card.member_classes)

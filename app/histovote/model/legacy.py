@@ -1,9 +1,13 @@
 """All that is particular to older cards, so that their versions answer as they always did."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from histovote.arrays import Flags, Floats
+
+if TYPE_CHECKING:
+    from histovote.model.card import Card
 
 _LEAST_OPINION = 1.04
 
@@ -40,12 +44,13 @@ def upgrade(card: dict[str, Any], digest: str) -> dict[str, Any]:
     return card
 
 
-def abstentions(can_abstain: Sequence[bool], members: Floats) -> Flags | None:
-    """`[N,M]`: where a member that was trained to abstain, as one of `kather-crc@1` was, gives every class the same."""
-    if not any(can_abstain):
-        return None
-    flat: Flags = members.max(2) <= _LEAST_OPINION * members.min(2)
-    return flat & can_abstain
+def voters(card: "Card", members: Floats) -> Flags:
+    """`[N,M]`: which members have a vote. One of `kather-crc@1` was trained to abstain, by giving all classes alike."""
+    votes = np.ones(members.shape[:2], np.bool_)
+    for number, member in enumerate(card.members):
+        if member.abstains:
+            votes[:, number] = members[:, number].max(1) > _LEAST_OPINION * members[:, number].min(1)
+    return votes
 
 
 def _colour_alone(caveat: str, cohorts: dict[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """A version's members: the networks, which need pixels and a device, and the heads on their outputs, which don't.
 
-The head reads every member's features and answer, and the tile's colour. Far from the labelled tiles it gives all its
-weight to "unchanged", so the members' answers and their calibration stand there. `heads/adaptation/` fits it.
+A correction's head reads every member's features and answer, and the tile's colour. Far from the labelled tiles it
+gives all its weight to "unchanged", so the members' answers and calibration stand there. `heads/adaptation/` fits it.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ from histovote.arrays import Floats, Pixels
 from histovote.imaging.resample import resize
 from histovote.model.card import Card, Correction, Member
 from histovote.model.fusion import floored_log
-from histovote.model.legacy import abstentions
+from histovote.model.legacy import voters
 from histovote.names import Device, Precision
 from histovote.runtime.cpu import CpuGraph, Outputs
 from histovote.runtime.engine import Engine, load_engine, shared_engine
@@ -66,8 +66,8 @@ class Heads:
         return {name: network[name] for name in outputs if name in network}
 
     def correct(self, members: list[Outputs], colours: Floats) -> list[Outputs]:
-        """Every member's outputs after the card's corrections. `uncorrected` holds its own probabilities."""
-        members = [each | {"features": features_of(each), "uncorrected": each["probabilities"]} for each in members]
+        """Every member's outputs after the card's corrections."""
+        members = [each | {"features": features_of(each)} for each in members]
         for correction, graph in self._corrections:
             before = np.stack([each["probabilities"] for each in members], axis=1)
             vector = head_input([each["features"] for each in members], before.mean(1), colours)
@@ -136,21 +136,16 @@ class Members:
         self.device = device
         self._count, self._corrected = len(card.members), bool(card.corrections)
         self._heads = Heads(folder, card, hashes)
-        self._encoders: dict[str, tuple[Engine, int]] = {}
-        """By file, each with its input size."""
-        self._encoder_files: dict[int, str] = {}
-        """By member."""
+        self._encoders: dict[int, tuple[Engine, int]] = {}
+        """By member, each with its input size."""
         networks: dict[int, GraphFile] = {}
         for number, precision in enumerate(precisions or served_precisions(card, device)):
-            member = card.members[number]
-            graph = member.graphs[precision]
-            if member.encoder and (file := graph.encoder_file):
-                if file not in self._encoders:
-                    size = member.encoder.input_size
-                    self._encoders[file] = shared_engine(GraphFile(folder, file, hashes), size, device), size
-                self._encoder_files[number] = file
+            encoder, graph = card.members[number].encoder, card.members[number].graphs[precision]
+            file = GraphFile(folder, graph.encoder_file or graph.file, hashes)
+            if encoder:
+                self._encoders[number] = shared_engine(file, encoder.input_size, device), encoder.input_size
             else:
-                networks[number] = GraphFile(folder, graph.file, hashes)
+                networks[number] = file
         self._places = {number: place for place, number in enumerate(networks)}
         self._networks = load_engine(list(networks.values()), card.tile_size, device) if networks else None
 
@@ -159,12 +154,11 @@ class Members:
     ) -> list[Outputs]:
         members = range(self._count) if graphs is None else graphs
         if not self._corrected:
-            return self._run_members(tiles, members, outputs)
-        own = self._run_members(tiles, range(self._count), sorted({"probabilities", "features", *outputs}))
+            return self.run_uncorrected(tiles, members, outputs)
+        own = self.run_uncorrected(tiles, range(self._count), sorted({"probabilities", "features", *outputs}))
         corrected = self._heads.correct(own, stain_colours(tiles))
         # A member that has no features of its own must not be seen to have any.
-        kept = [[name for name in outputs if name in each or name == "uncorrected"] for each in own]
-        return [{name: corrected[number][name] for name in kept[number]} for number in members]
+        return [{name: corrected[number][name] for name in outputs if name in own[number]} for number in members]
 
     def encode(self, tiles: Pixels, maps: bool) -> dict[str, Floats]:
         """The networks' outputs under their keys, and the tiles' colours."""
@@ -182,24 +176,20 @@ class Members:
         for engine in filter(None, [self._networks, *(engine for engine, _ in self._encoders.values())]):
             engine.warm()
 
-    def _run_members(self, tiles: Pixels, members: Sequence[int], outputs: Sequence[str]) -> list[Outputs]:
+    def run_uncorrected(self, tiles: Pixels, members: Sequence[int], outputs: Sequence[str]) -> list[Outputs]:
         networks = self._run_networks(tiles, members, outputs)
         return [self._heads.run(number, networks[number], outputs) for number in members]
 
     def _run_networks(self, tiles: Pixels, members: Sequence[int], outputs: Sequence[str]) -> dict[int, Outputs]:
-        """What each member's network must give for the member to give `outputs`. An encoder runs once."""
-        files = {number: self._encoder_files[number] for number in members if number in self._encoder_files}
-        needed: dict[str, set[str]] = {}
-        for number, file in reversed(files.items()):
-            needed.setdefault(file, set()).update(self._heads.inputs(number, "class_maps" in outputs))
-        resized = {size: resize_tiles(tiles, size) for size in {self._encoders[file][1] for file in needed}}
+        """What each member's network must give for the member to give `outputs`. The slowest starts first."""
+        heads = [number for number in reversed(members) if number in self._encoders]
+        resized = {size: resize_tiles(tiles, size) for size in {self._encoders[number][1] for number in heads}}
 
-        def run_encoder(file: str) -> Outputs:
-            engine, size = self._encoders[file]
-            return engine.run(resized[size], None, sorted(needed[file]))[0]
+        def run_encoder(number: int) -> Outputs:
+            engine, size = self._encoders[number]
+            return engine.run(resized[size], None, self._heads.inputs(number, "class_maps" in outputs))[0]
 
-        by_file = dict(zip(needed, parallel_map(run_encoder, needed), strict=True))
-        found = {number: by_file[file] for number, file in files.items()}
+        found = dict(zip(heads, parallel_map(run_encoder, heads), strict=True))
         if self._networks and (whole := [number for number in members if number in self._places]):
             found |= zip(whole, self._networks.run(tiles, [self._places[n] for n in whole], outputs), strict=True)
         return found
@@ -254,8 +244,7 @@ def corrected_members(card: Card, correction: Correction, members: Floats, share
     """`[N,M,C]` probabilities, of which each label takes its share. `shares` is the head's answer."""
     taken = _by_class(card, correction, members.shape[2], shares)
     mixed: Floats = _widened(members, taken.shape[1], 0) * shares[:, -1, None, None] + taken[:, None]
-    if (abstained := abstentions([each.abstains for each in card.members], members)) is not None:
-        mixed[abstained] = 1 / taken.shape[1]
+    mixed[~voters(card, members)] = 1 / taken.shape[1]
     return mixed
 
 

@@ -3,7 +3,6 @@
 import html
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
 from dataclasses import fields
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -16,15 +15,15 @@ from histovote.errors import ModelError, UsageError
 from histovote.imaging.decode import Source, read_image
 from histovote.imaging.resample import check_mpp
 from histovote.imaging.windows import Windows, cut_windows
-from histovote.model.answers import ResultBuilder, ResultDict, with_failures
+from histovote.model.answers import ResultBuilder, with_failures
 from histovote.model.card import CARD_FILE, Card, card_bytes, digest_of, parse_card, stored_card
 from histovote.model.explain import Evidence, build_evidence, check_choice, check_size
 from histovote.model.fusion import check_rule
-from histovote.model.image_stats import ImageStats
+from histovote.model.image_stats import ImageStats, image_stats
 from histovote.model.integrity import check_files, self_test
 from histovote.model.members import COLOURS_KEY, Encoded, Heads, Members, class_maps_of
 from histovote.model.results import Identity, Result, Results
-from histovote.model.scores import ClassMaps, Scorer, Scores, with_stats
+from histovote.model.scores import ClassMaps, Scorer, Scores
 from histovote.model.verdicts import Judgement, SlideJudgement, judge, judge_slide
 from histovote.names import Device, DeviceChoice, FusionRule
 from histovote.runtime.cpu import Outputs
@@ -163,15 +162,10 @@ class Model:
         """As `predict`, but results come as they are ready, and memory does not grow with the number of images."""
         finish, mpp = self.result_builder(fusion, grid), None if mpp is None else check_mpp(mpp)
 
-        def results() -> Iterator[ResultDict]:
-            outcomes = stream_images(
-                self.stage(cascade), sources, lambda _, image: self.prepare(image, mpp), finish, folders=True
-            )
-            with closing(outcomes):
-                for outcome in outcomes:
-                    yield from with_failures(outcome)
-
-        return (Result.model_validate(each) for each in results())
+        outcomes = stream_images(
+            self.stage(cascade), sources, lambda _, image: self.prepare(image, mpp), finish, folders=True
+        )
+        return (Result.model_validate(each) for outcome in outcomes for each in with_failures(outcome))
 
     def explain(
         self, source: Source, *, label: str | None = None, fusion: FusionRule | None = None, mpp: float | None = None
@@ -189,9 +183,7 @@ class Model:
 
     def prepare(self, source: Source, mpp: float | None = None) -> Windows:
         """Decode an image and lay the model's windows over it. Raises InputError."""
-        card, picture = self.card, read_image(source, mpp=mpp)
-        is_tile = picture.pixels.shape[:2] == (card.tile_size, card.tile_size)
-        return cut_windows(picture, card.tile_size, card.mpp, mpp, None if is_tile else card.image_mpp)
+        return cut_windows(read_image(source, mpp=mpp), self.card.tile_size, self.card.mpp, mpp, self.card.image_mpp)
 
     def score(self, tiles: Pixels, cascade: bool = False) -> Scores:
         """Run the members on tiles of the model's size. A tile's scores don't depend on the others."""
@@ -202,8 +194,8 @@ class Model:
 
         A key names a network by its content. So a corrected model, or another head on the same encoders, has the same.
         """
-        networks, stats = with_stats(partial(self.engine.encode, self._scorer.normalised(tiles), maps), tiles)
-        return {key: getattr(stats, name) for name, key in _STATS_KEYS.items()} | dict(networks)
+        networks, stats = self.engine.encode(self._scorer.normalised(tiles), maps), image_stats(tiles)
+        return {key: getattr(stats, name) for name, key in _STATS_KEYS.items()} | networks
 
     @property
     def needs(self) -> list[str]:

@@ -132,7 +132,7 @@ def failed(index: int, source: str | None, error: HistovoteError) -> Result:
     return Result(index=index, source=source, status="error", error=Failure(code=error.code, message=error.message))
 
 
-_POSITION = ("x", "y", "width", "height")
+POSITION = ("x", "y", "width", "height")
 
 
 def columns(classes: Sequence[str], grid: bool = False) -> list[str]:
@@ -140,7 +140,7 @@ def columns(classes: Sequence[str], grid: bool = False) -> list[str]:
         *("source", "status", "verdict", "label", "plausible"),
         *(f"{kind}_{name}" for kind in ("prob", "share") for name in classes),
         *("rejected_share", "mpp", "mpp_source", "windows", "reason", "error_code", "error_message"),
-        *(_POSITION if grid else ()),
+        *(POSITION if grid else ()),
     ]
 
 
@@ -200,7 +200,7 @@ class Results(list[Result]):
         if self._row_names is not None and len(frame) == len(self):
             frame.index = self._row_names[[result.index for result in self]]
         shares = [name for name in header if name.startswith(("prob_", "share_")) or name in ("rejected_share", "mpp")]
-        counts = [name for name in header if name in ("windows", *_POSITION)]
+        counts = [name for name in header if name in ("windows", *POSITION)]
         return frame.astype(dict.fromkeys(shares, "float64") | dict.fromkeys(counts, "Int64"))
 
     def _repr_html_(self) -> str:

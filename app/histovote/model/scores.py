@@ -1,11 +1,9 @@
 """What the members say of some tiles, all of them or as a cascade, before any fusion rule is chosen."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,14 +14,13 @@ from histovote.imaging.stain import normalise
 from histovote.model.card import Card
 from histovote.model.fusion import Fused, floored_log, fuse, softmax
 from histovote.model.image_stats import ImageStats, image_stats
-from histovote.model.legacy import abstentions
+from histovote.model.legacy import voters
 from histovote.model.ood import Checks, Features
 from histovote.model.trust import Cascade, Rejection
 from histovote.names import FusionRule
 from histovote.runtime.cpu import Outputs
 from histovote.runtime.engine import Engine
 from histovote.runtime.tables import join, take
-from histovote.runtime.threads import parallel_map
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +35,8 @@ class Scores:
     """Which tiles show nothing but glass."""
     cascaded: Flags
     """Which tiles went through the cascade."""
-    abstained: Flags | None = None
-    """`[N,M]`. None for a model with no member that abstains."""
+    voters: Flags | None = None
+    """`[N,M]`: which members have a vote. By default, all."""
     wrong_scale: Flags | None = None
     """Which tiles look more or less magnified than the model's. None for a model with no such check."""
     novelty: Floats | None = None
@@ -60,7 +57,7 @@ class Scores:
         return take(self, rows)
 
     def fused(self, rule: FusionRule) -> Fused:
-        return fuse(self.members, rule, self.abstained)
+        return fuse(self.members, rule, self.voters)
 
     @property
     def tissue(self) -> Flags:
@@ -73,8 +70,6 @@ class Scores:
         """Which tiles the cascade's first member answered alone."""
         return self.cascaded & ~self.members[:, -1].any(1)
 
-
-_T = TypeVar("_T")
 
 ClassMaps = dict[int, Floats]
 """`[N,h,w,C]` for each member that has them, by its place in the card."""
@@ -94,15 +89,13 @@ class Scorer:
     def score(self, engine: Engine, tiles: Pixels, cascade: bool = False) -> Scores:
         if cascade and self._cascade:
             return self._score_in_turn(engine, tiles, self._cascade)
-        run = partial(engine.run, self.normalised(tiles), None, self._outputs)
-        return self.from_outputs(*with_stats(run, tiles, self._blank_only))
+        outputs = engine.run(self.normalised(tiles), None, self._outputs)
+        return self.from_outputs(outputs, image_stats(tiles, self._blank_only))
 
     def score_with_maps(self, engine: Engine, tiles: Pixels) -> tuple[Scores, ClassMaps]:
-        outputs, stats = with_stats(
-            partial(engine.run, self.normalised(tiles), None, (*self._outputs, "class_maps")), tiles
-        )
+        outputs = engine.run(self.normalised(tiles), None, (*self._outputs, "class_maps"))
         maps = {number: output["class_maps"] for number, output in enumerate(outputs) if "class_maps" in output}
-        return self.from_outputs(outputs, stats), maps
+        return self.from_outputs(outputs, image_stats(tiles, self._blank_only)), maps
 
     def from_outputs(self, outputs: Sequence[Outputs], stats: ImageStats) -> Scores:
         """Scores from every member's outputs, or from the first member's where the cascade stopped at it."""
@@ -115,7 +108,7 @@ class Scorer:
             checks.rejections(stats, features),
             stats.blank,
             np.zeros_like(stats.blank),
-            abstentions([member.abstains for member in self._card.members], members),
+            voters(self._card, members),
             checks.wrong_scale(stats, features),
             checks.novelty(features),
             checks.dab(stats),
@@ -128,14 +121,15 @@ class Scorer:
             self._checks.check_widths({n: out["features"].shape[1] for n, out in outputs if "features" in out})
 
     def normalised(self, tiles: Pixels) -> Pixels:
+        """For the members only. Statistics are of tiles as they came, since this paints anything in H&E's colours."""
         side = self._card.tile_size
         if tiles.dtype != np.uint8 or tiles.shape[1:] != (side, side, 3):
             raise InputError("bad_pixels", f"Tiles must be uint8 [N,{side},{side},3], not {tiles.dtype} {tiles.shape}.")
         return normalise(tiles, self._card.stain)
 
     def _score_in_turn(self, engine: Engine, tiles: Pixels, cascade: Cascade) -> Scores:
-        normalised = self.normalised(tiles)
-        first, stats = with_stats(partial(engine.run, normalised, [0], self._outputs), tiles, self._blank_only)
+        normalised, stats = self.normalised(tiles), image_stats(tiles, self._blank_only)
+        first = engine.run(normalised, [0], self._outputs)
         sure = top_probability(first[0]["probabilities"], cascade.temperature) >= cascade.sure
         stopped = sure & self._checks.first_accepts(stats, self._features(first))
         scores = self.from_outputs(first, stats)
@@ -150,13 +144,6 @@ class Scorer:
 
     def _features(self, outputs: Sequence[Outputs]) -> Features:
         return {number: output["features"] for number, output in enumerate(outputs) if number in self._checks.members}
-
-
-def with_stats(run: Callable[[], _T], tiles: Pixels, blank_only: bool = False) -> tuple[_T, ImageStats]:
-    """Both at once. Statistics are of the tiles as they came, since normalising paints anything in H&E's colours."""
-    steps: list[Callable[[], Any]] = [run, partial(image_stats, tiles, blank_only)]
-    found, stats = parallel_map(operator.call, steps)
-    return found, stats
 
 
 def top_probability(probabilities: Floats, temperature: float) -> Floats:

@@ -53,10 +53,8 @@ class SlideJudgement(NamedTuple):
     """Why the slide as a whole is unlike the model's tissue, if it is. Then no tile is `confident`."""
 
 
-def calibrated(scores: Scores, rule: FusionRule, trust: Trust | None) -> Floats:
+def calibrated(scores: Scores, rule: FusionRule, trust: Trust) -> Floats:
     """`[N,C]`: the rule's probabilities at its temperature, or the first member's at its own where it ran alone."""
-    if trust is None:
-        return scores.fused(rule).probabilities
     logits = scores.fused(rule).logits / np.float32(trust.rules[rule].temperature)
     if trust.cascade and scores.cascaded.any():
         alone = scores.alone
@@ -66,8 +64,11 @@ def calibrated(scores: Scores, rule: FusionRule, trust: Trust | None) -> Floats:
 
 def judge(scores: Scores, rule: FusionRule, trust: Trust | None) -> Judgement:
     """Judge each tile on its own."""
-    probabilities = calibrated(scores, rule, trust)
-    labels = (probabilities if trust else scores.fused(rule).logits).argmax(1)
+    if trust:
+        probabilities = ranks = calibrated(scores, rule, trust)
+    else:
+        probabilities, ranks = scores.fused(rule)
+    labels = ranks.argmax(1)
     plausible = plausible_sets(probabilities, labels, scores.cascaded, rule, trust)
     sure = False if plausible is None else plausible.sum(1) == 1
     verdicts = np.where(scores.rejections > 0, "rejected", np.where(sure, "confident", "uncertain"))

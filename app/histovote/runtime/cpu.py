@@ -6,7 +6,7 @@ chunk's activations in its own cache, and the members of a lone tile run side by
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from histovote.arrays import Floats, Pixels
 from histovote.names import Device
 from histovote.runtime.graph_file import GraphFile, session_options
 from histovote.runtime.tables import join, take
-from histovote.runtime.threads import cpu_budget, parallel_map
+from histovote.runtime.threads import cpu_budget, in_pool, parallel_map
 
 Outputs = dict[str, Floats]
 
@@ -51,14 +51,12 @@ class CpuGraph:
 
     def run_chunk(self, tiles: Pixels, outputs: Sequence[str]) -> Outputs:
         """Those of `outputs` that the graph has, in one run on this thread."""
-        if not (names := [name for name in outputs if name in self.outputs]):
-            return {}
         started = time.perf_counter()
-        values = self.session.run(names, {"tiles": tiles})
-        self.seconds_per_tile = min(self.seconds_per_tile, (time.perf_counter() - started) / len(tiles))
-        return dict(zip(names, values, strict=True))
+        if found := self.feed({"tiles": tiles}, outputs):
+            self.seconds_per_tile = min(self.seconds_per_tile, (time.perf_counter() - started) / len(tiles))
+        return found
 
-    def feed(self, values: Outputs, outputs: Sequence[str]) -> Outputs:
+    def feed(self, values: Mapping[str, Floats | Pixels], outputs: Sequence[str]) -> Outputs:
         """Those of `outputs` that the graph has, in one run on those of `values` that it takes."""
         names = [name for name in outputs if name in self.outputs]
         inputs = {name: values[name] for name in (*self.inputs, *self.optional_inputs) if name in values}
@@ -72,7 +70,9 @@ def run_graphs(graphs: Sequence[CpuGraph], tiles: Pixels, outputs: Sequence[str]
     batch = np.ascontiguousarray(tiles)
     if len(batch) * sum(graph.seconds_per_tile for graph in graphs) < QUICK_SECONDS:
         return [graph.run_chunk(batch, outputs) for graph in graphs]
-    size = max(1, min(CHUNK_PIXELS // (batch.shape[1] * batch.shape[2]), len(batch) // cpu_budget()))
+    # A batch on the pool is one core's share already, and a run of one tile costs up to a tenth more for each.
+    share = len(batch) if in_pool() else len(batch) // cpu_budget()
+    size = max(1, min(CHUNK_PIXELS // (batch.shape[1] * batch.shape[2]), share))
     starts = range(0, len(batch), size)
     tasks = [(graph, batch[start : start + size]) for graph in reversed(graphs) for start in starts]
     chunks = parallel_map(lambda task: task[0].run_chunk(task[1], outputs), tasks)

@@ -36,6 +36,11 @@ Answer = TypeVar("Answer")
 PROVIDER = "CUDAExecutionProvider"
 MEMORY = "cuda"
 
+BATCH_SIZES = (4, 32, 128)
+CAPTURE = True
+CHANNELS_LAST = True
+"""The layout that tensor cores read. `benchmarks/cuda.py` compares these choices."""
+
 LARGE_BYTES = 40_000_000
 """A network whose files pass this is large."""
 
@@ -46,17 +51,6 @@ _NO_LIBRARY = (_NO_PROVIDER, "CUDA Provider not available", "cuDNN is unavailabl
 # ONNX Runtime keeps a CUDA graph for the thread that captured it, and a capture fails if any other thread uses CUDA
 # meanwhile. So one thread does all the GPU's work, for every model in the process.
 _gpu_thread = ThreadPoolExecutor(1, thread_name_prefix="histovote-cuda")
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """The choices that `benchmarks/cuda.py` compares."""
-
-    sizes: tuple[int, ...] = (4, 32, 128)
-    capture: bool = True
-    """Replay CUDA graphs."""
-    channels_last: bool = True
-    """The layout that tensor cores read."""
 
 
 @cache
@@ -104,11 +98,11 @@ class _Binding:
 class _Network:
     """One graph's sessions and bindings."""
 
-    def __init__(self, graph: GraphFile, tile_size: int, tuning: Tuning) -> None:
-        self._graph, self._tile_size, self._channels_last = graph, tile_size, tuning.channels_last
+    def __init__(self, graph: GraphFile, tile_size: int) -> None:
+        self._graph, self._tile_size = graph, tile_size
         self._large = graph.size() > LARGE_BYTES
         # One session can't safely replay graphs of several sizes: a larger batch frees buffers that a smaller one used.
-        self.capture = tuning.capture and not self._large
+        self.capture = CAPTURE and not self._large
         self._sessions: dict[int | None, onnxruntime.InferenceSession] = {}
         self._bindings: dict[int, dict[tuple[str, ...], _Binding]] = {}
         self._graph_ids = count(1)
@@ -140,7 +134,7 @@ class _Network:
                 options.add_free_dimension_override_by_name("N", size)
             settings = {
                 "enable_cuda_graph": int(self.capture),
-                "prefer_nhwc": int(self._channels_last),
+                "prefer_nhwc": int(CHANNELS_LAST),
                 # The exhaustive search adds seconds to start-up, for under a tenth more speed.
                 "cudnn_conv_algo_search": "HEURISTIC",
                 "arena_extend_strategy": "kSameAsRequested",
@@ -171,8 +165,7 @@ class _Network:
     @cached_property
     def _one_tile(self) -> Outputs:
         """A run on the CPU, which shows the shapes that the graph leaves open."""
-        graph = CpuGraph(self._graph)
-        return graph.run_chunk(np.zeros((1, self._tile_size, self._tile_size, 3), np.uint8), graph.outputs)
+        return CpuGraph(self._graph).run(np.zeros((1, self._tile_size, self._tile_size, 3), np.uint8))
 
 
 class CudaEngine:
@@ -180,28 +173,22 @@ class CudaEngine:
 
     device: Device = "cuda"
 
-    def __init__(self, graphs: Sequence[GraphFile], tile_size: int, tuning: Tuning | None = None) -> None:
-        tuning = tuning or Tuning()
-        self._tile_size, self._sizes = tile_size, list(tuning.sizes)
-        self._networks = [_Network(graph, tile_size, tuning) for graph in graphs]
+    def __init__(self, graphs: Sequence[GraphFile], tile_size: int) -> None:
+        self._tile_size, self._sizes = tile_size, list(BATCH_SIZES)
+        self.networks = [_Network(graph, tile_size) for graph in graphs]
         self._tiles: dict[int, OrtValue] = {}
-        for held in (self._networks, self._tiles):
+        for held in (self.networks, self._tiles):
             weakref.finalize(self, _gpu_thread.submit, held.clear).atexit = False
         _on_gpu_thread(load_libraries)
         _on_gpu_thread(self._bind, self._sizes[0], range(len(graphs)), _MAIN_OUTPUTS)
 
-    @property
-    def captured(self) -> list[bool]:
-        """Which networks replay a CUDA graph."""
-        return [network.capture for network in self._networks]
-
     def run(self, tiles: Pixels, graphs: Sequence[int] | None = None, outputs: Sequence[str] = USUAL) -> list[Outputs]:
-        runs = _on_gpu_thread(self._run, tiles, range(len(self._networks)) if graphs is None else graphs, outputs)
+        runs = _on_gpu_thread(self._run, tiles, range(len(self.networks)) if graphs is None else graphs, outputs)
         return [join(parts) for parts in zip(*runs, strict=True)]
 
     def warm(self) -> None:
         for size in list(self._sizes):
-            _on_gpu_thread(self._bind, size, range(len(self._networks)), _MAIN_OUTPUTS)
+            _on_gpu_thread(self._bind, size, range(len(self.networks)), _MAIN_OUTPUTS)
 
     def _bind(self, size: int, graphs: Sequence[int], outputs: Sequence[str]) -> list[_Binding] | None:
         """None for a batch size that a small GPU has no room for. That size is given up."""
@@ -211,14 +198,14 @@ class CudaEngine:
             if size not in self._tiles:
                 blank = np.zeros((size, self._tile_size, self._tile_size, 3), np.uint8)
                 self._tiles[size] = OrtValue.ortvalue_from_numpy(blank, MEMORY, 0)
-            return [self._networks[number].bound(self._tiles[size], outputs) for number in graphs]
+            return [self.networks[number].bound(self._tiles[size], outputs) for number in graphs]
         except Exception as error:
             if size == self._sizes[0]:
                 raise
             log.warning("The GPU can't run batches of %d tiles, so it runs smaller ones: %s", size, error)
         while self._sizes[-1] >= size:
             self._tiles.pop(dropped := self._sizes.pop(), None)
-            for network in self._networks:
+            for network in self.networks:
                 network.drop(dropped)
         return None
 

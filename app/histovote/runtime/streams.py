@@ -4,7 +4,7 @@ import io
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import closing, suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -21,7 +21,7 @@ from histovote.imaging.picture import Header, Picture
 from histovote.runtime.pipeline import pipeline
 from histovote.runtime.tables import Table
 from histovote.runtime.threads import cpu_budget
-from histovote.runtime.work import Finish, Finished, Input, Prepare, Queue, Stage, Submission, TileRange
+from histovote.runtime.work import Finish, Finished, Input, Prepare, Queue, Stage, TileRange
 
 SUBMISSION_TILES = 256
 SUBMISSION_BYTES = 16 * 2**20
@@ -35,20 +35,20 @@ def stream_images(
 ) -> Generator[Finished[Table], None, None]:
     """The outcome of every image, some at a time, numbered from 0. With `folders`, a folder is its images."""
 
-    def submissions() -> Iterator[Submission[Table]]:
-        queue, first, held = Queue(stage), 0, 0
-        inputs: list[Input] = []
+    def submissions() -> Iterator[list[Input]]:
+        inputs, held = list[Input](), 0
         for source in chain.from_iterable(map(_opened, _each(sources))) if folders else _each(sources):
             kept = _own_copy(source, reused=isinstance(sources, Iterator))
             inputs.append((source_name(source), kept))
-            if (held := held + _size(kept)) >= SUBMISSION_BYTES or len(inputs) >= _submission_size(stage):
-                yield Submission(queue, inputs, prepare, finish, first)
-                first, inputs, held = first + len(inputs), [], 0
+            held += _size(kept)
+            if held >= SUBMISSION_BYTES or len(inputs) >= _submission_size(stage):
+                yield inputs
+                inputs, held = [], 0
         if inputs:
-            yield Submission(queue, inputs, prepare, finish, first)
+            yield inputs
 
     # Closing doesn't wait, since the garbage collector may close a dropped stream on a thread that is working on it.
-    return _in_order(submissions(), wait_on_close=False)
+    return _in_order(Queue(stage, prepare, finish), submissions(), wait_on_close=False)
 
 
 def stream_tiles(
@@ -59,16 +59,16 @@ def stream_tiles(
     Close the generator before what `read` reads: that waits for the threads that are using it.
     """
 
-    def submissions() -> Iterator[Submission[list[Any]]]:
-        queue, first = Queue(stage, background), 0
+    def submissions() -> Iterator[list[Input]]:
+        first = 0
         while first < count:
             tiles = TileRange(read, first, min(count - first, _submission_size(stage)))
-            yield Submission(queue, [(None, tiles)], None, lambda _, rows: [rows])
+            yield [(None, tiles)]
             first += len(tiles)
 
-    with closing(_in_order(submissions(), wait_on_close=True)) as outcomes:
-        for outcome in outcomes:
-            yield outcome.rows[0]
+    queue = Queue(stage, None, lambda _, rows: [rows], background)
+    with closing(_in_order(queue, submissions(), wait_on_close=True)) as outcomes:
+        yield from map(Finished.only, outcomes)
 
 
 def source_name(source: Source) -> str | None:
@@ -78,21 +78,21 @@ def source_name(source: Source) -> str | None:
     return os.fsencode(source).decode(errors="backslashreplace")
 
 
-def _in_order(submissions: Iterator[Submission[Table]], wait_on_close: bool) -> Generator[Finished[Table], None, None]:
-    ahead: deque[tuple[Submission[Table], Future[Finished[Table]]]] = deque()
+def _in_order(
+    queue: Queue[Table], submissions: Iterator[list[Input]], wait_on_close: bool
+) -> Generator[Finished[Table], None, None]:
+    futures = (pipeline().submit(queue, inputs) for inputs in submissions)
+    ahead: deque[Future[Finished[Table]]] = deque()
     try:
-        while True:
-            ahead.extend((each, pipeline().submit(each)) for each in islice(submissions, _AHEAD - len(ahead)))
-            if not ahead:
-                return
-            yield pipeline().wait(ahead[0][1])
+        ahead.extend(islice(futures, _AHEAD))
+        while ahead:
+            yield ahead[0].result()
             ahead.popleft()
+            ahead.extend(islice(futures, 1))
     finally:
-        for submission, _ in ahead:
-            submission.abandon()
-        for _, future in ahead if wait_on_close else ():
-            with suppress(Exception):
-                pipeline().wait(future)
+        queue.abandon()
+        if wait_on_close:
+            wait(ahead)
 
 
 def _submission_size(stage: Stage) -> int:

@@ -1,7 +1,6 @@
 """The work that callers give to the pipeline, and what they get back."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -87,43 +86,30 @@ Prepare = Callable[[int, Header], Windows]
 """Decodes the image of this number, and lays its windows. An InputError fails the image, and others its submission."""
 
 Finish = Callable[[list[PreparedImage], Any], Table]
-"""From images and their windows' rows to a table with one row an image. Jobs with equal ones share a call."""
+"""From images and their windows' rows to a table with one row an image. Queues with equal ones share a call."""
 
 
 @dataclass(eq=False)
-class Queue:
-    """One caller's waiting work. Its submissions run in order, and queues take turns."""
+class Queue(Generic[Table]):
+    """What one caller wants done with its images. They run in the order of their submission, and queues take turns."""
 
     stage: Stage
+    prepare: Prepare | None
+    finish: Finish[Table]
     background: bool = False
     on_batch: Callable[[int, float], None] | None = None
     """Told the tiles and the seconds of each batch that begins with this queue's work."""
-    tasks: deque[Any] = field(default_factory=deque)
-
-
-@dataclass(eq=False)
-class Submission(Generic[Table]):
-    """Some images on their way through the pipeline."""
-
-    queue: Queue
-    inputs: Sequence[Input]
-    prepare: Prepare | None
-    finish: Finish[Table]
-    first: int = 0
-    """The number of the first image."""
     on_large: Callable[[int], object] = lambda _: None
     """Told the pixels of each large image before it is decoded. It may raise, which fails the submission."""
+    submitted: int = 0
+    """How many images it has been given. They are numbered from 0."""
     started: float | None = None
     """When its first batch began, by `time.perf_counter`."""
     abandoned: bool = False
 
     def abandon(self) -> None:
-        """Have it end at its next turn, with InterruptedError. This takes no lock, so a finaliser may call it."""
+        """End its work at its next turn, with InterruptedError. This takes no lock, so a finaliser may call it."""
         self.abandoned = True
-
-    def check_wanted(self) -> None:
-        if self.abandoned:
-            raise InterruptedError("The submission was abandoned.")
 
 
 @dataclass(frozen=True)

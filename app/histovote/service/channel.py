@@ -23,7 +23,7 @@ from histovote.runtime.cpu import USUAL, Outputs
 from histovote.runtime.engine import Engine
 from histovote.runtime.pipeline import pipeline
 from histovote.runtime.tables import join
-from histovote.runtime.work import BatchSizer, Queue, Stage, Submission, TileRange
+from histovote.runtime.work import BatchSizer, Queue, Stage, TileRange
 from histovote.service.monitoring import log, traceback_fields
 from histovote.service.settings import MB
 
@@ -120,7 +120,7 @@ class Link:
             # A GPU is far quicker on large batches, and the pipeline joins those that wait.
             stage = Stage(lambda batch: tuple(engine.run(batch, *wanted)), _gpu_sizer(number, *wanted))
             whole = [(None, TileRange(lambda start, stop: tiles[start:stop], 0, len(tiles)))]
-            return pipeline().submit(Submission(Queue(stage), whole, None, lambda _, rows: [rows])).result().only()
+            return pipeline().submit(Queue(stage, None, lambda _, rows: [rows]), whole).result().only()
         except Exception as error:
             # An engine is never told a file's name, so its message can be logged.
             log("engine_failed", logging.ERROR, message=str(error)[:500], **traceback_fields(error))

@@ -21,7 +21,7 @@ from histovote.records import Record
 from histovote.registry import Version
 from histovote.runtime.pipeline import pipeline
 from histovote.runtime.tables import Table
-from histovote.runtime.work import Finish, Finished, Input, Queue, Stage, Submission
+from histovote.runtime.work import Finish, Finished, Input, Queue, Stage
 from histovote.service.admission import Admission, Reservation
 from histovote.service.errors import HttpError
 from histovote.service.middleware import add_log_fields
@@ -151,19 +151,19 @@ class Admitted(Reservation):
 
         add_log_fields(self._request.scope, images=len(images))
         metrics, loop, ended = self._service.metrics, asyncio.get_running_loop(), asyncio.Event()
-        queue = Queue(stage, on_batch=partial(metrics.count_batch, card) if card else None)
-        submission = Submission(queue, images, charged, finish, on_large=lambda pixels: self.add_work(pixels=pixels))
-        queued, future = time.perf_counter(), pipeline().submit(submission)
+        on_batch = partial(metrics.count_batch, card) if card else None
+        queue = Queue(stage, charged, finish, on_batch=on_batch, on_large=lambda pixels: self.add_work(pixels=pixels))
+        queued, future = time.perf_counter(), pipeline().submit(queue, images)
         future.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
         # The body has been read, so the next message says that the client has gone.
         gone = asyncio.ensure_future(self._request.receive())
-        gone.add_done_callback(lambda _: submission.abandon())
+        gone.add_done_callback(lambda _: queue.abandon())
         try:
             await ended.wait()  # The request holds the model, and its place, until no thread is using them.
         finally:
             gone.cancel()
-        if submission.started:
-            metrics.queue_seconds.observe(submission.started - queued)
+        if queue.started:
+            metrics.queue_seconds.observe(queue.started - queued)
         if (error := future.exception()) is None:
             return future.result()
         if isinstance(error, HttpError):

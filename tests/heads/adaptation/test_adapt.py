@@ -198,7 +198,7 @@ def test_adapting_a_model_of_the_first_release_keeps_its_plain_mean_and_abstenti
     assert not done.version.card().trust.geometric_mean
     with registry.load("kather-crc@1", "cpu") as model, done.version.open("cpu") as adapted:
         tiles = make_tiles(2, size=150)[0][..., ::-1]
-        before, after = model.score(tiles).abstained, adapted.score(tiles).abstained
+        before, after = ~model.score(tiles).voters, ~adapted.score(tiles).voters
     assert before.any() and (before == after).all()
 
 

@@ -47,14 +47,12 @@ _LARGEST_TILE = 2048**2
 def read_header(file: BinaryIO, size: int, max_pixels: int) -> Header:
     """Read pages, never `series`: that would open any other file that the OME-XML names."""
     tiff = tifffile.TiffFile(file, name="image.tif", is_lsm=False, is_ndpi=False, is_scanimage=False)
-    if not tiff.pages or _lost_description(tiff):
+    if not tiff.pages or _is_cut_off(tiff):
         raise errors.truncated("TIFF")
     pages = _full_size_pages(tiff)
     page = pages[0]
     height, width = page.imagelength, page.imagewidth
     check_size(height, width, max_pixels)
-    if is_grey(page) and _lost_pages(tiff):
-        raise errors.truncated("TIFF")
     metadata = _metadata(tiff, page)
     separate = _has_separate_channels(pages, metadata)
     order = rgb_order(_channels(tiff, metadata)) if separate else None
@@ -80,21 +78,17 @@ def _full_size_pages(tiff: tifffile.TiffFile) -> list[TiffPage]:
     return sorted((page for page in images if 2 * _area(page) > largest), key=_area, reverse=True)
 
 
-def _lost_description(tiff: tifffile.TiffFile) -> bool:
-    """OME-XML is written last. When it is cut off tifffile drops the tag, and the scale would go unnoticed with it."""
+def _is_cut_off(tiff: tifffile.TiffFile) -> bool:
+    """Whether tifffile has silently dropped what lies beyond the file's end.
+
+    OME-XML is written last, and the scale would go with it. Without its later pages, one channel would pass for grey.
+    """
     page, layout = tiff.pages.first, tiff.tiff
-    if _DESCRIPTION in page.tags:
-        return False
     start = page.offset + layout.tagnosize
-    places = range(start, start + _number(tiff, page.offset, layout.tagnosize) * layout.tagsize, layout.tagsize)
-    return any(_number(tiff, place, 2) == _DESCRIPTION for place in places)
-
-
-def _lost_pages(tiff: tifffile.TiffFile) -> bool:
-    """Whether the first page points on to one beyond the file's end, so that one channel would pass for grey."""
-    page, layout = tiff.pages.first, tiff.tiff
-    end = page.offset + layout.tagnosize + _number(tiff, page.offset, layout.tagnosize) * layout.tagsize
-    return _number(tiff, end, layout.offsetsize) >= tiff.filehandle.size
+    end = start + _number(tiff, page.offset, layout.tagnosize) * layout.tagsize
+    tags = (_number(tiff, place, 2) for place in range(start, end, layout.tagsize))
+    lost_description = _DESCRIPTION not in page.tags and _DESCRIPTION in tags
+    return lost_description or (is_grey(page) and _number(tiff, end, layout.offsetsize) >= tiff.filehandle.size)
 
 
 def _number(tiff: tifffile.TiffFile, place: int, length: int) -> int:

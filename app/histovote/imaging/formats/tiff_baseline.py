@@ -4,20 +4,14 @@ The tags are parsed by hand because tifffile takes several times as long for a t
 """
 
 import struct
-from contextlib import suppress
-from functools import partial
-from itertools import accumulate
 
 import imagecodecs
-import numpy as np
 
-from histovote.arrays import Pixels
 from histovote.imaging.formats.tiff_metadata import resolution_mpp
 from histovote.imaging.picture import Header, check_size
 
 _WIDTH, _HEIGHT, _DESCRIPTION, _OFFSETS, _COUNTS = 256, 257, 270, 273, 279
-_COMPRESSION, _X_RESOLUTION, _Y_RESOLUTION, _UNIT = 259, 282, 283, 296
-_PACKBITS = 32773
+_X_RESOLUTION, _Y_RESOLUTION, _UNIT = 282, 283, 296
 _REQUIRED = {258: (8, 8, 8), 262: (2,), 277: (3,)}
 """Bits per sample, RGB, samples per pixel."""
 _ALLOWED = {254: {0}, 259: {1, 5, 8, 32773}, 266: {1}, 274: {1}, 284: {1}, 317: {1, 2}, 339: {1}}
@@ -43,21 +37,7 @@ def read_header(data: bytes, max_pixels: int) -> Header | None:
     except (struct.error, KeyError, ValueError, ZeroDivisionError):
         return None
     check_size(height, width, max_pixels)
-    return Header(height, width, partial(_decode, data, tags), resolution_mpp(resolution, unit), 1, "TIFF")
-
-
-def _decode(data: bytes, tags: Tags) -> Pixels:
-    """Adjoining PackBits strips are one stream, which is unpacked in a third of libtiff's time."""
-    offsets, counts = tags[_OFFSETS], tags[_COUNTS]
-    bounds = tuple(accumulate(counts, initial=offsets[0]))
-    if tags.get(_COMPRESSION) == (_PACKBITS,) and bounds[:-1] == offsets:
-        pixels = np.empty((*tags[_HEIGHT], *tags[_WIDTH], 3), np.uint8)
-        with suppress(imagecodecs.PackbitsError):  # Any fault is left to libtiff.
-            stream = memoryview(data)[bounds[0] : bounds[-1]]
-            unpacked = imagecodecs.packbits_decode(stream, out=pixels.reshape(-1))  # type: ignore[arg-type]
-            if len(unpacked) == pixels.size:
-                return pixels
-    return imagecodecs.tiff_decode(data)
+    return Header(height, width, lambda: imagecodecs.tiff_decode(data), resolution_mpp(resolution, unit), 1, "TIFF")
 
 
 def _read_tags(data: bytes) -> Tags | None:

@@ -25,18 +25,18 @@ _FROM_LINEAR: Pixels = np.rint(np.interp(np.arange(_STEPS + 1) / _STEPS, _TO_LIN
 _XYZ_TO_STEPS = (np.linalg.inv(_TO_XYZ) * _STEPS).astype(np.float32)
 
 _RUN = 2**15
-"""Pixels worked on at a time: few enough to stay in the processor's cache."""
+"""Pixels summed at a time: few enough for float32."""
 _ONES = np.ones(_RUN, np.float32)
 
 
 def measure(pixels: Pixels) -> tuple[Floats, Floats] | None:
     """The mean and standard deviation of `pixels [...,3]` in CIELAB, or None if they are flat."""
     sums, squares = np.zeros((2, 3))
-    for run in _runs(pixels):
+    count = pixels.size // 3
+    for run in np.split(pixels.reshape(-1, 3), range(_RUN, count, _RUN)):
         lab = _TO_LAB @ _roots(run)
         sums += lab @ _ONES[: lab.shape[1]]
         squares += np.vecdot(lab, lab)
-    count = pixels.size // 3
     mean = sums / count
     variance = squares / count - mean**2
     return None if variance.min() < MIN_STD**2 else (mean + _LAB_OFFSET, np.sqrt(variance))
@@ -45,19 +45,13 @@ def measure(pixels: Pixels) -> tuple[Floats, Floats] | None:
 def transfer(tile: Pixels, own_mean: Floats, mean: Floats, gain: Floats) -> Pixels:
     """The tile with `own_mean` moved to `mean`, and each CIELAB channel's spread round it multiplied by `gain`."""
     # CIELAB is affine in the cube roots, so the way there, the matching and the way back are one matrix.
-    matrix = (_FROM_LAB * gain @ _TO_LAB).astype(np.float32)
-    offset = (_FROM_LAB @ (mean - _LAB_OFFSET - gain * (own_mean - _LAB_OFFSET))).astype(np.float32)[:, None]
-    result = np.empty(tile.shape, np.uint8)
-    for run, out in zip(_runs(tile), _runs(result), strict=True):
-        matched = matrix @ _roots(run)
-        matched += offset
-        _to_rgb(matched, out)
-    return result
-
-
-def _runs(tile: Pixels) -> list[Pixels]:
-    pixels = tile.reshape(-1, 3)
-    return [pixels[start : start + _RUN] for start in range(0, len(pixels), _RUN)]
+    roots = (_FROM_LAB * gain @ _TO_LAB).astype(np.float32) @ _roots(tile.reshape(-1, 3))
+    roots += (_FROM_LAB @ (mean - _LAB_OFFSET - gain * (own_mean - _LAB_OFFSET))).astype(np.float32)[:, None]
+    xyz = roots * roots * roots
+    dark = np.flatnonzero(roots < _KNEE)
+    xyz.put(dark, (roots.take(dark) - 4 / 29) * _SLOPE)
+    steps = np.matmul(_XYZ_TO_STEPS, xyz, out=roots)
+    return np.stack([_FROM_LINEAR.take(row.astype(np.intp), mode="clip") for row in steps], 1).reshape(tile.shape)
 
 
 def _roots(pixels: Pixels) -> Floats:
@@ -67,13 +61,3 @@ def _roots(pixels: Pixels) -> Floats:
     dark = np.flatnonzero(xyz < _KNEE**3)
     roots.put(dark, xyz.take(dark) / _SLOPE + 4 / 29)
     return roots
-
-
-def _to_rgb(roots: Floats, pixels: Pixels) -> None:
-    xyz = roots * roots
-    xyz *= roots
-    dark = np.flatnonzero(roots < _KNEE)
-    xyz.put(dark, (roots.take(dark) - 4 / 29) * _SLOPE)
-    steps = np.matmul(_XYZ_TO_STEPS, xyz, out=roots)
-    for channel in range(3):
-        pixels[:, channel] = _FROM_LINEAR.take(steps[channel].astype(np.intp), mode="clip")
