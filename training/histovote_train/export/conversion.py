@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +20,16 @@ from histovote.runtime.graph_file import session_options
 
 def trace(network: keras.Model) -> Any:
     """The network as a `tf.function` from uint8 tiles to the outputs, by name."""
-    head = dense_head(network)
-    taps = [network.outputs[0], network.get_layer("features").output]
+    taps = {"logits": network.output, "features": network.get_layer("features").output}
+    head = _dense_head(network)
     if head:
-        taps += [network.get_layer("feature_map").output, *(layer.output for layer in head)]
-    tapped = keras.Model(network.inputs[0], taps)
+        taps |= {layer.name: layer.output for layer in (network.get_layer("feature_map"), *head)}
+    tapped = keras.Model(network.input, taps)
 
     def outputs(tiles: Any) -> dict[str, Any]:
-        logits, features, *rest = tapped(tf.cast(tiles, tf.float32), training=False)
-        named = {"probabilities": tf.nn.softmax(logits), "features": features}
-        return named | ({"class_maps": class_maps(head, rest[0], rest[1:])} if head else {})
+        results = tapped(tf.cast(tiles, tf.float32), training=False)
+        named = {"probabilities": tf.nn.softmax(results["logits"]), "features": results["features"]}
+        return named | ({"class_maps": _class_maps(head, results)} if head else {})
 
     signature = [tf.TensorSpec((None, *network.inputs[0].shape[1:]), tf.uint8, name="tiles")]
     return tf.function(outputs, input_signature=signature, autograph=False)
@@ -44,7 +45,7 @@ def convert(traced: Any, name: str) -> GraphBuilder:
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "N"
     simple = _simplify(_round_scales_up(GraphBuilder.read(model)).model())
-    return vectorise_pixel_scaling(fuse_nodes(GraphBuilder.read(simple)))
+    return _pad_inside_pools(GraphBuilder.read(simple))
 
 
 def _round_scales_up(graph: GraphBuilder) -> GraphBuilder:
@@ -66,58 +67,18 @@ def _simplify(model: onnx.ModelProto) -> onnx.ModelProto:
         return onnx.load(path)
 
 
-# Grad-CAM (Selvaraju et al., arXiv:1610.02391) for every class, with no backward pass through the backbone.
-#
-# Grad-CAM weighs each channel of the feature map by the mean gradient of a class's logit. Where the map is averaged
-# and then meets only Dense layers and ReLUs, that gradient is the product of the kernels, less the units that are off.
-
-
-def dense_head(network: keras.Model) -> list[keras.Layer] | None:
-    """The layers from `features` to the logits, or None unless there is a feature map and they are such a stack."""
-    if "feature_map" not in {layer.name for layer in network.layers}:
-        return None
-    makers = {id(layer.output): layer for layer in network.layers}
-    head: list[keras.Layer] = []
-    layer = makers.get(id(network.outputs[0]))
-    while layer is not None and layer.name != "features":
-        if not _is_piecewise_linear(layer):
-            return None
-        head.insert(0, layer)
-        layer = makers.get(id(layer.input))
-    return head if layer is not None and head and isinstance(head[-1], keras.layers.Dense) else None
-
-
-def _is_piecewise_linear(layer: keras.Layer) -> bool:
-    if type(layer) in (keras.layers.Dense, keras.layers.Activation):
-        return layer.activation in (keras.activations.linear, keras.activations.relu)
-    if type(layer) is keras.layers.ReLU:
-        return layer.max_value is None and not layer.negative_slope and not layer.threshold
-    return type(layer) in (keras.layers.Dropout, keras.layers.Identity)
-
-
-def class_maps(head: list[keras.Layer], feature_map: Any, results: list[Any]) -> Any:
-    """`[N,h,w,C]`, before Grad-CAM's ReLU. `results` holds what each layer of `head` gave."""
-    _, height, width, channels = feature_map.shape
-    classes = head[-1].units
-    # The gradient of each logit, [C,units], or [N,C,units] once a ReLU has made it depend on the tile.
-    gradient = tf.eye(classes) / (height * width)
-    for layer, result in zip(head[::-1], results[::-1], strict=True):
-        if isinstance(layer, keras.layers.ReLU) or getattr(layer, "activation", None) is keras.activations.relu:
-            gradient = gradient * tf.cast(result > 0, tf.float32)[:, None, :]
-        if isinstance(layer, keras.layers.Dense):
-            gradient = tf.matmul(gradient, tf.convert_to_tensor(layer.kernel), transpose_b=True)
-    maps = tf.matmul(tf.reshape(feature_map, [-1, height * width, channels]), gradient, transpose_b=True)
-    return tf.reshape(maps, [-1, height, width, classes])
-
-
-def fuse_nodes(source: GraphBuilder) -> GraphBuilder:
-    graph = source.copy(nodes=False)
-    makers = {name: node for node in source.nodes for name in node.output}
-    for node in source.nodes:
-        before = makers.get(node.input[0], onnx.NodeProto()) if node.input else onnx.NodeProto()
-        if not (_pad_inside_pool(graph, node, before, makers) or _join_batch_norm(graph, node, before)):
-            graph.nodes.append(node)
-    return graph.pruned()
+def _pad_inside_pools(graph: GraphBuilder) -> GraphBuilder:
+    """After a ReLU, a border of zeros never wins a max pool, so the pool's own padding does the same with no copy."""
+    rectified = {node.output[0] for node in graph.nodes if is_rectifier(node, graph.constants)}
+    pads = {node.output[0]: node for node in graph.nodes if node.op_type == "Pad" and node.input[0] in rectified}
+    fused = graph.copy(nodes=False)
+    for node in graph.nodes:
+        if node.op_type == "MaxPool" and (pad := pads.get(node.input[0])):
+            sides = graph.constants[pad.input[1]].reshape(2, -1)[:, 2:].ravel().tolist()
+            fused.add("MaxPool", pad.input[0], named=node.output[0], **attributes(node) | {"pads": sides})
+        else:
+            fused.nodes.append(node)
+    return fused.pruned()
 
 
 def is_rectifier(node: onnx.NodeProto, constants: dict[str, Array]) -> bool:
@@ -125,74 +86,27 @@ def is_rectifier(node: onnx.NodeProto, constants: dict[str, Array]) -> bool:
     return bool(node.op_type == "Relu" or (node.op_type == "Clip" and constants.get(node.input[1]) == 0))
 
 
-def _pad_inside_pool(
-    graph: GraphBuilder, pool: onnx.NodeProto, pad: onnx.NodeProto, makers: dict[str, onnx.NodeProto]
-) -> bool:
-    """After a ReLU, a border of zeros never wins a max pool, so the pool's own padding does the same with no copy."""
-    if (pad.op_type, pool.op_type) != ("Pad", "MaxPool") or len(pad.input) != 2 or pad.input[1] not in graph.constants:
-        return False
-    settings = attributes(pool)
-    sides = graph.constants[pad.input[1]].reshape(2, -1)
-    if (
-        not is_rectifier(makers.get(pad.input[0], onnx.NodeProto()), graph.constants)
-        or attributes(pad).get("mode", b"constant") != b"constant"
-        or settings.get("auto_pad", b"NOTSET") != b"NOTSET"
-        or any(settings.get("pads", ()))
-        or sides[:, :2].any()
-        or (sides[:, 2:] >= settings["kernel_shape"]).any()
-    ):
-        return False
-    graph.add("MaxPool", *pad.input[:1], named=pool.output[0], **settings | {"pads": sides[:, 2:].ravel().tolist()})
-    return True
+# Grad-CAM (Selvaraju et al., arXiv:1610.02391) for every class, with no backward pass through the backbone.
+#
+# Grad-CAM weighs each channel of the feature map by the mean gradient of a class's logit. Where the map is averaged
+# and then meets only Dense layers and ReLUs, that gradient is the product of the kernels, less the units that are off.
 
 
-def _join_batch_norm(graph: GraphBuilder, add: onnx.NodeProto, multiply: onnx.NodeProto) -> bool:
-    """A batch norm with no convolution before it, as in DenseNet, arrives as a product and a sum."""
-    if (multiply.op_type, add.op_type) != ("Mul", "Add"):
-        return False
-    gain, shift = (graph.constants.get(node.input[1], np.empty(0)) for node in (multiply, add))
-    if gain.size < 2 or not gain.shape == shift.shape == (1, gain.size, 1, 1):
-        return False
-    mean, variance = np.zeros(gain.size, np.float32), np.ones(gain.size, np.float32)
-    # cuDNN has refused an epsilon below 1e-5.
-    inputs = [multiply.input[0], gain.ravel(), shift.ravel(), mean, variance - np.float32(2**-10)]
-    graph.add("BatchNormalization", *inputs, named=add.output[0], epsilon=2**-10)
-    return True
+def _dense_head(network: keras.Model) -> list[keras.layers.Dense]:
+    """The layers that `add_head` put on the feature map. A network that ends otherwise has no `feature_map`."""
+    after = dropwhile(lambda layer: layer.name != "feature_map", network.layers)
+    return [layer for layer in after if isinstance(layer, keras.layers.Dense)]
 
 
-_ARITHMETIC = ("Add", "Sub", "Mul", "Div")
-_ONE_COLOUR = ((3,), (1, 3), (1, 1, 3))
-
-
-def vectorise_pixel_scaling(source: GraphBuilder) -> GraphBuilder:
-    """Make arithmetic on `[N,H,W,3]` work on whole rows. ONNX Runtime would start a new loop for each pixel.
-
-    That takes almost as long as all the layers of a small int8 network.
-    """
-    graph, shapes = source.copy(nodes=False), source.shapes()
-    for node in source.nodes:
-        shape, output = shapes.get(node.input[0], ()) if node.input else (), node.output[0]
-        if len(shape) != 4 or shape[3] not in (1, 3) or min(shape[1:3]) < 2:
-            graph.nodes.append(node)
-        elif node.op_type in _ARITHMETIC and shape[3] == 3 and shapes.get(node.input[1], ())[-3:] in _ONE_COLOUR:
-            graph.add(node.op_type, node.input[0], _add_row(graph, node.input[1], shape, f"{output}.row"), named=output)
-        elif node.op_type == "ReduceMean" and {"keepdims": 1} | attributes(node) == {"axes": [1, 2], "keepdims": 1}:
-            _add_mean_colour(graph, node, shape[3])
-        else:
-            graph.nodes.append(node)
-    return graph.pruned()
-
-
-def _add_row(graph: GraphBuilder, colour: str, shape: tuple[int, ...], name: str) -> str:
-    if colour not in graph.constants:
-        return graph.add("Expand", colour, np.array(shape[2:], np.int64), named=name)
-    graph.constants[name] = np.tile(graph.constants[colour].ravel(), (shape[2], 1))
-    return name
-
-
-def _add_mean_colour(graph: GraphBuilder, node: onnx.NodeProto, channels: int) -> None:
-    output = node.output[0]
-    # ReduceMean sums in an order that depends on the batch, and int8 would magnify that last bit.
-    planes = graph.add("Transpose", *node.input, named=f"{output}.planes", perm=[0, 3, 1, 2])
-    means = graph.add("GlobalAveragePool", planes, named=f"{output}.means")
-    graph.add("Reshape", means, np.array([-1, 1, 1, channels], np.int64), named=output)
+def _class_maps(head: list[keras.layers.Dense], results: dict[str, Any]) -> Any:
+    """`[N,h,w,C]`, before Grad-CAM's ReLU. `results` holds what `feature_map` and each layer of `head` gave."""
+    _, height, width, channels = results["feature_map"].shape
+    classes = head[-1].units
+    # The gradient of each logit, [C,units], or [N,C,units] once a ReLU has made it depend on the tile.
+    gradient = tf.eye(classes) / (height * width)
+    for layer in reversed(head):
+        if layer.activation is keras.activations.relu:
+            gradient = gradient * tf.cast(results[layer.name] > 0, tf.float32)[:, None, :]
+        gradient = tf.matmul(gradient, tf.convert_to_tensor(layer.kernel), transpose_b=True)
+    maps = tf.matmul(tf.reshape(results["feature_map"], [-1, height * width, channels]), gradient, transpose_b=True)
+    return tf.reshape(maps, [-1, height, width, classes])

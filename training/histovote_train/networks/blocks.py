@@ -1,6 +1,7 @@
 """Layers that the backbones share. Each takes the name that its weights have in the source checkpoint."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, TypeAlias
 
 import keras
@@ -11,14 +12,17 @@ MOMENTUM = 0.9
 
 
 class BatchNorm(keras.layers.BatchNormalization):  # type: ignore[misc]
-    """It trains in one TensorFlow operation. Keras's own takes a dozen passes over each map."""
+    """It is one TensorFlow operation, and so one ONNX node. Keras's own takes a dozen passes over each map."""
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
-        if not (training and self.trainable and keras.backend.backend() == "tensorflow"):
+        if keras.backend.backend() != "tensorflow":
             return super().call(inputs, training=training)
         import tensorflow as tf
 
-        outputs, *statistics = tf.compat.v1.nn.fused_batch_norm(inputs, self.gamma, self.beta, epsilon=self.epsilon)
+        normalise = partial(tf.compat.v1.nn.fused_batch_norm, inputs, self.gamma, self.beta, epsilon=self.epsilon)
+        if not (training and self.trainable):
+            return normalise(self.moving_mean, self.moving_variance, is_training=False)[0]
+        outputs, *statistics = normalise()
         for moving, current in zip((self.moving_mean, self.moving_variance), statistics, strict=True):
             moving.assign(self.momentum * moving + (1 - self.momentum) * current)
         return outputs

@@ -19,7 +19,11 @@ _DEVIATION_FLOOR = 12.0
 
 
 class ScalePixels(layers.Layer):  # type: ignore[misc]
-    """Centres and scales pixels: by ImageNet's statistics, or by each tile's own, which removes its tint."""
+    """Centres and scales pixels: by ImageNet's statistics, or by each tile's own, which removes its tint.
+
+    It works on whole rows. ONNX Runtime would otherwise start a new loop for each pixel, which takes almost as long as
+    all the layers of a small int8 network.
+    """
 
     def __init__(self, backbone: Backbone, colour: Colour, **settings: Any) -> None:
         super().__init__(**settings)
@@ -29,13 +33,21 @@ class ScalePixels(layers.Layer):  # type: ignore[misc]
 
     def call(self, pixels: Tensor) -> Tensor:
         if self.colour == "rgb":
-            return ops.multiply(ops.subtract(pixels, self.mean), self.gain)
+            row = pixels.shape[2], 1
+            return ops.multiply(ops.subtract(pixels, np.tile(self.mean, row)), np.tile(self.gain, row))
         if self.colour == "grey":
             pixels = ops.mean(pixels, axis=-1, keepdims=True)
-        centred = pixels - ops.mean(pixels, axis=(1, 2), keepdims=True)
-        deviation = ops.sqrt(ops.mean(ops.square(centred / 16), axis=(1, 2), keepdims=True)) * 16
+        centred = pixels - _mean_colour(pixels)
+        deviation = ops.sqrt(_mean_colour(ops.square(centred / 16))) * 16
         scaled = centred / (deviation + _DEVIATION_FLOOR)
         return ops.concatenate([scaled] * 3, axis=-1) if self.colour == "grey" else scaled
+
+
+def _mean_colour(pixels: Tensor) -> Tensor:
+    """As a row. It is taken plane by plane, since ONNX Runtime's order of summing would else depend on the batch."""
+    _, height, width, channels = pixels.shape
+    planes = ops.reshape(ops.transpose(pixels, (0, 3, 1, 2)), (-1, channels, height * width, 1))
+    return ops.tile(ops.reshape(ops.mean(planes, axis=(2, 3)), (-1, 1, 1, channels)), (1, 1, width, 1))
 
 
 def build_classifier(settings: MemberSettings, tile_size: int, classes: int) -> keras.Model:
