@@ -20,11 +20,9 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from histovote.arrays import Floats, Indices
-from histovote.data.tile_store import AnyArray, DiskArray, in_batches
+from histovote.data.tile_store import AnyArray, DiskArray
 from histovote.errors import ModelError
-from histovote.evaluation.predictions import Predictions
 from histovote.files import replacing
-from histovote.imaging.stain import StainTarget, normalise
 from histovote.model.fusion import softmax
 from histovote.progress import Progress
 from histovote_train.augment import RandomValues, augment, crop
@@ -87,18 +85,16 @@ class Batches(keras.utils.PyDataset):  # type: ignore[misc]
         return (self.examples.inputs[chosen], labels), labels
 
     def start_epoch(self, epoch: int) -> None:
-        self.order = self._draw(epoch)
-
-    def _draw(self, epoch: int) -> Indices:
         count = self.steps * self.size
         if self.seed is None:
-            return np.arange(count) * len(self.examples) // count
+            self.order = np.arange(count) * len(self.examples) // count
+            return
         random = np.random.default_rng([self.seed, epoch])
         # Evenly spaced marks on shuffled shares: each example comes as near to its share as whole numbers allow.
         shuffled = random.permutation(len(self.examples))
         marks = (np.arange(count) + random.random()) / count
         places = np.searchsorted(np.cumsum(self.shares[shuffled])[:-1], marks, side="right")
-        return random.permutation(shuffled[places])
+        self.order = random.permutation(shuffled[places])
 
 
 def _shares(examples: Examples, balance: str) -> NDArray[np.float64]:
@@ -163,7 +159,7 @@ def fit(
 
     def end_epoch(epoch: int, logs: dict[str, Any]) -> None:
         if not math.isfinite(logs["loss"]):
-            raise ModelError("diverged", f"{name}'s loss is no longer a number. Try a lower rate: --set rate=X.")
+            raise ModelError("diverged", f"{name}'s loss is no longer a number.", "settings", "Try a lower rate in {}.")
         history.append({"epoch": epoch + 1} | {key: float(value) for key, value in logs.items()})
         pace = (time.monotonic() - started) / (len(history) - first)
         minutes, seconds = divmod(round(pace * (settings.epochs - len(history))), 60)
@@ -176,11 +172,8 @@ def fit(
         save_checkpoint(latest, state, history)
         batches.start_epoch(epoch + 1)
 
-    def count_step(batch: int, logs: Any = None) -> None:
-        progress.advance()
-
-    progress.step(name, len(batches) * (settings.epochs - first), "steps")
-    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=end_epoch, on_train_batch_end=count_step)]
+    advance = progress.step(name, len(batches) * (settings.epochs - first), "steps")
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=end_epoch, on_train_batch_end=lambda *_: advance(1))]
     callbacks[0].async_safe = True  # Lets Keras queue the next step without waiting for this one's figures.
     if settings.schedule == "plateau":
         callbacks.append(keras.callbacks.LearningRateScheduler(lambda *_: plateau_rate(settings.rate, history)))
@@ -236,16 +229,6 @@ def as_features(frozen: keras.Model, examples: Examples, path: Path, name: str) 
 
 def probabilities(network: keras.Model, inputs: AnyArray, name: str) -> Floats:
     return softmax(np.concatenate(list(forward(network, inputs, name))))
-
-
-def with_baselines(
-    predictions: Predictions, baselines: dict[str, keras.Model], tiles: AnyArray, stain: StainTarget | None
-) -> Predictions:
-    """Adds a predictor `baseline:NAME` for each network, run by Keras. `tiles` are its own, not yet normalised."""
-    for name, network in baselines.items():
-        answers = [probabilities(network, normalise(batch, stain), name) for batch in in_batches(tiles)]
-        predictions = predictions.with_predictor(f"baseline:{name}", np.concatenate(answers))
-    return predictions
 
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8

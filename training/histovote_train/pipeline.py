@@ -3,7 +3,6 @@
 import importlib.util
 import re
 import shutil
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,11 +15,13 @@ from histovote.calibration.fit import fit_trust, shortfalls, supported_coverage,
 from histovote.data.labelled import LabelledTiles, read_labelled
 from histovote.data.seen import SEEN_FILE, were_seen, write_seen_keys
 from histovote.data.splits import Split
-from histovote.errors import InputError, ModelError, UsageError
+from histovote.data.tile_store import in_batches
+from histovote.errors import InputError, ModelError, UsageError, spelled
 from histovote.evaluation.report import summarise
 from histovote.evaluation.report.contents import compute_report
 from histovote.evaluation.scoring import score_labelled
 from histovote.heads.adaptation.exemplars import exemplars_of, write_exemplars
+from histovote.imaging.stain import normalise
 from histovote.model.card import Card, Member
 from histovote.model.model import Model
 from histovote.progress import Progress
@@ -28,7 +29,7 @@ from histovote.recipes.dataset import Dataset, sample, store_dataset
 from histovote.recipes.workflow import Assembled, Trained, TrainRequest, draft_card, run_request, work_folder
 from histovote.registry import Registry, Version
 from histovote_train.config import External, Recipe
-from histovote_train.fitting import keep_freed_memory, say, with_baselines
+from histovote_train.fitting import keep_freed_memory, probabilities, say
 from histovote_train.methods import find_method
 from histovote_train.run import Run, start_run
 
@@ -38,6 +39,7 @@ def fine_tune(data: LabelledTiles, recipe: Recipe, request: TrainRequest) -> Tra
     resolved, parents = resolve_parents(recipe, request.registry)
     external = {name: read_external(settings, data.classes) for name, settings in recipe.external.items()}
     with work_folder(request.registry, request.name) as work:
+        draft = work / "draft"
         with Progress() as progress:
             dataset = store_dataset(data, recipe, work, progress)
 
@@ -46,11 +48,12 @@ def fine_tune(data: LabelledTiles, recipe: Recipe, request: TrainRequest) -> Tra
                 say(f"Run {number + 1} of {request.runs}")
             for parent in parents:
                 split = without_seen(split, dataset, seeded, parent)
-            run, stain = start_run(dataset, seeded.model_copy(update={"members": resolved.members}), split, work)
-            members = fit_and_export(run, work / "draft")
-            card = draft_card(request.name, dataset, seeded, split, members, stain)
-            inherit_seen(work / "draft", parents)
-            done = calibrate_and_test(run, dataset, split, work / "draft", card)
+            run = start_run(dataset, seeded.model_copy(update={"members": resolved.members}), split, work)
+            card = draft_card(request.name, dataset, seeded, split, fit_and_export(run, draft), run.stain)
+            for parent in parents:  # The new model has seen all that they have.
+                if (parent.folder / SEEN_FILE).exists():
+                    write_seen_keys(draft, np.load(parent.folder / SEEN_FILE))
+            done = calibrate_and_test(run, dataset, split, draft, card)
             return done if request.measures else with_external_figures(done, external)
 
         return run_request(request, dataset, recipe, train_one)
@@ -66,8 +69,22 @@ def fit_and_export(run: Run, folder: Path) -> list[Member]:
     if warning := coverage_warning(len(run.validation), run.recipe):
         say(warning)
     networks = find_method(run.recipe.method)(run)
+    if keras.backend.backend() != "tensorflow" or not importlib.util.find_spec("tf2onnx"):
+        raise ModelError(
+            "needs_tensorflow",
+            f"The members are fitted, and kept in {run.folder.parent}. Exporting them needs TensorFlow: run the same "
+            "command with KERAS_BACKEND=tensorflow, here or on a machine with a copy of that folder.",
+        )
+    from histovote_train.export import export_member
+
     shutil.rmtree(folder, ignore_errors=True)
-    members = _export(run, networks, folder)
+    judged = evenly(len(run.validation), _GATE_TILES)
+    tiles = {"sample": sample(run.train.inputs, _RANGE_TILES), "held_out": run.validation.inputs[judged]}
+    labels, members = run.validation.labels[judged], []
+    for name, network in networks.items():
+        say(f"{name}: exporting to ONNX")
+        member = export_member(network, name, folder, labels=labels, precisions=run.recipe.precisions, **tiles)
+        members.append(member.model_copy(update={"description": f"{network.count_params():,} parameters"}))
     keras.backend.clear_session()
     return members
 
@@ -77,8 +94,9 @@ def coverage_warning(validation_tiles: int, recipe: Recipe) -> str | None:
     coverage = recipe.coverage or supported_coverage(validation_tiles)
     if validation_tiles >= (needed := tiles_needed(coverage)):
         return None
-    options = [f"--set coverage={each}" for each in (0.95, 0.9, 0.8) if tiles_needed(each) <= validation_tiles][:1]
-    options.append(f"--set split.validation=SHARE, above {recipe.split.validation:g}")
+    option = spelled("settings")
+    options = [f"{option} coverage={each}" for each in (0.95, 0.9, 0.8) if tiles_needed(each) <= validation_tiles][:1]
+    options.append(f"{option} split.validation=SHARE, above {recipe.split.validation:g}")
     return (
         f"Warning: no answer of this model will be `confident`. {coverage * 100:g}% coverage needs {needed:,} "
         f"validation tiles, not {validation_tiles:,}. To change that, stop now and add {', or '.join(options)}."
@@ -103,28 +121,12 @@ def calibrate_and_test(run: Run, dataset: Dataset, split: Split, folder: Path, c
             training=(dataset.summary.colours[split.train], run.train.labels),
             grouped=bool(recipe.split.by_group),
         )
-    predictions = with_baselines(predictions, run.baselines, tiles.view(split.test), card.stain)
+    for name, network in run.baselines.items():
+        batches = (normalise(batch, run.stain) for batch in in_batches(tiles.view(split.test)))
+        answers = np.concatenate([probabilities(network, batch, name) for batch in batches])
+        predictions = predictions.with_predictor(f"baseline:{name}", answers)
     notes = [*split.notes, *run.notes, *shortfalls(trust, card, labels)]
     return Assembled(folder, card, predictions, notes, run.history)
-
-
-def _export(run: Run, networks: dict[str, keras.Model], folder: Path) -> list[Member]:
-    if keras.backend.backend() != "tensorflow" or not importlib.util.find_spec("tf2onnx"):
-        raise ModelError(
-            "needs_tensorflow",
-            f"The members are fitted, and kept in {run.folder.parent}. Exporting them needs TensorFlow: run the same "
-            "command with KERAS_BACKEND=tensorflow, here or on a machine with a copy of that folder.",
-        )
-    from histovote_train.export import export_member
-
-    judged = evenly(len(run.validation), _GATE_TILES)
-    tiles = {"sample": sample(run.train.inputs, _RANGE_TILES), "held_out": run.validation.inputs[judged]}
-    labels, members = run.validation.labels[judged], []
-    for name, network in networks.items():
-        say(f"{name}: exporting to ONNX")
-        member = export_member(network, name, folder, labels=labels, precisions=run.recipe.precisions, **tiles)
-        members.append(member.model_copy(update={"description": f"{network.count_params():,} parameters"}))
-    return members
 
 
 def read_external(settings: External, classes: tuple[str, ...]) -> LabelledTiles:
@@ -195,10 +197,3 @@ def without_seen(split: Split, dataset: Dataset, recipe: Recipe, parent: Version
     lost = len(split.validation) + len(split.test) - len(validation) - len(test)
     notes = [f"{lost:,} validation and test tiles were left out, since {parent} has seen them."] if lost else []
     return replace(split, validation=validation, test=test, notes=(*split.notes, *notes))
-
-
-def inherit_seen(folder: Path, parents: Sequence[Version]) -> None:
-    """Record in a new model's folder that it has seen all that its parents have."""
-    for parent in parents:
-        if (parent.folder / SEEN_FILE).exists():
-            write_seen_keys(folder, np.load(parent.folder / SEEN_FILE))

@@ -20,6 +20,7 @@ from histovote.recipes.dataset import Dataset, fit_stain
 from histovote.records import Record
 from histovote_train.config import MemberSettings, Recipe, checked
 from histovote_train.fitting import Examples, History, as_features, fit
+from histovote_train.networks.classifier import build_classifier
 
 _Options = TypeVar("_Options", bound=Record)
 
@@ -33,6 +34,8 @@ class Run:
     validation: Examples
     folder: Path
     """Belongs to these tiles, this split and this seed, and outlives a killed run."""
+    stain: StainTarget | None = None
+    """What the tiles were normalised to."""
     history: dict[str, History] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """Sentences for the report and the card, such as what the method chose."""
@@ -45,23 +48,25 @@ class Run:
 
     def folder_for(self, name: str, settings: MemberSettings) -> Path:
         """Where a fit keeps its work. Other settings get another folder, so nothing stale is resumed."""
-        plan = [self.recipe.method, self.recipe.options, _non_default(settings)]
-        return self.folder / f"{name}-{short_hash(plan)}"
+        stated = settings.model_dump(exclude_defaults=True)
+        if (file := Path(settings.weights).expanduser()).is_file():
+            stated["weights"] = hash_file(file)
+        return self.folder / f"{name}-{short_hash([self.recipe.method, self.recipe.options, stated])}"
 
     def fit(
         self,
         name: str,
         settings: MemberSettings,
-        build: Callable[[], keras.Model],
+        build: Callable[[], keras.Model] | None = None,
         *,
         train: Examples | None = None,
         validation: Examples | None = None,
         after_epoch: Callable[[keras.Model, History], None] | None = None,
         features: Path | None = None,
     ) -> keras.Model:
-        """Builds a network from a seed of its own and fits it, on the run's tiles unless others are given."""
+        """Builds a network from a seed of its own and fits it. By default it is a classifier, on the run's tiles."""
         seed = self._seed(name)
-        network = build()
+        network = build() if build else build_classifier(settings, self.tile_size, len(self.classes))
         examples, folder = (train or self.train, validation or self.validation), self.folder_for(name, settings)
         each = partial(after_epoch, network) if after_epoch else None
         self.history[name] = fit(
@@ -86,8 +91,7 @@ class Run:
         return seed
 
 
-def start_run(dataset: Dataset, recipe: Recipe, split: Split, folder: Path) -> tuple[Run, StainTarget | None]:
-    """The run on one split, and the stain target that its tiles were normalised to."""
+def start_run(dataset: Dataset, recipe: Recipe, split: Split, folder: Path) -> Run:
     data, tiles = dataset.data, dataset.tiles
     parts = [split.train.tolist(), split.validation.tolist()]
     folder /= short_hash([dataset.fingerprint, data.classes, data.groups, parts, recipe.seed, recipe.stain])
@@ -99,15 +103,9 @@ def start_run(dataset: Dataset, recipe: Recipe, split: Split, folder: Path) -> t
     def examples(chosen: Indices) -> Examples:
         return Examples(tiles.view(chosen), data.labels[chosen], None if groups is None else groups[chosen])
 
-    run = Run(recipe, data.classes, dataset.tile_size, examples(split.train), examples(split.validation), folder)
-    return run, stain
+    train, validation = examples(split.train), examples(split.validation)
+    return Run(recipe, data.classes, dataset.tile_size, train, validation, folder, stain)
 
 
 def short_hash(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:12]
-
-
-def _non_default(settings: MemberSettings) -> dict[str, Any]:
-    stated = settings.model_dump(exclude_defaults=True)
-    file = Path(settings.weights).expanduser()
-    return stated | {"weights": hash_file(file)} if file.is_file() else stated

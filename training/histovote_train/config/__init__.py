@@ -3,12 +3,13 @@
 import difflib
 import tomllib
 from collections.abc import Iterable
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
-from histovote.errors import UsageError
+from histovote.errors import UsageError, spelled
 from histovote.heads.recipe import HeadsRecipe, HeadsSplit
 from histovote.recipes.recipe import BaseRecipe
 from histovote.records import Record
@@ -103,21 +104,13 @@ _Settings = TypeVar("_Settings", bound=Record)
 
 _BUILT_IN = Path(__file__).parent / "recipes"
 
-# Each setting's last word, and the key that `--set` takes for it.
-_KEYS = {
-    word: f"{table}{word}"
-    for table, record in (
-        ("split.", HeadsSplit),
-        ("augment.", Augment),
-        ("", MemberSettings),
-        ("", Recipe),
-        ("", HeadsRecipe),
-    )
-    for word in record.model_fields
-} | {"only": "only"}
-
-_FINE_TUNING = {*MemberSettings.model_fields, *Recipe.model_fields, "only"} - {*HeadsRecipe.model_fields}
+_FINE_TUNING = {*MemberSettings.model_fields, *Recipe.model_fields, "only"} - {*BaseRecipe.model_fields}
 _HEADS = {*HeadsRecipe.model_fields} - {*Recipe.model_fields}
+
+# Each setting's last word, and the key that `--set` takes for it.
+_KEYS = {word: f"split.{word}" for word in HeadsSplit.model_fields}
+_KEYS |= {word: f"augment.{word}" for word in Augment.model_fields}
+_KEYS |= {word: word for word in (*BaseRecipe.model_fields, *_FINE_TUNING, *_HEADS)}
 
 
 def recipe_names() -> list[str]:
@@ -130,54 +123,28 @@ def load_recipe(name_or_file: str | Path, changes: Iterable[str] = ()) -> Recipe
     A member setting at the top of the file holds for every member that doesn't give its own. As a change, it holds
     for every member. `only` keeps some of the members.
     """
+    path = recipe_path(name_or_file)
     try:
-        table = tomllib.loads((path := recipe_path(name_or_file)).read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise UsageError("bad_recipe", f"{path} is not TOML in UTF-8: {error}") from error
     if table.get("method") == "heads":
-        return _heads_recipe(table, changes, name_or_file)
+        return load_settings(HeadsRecipe, changes, table)
     members = table.get("members")
     if not isinstance(members, dict) or not all(isinstance(own, dict) for own in members.values()):
         raise UsageError("bad_recipe", f"{name_or_file} needs a [members.NAME] table for each member.")
     shared = {key: table.pop(key) for key in list(table) if key in MemberSettings.model_fields}
     table["members"] = {name: _merged(shared, own) for name, own in members.items()}
     for change in changes:
-        _apply(table, *_parsed(change))
-    if wrong := sorted(_HEADS & set(table)):
-        raise UsageError(
-            "bad_recipe",
-            f"{_option(wrong[0])} is for heads on frozen encoders, and the recipe {name_or_file} fine-tunes networks. "
-            "Use the recipe default.",
-        )
+        table = _merged(table, _for_members(_parsed(change), members))
     if "only" in table:
         table["members"] = _chosen(table["members"], table.pop("only"))
     return checked(Recipe, table)
 
 
-def load_settings(record: type[_Settings], changes: Iterable[str]) -> _Settings:
-    """Settings that come from `--set` alone."""
-    table = _changed({}, changes)
-    if wrong := [key for key in table if key not in record.model_fields]:
-        raise UsageError("bad_recipe", f"{wrong[0]} can't be set here. These can: {', '.join(record.model_fields)}.")
-    return checked(record, table)
-
-
-def _heads_recipe(table: Table, changes: Iterable[str], name: str | Path) -> HeadsRecipe:
-    table = _changed(table, changes)
-    wrong = [key for key in table if key in _FINE_TUNING]
-    wrong += [f"method={table['method']}"] if table["method"] != "heads" else []
-    wrong += ["split.validation"] if isinstance(split := table.get("split"), dict) and split.get("validation") else []
-    if wrong:
-        raise UsageError(
-            "bad_recipe",
-            f"{_option(wrong[0])} is a fine-tuning setting, and the recipe {name} fits heads on frozen encoders. "
-            "Leave it out, or fine-tune with --recipe deep.",
-        )
-    return checked(HeadsRecipe, table)
-
-
-def _option(key: str) -> str:
-    return {"epochs": "--epochs", "encoders": "--encoder"}.get(key, key)
+def load_settings(record: type[_Settings], changes: Iterable[str], table: Table | None = None) -> _Settings:
+    """The settings of `table`, or else the defaults, with changes of the form `KEY=VALUE`."""
+    return checked(record, reduce(_merged, map(_parsed, changes), table or {}))
 
 
 def checked(record: type[_Settings], table: Table, *place: str) -> _Settings:
@@ -186,12 +153,22 @@ def checked(record: type[_Settings], table: Table, *place: str) -> _Settings:
         return record.model_validate(table)
     except ValidationError as error:
         first = error.errors()[0]
+    key = ".".join(map(str, (*place, *first["loc"])))
+    given = spelled(key) if key in ("epochs", "encoders") else key
+    if record is HeadsRecipe and key in (*_FINE_TUNING, "split.validation"):
+        cause = f"{given} is a fine-tuning setting, and this recipe fits heads on frozen encoders."
+        raise UsageError("bad_recipe", cause, "recipe", "Leave it out, or fine-tune with {} deep.")
+    if record is Recipe and key in _HEADS:
+        cause = f"{given} is for heads on frozen encoders, and this recipe fine-tunes networks."
+        raise UsageError("bad_recipe", cause, "recipe", "Leave it out, or use {} default.")
+    if first["type"] != "extra_forbidden":
         fault = f"{first['msg']}, not {first['input']!r}."
-        if first["type"] == "extra_forbidden":
-            near = difflib.get_close_matches(str(first["loc"][-1]), () if place else _KEYS, n=1, cutoff=0.7)
-            fault = "no such setting." + (f" Did you mean {_KEYS[near[0]]}?" if near else "")
-        key = ".".join(map(str, (*place, *first["loc"])))
-        raise UsageError("bad_recipe", f"Recipe setting {key}: {fault}") from error
+    elif issubclass(record, BaseRecipe):
+        near = difflib.get_close_matches(str(first["loc"][-1]), _KEYS, n=1, cutoff=0.7)
+        fault = "no such setting." + (f" Did you mean {_KEYS[near[0]]}?" if near else "")
+    else:
+        fault = f"no such setting can be given here. These can: {', '.join(record.model_fields) or 'none'}."
+    raise UsageError("bad_recipe", f"Recipe setting {key}: {fault}")
 
 
 def recipe_path(name_or_file: str | Path) -> Path:
@@ -206,36 +183,29 @@ def _merged(base: Table, over: Table) -> Table:
     return base | over | {key: _merged(base[key], over[key]) for key in both}
 
 
-def _changed(table: Table, changes: Iterable[str]) -> Table:
-    for change in changes:
-        table = _merged(table, _nested(*_parsed(change)))
-    return table
-
-
-def _nested(path: list[str], value: Any) -> Table:
-    return {path[0]: _nested(path[1:], value) if path[1:] else value}
-
-
-def _parsed(change: str) -> tuple[list[str], Any]:
+def _parsed(change: str) -> Table:
+    """`a.b=1` as `{"a": {"b": 1}}`."""
     key, equals, text = change.partition("=")
     if not equals:
-        raise UsageError("bad_recipe", f"--set takes KEY=VALUE, not {change!r}.")
+        raise UsageError("bad_recipe", f"{spelled('settings')} takes KEY=VALUE, not {change!r}.")
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = text.strip()  # Shells eat quotes, so a bare word is a string.
-    return key.strip().split("."), value
+    first, *inner = key.strip().split(".")
+    for word in reversed(inner):
+        value = {word: value}
+    return {first: value}
 
 
-def _apply(table: Table, path: list[str], value: Any) -> None:
-    if path == ["members"]:
-        raise UsageError("bad_recipe", f"To keep some of the members, use --set only={value}.")
-    if path[0] == "members" and len(path) > 2:
-        _chosen(table["members"], path[1])
-    value = _nested(path, value)
-    if path[0] in MemberSettings.model_fields:
-        value = {"members": dict.fromkeys(table["members"], value)}
-    table.update(_merged(table, value))
+def _for_members(change: Table, members: Table) -> Table:
+    """A change to a member setting is one to every member, unless it names one that the recipe has."""
+    [(key, value)] = change.items()
+    if key == "members":
+        if not isinstance(value, dict):
+            raise UsageError("bad_recipe", f"To keep some of the members, set only={value}.")
+        _chosen(members, list(value))
+    return {"members": dict.fromkeys(members, change)} if key in MemberSettings.model_fields else change
 
 
 def _chosen(members: Table, only: Any) -> Table:

@@ -1,11 +1,8 @@
 """E-CNN: frozen backbones with dense heads, beside the paper's "standard" baselines, which have only a softmax."""
 
-from functools import partial
-
 import keras
 
 from histovote.records import Record
-from histovote_train.networks.classifier import build_classifier
 from histovote_train.run import Run
 
 
@@ -16,15 +13,14 @@ class Options(Record):
 
 def train(run: Run) -> dict[str, keras.Model]:
     options = run.options(Options)
-    build = partial(build_classifier, tile_size=run.tile_size, classes=len(run.classes))
     networks = {}
     for name, settings in run.recipe.members.items():
         # Random weights differ from one fit to the next, and so would their features.
         alike = options.baselines and settings.freeze == "all" and settings.weights != "random"
         features = run.folder_for(f"{name}.features", settings) if alike else None
-        networks[name] = run.fit(name, settings, partial(build, settings), features=features)
+        networks[name] = run.fit(name, settings, features=features)
         if options.baselines:
             label = f"{name}-standard"
             standard = settings.model_copy(update={"freeze": "all", "hidden": (), "dropout": 0})
-            run.baselines[label] = run.fit(label, standard, partial(build, standard), features=features)
+            run.baselines[label] = run.fit(label, standard, features=features)
     return networks

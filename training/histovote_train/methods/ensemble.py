@@ -1,7 +1,5 @@
 """Members that are fitted one by one, each on its own backbone."""
 
-from functools import partial
-
 import keras
 
 from histovote.records import Record
@@ -11,8 +9,7 @@ from histovote_train.run import Run
 
 def train(run: Run) -> dict[str, keras.Model]:
     run.options(Record)  # It has none, so any is a mistake.
-    build = partial(build_classifier, tile_size=run.tile_size, classes=len(run.classes))
     # A wrong backbone or missing weights should stop the run now, and not after the first member's hours.
     for settings in list(run.recipe.members.values())[1:]:
-        build(settings)
-    return {name: run.fit(name, settings, partial(build, settings)) for name, settings in run.recipe.members.items()}
+        build_classifier(settings, run.tile_size, len(run.classes))
+    return {name: run.fit(name, settings) for name, settings in run.recipe.members.items()}

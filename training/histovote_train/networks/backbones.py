@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import keras
 from keras import layers
+from keras.applications import MobileNet, Xception
 
-from histovote.errors import InputError
 from histovote_train.networks.blocks import MOMENTUM, Stages, Tensor, batch_norm, conv, conv_norm, relu, stem_pool
-from histovote_train.networks.weights import load_timm_weights
 
 # VGG-16's convolutions (Simonyan and Zisserman, 2014).
 
@@ -194,76 +192,40 @@ def _mix(x: Tensor, name: str, direct: int, branches: list[Tensor], pooled: int)
     )
 
 
-_WEIGHTS_SITE = "https://storage.googleapis.com/tensorflow/keras-applications"
+# MobileNet (Howard et al., 2017) and Xception (Chollet, 2017) are Keras's own.
 
 
-@dataclass(frozen=True)
-class Application:
-    """A backbone from `keras.applications`, which also fetches and reads its weights."""
-
-    build: Callable[..., keras.Model]
-    file: str
-    """Its ImageNet weights, on Keras's site."""
-    stage_ends: tuple[str, ...]
-    """The name of each stage's last layer."""
-
-    def stages(self, x: Tensor) -> Stages:
-        network = self.build(include_top=False, weights=None, input_tensor=x)
-        for layer in network.layers:
-            if isinstance(layer, keras.layers.BatchNormalization):
-                layer.momentum = MOMENTUM
-        return (network.get_layer(end).output for end in self.stage_ends)
-
-    def load(self, trunk: keras.Model, weights: str) -> None:
-        source = weights if weights == "imagenet" else str(Path(weights).expanduser())
-        try:
-            pretrained = self.build(include_top=False, weights=source, input_shape=(224, 224, 3))
-        except Exception as error:  # Keras reports a failed download as a bare Exception.
-            if weights == "imagenet":
-                raise InputError(
-                    "weights_unavailable",
-                    f"Can't get Keras's ImageNet weights. On a closed network, fetch {_WEIGHTS_SITE}/{self.file} "
-                    "elsewhere and give its path with --set members.NAME.weights=FILE.",
-                ) from error
-            raise InputError(
-                "wrong_weights", f"Can't read {source} as Keras's weights for this backbone, such as {self.file}."
-            ) from error
-        trunk.set_weights(pretrained.get_weights()[: len(trunk.weights)])
+def mobilenet_v1(x: Tensor) -> Stages:
+    return _application(MobileNet, x, [f"conv_pw_{block}_relu" for block in (3, 5, 11, 13)])
 
 
-MOBILENET_V1 = Application(
-    keras.applications.MobileNet,
-    "mobilenet/mobilenet_1_0_224_tf_no_top.h5",
-    ("conv_pw_3_relu", "conv_pw_5_relu", "conv_pw_11_relu", "conv_pw_13_relu"),
-)
-XCEPTION = Application(
-    keras.applications.Xception,
-    "xception/xception_weights_tf_dim_ordering_tf_kernels_notop.h5",
-    ("block3_sepconv1_act", "block4_sepconv1_act", "block13_sepconv1_act", "block14_sepconv2_act"),
-)
+def xception(x: Tensor) -> Stages:
+    return _application(Xception, x, [*(f"block{block}_sepconv1_act" for block in (3, 4, 13)), "block14_sepconv2_act"])
+
+
+def _application(build: Callable[..., keras.Model], x: Tensor, stage_ends: list[str]) -> Stages:
+    network = build(include_top=False, weights=None, input_tensor=x)
+    for layer in network.layers:
+        if isinstance(layer, layers.BatchNormalization):
+            layer.momentum = MOMENTUM
+    return (network.get_layer(end).output for end in stage_ends)
 
 
 @dataclass(frozen=True)
 class Backbone:
     stages: Callable[[Tensor], Stages]
-    source: str | Application
-    """Where its ImageNet weights are from: a repository on the Hugging Face Hub, or Keras."""
+    source: str | Callable[..., keras.Model]
+    """Where its ImageNet weights are from: a repository on the Hugging Face Hub, or one of `keras.applications`."""
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     deviation: tuple[float, ...] = (0.229, 0.224, 0.225)
     min_size: int = 32
     """Smaller tiles are enlarged to this."""
 
-    def load(self, trunk: keras.Model, weights: str) -> None:
-        """Fills the stages that are kept with `imagenet`'s weights, or with those of a file."""
-        if isinstance(self.source, str):
-            return load_timm_weights(self.source, trunk, weights)
-        return self.source.load(trunk, weights)
-
 
 BACKBONES = {
     "densenet121": Backbone(densenet121, "timm/densenet121.tv_in1k"),
     "inceptionv3": Backbone(inception_v3, "timm/inception_v3.tv_in1k", (0.5,) * 3, (0.5,) * 3, min_size=75),
-    "mobilenetv1": Backbone(MOBILENET_V1.stages, MOBILENET_V1, (0.5,) * 3, (0.5,) * 3),
+    "mobilenetv1": Backbone(mobilenet_v1, MobileNet, (0.5,) * 3, (0.5,) * 3),
     "mobilenetv2": Backbone(mobilenet_v2, "timm/mobilenetv2_100.ra_in1k"),
     "mobilenetv4": Backbone(mobilenet_v4_small, "timm/mobilenetv4_conv_small.e2400_r224_in1k"),
     # ResNet-18 without the second block of its last two stages, which hold over half of its weights.
@@ -272,5 +234,5 @@ BACKBONES = {
     "resnet34": Backbone(partial(resnet, depths=(3, 4, 6, 3), bottleneck=False), "timm/resnet34.a1_in1k"),
     "resnet50": Backbone(partial(resnet, depths=(3, 4, 6, 3), bottleneck=True), "timm/resnet50.a1_in1k"),
     "vgg16": Backbone(vgg16, "timm/vgg16.tv_in1k"),
-    "xception": Backbone(XCEPTION.stages, XCEPTION, (0.5,) * 3, (0.5,) * 3, min_size=71),
+    "xception": Backbone(xception, Xception, (0.5,) * 3, (0.5,) * 3, min_size=71),
 }

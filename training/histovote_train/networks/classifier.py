@@ -12,7 +12,7 @@ from histovote.errors import UsageError
 from histovote_train.config import Colour, MemberSettings
 from histovote_train.networks.backbones import BACKBONES, Backbone
 from histovote_train.networks.blocks import Tensor
-from histovote_train.networks.weights import is_exported, load_exported
+from histovote_train.networks.weights import is_exported, load_exported, load_pretrained
 
 # Added to a tile's deviation, in grey levels, so that the noise of blank glass is not blown up into texture.
 _DEVIATION_FLOOR = 12.0
@@ -71,7 +71,7 @@ def add_backbone(tiles: Tensor, settings: MemberSettings) -> Tensor:
     stages = list(islice(backbone.stages(x), settings.stages))
 
     if settings.weights != "random" and not is_exported(settings.weights):
-        backbone.load(keras.Model(x, stages[-1]), settings.weights)
+        load_pretrained(backbone.source, keras.Model(x, stages[-1]), settings.weights)
     frozen = stages if settings.freeze == "all" else stages[: settings.freeze]
     if frozen:
         keras.Model(x, frozen[-1]).trainable = False

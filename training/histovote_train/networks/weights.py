@@ -1,18 +1,16 @@
-"""Fills a network with pretrained weights: timm's, or those in a published member's float32 ONNX graph.
+"""Fills a network with pretrained weights: timm's, Keras's, or those in a published member's float32 ONNX graph.
 
 Exporting folds each batch normalisation into the convolution before it. `load_exported` leaves them folded, which is
 right for frozen layers, and `unfold_batch_norms` makes the others fit to train.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, hf_hub_url
 from keras import layers, ops
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from histovote.arrays import Floats
@@ -35,21 +33,37 @@ _SOURCE_NAMES = {
 }
 
 
-def load_timm_weights(repository: str, trunk: keras.Model, weights: str) -> None:
-    """From a file or, for `imagenet`, from that Hugging Face repository or its local cache."""
+def load_pretrained(source: str | Callable[..., keras.Model], trunk: keras.Model, weights: str) -> None:
+    """Fills the stages that are kept from a file or, for `imagenet`, from a backbone's `source` or its local cache."""
+    if weights != "imagenet":
+        weights = str(Path(weights).expanduser())
+    if isinstance(source, str):
+        _copy_weights(trunk.layers, _download(source) if weights == "imagenet" else weights)
+        return
     try:
-        path = Path(hf_hub_download(repository, WEIGHTS_FILE) if weights == "imagenet" else weights)
+        pretrained = source(include_top=False, weights=weights, input_shape=(224, 224, 3))
+    except Exception as error:  # Keras reports a failed download as a bare Exception, with the file's address.
+        if weights == "imagenet":
+            raise _unavailable(str(error), "that file") from error
+        raise InputError("wrong_weights", f"Can't read {weights} as Keras's weights for this backbone.") from error
+    trunk.set_weights(pretrained.get_weights()[: len(trunk.weights)])
+
+
+def _download(repository: str) -> str:
+    try:
+        return hf_hub_download(repository, WEIGHTS_FILE)
     except Exception as error:  # The hub's client raises its own, its HTTP library's and the system's errors.
-        raise InputError(
-            "weights_unavailable",
-            f"Can't get the ImageNet weights of {repository} ({type(error).__name__}). On a closed network, fetch "
-            f"https://huggingface.co/{repository}/resolve/main/{WEIGHTS_FILE} elsewhere and give its path with "
-            "--set members.NAME.weights=FILE.",
-        ) from error
-    _copy_weights(trunk.layers, path.expanduser())
+        raise _unavailable(type(error).__name__, hf_hub_url(repository, WEIGHTS_FILE)) from error
 
 
-def _copy_weights(targets: Iterable[layers.Layer], path: Path) -> None:
+def _unavailable(cause: str, address: str) -> InputError:
+    message = f"Can't get the ImageNet weights ({cause}). On a closed network, fetch {address} elsewhere,"
+    return InputError(
+        "weights_unavailable", message, "settings", "and give its path with {} members.NAME.weights=FILE."
+    )
+
+
+def _copy_weights(targets: Iterable[layers.Layer], path: str) -> None:
     """Fills every variable of `targets` from a safetensors file with timm's names, or says which one it lacks."""
     try:
         with safe_open(path, framework="numpy") as checkpoint:
@@ -57,7 +71,9 @@ def _copy_weights(targets: Iterable[layers.Layer], path: Path) -> None:
             for layer in targets:
                 for variable in layer.weights:
                     key = keys.get(f"{layer.name}-{_SOURCE_NAMES[variable.name]}")
-                    value = None if key is None else _in_keras_order(checkpoint.get_tensor(key), layer)
+                    value = None if key is None else checkpoint.get_tensor(key)
+                    if value is not None and value.ndim == 4:
+                        value = value.transpose(_keras_order(layer))
                     if value is None or value.shape != tuple(variable.shape):
                         raise InputError(
                             "wrong_weights", f"{path} is for another backbone: nothing in it fits {variable.path}."
@@ -67,13 +83,11 @@ def _copy_weights(targets: Iterable[layers.Layer], path: Path) -> None:
         raise InputError("wrong_weights", f"Can't read {path} as a safetensors file: {error}") from error
 
 
-def _in_keras_order(value: NDArray[Any], layer: layers.Layer) -> NDArray[Any]:
-    if value.ndim < 4:
-        return value
-    return value.transpose(2, 3, 0, 1) if isinstance(layer, layers.DepthwiseConv2D) else value.transpose(2, 3, 1, 0)
-
-
-_CONVOLUTIONS = (layers.Conv2D, layers.DepthwiseConv2D)
+def _keras_order(layer: layers.Layer) -> tuple[int, ...]:
+    """The axes of the layer's kernel in PyTorch or ONNX, in the order that Keras has them."""
+    if isinstance(layer, layers.Dense):
+        return 0, 1
+    return (2, 3, 0, 1) if isinstance(layer, layers.DepthwiseConv2D) else (2, 3, 1, 0)
 
 
 def is_exported(weights: str) -> bool:
@@ -85,10 +99,9 @@ def load_exported(network: keras.Model, path: Path) -> None:
     stored = _read_layers(path)
     norms = {id(layer.input): layer for layer in network.layers if isinstance(layer, layers.BatchNormalization)}
     for layer in network.layers:
-        if not isinstance(layer, (*_CONVOLUTIONS, layers.Dense)):
+        if not isinstance(layer, (layers.Conv2D, layers.DepthwiseConv2D, layers.Dense)):
             continue
-        depthwise = isinstance(layer, layers.DepthwiseConv2D)
-        axes = (0, 1) if isinstance(layer, layers.Dense) else (2, 3, 0, 1) if depthwise else (2, 3, 1, 0)
+        axes = _keras_order(layer)
         shape = tuple(layer.kernel.shape[axes.index(axis)] for axis in range(len(axes)))
         # Layers of one shape come in the same order in both, even where parallel branches do not.
         place = next((place for place, (kernel, _) in enumerate(stored) if kernel.shape == shape), None)
@@ -104,7 +117,7 @@ def load_exported(network: keras.Model, path: Path) -> None:
             continue
         # Filters of length 1, so that one learning rate suits them all.
         lengths = np.sqrt(np.square(kernel).reshape(-1, len(bias)).sum(axis=0)) + 1e-6
-        layer.set_weights([kernel / (lengths[:, None] if depthwise else lengths)])
+        layer.set_weights([kernel / lengths.reshape(-1, kernel.shape[-1])])
         norm.set_weights([lengths, bias, np.zeros_like(bias), np.full_like(bias, 1 - norm.epsilon)])
     for norm in norms.values():
         raise _other_backbone(path, norm)

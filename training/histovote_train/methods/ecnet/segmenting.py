@@ -146,7 +146,7 @@ def make_segmenter(run: Run, options: Options) -> tuple[keras.Model, Run]:
     if options.masks is None:
         run.notes.append(
             f"No nucleus masks were given, so SrCN was not trained: nuclei are where haematoxylin passes "
-            f"{threshold:.2f}. To train it, give --set options.masks=FOLDER."
+            f"{threshold:.2f}. To train it, set options.masks=FOLDER."
         )
         return threshold_segmenter(threshold), run
 
