@@ -73,7 +73,7 @@ def test_a_used_number_is_not_taken(empty, packed, tmp_path):
 
 def test_a_bundled_model_needs_a_new_name(registry, empty, packed, bundled):
     shutil.copytree(registry.root / "toy", bundled / "toy")
-    with pytest.raises(UsageError, match="--name"):
+    with pytest.raises(UsageError, match="another name="):
         import_pack(empty, packed)
     assert import_pack(empty, packed, "mine") == empty.resolve("mine@1")
     assert empty.load("mine").card.name == "mine"

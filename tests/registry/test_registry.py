@@ -195,5 +195,5 @@ def test_private_drafts_are_published_for_all_to_read(empty, draft):
 def test_a_missing_model_blames_a_missing_registry(tmp_path, exists):
     with pytest.raises(NotFoundError) as raised:
         Registry(tmp_path if exists else tmp_path / "mistyped").resolve("lab")
-    assert ("check --registry" in raised.value.message) != exists
+    assert ("check registry=" in raised.value.message) != exists
     assert str(tmp_path) not in raised.value.message

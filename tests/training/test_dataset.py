@@ -71,7 +71,7 @@ def test_groups_are_held_out_as_asked(tmp_path, by_group, apart):
 def test_other_tiles_or_settings_never_resume_a_run(tmp_path):
     def folder_of(data_seed, *changes):
         dataset, recipe = stored(write_dataset(tmp_path / "tiles", size=32, seed=data_seed), tmp_path, *changes)
-        run, _ = start_run(dataset, recipe, make_splits(dataset, recipe)[0], tmp_path)
+        run = start_run(dataset, recipe, make_splits(dataset, recipe)[0], tmp_path)
         return run.folder_for("resnet18", recipe.members["resnet18"])
 
     assert folder_of(0) == folder_of(0, "fusion=mean", "only=resnet18")

@@ -10,7 +10,7 @@ from histovote.data.check import conflict_lines
 from histovote.data.labelled import LabelledTiles
 from histovote.data.splits import Split, Splitter
 from histovote.data.tile_store import AnyArray, DiskArray, fingerprint, in_batches, measure_tiles, store_tiles
-from histovote.errors import InputError, UsageError
+from histovote.errors import InputError, UsageError, spelled
 from histovote.evaluation.scoring import TileProperties, tile_properties
 from histovote.imaging.stain import StainTarget, fit_target
 from histovote.progress import Progress
@@ -57,12 +57,13 @@ def store_dataset(data: LabelledTiles, recipe: BaseRecipe, folder: Path, progres
     else:
         progress.say(
             f"The model's tiles are {tile_size} px, with no scale: it will resize any image to one tile, and "
-            "slides will need --tile-mpp. If you know the scale, add --mpp (0.5 at 20x, 0.25 at 40x)."
+            f"slides will need {spelled('tile_mpp')}. If you know the scale, add {spelled('mpp')} (0.5 at 20x, "
+            "0.25 at 40x)."
         )
     if data.groups is None and data.parts is None:
         progress.say(
             "No slide or patient is given for the tiles. If several come from one slide, the measured accuracy will "
-            "be too high: give --group-by."
+            f"be too high: give {spelled('group_by')}."
         )
     return replace(dataset, image_mpp=image_mpp)
 

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import numpy as np
 from filelock import FileLock, Timeout
 
-from histovote.arrays import evenly
 from histovote.data.splits import Split
 from histovote.errors import UsageError
 from histovote.evaluation.outcome import Evaluation
@@ -23,7 +22,7 @@ from histovote.imaging.stain import StainTarget
 from histovote.model.card import Card, Member, named_as_glass
 from histovote.model.image_stats import image_stats
 from histovote.model.model import Model
-from histovote.recipes.dataset import Dataset, make_splits
+from histovote.recipes.dataset import Dataset, make_splits, sample
 from histovote.recipes.recipe import BaseRecipe
 from histovote.registry import Registry, Version
 
@@ -160,8 +159,8 @@ def _glass_classes(dataset: Dataset) -> list[str]:
     found = []
     for label, name in enumerate(dataset.data.classes):
         rows = np.flatnonzero(dataset.data.labels == label)
-        sample = dataset.tiles[rows[evenly(len(rows), 64)]]
-        if named_as_glass([name]) or (len(rows) and image_stats(sample, blank_only=True).blank.mean() > 0.8):
+        tiles = sample(dataset.tiles.view(rows), 64)
+        if named_as_glass([name]) or (len(rows) and image_stats(tiles, blank_only=True).blank.mean() > 0.8):
             found.append(name)
     return found
 
@@ -187,7 +186,7 @@ def work_folder(registry: Registry, name: str) -> Iterator[Path]:
         try:
             lock = FileLock(folder.parent / f".{name}.lock").acquire(blocking=False)
         except Timeout as error:
-            raise UsageError("busy", f"Another run is training {name}. Wait for it, or use another --name.") from error
+            raise UsageError("busy", f"Another run is training {name}.", "name", "Wait, or use another {}.") from error
         with lock:
             yield folder
             shutil.rmtree(folder)

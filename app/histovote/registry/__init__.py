@@ -1,7 +1,7 @@
 """Folders of immutable versions and movable aliases: the user's registry, and the bundled one."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,16 +11,17 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 
 from histovote.errors import HistovoteError, ModelError, NotFoundError, UsageError
 from histovote.files import flush, hash_file, move_durably, replacing
-from histovote.model.card import CARD_FILE, AnyCard, SlideCard, write_card
+from histovote.model.card import CARD_FILE, AnyCard, SlideCard, read_card, write_card
 from histovote.names import DeviceChoice
 from histovote.registry import disk
-from histovote.registry.disk import copy_files, is_weights_file, version_files
-from histovote.registry.encoder import EncoderStore
+from histovote.registry.disk import copy_files, try_link, version_files
+from histovote.registry.encoder import RECORD_FILE, EncoderStore, read_encoder
 from histovote.registry.version import (
     DEFAULT_ALIAS,
     Version,
     check_alias,
     check_name,
+    find_folder,
     is_name,
     is_number,
     parse_ref,
@@ -120,7 +121,7 @@ class Registry:
         own = _names(self.root)
         if name not in own:
             if name.lower() in map(str.lower, _names(BUNDLED)):
-                raise UsageError("bundled_name", f"{name} is a bundled model, which is read-only. Use another --name.")
+                raise UsageError("bundled_name", f"{name} is a read-only bundled model.", "name", "Use another {}.")
             # macOS and Windows would put both in one folder.
             for other in own:
                 if other.lower() == name.lower():
@@ -213,53 +214,33 @@ class Registry:
         model_folder = self._own_folder(name)
         with disk.staging(self.root) as trash, disk.index_lock(self.root):
             index = read_index(model_folder)
-            numbers = _numbers(model_folder)
+            numbers, default = _numbers(model_folder), index.aliases.get(DEFAULT_ALIAS)
             index.issued = sorted({*index.issued, *numbers})
-            # The default goes last, so that a kill on the way leaves a model that still has one.
-            for number in sorted(numbers, key=lambda number: number == index.aliases.get(DEFAULT_ALIAS)):
-                index.aliases = {key: n for key, n in index.aliases.items() if n != number or key == DEFAULT_ALIAS}
-                write_index(model_folder, index)
-                disk.discard(model_folder / str(number), trash)
-            index.aliases = {}
+            index.aliases = {DEFAULT_ALIAS: default} if default else {}
             write_index(model_folder, index)
+            # The default goes last, so that a kill on the way leaves a model that still has one.
+            for number in sorted(numbers, key=lambda number: number == default):
+                disk.discard(model_folder / str(number), trash)
 
     def link_shared(self, sha256: str, target: Path) -> bool:
         """Make `target` a hard link to a file of weights with this hash, if the user has one. So one copy is kept."""
-        for path in self._weights_files(sha256):
-            with suppress(OSError):  # It was removed meanwhile, or this disk has no hard links.
-                target.hardlink_to(path)
-                if hash_file(target) == sha256:
-                    return True
-                target.unlink()
+        for folder in self.root.glob("[!.]*/*/"):
+            # What is damaged, or was removed meanwhile, must not stop another version from being published.
+            with suppress(HistovoteError, OSError):
+                record = read_encoder(folder).record if (folder / RECORD_FILE).exists() else read_card(folder)
+                for name, recorded in record.files.items():
+                    if recorded == sha256 and try_link(folder / name, target):
+                        if hash_file(target) == sha256:
+                            return True
+                        target.unlink()
         return False
 
-    def _weights_files(self, sha256: str) -> Iterator[Path]:
-        """What can't be read is passed over: it must not stop another version from being published."""
-        for name in self.encoders.names():
-            with suppress(HistovoteError):
-                if not (encoder := self.encoders.get(name)).bundled:
-                    yield from (path for file, path in encoder.paths.items() if encoder.record.files[file] == sha256)
-        for name in _names(self.root):
-            with suppress(HistovoteError):
-                for version in self.versions(name):
-                    with suppress(HistovoteError):
-                        files = version.any_card().files
-                        yield from (version.folder / f for f in files if files[f] == sha256 and is_weights_file(f))
-
     def _model_folder(self, name: str) -> Path:
-        # The user's model wins, so it stays within reach if a later release bundles one of the same name.
-        if is_name(name):
-            try:
-                if _numbers(self.root / name):
-                    return self.root / name
-            except ModelError:  # A service's user may have no way into its default registry, and need none.
-                if not _numbers(BUNDLED / name):
-                    raise
-            if _numbers(BUNDLED / name):
-                return BUNDLED / name
+        if folder := find_folder(name, self.root, BUNDLED, _numbers):
+            return folder
         message = f"There is no model {name[:70]!r}. Models: {_listed(self.names())}."
-        hint = "" if os.path.isdir(self.root) else " The registry's folder does not exist: check --registry."  # noqa: PTH112
-        raise NotFoundError("model_not_found", message + hint)
+        option = None if os.path.isdir(self.root) else "registry"  # noqa: PTH112
+        raise NotFoundError("model_not_found", message, option, "The registry's folder does not exist: check {}.")
 
     def _own_folder(self, name: str) -> Path:
         if self.is_bundled(name):

@@ -17,7 +17,7 @@ from histovote.names import Precision
 from histovote.records import Record
 from histovote.registry import disk
 from histovote.registry.disk import ENCODERS_IN_VERSION, plain_files, try_link
-from histovote.registry.version import check_name, is_name
+from histovote.registry.version import check_name, find_folder, is_name
 from histovote.safe_paths import InnerPath
 
 if TYPE_CHECKING:
@@ -161,16 +161,8 @@ class EncoderStore:
 
     def get(self, name: str) -> StoredEncoder:
         """The user's encoder of this name, else the bundled one."""
-        try:
-            own = _names(self._own)
-        except ModelError:  # A service's user may have no way into its default registry, and need none.
-            if name not in _names(self._bundled):
-                raise
-            own = []
-        if name in own:
-            return read_encoder(self._own / name)
-        if name in _names(self._bundled):
-            return read_encoder(self._bundled / name, bundled=True)
+        if folder := find_folder(name, self._own, self._bundled, lambda folder: name in _names(folder.parent)):
+            return read_encoder(folder, bundled=folder.parent == self._bundled)
         raise NotFoundError(
             "encoder_not_found",
             f"There is no encoder {name[:70]!r}. Encoders: {', '.join(self.names()) or 'none'}. "
@@ -182,9 +174,7 @@ class EncoderStore:
         check_name(name, "an encoder")
         for other in self.names():
             if other.lower() == name.lower():  # macOS and Windows would put both in one folder.
-                raise UsageError(
-                    "encoder_exists", f"There is already an encoder {other}, and it can't change. Use another --name."
-                )
+                raise UsageError("encoder_exists", f"The encoder {other} exists already.", "name", "Use another {}.")
 
     def add(self, name: str, fill: Callable[[Path], EncoderRecord]) -> StoredEncoder:
         """Have `fill(folder)` write an encoder's graphs in a hidden folder, and rename it into place."""

@@ -1,7 +1,7 @@
 """One version: the `name@...` references that name it, and reading, loading and verifying its folder."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,6 +62,18 @@ def parse_ref(ref: str) -> tuple[str, int | str]:
         if _ALIAS.fullmatch(selector):
             return name, selector
     raise NotFoundError("model_not_found", f"{ref[:140]!r} names no model. Write name, name@3 or name@alias.")
+
+
+def find_folder(name: str, own: Path, bundled: Path, is_there: Callable[[Path], object]) -> Path | None:
+    """The user's model or encoder wins, so it stays within reach if a later release bundles one of the same name."""
+    if not is_name(name):
+        return None
+    try:
+        return next((root / name for root in (own, bundled) if is_there(root / name)), None)
+    except ModelError:  # A service's user may have no way into its default registry, and need none.
+        if not is_there(bundled / name):
+            raise
+        return bundled / name
 
 
 @dataclass(frozen=True)

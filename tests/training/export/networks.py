@@ -6,6 +6,9 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+from histovote_train.networks.backbones import BACKBONES
+from histovote_train.networks.blocks import BatchNorm
+from histovote_train.networks.classifier import ScalePixels
 from tests.synthetic import CLASSES, make_tiles
 
 SIZE = 30
@@ -15,7 +18,7 @@ HELD_OUT, HELD_OUT_LABELS = make_tiles(10, size=SIZE, seed=2)
 
 def _norm(x):
     spread = keras.initializers.RandomUniform(0.5, 1.5)
-    return layers.BatchNormalization(gamma_initializer=spread, beta_initializer="random_normal")(x)
+    return BatchNorm(gamma_initializer=spread, beta_initializer="random_normal")(x)
 
 
 def _scaled(tiles):
@@ -34,18 +37,13 @@ def _residual(tiles):
     return _pooled(layers.ReLU()(x + _norm(layers.Conv2D(16, 1)(y))))
 
 
-def _standardised(tiles):
-    centred = tiles - ops.mean(tiles, axis=(1, 2), keepdims=True)
-    return centred / (ops.sqrt(ops.mean(ops.square(centred), axis=(1, 2), keepdims=True)) + 12)
-
-
 def _grey(tiles):
-    x = ops.concatenate([_standardised(ops.mean(tiles, axis=-1, keepdims=True))] * 3, axis=-1)
+    x = ScalePixels(BACKBONES["resnet18"], "grey")(tiles)
     return _pooled(layers.Conv2D(32, 5, activation="relu")(x))
 
 
 def _dense_block(tiles):
-    x = layers.Conv2D(16, 3, activation="relu")(_standardised(tiles))
+    x = layers.Conv2D(16, 3, activation="relu")(ScalePixels(BACKBONES["resnet18"], "standardised")(tiles))
     x = layers.Concatenate()([x, layers.Conv2D(8, 3, padding="same", dilation_rate=2)(layers.ReLU()(_norm(x)))])
     return _pooled(layers.Conv2D(16, 1, activation="relu")(layers.AveragePooling2D(2)(layers.ReLU()(_norm(x)))))
 
@@ -65,7 +63,7 @@ def _flatten(tiles):
 
 def _hidden(tiles):
     x = layers.Dropout(0.5)(layers.Dense(32, activation="relu")(_residual(tiles)))
-    return layers.ReLU()(layers.Dense(24)(x))
+    return layers.Dense(24, activation="relu")(x)
 
 
 def _no_convolution(tiles):
@@ -79,7 +77,6 @@ TRUNKS = {
     "attention": _attention,
     "flatten": _flatten,
     "hidden": _hidden,
-    "subclasses": _residual,
     "no_convolution": _no_convolution,
 }
 
@@ -93,9 +90,6 @@ def network(kind):
     inputs = np.c_[keras.Model(tiles, trunk)(TILES.astype(np.float32)), np.ones(len(TILES))]
     ridge = 0.03 * len(inputs) * inputs.var(axis=0).mean() * np.eye(inputs.shape[1])
     fitted = np.linalg.solve(inputs.T @ inputs + ridge, inputs.T @ (8 * np.eye(len(CLASSES))[LABELS]))
-    fitted = np.repeat(fitted, 2, axis=1) if kind == "subclasses" else fitted
     logits = (last := layers.Dense(fitted.shape[1]))(trunk)
     last.set_weights([fitted[:-1], fitted[-1]])
-    if kind == "subclasses":
-        logits = ops.logsumexp(layers.Reshape((len(CLASSES), 2))(logits), axis=-1)
     return keras.Model(tiles, logits)

@@ -63,7 +63,7 @@ def test_graphs_declare_the_shapes_that_they_give(exported, kind):
             name: ["N", *values.shape[1:]] for name, values in outputs.items()
         }
         assert {values.dtype for values in outputs.values()} == {np.dtype(np.float32)}
-        assert ("class_maps" in outputs) == (kind not in ("flatten", "subclasses"))
+        assert ("class_maps" in outputs) == (kind != "flatten")
 
 
 @pytest.mark.parametrize("kind", ["residual", "hidden", "attention"])

@@ -1,4 +1,5 @@
 import sys
+from urllib.error import URLError
 
 import keras
 import numpy as np
@@ -6,16 +7,16 @@ import pytest
 
 from histovote.errors import InputError
 from histovote_train.config import MemberSettings
-from histovote_train.networks.backbones import MOBILENET_V1, XCEPTION
+from histovote_train.networks.backbones import BACKBONES
 from histovote_train.networks.classifier import build_classifier
 from tests.synthetic import make_tiles
 
-APPLICATIONS = {"mobilenetv1": MOBILENET_V1, "xception": XCEPTION}
 
-
-@pytest.mark.parametrize(("name", "stages"), [("mobilenetv1", 4), ("xception", 2)])
-def test_a_weights_file_gives_the_features_of_keras(tmp_path, name, stages):
-    build = APPLICATIONS[name].build
+@pytest.mark.parametrize(
+    ("name", "stages", "end"), [("mobilenetv1", 4, "conv_pw_13_relu"), ("xception", 2, "block4_sepconv1_act")]
+)
+def test_a_weights_file_gives_the_features_of_keras(tmp_path, name, stages, end):
+    build = BACKBONES[name].source
     source = build(include_top=False, weights=None, input_shape=(72, 72, 3))
     for layer in source.layers:
         if isinstance(layer, keras.layers.BatchNormalization):
@@ -27,22 +28,23 @@ def test_a_weights_file_gives_the_features_of_keras(tmp_path, name, stages):
         MemberSettings(backbone=name, weights=str(tmp_path / "weights.h5"), stages=stages), 72, 2
     )
 
-    source = keras.Model(source.input, source.get_layer(APPLICATIONS[name].stage_ends[stages - 1]).output)
+    source = keras.Model(source.input, source.get_layer(end).output)
     expected = source(sys.modules[build.__module__].preprocess_input(tiles.copy()))
     found = keras.Model(network.input, network.get_layer("feature_map").output)(tiles)
     np.testing.assert_allclose(found, expected, atol=1e-4)
     assert np.std(expected) > 0.1
 
 
-@pytest.mark.parametrize("name", APPLICATIONS)
-def test_a_failed_download_names_the_file_that_keras_wanted(monkeypatch, name):
+@pytest.mark.parametrize("name", ["mobilenetv1", "xception"])
+def test_a_failed_download_names_the_file_that_keras_wanted(monkeypatch, tmp_path, name):
     wanted = []
 
-    def get_file(name, origin, **_):
+    def download(origin, *_):
         wanted.append(origin)
-        raise Exception("URL fetch failure")
+        raise URLError("no network")
 
-    monkeypatch.setattr("keras.src.utils.file_utils.get_file", get_file)
+    monkeypatch.setattr("keras.src.backend.config.keras_home", lambda: str(tmp_path))
+    monkeypatch.setattr("keras.src.utils.file_utils.urlretrieve", download)
     with pytest.raises(InputError, match="closed network") as caught:
         build_classifier(MemberSettings(backbone=name), 72, 2)
     assert wanted[0] in caught.value.message

@@ -10,7 +10,7 @@ from keras import layers, ops
 from pydantic import Field, PositiveInt
 
 from histovote.errors import UsageError
-from histovote.model.fusion import FLOOR, floored_log, fuse
+from histovote.model.fusion import FLOOR, floored_log
 from histovote.records import Record
 from histovote_train.config import MemberSettings
 from histovote_train.fitting import History, probabilities, restore_checkpoint, save_checkpoint
@@ -44,23 +44,15 @@ def train(run: Run) -> dict[str, keras.Model]:
         restore_checkpoint(snapshot(epoch), network.weights)
 
     run.baselines["last-epoch"] = networks[0]
-    run.baselines |= {f"last-{count}": _voting(networks[:count]) for count in counts}
-    chosen = _choose(run, networks, counts)
-    return {f"epoch-{epoch}": network for epoch, network in zip(kept[:chosen], networks, strict=False)}
-
-
-def _choose(run: Run, networks: list[keras.Model], counts: list[int]) -> int:
-    """The count whose vote is right most often on validation tiles, and then has the least loss."""
-    labels = run.validation.labels
-    answers = np.stack([probabilities(network, run.validation.inputs, "voting") for network in networks], axis=1)
-    merits = {}
+    labels, merits = run.validation.labels, {}
     for count in counts:
-        vote = fuse(answers[:, :count], "mean").probabilities
+        run.baselines[f"last-{count}"] = voting = _voting(networks[:count])
+        vote = probabilities(voting, run.validation.inputs, "voting")
         merits[count] = (vote.argmax(1) == labels).mean(), floored_log(vote[np.arange(len(labels)), labels]).mean()
-    chosen = max(counts, key=merits.__getitem__)
+    chosen = max(counts, key=merits.__getitem__)  # The most accurate, and then the one with the least loss.
     tried = ", ".join(f"{count}: {accuracy:.1%}" for count, (accuracy, _) in merits.items())
     run.notes.append(f"The last {chosen} epochs vote, chosen by validation accuracy ({tried}).")
-    return chosen
+    return {f"epoch-{epoch}": network for epoch, network in zip(kept[:chosen], networks, strict=False)}
 
 
 def _voting(networks: list[keras.Model]) -> keras.Model:
