@@ -173,7 +173,7 @@ def fit(
         batches.start_epoch(epoch + 1)
 
     advance = progress.step(name, len(batches) * (settings.epochs - first), "steps")
-    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=end_epoch, on_train_batch_end=lambda *_: advance(1))]
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=end_epoch, on_train_batch_end=lambda *_, **__: advance(1))]
     callbacks[0].async_safe = True  # Lets Keras queue the next step without waiting for this one's figures.
     if settings.schedule == "plateau":
         callbacks.append(keras.callbacks.LearningRateScheduler(lambda *_: plateau_rate(settings.rate, history)))
