@@ -76,9 +76,9 @@ def export_member(
 ) -> Member:
     """Write the member's graphs into `folder`. `sample` sets the int8 ranges, and `held_out` only judges them.
 
-    `network` takes float32 tiles in 0..255 and gives logits. It has a layer named `features`, and may have a
-    `feature_map` that `features` averages. `precisions` are tried besides float32. Raises ModelError if the
-    graph doesn't match Keras.
+    `network` takes float32 tiles in 0..255 and gives logits. It has a layer named `features`, and a `feature_map` only
+    if it ends in `add_head`. `precisions` are tried besides float32. Raises ModelError if the graph doesn't match
+    Keras.
     """
     if not len(held_out):
         raise ModelError("export_failed", f"Member {name} can't be checked against Keras without validation tiles")

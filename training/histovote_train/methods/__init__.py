@@ -1,7 +1,8 @@
 """A method is a module here whose `train(run)` gives the networks to publish, by member name, cheapest first.
 
-Each goes from tiles in 0..255 to logits, and has a layer named `features`. `run.options` checks the method's options,
-`run.fit` fits and resumes, and `run.baselines` and `run.notes` reach the report. `finetune.py` is a short example.
+Each goes from tiles in 0..255 to logits, and has a layer named `features`. One that ends in `add_head` gets class
+maps. `run.options` checks the method's options, `run.fit` fits and resumes, and `run.baselines` and `run.notes` reach
+the report. `finetune.py` is a short example.
 """
 
 import importlib

@@ -45,7 +45,8 @@ class Haematoxylin(layers.Layer):  # type: ignore[misc]
     """Each pixel's amount of haematoxylin, by colour deconvolution."""
 
     def call(self, pixels: Tensor) -> Tensor:
-        return ops.sum(ops.multiply(-ops.log((pixels + 1) / 256), _HAEMATOXYLIN), axis=-1, keepdims=True)
+        row = np.tile(_HAEMATOXYLIN, (pixels.shape[2] or 1, 1))  # As in `ScalePixels`, a whole row is faster.
+        return ops.sum(ops.multiply(-ops.log((pixels + 1) / 256), row), axis=-1, keepdims=True)
 
 
 def build_srcn(width: int, window: int) -> keras.Model:
