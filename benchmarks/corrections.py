@@ -19,6 +19,7 @@ from histovote.data.labelled import read_labelled
 from histovote.data.seen import were_seen
 from histovote.data.tile_store import store_tiles
 from histovote.heads.adaptation.adapt import Adapted, adapt_tiles
+from histovote.model.members import COLOURS_KEY
 from histovote.model.model import Model
 from histovote.model.verdicts import Judgement
 from histovote.names import DEFAULT_MODEL
@@ -73,10 +74,24 @@ class Polyp:
         names = rng.choice([*self.model.classes, "new"], 3).tolist()
         return self.paint(rng.choice(len(self.tiles), 3, replace=False), names)
 
-    def paint(self, places: Indices, names: Sequence[str]) -> Painted:
+    def moved_by_strays(self, name: str, seed: int, beside: int = 0) -> float:
+        """The share of a class that changes when three of its tiles, and `beside` of stroma, are called muscle.
+
+        There is no slide. The class is taken in the polyp's right half, since the left chose the settings.
+        """
+        rng, tiles = np.random.default_rng(seed), self.was(name) & (self.centres[:, 0] >= np.median(self.centres[:, 0]))
+        stroma = rng.choice(np.flatnonzero(self.was("stroma")), beside, replace=False)
+        places = np.append(rng.choice(np.flatnonzero(tiles), 3, replace=False), stroma)
+        changed, count = self.changed(self.paint(places, ["muscle"] * len(places), slide=False), tiles)
+        return changed / count
+
+    def paint(self, places: Indices, names: Sequence[str], slide: bool = True) -> Painted:
+        """With no `slide`, the correction sees only the painted tiles, as from a plain folder."""
         untouched = ~np.isin(np.arange(len(self.tiles)), places)
         others, start = {key: values[untouched] for key, values in self.encoded.items()}, time.perf_counter()
-        done = adapt_tiles(self.model, self.tiles[places], names, self.registry, "painted", untouched=others)
+        done = adapt_tiles(
+            self.model, self.tiles[places], names, self.registry, "painted", untouched=others if slide else None
+        )
         seconds, corrected = time.perf_counter() - start, Model.open(done.version.folder, lazy=True)
         old, after = self.before.labels, corrected.judge(corrected.score_encoded(self.encoded))
         adjoins = np.abs(self.centres[:, None] - self.centres[places]).max(2) < 1.5 * self.side
@@ -97,6 +112,21 @@ def tumour_kept(model: Model, done: Adapted, images: Sequence[Path]) -> tuple[in
     found = [path for path, result in zip(images, model.predict(images), strict=True) if result.label == "tumor"]
     with done.version.open("cpu") as corrected:
         return sum(result.label == "tumor" for result in corrected.predict(found)), len(found)
+
+
+def recoloured_tumour_kept(data: Path, polyp: Polyp, painted: Painted, scratch: Path) -> tuple[int, int]:
+    """The same for LC25000's carcinoma, if each tile had a painted one's stain colour.
+
+    It takes every second original image, since the others chose the settings.
+    """
+    model, tiles = polyp.model, read_labelled(data / "lc25000_colon" / "labels.csv")
+    tiles = tiles.subset(np.flatnonzero(tiles.labels == tiles.classes.index("colon_aca")))
+    tiles = tiles.subset(np.flatnonzero(np.unique(tiles.groups or (), return_inverse=True)[1] % 2))
+    encoded = dict(model.encode(store_tiles(tiles, scratch, model.card.tile_size, model.card.mpp)[:]))
+    encoded[COLOURS_KEY] = np.random.default_rng(0).choice(polyp.encoded[COLOURS_KEY][~painted.untouched], len(tiles))
+    models, tumour = (model, Model.open(painted.done.version.folder, lazy=True)), model.classes.index("tumor")
+    before, after = (each.judge(each.score_encoded(encoded)).labels == tumour for each in models)
+    return int(np.sum(before & after)), int(before.sum())
 
 
 def accuracy(model: Model, tiles: Pixels, truth: Sequence[str]) -> float:
@@ -145,6 +175,12 @@ def report(data: Path, model: Model, registry: Registry, scratch: Path) -> None:
     threes = [polyp.paint_three(seed) for seed in range(DRAWS)]
     worst, taken = max((each.uncertain for each in threes), key=abs), np.mean([each.taken for each in threes])
     print(f"| three tiles, {DRAWS} draws | | {100 * worst:+.1f} at worst | {taken:.0%} | |\n")
+    recoloured = recoloured_tumour_kept(data, polyp, sets["no_tumour"], scratch)
+    print(f"After no_tumour, tumor answers that stay on LC25000 in the polyp's stain colour: {of(recoloured)}")
+    for beside in (0, 12):
+        moved = [polyp.moved_by_strays(name, seed, beside) for name in ("lympho", "mucosa") for seed in range(DRAWS)]
+        shares = f"{np.mean(moved):.1%} of their class changes, and {max(moved):.1%} at worst"
+        print(f"No slide, three stray labels beside {beside} others: {shares}")
     for row in teach_muscle(data, model, registry, scratch):
         print("Taught muscle: NCT-CRC's other half {:.1%} to {:.1%}; Kather 2016 {:.1%} to {:.1%}".format(*row))
     print(f"A correction takes {np.median([each.seconds for each in sets.values()]):.1f} s")

@@ -37,6 +37,19 @@ class Scaler:
 
 
 @dataclass(frozen=True, eq=False)
+class Kernel:
+    """A Gaussian round each centre: 1 there, and 0 far from it."""
+
+    centres: Floats
+    narrowness: Floats
+    """Each centre's factor on the squared distance."""
+
+    def __call__(self, rows: Floats) -> Floats:
+        likeness: Floats = np.exp(-squared_distances(rows, self.centres) * self.narrowness)
+        return likeness
+
+
+@dataclass(frozen=True, eq=False)
 class Head:
     """K fits, such as one for each fold, of which the last is on all tiles."""
 
@@ -45,12 +58,12 @@ class Head:
     """`[D,K,C]`, for scaled vectors, or for their likeness to each centre."""
     bias: Floats
     """`[K,C]`"""
-    centres: Floats | None = None
+    kernel: Kernel | None = None
 
     def probabilities(self, vectors: Floats, fits: Indices | int = -1) -> Floats:
         """`[N,C]`, each row from the fit that `fits` gives it."""
         scaled = self.scaler(vectors)
-        logits = np.tensordot(scaled if self.centres is None else likeness(scaled, self.centres), self.weights, 1)
+        logits = np.tensordot(self.kernel(scaled) if self.kernel else scaled, self.weights, 1)
         return softmax((logits + self.bias)[np.arange(len(logits)), fits])
 
     def times(self, factors: Floats) -> "Head":
@@ -66,18 +79,18 @@ class Head:
         weights, classes = self.weights[:, -1], self.weights.shape[2]
         x = graph.add("Div", graph.add("Sub", graph.input(source, ["N", len(mean)]), mean), deviation)
         graph.output("features", x, ["N", len(mean)])
-        if self.centres is not None:
-            centres = graph.add("Cast", self.centres.astype(np.float16), to=1)  # To float32.
-            products = graph.add("Gemm", x, centres, np.square(self.centres).sum(1), alpha=-2.0, transB=1)
+        if self.kernel:
+            centres = graph.add("Cast", self.kernel.centres.astype(np.float16), to=1)  # To float32.
+            products = graph.add("Gemm", x, centres, np.square(self.kernel.centres).sum(1), alpha=-2.0, transB=1)
             distances = graph.add("Relu", graph.add("Add", products, graph.add("ReduceSumSquare", x, axes=[1])))
-            x = graph.add("Exp", graph.add("Neg", distances))
+            x = graph.add("Exp", graph.add("Mul", distances, -self.kernel.narrowness))
         logits = graph.add("Gemm", x, weights, self.bias[-1])
         graph.output("probabilities", graph.add("Softmax", logits), ["N", classes])
         if map_weights is not None:
             # An input with a default is optional: the large feature map is fed only when class maps are wanted.
             cells = graph.input("feature_map", ["M", "h", "w", len(mean)], default=mean[None, None, None])
-            kernel = map_weights / deviation[:, None]
-            maps = graph.add("Sub", graph.add("MatMul", cells, kernel), mean @ kernel)
+            of_cells = map_weights / deviation[:, None]
+            maps = graph.add("Sub", graph.add("MatMul", cells, of_cells), mean @ of_cells)
             graph.output("class_maps", maps, ["M", "h", "w", classes])
         graph.write(path)
 
@@ -85,11 +98,6 @@ class Head:
 def squared_distances(rows: Floats, others: Floats) -> Floats:
     found: Floats = np.square(rows).sum(1, keepdims=True) + np.square(others).sum(1) - 2 * rows @ others.T
     return found.clip(0)
-
-
-def likeness(rows: Floats, centres: Floats) -> Floats:
-    """A Gaussian kernel: 1 at a centre, and 0 far from it."""
-    return np.exp(-squared_distances(rows, centres))
 
 
 def fit_head(embeddings: DiskArray, labels: Indices, folds: Folds, classes: int, penalty: float, scratch: Path) -> Head:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.corrections import Polyp, teach_muscle, tumour_kept
+from benchmarks.corrections import Polyp, recoloured_tumour_kept, teach_muscle, tumour_kept
 from histovote.data.labelled import read_labelled
 from histovote.errors import InputError
 from histovote.evaluation.scoring import score_labelled
@@ -222,13 +222,16 @@ def test_twenty_tiles_each_teach_the_bundled_model_muscle(parent, train, registr
     assert accuracy("lab", kather, muscle="stroma") >= accuracy(parent, kather) - 0.01
 
 
-def test_corrections_of_a_polyp_are_learnt_and_spoil_little_else(registry, real_data):
+def test_corrections_of_a_polyp_are_learnt_and_spoil_little_else(registry, real_data, tmp_path):
     with registry.load("kather-crc", "cpu") as model:
         polyp = Polyp(real_data / "polyp", model, registry)
         sets = mucus, adenoma, no_tumour = [*map(polyp.paint_set, ["mucus_and_muscle", "adenoma", "no_tumour"])]
         lc25000 = sorted((real_data / "lc25000_colon" / "colon_aca").iterdir())[::10]
         for images in (sorted((real_data / "tcga_crc").rglob("*.jp*g")), lc25000):
             assert truediv(*tumour_kept(model, no_tumour.done, images)) >= 0.8
+        assert truediv(*recoloured_tumour_kept(real_data, polyp, no_tumour, tmp_path)) >= 0.75
+        assert "True tumor that is stained like them may lose its answer" in " ".join(no_tumour.done.effect.warnings)
+        assert max(polyp.moved_by_strays("lympho", seed) for seed in range(2)) <= 0.05
         assert abs(polyp.paint_three(0).uncertain) <= 0.05
         stroke = np.concatenate([np.flatnonzero(polyp.was("stroma"))[-12:], np.flatnonzero(polyp.was("lympho"))[-2:]])
         assert truediv(*polyp.changed(polyp.paint(stroke, ["muscle"] * 14), polyp.was("lympho"))) <= 0.05

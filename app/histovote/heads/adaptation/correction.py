@@ -8,6 +8,10 @@ How far it reaches depends on the labels. Tiles that only overrule an answer don
 right, so the correction stays close to them, the closer the fewer they are, and spares tiles with other answers. Where
 other labels confirm that answer, they draw the boundary themselves: the correction reaches further, and that class's
 recoloured exemplars give way. It always fades as the stain's colour departs from that of the labelled tiles.
+
+Many labels that overrule one answer together cover more than that class's exemplars can hold, such as carcinoma beside
+an adenoma. So those exemplars are moved part of the way to the labels. With no slide, nothing shows how alike the rest
+of a stray label's tissue is, so that label reaches little beyond its own tile.
 """
 
 from collections.abc import Iterable
@@ -19,10 +23,10 @@ import numpy as np
 
 from histovote.arrays import Floats, Indices, evenly
 from histovote.data.tile_store import DiskArray, in_batches
-from histovote.heads.adaptation.effect import ENOUGH_LABELS, STRAY_LABELS
+from histovote.heads.adaptation.effect import ENOUGH_LABELS, MANY_LABELS, STRAY_LABELS
 from histovote.heads.adaptation.exemplars import Exemplars, choose_exemplars
 from histovote.heads.folds import Folds
-from histovote.heads.head import Head, Scaler, fit_logistic, likeness, squared_distances, whitening
+from histovote.heads.head import Head, Kernel, Scaler, fit_logistic, squared_distances, whitening
 from histovote.model.image_stats import ImageStats
 from histovote.model.members import COLOUR_WIDTH, COLOURS_KEY, Encoded, head_input
 from histovote.model.model import Model
@@ -38,6 +42,9 @@ _UNTOUCHED_WEIGHT = 0.25
 _UNCHANGED = 4
 """The logit of "unchanged" far from all labelled tiles."""
 _PENALTY = 0.003
+_TOWARDS = 0.65
+"""How far exemplars move, once twice `MANY_LABELS` overrule their class and none confirms it."""
+_STRAY_NARROWNESS = 10
 _LABELLED_CENTRES, _EXEMPLAR_CENTRES = 600, 200
 _EXEMPLAR_FOLDS = 4
 
@@ -90,6 +97,7 @@ def fit_correction(
     inputs, views, known = tiles.inputs, len(tiles.inputs) // len(labels), tiles.members.shape[2]
     answers = tiles.answers[::views]
     confirmed = np.minimum(np.bincount(labels[labels == answers], minlength=known) / ENOUGH_LABELS, 1)
+    corrected = np.bincount(answers[labels != answers], minlength=known)
     reach = confirmed[answers[labels != answers]].mean() if (labels != answers).any() else 0
     taught, targets = np.unique(labels, return_inverse=True)
     scarcity = np.sqrt(max(ENOUGH_LABELS * len(taught) / len(labels), 1))
@@ -104,14 +112,23 @@ def fit_correction(
     nearest = squared_distances(*(scaler(rows)[:, :-COLOUR_WIDTH] for rows in (kept, sample))).argmin(1)
     recoloured = np.hstack([kept[:, :-COLOUR_WIDTH], sample[nearest, -COLOUR_WIDTH:]])
     kept = np.vstack([recoloured, np.where(np.isnan(kept), recoloured, kept)])
+
+    def likeness(rows: Floats) -> Floats:
+        return np.exp(-squared_distances(scaler(rows), scaler(sample)))
+
     narrowing = max(_NEAR[0] / on_features, 1)
-    alike = likeness(scaler(kept), scaler(sample)) ** narrowing
-    others, of_others = _spared(untouched, labels, answers)
+    alike = likeness(kept) ** narrowing
+    towards, width = _TOWARDS * (1 - confirmed) * np.clip(corrected / MANY_LABELS - 1, 0, 1), sum(tiles.widths)
+    kept[: len(recoloured), :width] += towards[exemplars.labels, None] * (sample[nearest] - recoloured)[:, :width]
+    others, of_others = _spared(untouched, labels, corrected)
     # Glass, say, is all alike, and a labelled tile of it must still take its label.
-    of_others *= likeness(scaler(others), scaler(sample)).max(1) ** narrowing < 0.8
+    of_others *= likeness(others).max(1) ** narrowing < 0.8
     kept = np.vstack([kept, others])
-    closest = np.argsort(-likeness(scaler(kept), scaler(sample)).sum(1))[:_EXEMPLAR_CENTRES]
+    closest = np.argsort(-likeness(kept).sum(1))[:_EXEMPLAR_CENTRES]
     centres = scaler(np.vstack([sample, kept[closest]])).clip(-10, 10).astype(np.float16).astype(np.float32)
+    stray = (labels != answers) & (corrected[answers] <= STRAY_LABELS) & (len(untouched.answers) == 0)
+    narrowness = np.where(np.pad(stray[sampled // views], (0, len(closest))), _STRAY_NARROWNESS ** (1 - reach), 1)
+    kernel = Kernel(centres, narrowness.astype(np.float32))
 
     # The fits: one without each fold of the labels, one without each fold of the exemplars, and one on everything.
     of_exemplar = folds.count + np.arange(len(recoloured)) % _EXEMPLAR_FOLDS
@@ -127,18 +144,17 @@ def fit_correction(
 
     targets = np.pad(targets.repeat(views), (0, len(kept)), constant_values=len(taught))
     prior = np.pad(np.array([_UNCHANGED], np.float32), (len(taught), 0))
-    basis = whitening(likeness(centres, centres))
-    rows = (likeness(scaler(batch), centres) @ basis for batch in chain(in_batches(inputs), [kept]))
+    basis = whitening(np.minimum(kernel(centres), kernel(centres).T))  # The narrower of each pair's two.
+    rows = (kernel(scaler(batch)) @ basis for batch in chain(in_batches(inputs), [kept]))
     coefficients = np.tensordot(basis, fit_logistic(rows, targets, weights, prior, _PENALTY, scratch), 1)
-    head = Head(scaler, coefficients, np.tile(prior, (weights.shape[1], 1)), centres)
+    head = Head(scaler, coefficients, np.tile(prior, (weights.shape[1], 1)), kernel)
     head = head.times(np.full(weights.shape[1], sharpness, np.float32))
     chosen = head.probabilities(recoloured, of_exemplar).argmax(1)
     return head, np.where(chosen == len(taught), exemplars.labels, taught.take(chosen, mode="clip"))
 
 
-def _spared(untouched: Tiles, labels: Indices, answers: Indices) -> tuple[Floats, Floats]:
+def _spared(untouched: Tiles, labels: Indices, corrected: Indices) -> tuple[Floats, Floats]:
     """Some of the slides' other tiles, of classes that are neither taught nor much corrected, and their weights."""
-    corrected = np.bincount(answers[labels != answers], minlength=untouched.members.shape[2])
     rows = np.flatnonzero((corrected[untouched.answers] <= STRAY_LABELS) & ~np.isin(untouched.answers, labels))
     rows = rows[choose_exemplars(untouched.answers[rows])] if len(rows) else rows
     weights = (1 - corrected[untouched.answers[rows]] / (STRAY_LABELS + 2)) * _UNTOUCHED_WEIGHT

@@ -12,6 +12,8 @@ ENOUGH_LABELS = 10
 """For a class to be taught, or an answer confirmed, in full."""
 STRAY_LABELS = 4
 """So few corrections of a class may be slips of the brush."""
+MANY_LABELS = 15
+"""More corrections of a class may reach tiles that truly are of it."""
 
 
 class ClassEffect(Record):
@@ -89,6 +91,11 @@ def measure_effect(
         if corrected <= STRAY_LABELS and (each.area_before * 0.9 - each.area_after) * count > 2 + corrected:
             shrunk = f"from {each.area_before:.1%} to {each.area_after:.1%} of the area"
             warnings.append(f"{name} went {shrunk}, though only {corrected} of its tiles were corrected.")
+        if corrected > MANY_LABELS and each.held_back_before < ENOUGH_LABELS:
+            warnings.append(
+                f"{corrected} tiles of {name} were corrected, and {each.held_back_before} confirmed. True {name} that "
+                "is stained like them may lose its answer. Check it on a slide that has it."
+            )
     if few := [f"{each.name} ({each.labelled})" for each in classes if 0 < each.labelled < ENOUGH_LABELS]:
         warnings.append(f"There are too few labels of {', '.join(few)}. Give each class {ENOUGH_LABELS} or more.")
     was, now = (float(np.sum(each.verdicts[compared] == "uncertain") / count) for each in (before, after))
