@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import histovote
 from histovote.errors import UsageError
@@ -87,3 +88,14 @@ def test_the_quick_commands_import_no_heavy_library():
         "print(*{'pandas', 'scipy', 'sklearn', 'h5py', 'onnx'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_blas_has_one_thread_while_a_model_trains_and_is_then_given_back(monkeypatch):
+    def threads():
+        return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+
+    monkeypatch.setattr("histovote.api.train.train_heads", lambda *_: threads())
+    tiles, labels = make_tiles(2, CLASSES[:2])
+    with threadpool_limits(2, "blas"):
+        assert histovote.train(tiles, labels=named(labels)) == {1}
+        assert 2 in threads()

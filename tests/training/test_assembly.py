@@ -11,7 +11,7 @@ def test_too_few_validation_tiles_get_a_coverage_that_they_can_keep(tiles, cover
 
 
 def test_a_handful_of_tiles_can_only_be_made_more():
-    assert "add settings= split.validation" in coverage_warning(3, load_recipe("deep", ["coverage=0.99"]))
+    assert "give settings= the setting split.validation" in coverage_warning(3, load_recipe("deep", ["coverage=0.99"]))
 
 
 def test_enough_tiles_need_no_warning():

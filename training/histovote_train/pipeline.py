@@ -94,12 +94,12 @@ def coverage_warning(validation_tiles: int, recipe: Recipe) -> str | None:
     coverage = recipe.coverage or supported_coverage(validation_tiles)
     if validation_tiles >= (needed := tiles_needed(coverage)):
         return None
-    option = spelled("settings")
-    options = [f"{option} coverage={each}" for each in (0.95, 0.9, 0.8) if tiles_needed(each) <= validation_tiles][:1]
-    options.append(f"{option} split.validation=SHARE, above {recipe.split.validation:g}")
+    options = [f"coverage={each}" for each in (0.95, 0.9, 0.8) if tiles_needed(each) <= validation_tiles][:1]
+    options.append(f"split.validation=SHARE, above {recipe.split.validation:g}")
     return (
         f"Warning: no answer of this model will be `confident`. {coverage * 100:g}% coverage needs {needed:,} "
-        f"validation tiles, not {validation_tiles:,}. To change that, stop now and add {', or '.join(options)}."
+        f"validation tiles, not {validation_tiles:,}. To change that, stop now and give {spelled('settings')} "
+        f"the setting {', or '.join(options)}."
     )
 
 

@@ -8,8 +8,10 @@ from histovote.names import DEFAULT_MODEL
 from histovote.progress import Progress
 from histovote.recipes.workflow import Trained, TrainRequest
 from histovote.registry import Registry
+from histovote.runtime.threads import one_blas_thread
 
 
+@one_blas_thread()
 def calibrate(
     data: Tiles,
     model: AnyModel = DEFAULT_MODEL,

@@ -11,8 +11,10 @@ from histovote.evaluation.scoring import score_labelled
 from histovote.names import DEFAULT_MODEL, FusionRule
 from histovote.progress import Progress
 from histovote.registry import Registry
+from histovote.runtime.threads import one_blas_thread
 
 
+@one_blas_thread()
 def evaluate(
     data: Tiles,
     model: AnyModel = DEFAULT_MODEL,

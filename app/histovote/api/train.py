@@ -13,6 +13,7 @@ from histovote.heads.recipe import HeadsRecipe
 from histovote.heads.train import train_heads
 from histovote.progress import Progress
 from histovote.recipes.workflow import Trained, TrainRequest
+from histovote.runtime.threads import one_blas_thread
 from histovote.slides.readers.find import find_slides
 from histovote_train.config import load_recipe, load_settings
 
@@ -22,6 +23,7 @@ _NEEDS_EXTRA = (
 )
 
 
+@one_blas_thread()
 def train(
     data: Tiles,
     name: str | None = None,

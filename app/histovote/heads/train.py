@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from histovote.arrays import Floats, Indices, Pixels, evenly
 from histovote.calibration.fit import fit_calibration, shortfalls
@@ -57,7 +56,7 @@ def train_heads(
     data: LabelledTiles, recipe: HeadsRecipe, request: TrainRequest, device: DeviceChoice = "auto"
 ) -> Trained:
     encoders = [request.registry.encoders.get(name) for name in recipe.encoders]
-    with work_folder(request.registry, request.name) as work, Progress() as progress, threadpool_limits(1):
+    with work_folder(request.registry, request.name) as work, Progress() as progress:
         dataset = store_dataset(data, recipe, work, progress)
         _check_classes(dataset)
         trainer = _Trainer(request, dataset, recipe, encoders, work, progress, device)

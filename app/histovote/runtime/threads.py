@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
@@ -39,6 +40,16 @@ def limit_library_threads() -> None:
         from threadpoolctl import threadpool_limits
 
         threadpool_limits({"blas": 1, "openmp": cpu_budget()})
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For a call that fits models on the shared pool, in a program that keeps its own settings at other times."""
+    import scipy.linalg  # noqa: F401 - SciPy has a BLAS of its own, which can be limited only once it is loaded.
+    from threadpoolctl import threadpool_limits
+
+    with threadpool_limits(1, "blas"):
+        yield
 
 
 def cgroup_quotas(root: Path = Path("/")) -> Iterator[float]:

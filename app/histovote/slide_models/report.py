@@ -269,7 +269,8 @@ class SlideEvaluation(Trained):
         if not self.contents.classes:
             raise UsageError("no_classes", "A model of survival has no classes to confuse.")
         rows = self.to_frame().head(self.contents.tests[0].patients)
-        return rows.groupby(["truth", "label"]).size().unstack(fill_value=0)
+        counts = rows.groupby(["truth", "label"]).size().unstack(fill_value=0)
+        return counts.reindex(index=self.contents.classes, columns=self.contents.classes, fill_value=0)
 
 
 def measure_tests(

@@ -58,9 +58,7 @@ def _download(repository: str) -> str:
 
 def _unavailable(cause: str, address: str) -> InputError:
     message = f"Can't get the ImageNet weights ({cause}). On a closed network, fetch {address} elsewhere,"
-    return InputError(
-        "weights_unavailable", message, "settings", "and give its path with {} members.NAME.weights=FILE."
-    )
+    return InputError("weights_unavailable", message, "settings", "and give {} the setting members.NAME.weights=FILE.")
 
 
 def _copy_weights(targets: Iterable[layers.Layer], path: str) -> None:
