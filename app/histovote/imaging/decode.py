@@ -148,12 +148,10 @@ def find_format(start: bytes) -> str:
             return name
     if not start:
         raise InputError("empty", "The file is empty: it has 0 bytes.")
-    if other := _match(OTHER_FORMATS, start):
-        raise InputError("unsupported_format", f"The file is {other}")
-    if other := _match(_NO_IMAGE, start):
-        raise InputError("not_an_image", f"The file is not an image: it is {other}.")
+    for pattern, other in OTHER_FORMATS.items():
+        if re.match(pattern, start, re.DOTALL):
+            raise InputError("unsupported_format", f"The file is {other}")
+    for pattern, other in _NO_IMAGE.items():
+        if re.match(pattern, start, re.DOTALL):
+            raise InputError("not_an_image", f"The file is not an image: it is {other}.")
     raise InputError("not_an_image", f"The file is not an image in a format that can be read: {', '.join(READABLE)}.")
-
-
-def _match(kinds: dict[bytes, str], start: bytes) -> str | None:
-    return next((kind for signature, kind in kinds.items() if re.match(signature, start, re.DOTALL)), None)

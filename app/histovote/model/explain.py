@@ -75,9 +75,10 @@ class Evidence:
         """A member's map, or the fused one, painted over the image."""
         _check_among("member", member, list(self.members))
         values = self.fused if member is None else self.members[member]
+        if values is None and member is None:
+            raise InputError("no_map", "No member can give a map: their graphs have no class maps.")
         if values is None:
-            who = "No member can give a map" if member is None else f"The member {member!r} can't give a map"
-            raise InputError("no_map", f"{who}. {NO_MAP}" if member else f"{who}: their graphs have no class maps.")
+            raise InputError("no_map", f"The member {member!r} can't give a map. {NO_MAP}")
         return draw_overlay(self.pixels, values)
 
     def record(self) -> Explanation:

@@ -1,10 +1,10 @@
 """Out-of-distribution tests: which tiles a model does not know, from their image statistics and the members' features.
 
-It is the logarithm of what the calibration rows' first principal components leave unexplained (the residual of Wang
-et al., "ViM", CVPR 2022). The scale is set on held-out groups: 0 is their median, and 1 in 20 of them is over 1.
-
 Neither is enough alone. Members that were trained to ignore a lab's colours can hardly tell H&E from another stain,
 and colours can't tell tissue from a pink flower.
+
+Novelty is the logarithm of what the calibration rows' first principal components leave unexplained (the residual of
+Wang et al., "ViM", CVPR 2022). The scale is set on held-out groups: 0 is their median, and 1 in 20 of them is over 1.
 """
 
 from collections.abc import Mapping

@@ -126,7 +126,8 @@ def _has_separate_channels(pages: list[TiffPage], metadata: Metadata) -> bool:
         raise errors.z_stack(f"{len(pages)} pages" if len(pages) <= MAX_PAGES else f"over {MAX_PAGES} pages")
     if grey and page.samplesperpixel - (alpha(page) != "none") == 1:
         raise errors.greyscale()
-    if page.samplesperpixel > (3 if grey else 5 if is_cmyk(page) else 4) or page.samplesperpixel == 2:
+    most = 5 if page.photometric == PHOTOMETRIC.SEPARATED else 4
+    if page.samplesperpixel > (3 if grey else most) or page.samplesperpixel == 2:
         raise errors.multi_channel(f"{page.samplesperpixel} channels")
     return grey
 
@@ -154,10 +155,6 @@ def _join_channels(pages: list[TiffPage], order: list[int]) -> Pixels:
 
 def is_grey(page: TiffPage) -> bool:
     return page.photometric in _GREY
-
-
-def is_cmyk(page: TiffPage) -> bool:
-    return page.photometric == PHOTOMETRIC.SEPARATED
 
 
 def alpha(page: TiffPage) -> Alpha:
@@ -217,7 +214,8 @@ def read_colour(page: TiffPage, file: BinaryIO) -> Pixels:
     if page.photometric == PHOTOMETRIC.CIELAB:
         high_bytes = (samples[..., :3] >> page.bitspersample - 8).astype(np.uint8)
         return in_memory.to_pixels(Image.frombytes("LAB", samples.shape[1::-1], high_bytes.tobytes()))
-    pixels = to_rgb(samples, cmyk=is_cmyk(page), alpha=alpha(page), bits=packed_bits(page), profile=page.iccprofile)
+    cmyk = page.photometric == PHOTOMETRIC.SEPARATED
+    pixels = to_rgb(samples, cmyk=cmyk, alpha=alpha(page), bits=packed_bits(page), profile=page.iccprofile)
     return from_ycbcr(pixels) if page.compression in _IMAGE_CODECS and is_ycbcr(pixels) else pixels
 
 
