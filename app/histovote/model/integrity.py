@@ -100,7 +100,7 @@ def check_files(folder: Path, card: AnyCard, only: Sequence[str] | None = None) 
 
 def self_test(engine: Members, card: Card) -> None:
     """Raise ModelError unless each member, on this device and at the precision served, answers as it did."""
-    outputs = engine.run_uncorrected(self_test_tiles(card.tile_size), range(len(card.members)), ["probabilities"])
+    outputs = engine.run(self_test_tiles(card.tile_size), outputs=["probabilities"], correct=False)
     for member, precision, output in zip(card.members, served_precisions(card, engine.device), outputs, strict=True):
         found, expected = output["probabilities"], np.array(member.graphs[precision].expected, np.float32)
         if (

@@ -19,7 +19,7 @@ from histovote.model.card import Card, Correction, Member
 from histovote.model.fusion import floored_log
 from histovote.model.legacy import voters
 from histovote.names import Device, Precision
-from histovote.runtime.cpu import CpuGraph, Outputs
+from histovote.runtime.cpu import USUAL, CpuGraph, Outputs
 from histovote.runtime.engine import Engine, load_engine, shared_engine
 from histovote.runtime.graph_file import GraphFile
 from histovote.runtime.threads import parallel_map
@@ -150,12 +150,12 @@ class Members:
         self._networks = load_engine(list(networks.values()), card.tile_size, device) if networks else None
 
     def run(
-        self, tiles: Pixels, graphs: Sequence[int] | None = None, outputs: Sequence[str] = ("probabilities", "features")
+        self, tiles: Pixels, graphs: Sequence[int] | None = None, outputs: Sequence[str] = USUAL, correct: bool = True
     ) -> list[Outputs]:
         members = range(self._count) if graphs is None else graphs
-        if not self._corrected:
-            return self.run_uncorrected(tiles, members, outputs)
-        own = self.run_uncorrected(tiles, range(self._count), sorted({"probabilities", "features", *outputs}))
+        if not (correct and self._corrected):
+            return self._run_members(tiles, members, outputs)
+        own = self._run_members(tiles, range(self._count), sorted({"probabilities", "features", *outputs}))
         corrected = self._heads.correct(own, stain_colours(tiles))
         # A member that has no features of its own must not be seen to have any.
         return [{name: corrected[number][name] for name in outputs if name in own[number]} for number in members]
@@ -176,7 +176,7 @@ class Members:
         for engine in filter(None, [self._networks, *(engine for engine, _ in self._encoders.values())]):
             engine.warm()
 
-    def run_uncorrected(self, tiles: Pixels, members: Sequence[int], outputs: Sequence[str]) -> list[Outputs]:
+    def _run_members(self, tiles: Pixels, members: Sequence[int], outputs: Sequence[str]) -> list[Outputs]:
         networks = self._run_networks(tiles, members, outputs)
         return [self._heads.run(number, networks[number], outputs) for number in members]
 
