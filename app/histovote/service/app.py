@@ -57,7 +57,6 @@ def app_for(service: Service) -> FastAPI:
         redoc_url=None,
         # A redirect would be built from the Host header, and most clients drop an upload when they follow one.
         redirect_slashes=False,
-        generate_unique_id_function=lambda route: route.name,
         # FastAPI would otherwise report requests to any OpenTelemetry exporter that the environment sets up.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
@@ -65,10 +64,9 @@ def app_for(service: Service) -> FastAPI:
     app.add_middleware(RequestMiddleware, settings, service.metrics)
     for kind in (RequestValidationError, HTTPException):  # FastAPI would answer these in its own words.
         app.add_exception_handler(kind, handle_error)
-    for group in (images, status, v2, page):
-        app.include_router(group.router)
-    for router in _job_routers(app, settings) if settings.workspace else [_no_workspace()]:
-        app.include_router(router)
+    routers = [images.router, status.router, v2.router, page.router]
+    for router in routers + (_job_routers(app, settings) if settings.workspace else [_no_workspace()]):
+        app.router.routes += router.routes  # `include_router` would put four more layers round each request.
     app.mount(f"{STATIC}swagger", StaticFiles(packages=[("fastapi_offline", "static")]))  # So /docs needs no network.
     app.openapi = partial(_openapi, app.openapi, settings)  # type: ignore[method-assign]
     return app
@@ -90,12 +88,11 @@ def _openapi(generate: Callable[[], dict[str, Any]], settings: Settings) -> dict
 
 
 def _job_routers(app: FastAPI, settings: Settings) -> list[APIRouter]:
-    from histovote.service.jobs.open_slides import OpenSlides
     from histovote.service.jobs.workspace import Workspace
     from histovote.service.routes.jobs import cohort, corrections, slides, viewer
 
     app.state.workspace = Workspace.of(settings)
-    app.state.open_slides = OpenSlides(app.state.workspace)
+    app.state.open_slides = viewer.OpenSlides(app.state.workspace)
     # The last route of `slides` matches any name below a slide.
     return [viewer.router, corrections.router, cohort.router, slides.router]
 

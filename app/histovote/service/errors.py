@@ -13,23 +13,7 @@ from histovote.errors import DeviceError, HistovoteError, ModelError, NotFoundEr
 from histovote.records import Record
 from histovote.registry import BUNDLED
 
-RETRY_SECONDS = 1
-
-_MEANINGS = {
-    400: ("incomplete_body", "The request is malformed, or its body ended early."),
-    401: ("unauthorized", "The service has an API key, and the request lacks it."),
-    404: ("model_not_found", "There is no such model, version or alias."),
-    408: ("upload_timeout", "The upload stalled or took too long."),
-    409: ("not_done", "The job or the service is not in a state that allows this."),
-    413: ("body_too_large", "The body is too large, or holds too many files or too much work."),
-    415: ("compressed_body", "The body is compressed."),
-    422: ("bad_option", "An option or a file is wrong."),
-    500: ("inference_failed", "Inference failed for a batch that held some of these tiles."),
-    503: ("overloaded", "The queue is full, or the model can't be loaded. Try again after `Retry-After` seconds."),
-    507: ("workspace_full", "The workspace is full, or can't be written to."),
-}
-"""Each status's usual code, and what it means."""
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": str(RETRY_SECONDS)}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 class HttpError(HistovoteError):
@@ -107,18 +91,3 @@ def error_response(path: str, error: HttpError, headers: Mapping[str, str] | Non
         body = ProtocolErrorBody(error=error.message)
     headers = {**_HEADERS.get(error.status, {}), **(headers or {})}
     return Response(body.model_dump_json(exclude_none=True), error.status, headers, "application/json")
-
-
-def json_response(body: Record, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """Serialise in one call, where FastAPI would first validate the record again."""
-    return Response(body.__pydantic_serializer__.to_json(body), status, headers, "application/json")
-
-
-def openapi_errors(*statuses: int, body: type[Record] = ErrorBody) -> dict[int | str, dict[str, Any]]:
-    """The OpenAPI entries of the errors that a route can give."""
-    entries: dict[int | str, dict[str, Any]] = {}
-    for status in statuses:
-        code, meaning = _MEANINGS[status]
-        example = {"error": {"code": code, "message": meaning} if body is ErrorBody else meaning}
-        entries[status] = {"model": body, "description": meaning, "content": {"application/json": {"example": example}}}
-    return entries

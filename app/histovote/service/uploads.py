@@ -26,16 +26,6 @@ _PARSER = ThreadPoolExecutor(1, "histovote-json")
 
 Parsed = TypeVar("Parsed")
 
-BINARY = {"schema": {"type": "string", "format": "binary"}}
-
-
-def files_body(most: int | None = None) -> dict[str, Any]:
-    """The `openapi_extra` of a route that reads uploads."""
-    files = {"type": "array", "items": BINARY["schema"], "minItems": 1} | ({"maxItems": most} if most else {})
-    form = {"type": "object", "properties": {FIELD: files}, "required": [FIELD], "additionalProperties": False}
-    content = {"multipart/form-data": {"schema": form}, "application/octet-stream": BINARY}
-    return {"requestBody": {"required": True, "content": content}}
-
 
 class Upload(NamedTuple):
     name: str | None

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import Field, ValidationError
 from pydantic_core import to_json
@@ -23,18 +23,17 @@ from histovote.model.results import Failure, Prediction, Result, columns, rows
 from histovote.names import DEFAULT_ENCODER, FusionRule, Precision
 from histovote.records import Record
 from histovote.runtime.work import PreparedImage
-from histovote.service.errors import ErrorBody, json_response, openapi_errors
+from histovote.service.errors import ErrorBody
 from histovote.service.model_cache import EncoderName
+from histovote.service.routes import files_body, gives, new_router
 from histovote.service.service import NO_NETWORK, Admitted, Mpp, Options, Ref, read_json, service_of
-from histovote.service.uploads import BINARY, files_body
 from histovote.spreadsheet import csv_text
 
-router = APIRouter(prefix="/api/v1")
+router = new_router()
 
 _GRID_BYTES, _BYTES_PER_NUMBER = 2000, 64
 """About what one window of a grid, and one number of an embedding, hold until the answer is sent."""
 
-_ERRORS = openapi_errors(400, 401, 404, 408, 413, 415, 500, 503)
 _ALL_FAILED = "Every file failed, an option is wrong, or no file came."
 _VOTE = {"label": "tumor", "probabilities": {"tumor": 0.97, "stroma": 0.03}}
 _EXAMPLE = {
@@ -57,7 +56,6 @@ _PREDICT: dict[str, Any] = {
     "response_model": Prediction,
     "responses": {
         200: {"description": "At least one file was usable.", "content": {"application/json": {"example": _EXAMPLE}}},
-        **_ERRORS,
         422: {"model": Prediction | ErrorBody, "description": _ALL_FAILED},
     },
 }
@@ -67,11 +65,7 @@ _EXPLAIN: dict[str, Any] = {
     "each member and a fused one. A PNG has the headers `X-Label` (its class, percent-encoded) and `X-Verdict`.",
     "openapi_extra": files_body(1),
     "response_model": Explanation,
-    "responses": {
-        200: {"description": "The maps.", "content": {"image/png": BINARY}},
-        **_ERRORS,
-        422: {"model": ErrorBody, "description": "The image can't be used, an option is wrong, or there is no map."},
-    },
+    "responses": gives("image/png"),
 }
 
 
@@ -166,7 +160,7 @@ async def explain_with(request: Request, ref: Ref, question: Annotated[Question,
 
 def _respond(evidence: Evidence, question: Question) -> Response:
     if question.format == "json":
-        return json_response(evidence.record())
+        return Response(evidence.record().model_dump_json(), media_type="application/json")
     headers = {"X-Label": quote(evidence.label, safe=""), "X-Verdict": str(evidence.result.verdict)}
     return Response(png_bytes(evidence.overlay(question.member)), headers=headers, media_type="image/png")
 
@@ -177,7 +171,7 @@ def _respond(evidence: Evidence, question: Question) -> Response:
     summary="Show an image as models read it",
     openapi_extra=files_body(1),
     response_class=Response,
-    responses={200: {"content": {"image/png": BINARY}}, **openapi_errors(400, 401, 408, 413, 415, 422, 503)},
+    responses=gives("image/png"),
 )
 async def preview(request: Request, side: Annotated[int, Query(ge=16, le=MAX_SIDE)] = MAX_SIDE) -> Response:
     """Send one image of any format that can be classified. It comes back upright, in 8-bit RGB.
@@ -185,20 +179,17 @@ async def preview(request: Request, side: Annotated[int, Query(ge=16, le=MAX_SID
     A longer side than `side` is reduced to it. The headers `X-Width` and `X-Height` give the image's own size, and
     `X-SHA256` the file's hash.
     """
+
+    def draw(images: Sequence[PreparedImage], _: object) -> list[Response]:
+        pixels = images[0].windows.pixels
+        headers = {"X-Width": str(pixels.shape[1]), "X-Height": str(pixels.shape[0])}
+        headers["X-SHA256"] = hashlib.sha256(upload.data).hexdigest()  # A page can't hash a file over plain HTTP.
+        return [Response(png_bytes(shrink(pixels, side)), headers=headers, media_type="image/png")]
+
     with Admitted(request) as admitted:
         upload = await admitted.upload()
-        return (await admitted.run(NO_NETWORK, [upload], _whole, partial(_draw, side, upload.data))).only()
-
-
-def _whole(header: Header) -> Windows:
-    return cut_windows(header.decode(), 1, None)
-
-
-def _draw(side: int, sent: bytes, images: Sequence[PreparedImage], _: object) -> list[Response]:
-    pixels = images[0].windows.pixels
-    size = {"X-Width": str(pixels.shape[1]), "X-Height": str(pixels.shape[0])}
-    headers = size | {"X-SHA256": hashlib.sha256(sent).hexdigest()}  # A page can't hash a file over plain HTTP.
-    return [Response(png_bytes(shrink(pixels, side)), headers=headers, media_type="image/png")]
+        outcome = await admitted.run(NO_NETWORK, [upload], lambda header: cut_windows(header.decode(), 1, None), draw)
+        return outcome.only()
 
 
 class EmbedOptions(Record):
@@ -238,10 +229,9 @@ class Embeddings(Record):
     tags=["Embed"],
     summary="Embed images with an encoder",
     openapi_extra=files_body(),
-    response_model=Embeddings,
-    responses={**_ERRORS, 422: {"model": Embeddings | ErrorBody, "description": _ALL_FAILED}},
+    responses={422: {"model": Embeddings | ErrorBody, "description": _ALL_FAILED}},
 )
-async def embed(request: Request, options: Annotated[EmbedOptions, Query()]) -> Response:
+async def embed(request: Request, response: Response, options: Annotated[EmbedOptions, Query()]) -> Embeddings:
     """Send images as to `/api/v1/predict`. A file that can't be used gets an `error` in its own result."""
     with Admitted(request) as admitted:
         uploads = await admitted.uploads()
@@ -256,5 +246,5 @@ async def embed(request: Request, options: Annotated[EmbedOptions, Query()]) -> 
         for number, (name, each) in outcome.errors.items()
     ]
     identity = EncoderIdentity(name=embedder.name, digest=embedder.digest, precision=embedder.precision)
-    answer = Embeddings(encoder=identity, results=sorted(results, key=lambda result: result.index))
-    return json_response(answer, 200 if outcome.numbers else 422)
+    response.status_code = 200 if outcome.numbers else 422
+    return Embeddings(encoder=identity, results=sorted(results, key=lambda result: result.index))

@@ -12,7 +12,7 @@ from histovote.imaging.files import FEATURE_SUFFIXES, IMAGE_SUFFIXES, SYSTEM_FOL
 from histovote.imaging.resample import MAX_MPP, MIN_MPP
 from histovote.model.explain import RAMP, STRENGTH
 from histovote.names import FUSION_RULES
-from histovote.service.middleware import STATIC
+from histovote.service.middleware import STATIC, route_path
 from histovote.service.service import service_of
 from histovote.service.settings import MB
 
@@ -33,6 +33,7 @@ _REPORT_POLICY = (
     "form-action 'none'; frame-ancestors 'self'"
 )
 _SWAGGER = "api-docs/index.html"
+_AT_THE_TOP = {"/": "index.html", "/docs": _SWAGGER, "/favicon.ico": "icon.svg"}
 _POLICIES = {
     "report.html": _REPORT_POLICY,
     _SWAGGER: "default-src 'self' data: blob:; script-src 'self'; style-src 'self' 'unsafe-inline'; "
@@ -48,22 +49,11 @@ def _files() -> dict[str, bytes]:
 
 
 @router.get("/")
-async def page() -> Response:
-    return await page_file("index.html")
-
-
 @router.get("/docs")
-async def docs() -> Response:
-    return await page_file(_SWAGGER)
-
-
 @router.get("/favicon.ico")
-async def favicon() -> Response:
-    return await page_file("icon.svg")
-
-
 @router.get(f"{STATIC}page/{{name:path}}")
-async def page_file(name: str) -> Response:
+async def page_file(request: Request) -> Response:
+    name = _AT_THE_TOP.get(route_path(request.scope)) or request.path_params["name"]
     if name not in _files():
         raise HTTPException(404)
     headers = {

@@ -2,9 +2,9 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import Field
@@ -16,11 +16,11 @@ from histovote.model.results import Identity
 from histovote.names import Device
 from histovote.records import Record
 from histovote.registry import Registry, Version
-from histovote.service.errors import json_response, openapi_errors, without_folders
+from histovote.service.errors import without_folders
+from histovote.service.routes import new_router
 from histovote.service.service import Ref, service_of
 
-router = APIRouter()
-_LOOK_UP: dict[str, Any] = {"tags": ["Models"], "responses": openapi_errors(401, 404, 422, 503)}
+router = new_router("")
 
 # An imported version's report is foreign HTML. In a sandbox it has an origin of its own, so no way to the API or its
 # key, and it can't run a script, send a form, redirect or fetch anything.
@@ -71,8 +71,8 @@ class SlideCardAndDigest(SlideCard):
     digest: str
 
 
-@router.get("/api/v1/models", tags=["Models"], response_model=Listing, responses=openapi_errors(401, 503))
-async def list_models(request: Request) -> Response:
+@router.get("/api/v1/models", tags=["Models"])
+async def list_models(request: Request) -> Listing:
     """The registry's models, and the versions that are loaded."""
     service = service_of(request)
     entries = await asyncio.to_thread(lambda: [_entry(service.registry, name) for name in service.registry.names()])
@@ -81,19 +81,19 @@ async def list_models(request: Request) -> Response:
         Served(ref=ref, name=version.name, version=version.number, stale=stale.get(ref))
         for ref, version in service.models.serving().items()
     ]
-    return json_response(Listing(default=service.models.default_ref, models=entries, serving=serving))
+    return Listing(default=service.models.default_ref, models=entries, serving=serving)
 
 
-@router.get("/api/v1/models/{ref}", response_model=CardAndDigest | SlideCardAndDigest, **_LOOK_UP)
-async def read_card(request: Request, ref: Ref) -> Response:
+@router.get("/api/v1/models/{ref}", tags=["Models"])
+async def read_card(request: Request, ref: Ref) -> CardAndDigest | SlideCardAndDigest:
     """The card of the version that answers for this ref. Asking does not load it."""
     version = await service_of(request).resolve(ref)
     card, digest = await asyncio.to_thread(lambda: (version.any_card(), version.digest()))
     kind = SlideCardAndDigest if isinstance(card, SlideCard) else CardAndDigest
-    return json_response(kind(**dict(card), digest=digest))
+    return kind(**dict(card), digest=digest)
 
 
-@router.get("/api/v1/models/{ref}/report", response_class=Response, **_LOOK_UP)
+@router.get("/api/v1/models/{ref}/report", response_class=Response, tags=["Models"])
 async def read_report(request: Request, ref: Ref) -> Response:
     """The evaluation report that was published with the version, as HTML."""
     version = await service_of(request).resolve(ref)
@@ -145,17 +145,18 @@ async def live() -> dict[str, str]:
     return {"status": "live"}
 
 
-@router.get("/health/ready", tags=["Operations"], response_model=Readiness, responses={503: {"model": Readiness}})
-async def ready(request: Request) -> Response:
+@router.get("/health/ready", tags=["Operations"], responses={503: {"model": Readiness}})
+async def ready(request: Request, response: Response) -> Readiness:
     """Whether to send work here, and the device in use."""
     service = service_of(request)
     model, reason = service.models.default, service.not_ready_reason
-    status: Literal["ready", "not_ready"] = "not_ready" if reason else "ready"
-    body = Readiness(status=status, device=model.device, model=model.identity, reason=reason)
-    return json_response(body, 503 if reason else 200)
+    response.status_code = 503 if reason else 200
+    return Readiness(
+        status="not_ready" if reason else "ready", device=model.device, model=model.identity, reason=reason
+    )
 
 
-@router.get("/metrics", tags=["Operations"], response_class=PlainTextResponse, responses=openapi_errors(401))
+@router.get("/metrics", tags=["Operations"], response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """Requests, queue and compute time, batch sizes, verdicts and classes, in Prometheus's text format."""
     return Response(await service_of(request).metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

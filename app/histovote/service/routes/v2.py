@@ -8,13 +8,12 @@ import asyncio
 import base64
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from fastapi import APIRouter, Path, Request, Response
+from fastapi import Path, Request, Response
 from PIL import Image
 from pydantic import ConfigDict, Field
 from pydantic_core import to_json
@@ -28,15 +27,16 @@ from histovote.model.scores import Scores
 from histovote.names import FusionRule
 from histovote.records import Record
 from histovote.runtime.work import PreparedImage
-from histovote.service.errors import HttpError, ProtocolErrorBody, openapi_errors
+from histovote.service.errors import HttpError, ProtocolErrorBody
+from histovote.service.routes import BINARY, gives, new_router
 from histovote.service.service import Admitted, Options, Ref, service_of
 from histovote.service.settings import MB
-from histovote.service.uploads import BINARY, in_turn, parse_json, too_many_files
+from histovote.service.uploads import in_turn, parse_json, too_many_files
 
 LENGTH_HEADER = "Inference-Header-Content-Length"
 MAX_JSON_BYTES = 32 * MB
+_BYTES = "application/octet-stream"
 
-Datatype = Literal["UINT8", "FP32", "BYTES"]
 Size = Annotated[int, Field(ge=0, strict=True)]
 
 
@@ -70,7 +70,7 @@ class OutputParameters(_Parameters):
 
 class Tensor(Record):
     name: str
-    datatype: Datatype
+    datatype: Literal["UINT8", "FP32", "BYTES"]
     shape: list[Size] = Field(max_length=4)
     parameters: TensorParameters | None = None
     data: Any = None
@@ -184,16 +184,14 @@ Columns = dict[str, Any]
 """Each output by its name: an array of probabilities, or a list of strings."""
 
 
-@dataclass(frozen=True)
-class ColumnBuilder:
+class ColumnBuilder(NamedTuple):
     """The pipeline's last step for `/v2`. Requests whose builders are equal share a call."""
 
-    digest: str
+    model: Model
     rule: FusionRule
-    card: Card = field(compare=False)
 
     def __call__(self, images: Sequence[PreparedImage], scores: Scores) -> Columns:
-        card = self.card
+        card = self.model.card
         answers = answer_images(card, [image.windows for image in images], scores, self.rule)
         verdicts = answers.verdicts.tolist()
         labels = zip(answers.labels.tolist(), verdicts, strict=True)
@@ -206,7 +204,7 @@ class ColumnBuilder:
         }
 
 
-def output_names(card: Card, cascade: bool) -> list[str]:
+def output_names(card: Card, cascade: bool = False) -> list[str]:
     """The cascade leaves most members with no answer, so it offers none of theirs."""
     return ["probabilities", *(_MEMBER + member.name for member in card.members if not cascade), *TEXT_OUTPUTS]
 
@@ -228,13 +226,13 @@ def wanted_outputs(asked: InferRequest, options: RequestParameters, card: Card) 
 def write_response(builder: ColumnBuilder, id: str | None, wanted: dict[str, bool], columns: Columns) -> Response:
     """An `InferResponse`, and after it the bytes of any binary outputs."""
     outputs = [_write_tensor(name, columns[name], binary) for name, binary in wanted.items()]
-    model = {"model_name": builder.card.name, "model_version": str(builder.card.version)}
-    parameters = {"digest": builder.digest, "fusion": builder.rule}
+    model = {"model_name": builder.model.card.name, "model_version": str(builder.model.card.version)}
+    parameters = {"digest": builder.model.digest, "fusion": builder.rule}
     head = to_json({**model, "id": id or "", "parameters": parameters, "outputs": [tensor for tensor, _ in outputs]})
     if not any(wanted.values()):
         return Response(head, media_type="application/json")
     body = b"".join([head, *(raw for _, raw in outputs)])
-    return Response(body, headers={LENGTH_HEADER: str(len(head))}, media_type="application/octet-stream")
+    return Response(body, headers={LENGTH_HEADER: str(len(head))}, media_type=_BYTES)
 
 
 def _write_tensor(name: str, values: Floats | list[str], binary: bool) -> tuple[dict[str, object], bytes]:
@@ -250,13 +248,10 @@ def _write_tensor(name: str, values: Floats | list[str], binary: bool) -> tuple[
     return tensor | {"data": values.ravel().tolist() if isinstance(values, np.ndarray) else values}, b""
 
 
-router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
+router = new_router("/v2", "Open Inference Protocol", ProtocolErrorBody)
 
 Selector = Annotated[str, Path(description="A version's number, or an alias.")]
 
-_errors = partial(openapi_errors, body=ProtocolErrorBody)
-_LOOK_UP = _errors(401, 404, 422, 503)
-_BINARY = {"application/octet-stream": BINARY}
 _BLANK = base64.b64encode(png_bytes(Image.new("RGB", (512, 512), (242, 240, 244)))).decode()
 _JSON = {
     "schema": {"$ref": "#/components/schemas/InferRequest"},
@@ -267,37 +262,14 @@ _INFER: dict[str, Any] = {
     "description": f"With binary tensors, the header `{LENGTH_HEADER}` gives the length of the JSON. "
     "An image that can't be used fails the request.",
     "response_model": InferResponse,
-    "responses": {200: {"content": _BINARY}, **_LOOK_UP, **_errors(400, 408, 413, 415, 500)},
-    "openapi_extra": {"requestBody": {"required": True, "content": {"application/json": _JSON, **_BINARY}}},
+    "responses": gives(_BYTES),
+    "openapi_extra": {"requestBody": {"required": True, "content": {"application/json": _JSON, _BYTES: BINARY}}},
 }
 
 
-class ServerMetadata(Record):
-    name: str
-    version: str
-    extensions: list[str]
-
-
-class TensorMetadata(Record):
-    name: str
-    datatype: Datatype
-    shape: list[int]
-
-
-class ModelMetadata(Record):
-    name: str
-    versions: list[str]
-    platform: str
-    inputs: list[TensorMetadata]
-    """A request sends one of these."""
-    outputs: list[TensorMetadata]
-    classes: list[str]
-    """The order of the probabilities."""
-
-
-@router.get("", responses=_errors(401))
-async def server_metadata(request: Request) -> ServerMetadata:
-    return ServerMetadata(name="histovote", version=request.app.version, extensions=["binary_tensor_data"])
+@router.get("")
+async def server_metadata(request: Request) -> dict[str, Any]:
+    return {"name": "histovote", "version": request.app.version, "extensions": ["binary_tensor_data"]}
 
 
 @router.get("/health/live")
@@ -305,42 +277,37 @@ async def server_live() -> dict[str, bool]:
     return {"live": True}
 
 
-@router.get("/health/ready", responses=_errors(503))
+@router.get("/health/ready")
 async def server_ready(request: Request) -> dict[str, bool]:
     if reason := service_of(request).not_ready_reason:
         raise HttpError(503, "not_ready", reason)
     return {"live": True, "ready": True}
 
 
-@router.get("/models/{ref}", responses=_LOOK_UP)
-async def model_metadata(request: Request, ref: Ref) -> ModelMetadata:
+@router.get("/models/{ref}")
+async def model_metadata(request: Request, ref: Ref) -> dict[str, Any]:
+    """A request sends one of the `inputs`. `classes` gives the order of the probabilities."""
     service = service_of(request)
     version = await service.resolve(ref)
     card, versions = await asyncio.to_thread(lambda: (version.card(), service.registry.versions(version.name)))
-    return ModelMetadata(
-        name=card.name,
-        versions=[str(each.number) for each in versions],
-        platform="ensemble",
-        inputs=[
-            TensorMetadata(name="tiles", datatype="UINT8", shape=[-1, card.tile_size, card.tile_size, 3]),
-            TensorMetadata(name="images", datatype="BYTES", shape=[-1]),
-        ],
-        outputs=[
-            TensorMetadata(name=name, datatype="BYTES", shape=[-1])
-            if name in TEXT_OUTPUTS
-            else TensorMetadata(name=name, datatype="FP32", shape=[-1, len(card.classes)])
-            for name in output_names(card, cascade=False)
-        ],
-        classes=card.classes,
-    )
+    text, numbers = {"datatype": "BYTES", "shape": [-1]}, {"datatype": "FP32", "shape": [-1, len(card.classes)]}
+    tiles = {"datatype": "UINT8", "shape": [-1, card.tile_size, card.tile_size, 3]}
+    return {
+        "name": card.name,
+        "versions": [str(each.number) for each in versions],
+        "platform": "ensemble",
+        "inputs": [{"name": "tiles", **tiles}, {"name": "images", **text}],
+        "outputs": [{"name": name, **(text if name in TEXT_OUTPUTS else numbers)} for name in output_names(card)],
+        "classes": card.classes,
+    }
 
 
-@router.get("/models/{name}/versions/{version}", responses=_LOOK_UP)
-async def version_metadata(request: Request, name: str, version: Selector) -> ModelMetadata:
+@router.get("/models/{name}/versions/{version}")
+async def version_metadata(request: Request, name: str, version: Selector) -> dict[str, Any]:
     return await model_metadata(request, f"{name}@{version}")
 
 
-@router.get("/models/{ref}/ready", responses=_LOOK_UP)
+@router.get("/models/{ref}/ready")
 async def model_ready(request: Request, ref: Ref) -> dict[str, str | bool]:
     """Loads the model if need be, so this also warms one before its first request."""
     await server_ready(request)
@@ -348,7 +315,7 @@ async def model_ready(request: Request, ref: Ref) -> dict[str, str | bool]:
     return {"name": (await service_of(request).resolve(ref)).name, "ready": True}
 
 
-@router.get("/models/{name}/versions/{version}/ready", responses=_LOOK_UP)
+@router.get("/models/{name}/versions/{version}/ready")
 async def version_ready(request: Request, name: str, version: Selector) -> dict[str, str | bool]:
     return await model_ready(request, f"{name}@{version}")
 
@@ -370,7 +337,7 @@ async def model_infer(request: Request, ref: Ref) -> Response:
         if isinstance(images, np.ndarray) and images.shape[1:] != (side, side, 3):
             rule = f"The shape of `tiles` must be [N, {side}, {side}, 3], not {list(images.shape)}."
             raise bad_request(f"{rule} For other sizes, send encoded files as `images`.")
-        builder = ColumnBuilder(model.digest, model.rule(options.fusion), model.card)
+        builder = ColumnBuilder(model, model.rule(options.fusion))
         stage, prepare = model.stage(options.cascade), partial(model.prepare, mpp=options.mpp)
         outcome = await admitted.run(stage, inputs, prepare, builder, model.card)
     # A tensor has no place for an error, and a row of zeros would read as the first class.
@@ -378,7 +345,7 @@ async def model_infer(request: Request, ref: Ref) -> Response:
         service.metrics.count_image_errors(error.code for _, error in outcome.errors.values())
         _, error = outcome.errors[number := min(outcome.errors)]
         raise HttpError(400, error.code, f"Element {number}: {error.message}")
-    service.metrics.count_answers(builder.card, outcome.rows["verdict"], outcome.rows["label"])
+    service.metrics.count_answers(model.card, outcome.rows["verdict"], outcome.rows["label"])
     return write_response(builder, asked.id, wanted, outcome.rows)
 
 

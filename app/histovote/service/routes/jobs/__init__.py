@@ -6,25 +6,21 @@ from collections.abc import Callable
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any, TypeVar, cast
 
-from fastapi import APIRouter, Depends, Path, Query, Request
+from fastapi import Depends, Path, Query, Request
 from pydantic import TypeAdapter
 
 from histovote.data.tables import WORKBOOK_SUFFIXES
 from histovote.errors import InputError
-from histovote.service.errors import HttpError, cause_of, openapi_errors
+from histovote.service.errors import HttpError, cause_of
 from histovote.service.jobs.workspace import Workspace
 from histovote.service.service import Admitted
-from histovote.service.uploads import files_body
 
 Made = TypeVar("Made")
 
-FILE_BODY: dict[str, Any] = {"responses": openapi_errors(400, 408, 413, 415), "openapi_extra": files_body(1)}
-
 
 def json_body(kind: Any) -> dict[str, Any]:
-    """Describes a route that calls `read_json`."""
-    content = {"application/json": {"schema": TypeAdapter(kind).json_schema()}}
-    return FILE_BODY | {"openapi_extra": {"requestBody": {"content": content}}}
+    """The `openapi_extra` of a route that calls `read_json`."""
+    return {"requestBody": {"content": {"application/json": {"schema": TypeAdapter(kind).json_schema()}}}}
 
 
 async def _workspace(request: Request) -> Workspace:
@@ -36,10 +32,6 @@ SlideId = Annotated[str, Path(description="The `id` of a slide.")]
 OfModel = Annotated[str | None, Query(description="The version whose result is wanted, if not the one that is shown.")]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 Offset = Annotated[int, Query(ge=0, le=2**31)]
-
-
-def new_router(tag: str) -> APIRouter:
-    return APIRouter(prefix="/api/v1", tags=[tag], responses=openapi_errors(401, 404, 409, 422, 503, 507))
 
 
 def attachment(name: str) -> dict[str, str]:

@@ -15,16 +15,8 @@ from histovote.errors import NotFoundError
 from histovote.records import Record
 from histovote.service.jobs.records import Result, Slide
 from histovote.service.jobs.workspace import Workspace
-from histovote.service.routes.jobs import (
-    FILE_BODY,
-    OfModel,
-    SlideId,
-    Store,
-    attachment,
-    json_body,
-    new_router,
-    with_upload,
-)
+from histovote.service.routes import files_body, gives, new_router
+from histovote.service.routes.jobs import OfModel, SlideId, Store, attachment, json_body, with_upload
 from histovote.service.routes.jobs.slides import SlideStatus, status
 from histovote.service.service import read_json, service_of
 from histovote.slide_models.summary import SlideSummary
@@ -34,7 +26,7 @@ from histovote.slides.identity import SlideFile
 from histovote.slides.outputs.folder import POOLED
 from histovote.slides.outputs.summary import SlideFailure
 
-router = new_router("Annotations, patients and ratios")
+router = new_router(tag="Annotations, patients and ratios")
 
 OneSlide = Annotated[str | None, Query(description="The `id` of the one slide whose rows are wanted.")]
 
@@ -52,7 +44,7 @@ class StudyChanges(Record):
     """In mm². A ratio with a smaller denominator is left empty."""
 
 
-@router.put("/slides/{id}/annotations", status_code=202, **FILE_BODY)
+@router.put("/slides/{id}/annotations", status_code=202, openapi_extra=files_body(1))
 async def annotate_slide(request: Request, workspace: Store, id: SlideId) -> SlideStatus:
     """Send QuPath's GeoJSON, or ASAP's or Aperio's XML. Results are then of that tissue, with no new scan."""
 
@@ -86,7 +78,7 @@ def read_study(workspace: Store) -> Study:
     return workspace.study()
 
 
-@router.patch("/study", **json_body(StudyChanges))
+@router.patch("/study", openapi_extra=json_body(StudyChanges))
 async def change_study(request: Request, workspace: Store) -> Study:
     changes = await read_json(
         request, StudyChanges, "bad_study", "Send patients, ratios, zones, hotspot or min_ratio_area."
@@ -105,7 +97,7 @@ async def change_study(request: Request, workspace: Store) -> Study:
     return await asyncio.to_thread(change)
 
 
-@router.put("/study/patients", **FILE_BODY)
+@router.put("/study/patients", openapi_extra=files_body(1))
 async def replace_patients(request: Request, workspace: Store) -> Study:
     """Send a CSV or a workbook with the columns `slide` and `patient`."""
     study = await with_upload(request, workspace, lambda file: Study.of(patients=file))
@@ -121,7 +113,7 @@ def read_cohort(workspace: Store, slide: OneSlide = None, model: OfModel = None)
     }
 
 
-@router.get("/cohort{table}csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}})
+@router.get("/cohort{table}csv", response_class=Response, responses=gives("text/csv"))
 def export_cohort(
     workspace: Store, table: Literal[".", ".annotations.", ".patients."], slide: OneSlide = None, model: OfModel = None
 ) -> Response:

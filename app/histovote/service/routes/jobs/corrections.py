@@ -42,12 +42,12 @@ from histovote.service.jobs.training import cancel_round, latest_round, remove_t
 from histovote.service.jobs.workspace import Workspace
 from histovote.service.monitoring import log
 from histovote.service.registry import Promotion, identity_of, ref_of
-from histovote.service.routes.jobs import FILE_BODY, Limit, Offset, SlideId, Store, attachment, json_body, new_router
+from histovote.service.routes import files_body, gives, new_router
+from histovote.service.routes.jobs import Limit, Offset, SlideId, Store, attachment, json_body
 from histovote.service.service import NO_NETWORK, Admitted, Mpp, Service, read_json, service_of
 from histovote.service.settings import MB
-from histovote.service.uploads import BINARY
 
-router = new_router("Corrections")
+router = new_router(tag="Corrections")
 
 _CHANGES_MB = 16
 _MOST_CHANGES = 50_000
@@ -105,7 +105,7 @@ def list_labels(workspace: Store) -> AllLabels:
     return AllLabels(slides=of_slides, images=images, counts=Counter(each.label for each in labels))
 
 
-@router.patch("/slides/{id}/labels", **json_body(Changes))
+@router.patch("/slides/{id}/labels", openapi_extra=json_body(Changes))
 async def label_tiles(request: Request, workspace: Store, id: SlideId, revision: int = 1) -> Undo:
     """Send a class for each tile number, such as `{"12": "tumor", "13": null}`. `null` removes a label.
 
@@ -117,7 +117,7 @@ async def label_tiles(request: Request, workspace: Store, id: SlideId, revision:
     return Undo(previous=await asyncio.to_thread(change_tiles, workspace, id, changes, revision))
 
 
-@router.post("/labels/images", **FILE_BODY)
+@router.post("/labels/images", openapi_extra=files_body(1))
 async def label_image(request: Request, workspace: Store, options: Annotated[ImageOptions, Query()]) -> LabelledImage:
     """Send one image, in the multipart field `files` or as the body. Its pixels are kept until its label is deleted."""
     service, own_mpp = service_of(request), None
@@ -154,7 +154,7 @@ def list_labelled_images(workspace: Store, offset: Offset = 0, limit: Limit = 10
     return ImageList(images=images, total=workspace.db.count(Label, "slide IS NULL"))
 
 
-@router.patch("/labels/images", status_code=204, response_class=Response, **json_body(ImageChanges))
+@router.patch("/labels/images", status_code=204, response_class=Response, openapi_extra=json_body(ImageChanges))
 async def change_labelled_images(request: Request, workspace: Store) -> None:
     """Give some labelled images another class, or correct their scale."""
     asked = await read_json(request, ImageChanges, "bad_labels", "Send `images`, and their `label` or `mpp`.")
@@ -170,7 +170,7 @@ async def change_labelled_images(request: Request, workspace: Store) -> None:
     await asyncio.to_thread(change)
 
 
-@router.get("/labels/images/{image}", response_class=Response, responses={200: {"content": {"image/png": BINARY}}})
+@router.get("/labels/images/{image}", response_class=Response, responses=gives("image/png"))
 def read_labelled_image(workspace: Store, image: str) -> Response:
     return Response(png_of(workspace.db, image_label(workspace.db, image)), media_type="image/png")
 
@@ -181,14 +181,14 @@ def delete_image_label(workspace: Store, image: str) -> None:
     workspace.db.delete(image_label(workspace.db, image))
 
 
-@router.get("/labels.csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}})
+@router.get("/labels.csv", response_class=Response, responses=gives("text/csv"))
 def export_labels(workspace: Store) -> Response:
     """The table alone. `labels.zip` also has the tiles that it names."""
     keep_pixels(workspace)
     return Response(export_csv(workspace.db), media_type="text/csv", headers=attachment("labels.csv"))
 
 
-@router.get("/labels.zip", response_class=Response, responses={200: {"content": {"application/zip": {}}}})
+@router.get("/labels.zip", response_class=Response, responses=gives("application/zip"))
 def export_labelled_tiles(workspace: Store) -> Response:
     """`labels.csv` and its tiles. Unpacked, it is data for `histovote train`."""
     keep_pixels(workspace)

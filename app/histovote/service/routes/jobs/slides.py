@@ -14,13 +14,14 @@ from histovote.errors import HistovoteError, NotFoundError
 from histovote.model.results import Identity
 from histovote.records import Record
 from histovote.safe_paths import valid_utf8
-from histovote.service.errors import Cause, HttpError, openapi_errors
+from histovote.service.errors import Cause, HttpError
 from histovote.service.jobs.records import Label, Plan, Slide, SlideOptions, State, scene_ids
 from histovote.service.jobs.upload import add_by_path, receive_slide
 from histovote.service.jobs.workspace import Workspace
 from histovote.service.middleware import add_log_fields
 from histovote.service.registry import ref_of
-from histovote.service.routes.jobs import Limit, Offset, OfModel, SlideId, Store, new_router
+from histovote.service.routes import BINARY, new_router
+from histovote.service.routes.jobs import Limit, Offset, OfModel, SlideId, Store
 from histovote.service.service import service_of
 from histovote.service.settings import MB
 from histovote.slide_models.summary import SlideSummary
@@ -28,10 +29,10 @@ from histovote.slides.errors import reading
 from histovote.slides.outputs.summary import Summary
 from histovote.slides.readers.find import is_slide
 
-router = new_router("Slides")
+router = new_router(tag="Slides")
 
 _TYPES = {".csv": "text/csv", ".geojson": "application/geo+json"}
-_FORM = {"type": "object", "properties": {"file": {"type": "string", "format": "binary"}}}
+_FORM = {"schema": {"type": "object", "properties": {"file": BINARY["schema"]}}}
 
 
 class ScanOptions(SlideOptions):
@@ -109,12 +110,7 @@ def read_revision(workspace: Store) -> dict[str, int]:
     return {"revision": workspace.db.revision()}
 
 
-@router.post(
-    "/slides",
-    status_code=202,
-    responses=openapi_errors(400, 408, 413, 415),
-    openapi_extra={"requestBody": {"content": {"multipart/form-data": {"schema": _FORM}}}},
-)
+@router.post("/slides", status_code=202, openapi_extra={"requestBody": {"content": {"multipart/form-data": _FORM}}})
 async def add_slide(request: Request, workspace: Store, options: Annotated[NewSlideOptions, Query()]) -> SlideStatus:
     """Send a slide in the multipart field `file`, or give its `path`. Each scene of a file becomes a slide.
 
