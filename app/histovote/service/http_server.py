@@ -14,7 +14,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from histovote.service.errors import HttpError, error_response
 from histovote.service.middleware import DISCARD_SECONDS
-from histovote.service.service import Service
+from histovote.service.service import CLIENT_GONE, Service
 from histovote.service.uploads import STALL_SECONDS, ended_early
 
 KEEP_ALIVE_SECONDS = 75
@@ -39,10 +39,12 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._close_after(KEEP_ALIVE_SECONDS)
+        self.app_state = {CLIENT_GONE: self.loop.create_future()}
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._close_after(None)
         super().connection_lost(exc)
+        self.app_state[CLIENT_GONE].set_result(None)
 
     def data_received(self, data: bytes | memoryview) -> None:
         self._unset_keepalive_if_required()
@@ -97,6 +99,8 @@ class Connection(HttpToolsProtocol):
         self._allowance = MAX_HEADER_BYTES
         if not self._in_head:
             super().on_message_complete()
+        if not self.pipeline:
+            self.flow.resume_reading()  # Or the client could leave unnoticed.
         if len(self.pipeline) == _MAX_PIPELINED:
             self.cycle.keep_alive, self._ended = False, True
 

@@ -33,6 +33,9 @@ from histovote.service.uploads import FIELD, Body, Parsed, Part, Upload, in_turn
 Mpp = Annotated[float, Field(ge=MIN_MPP, le=MAX_MPP)]
 Ref = Annotated[str, Path(description="`name`, `name@3` or `name@alias`.")]
 
+CLIENT_GONE = "client_gone"
+"""In a request's state, a future that ends with its connection. It costs less than a task that waits to hear so."""
+
 NO_NETWORK = Stage(lambda tiles: tiles)
 """For an image that goes through the pipeline only for its limits on the large images that are held in memory."""
 
@@ -149,19 +152,19 @@ class Admitted(Reservation):
                 self.add_work(windows=len(windows) - 1)
             return windows
 
+        def abandon(_: object) -> None:
+            queue.abandon()
+
         add_log_fields(self._request.scope, images=len(images))
         metrics, loop, ended = self._service.metrics, asyncio.get_running_loop(), asyncio.Event()
         on_batch = partial(metrics.count_batch, card) if card else None
         queue = Queue(stage, charged, finish, on_batch=on_batch, on_large=lambda pixels: self.add_work(pixels=pixels))
         queued, future = time.perf_counter(), pipeline().submit(queue, images)
         future.add_done_callback(lambda _: loop.call_soon_threadsafe(ended.set))
-        # The body has been read, so the next message says that the client has gone.
-        gone = asyncio.ensure_future(self._request.receive())
-        gone.add_done_callback(lambda _: queue.abandon())
-        try:
-            await ended.wait()  # The request holds the model, and its place, until no thread is using them.
-        finally:
-            gone.cancel()
+        gone = self._request.scope.get("state", {}).get(CLIENT_GONE) or loop.create_future()
+        gone.add_done_callback(abandon)
+        await ended.wait()  # The request holds the model, and its place, until no thread is using them.
+        gone.remove_done_callback(abandon)
         if queue.started:
             metrics.queue_seconds.observe(queue.started - queued)
         if (error := future.exception()) is None:
