@@ -8,9 +8,10 @@ import asyncio
 import base64
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from fastapi import Path, Request, Response
@@ -184,7 +185,8 @@ Columns = dict[str, Any]
 """Each output by its name: an array of probabilities, or a list of strings."""
 
 
-class ColumnBuilder(NamedTuple):
+@dataclass(frozen=True)
+class ColumnBuilder:
     """The pipeline's last step for `/v2`. Requests whose builders are equal share a call."""
 
     model: Model
