@@ -20,4 +20,7 @@ def test_an_option_is_a_keyword_in_python_and_a_flag_in_a_command(option, flag):
     error = InputError("bad_option", "It is missing.", option)
     with command_line():
         assert str(error) == f"It is missing. Give it with {flag}."
+        with command_line(active=False):
+            assert f"{option}=" in error.message
+        assert flag in error.message
     assert str(error) == f"It is missing. Give it with {option}=."

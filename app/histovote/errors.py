@@ -28,14 +28,14 @@ def spelled(option: str) -> str:
 
 
 @contextmanager
-def command_line() -> Iterator[None]:
-    """While a command runs, every thread spells options as flags."""
+def command_line(active: bool = True) -> Iterator[None]:
+    """Meanwhile every thread spells options as flags, or if it is not `active` as keywords."""
     global _on_command_line
-    _on_command_line = True
+    before, _on_command_line = _on_command_line, active
     try:
         yield
     finally:
-        _on_command_line = False
+        _on_command_line = before
 
 
 class HistovoteError(Exception):

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -61,14 +61,13 @@ class Labelled:
     @contextmanager
     def tiles(self, part: str | None) -> Iterator[LabelledTiles]:
         """Read the tiles, by default their test part, and say how they were read."""
-        data = self.data
-        with nullcontext() if self.labels is None else tempfile.TemporaryDirectory(prefix="histovote-") as scratch:
-            if self.labels is not None and scratch:
+        with ExitStack() as stack:
+            data = self.data
+            if self.labels is not None:
+                scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="histovote-"))
                 data = _table_of(data, self.labels, self.groups, Path(scratch))
             elif self.groups is not None or not (isinstance(data, str | os.PathLike) or hasattr(data, "columns")):
-                raise UsageError(
-                    "no_labels", "Give a folder or a table of labelled tiles, or else images with labels=."
-                )
+                raise UsageError("no_labels", "Give a folder or a table of tiles, or else images with labels=.")
             tiles = read_labelled(data, self.group_by, exclude=self.exclude, columns=self.columns, grades=self.grades)
             if part is None and tiles.parts:
                 part = next((name for name in ("test", "validation") if name in tiles.parts), None)

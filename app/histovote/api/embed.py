@@ -17,7 +17,7 @@ from histovote.arrays import Floats
 from histovote.embedding.embedder import Embedder
 from histovote.embedding.feature_files import feature_file, read_features
 from histovote.embedding.slides import SlideEmbedding, embed_slides
-from histovote.errors import HistovoteError, InputError, UsageError
+from histovote.errors import HistovoteError, InputError, UsageError, spelled
 from histovote.files import writing
 from histovote.imaging.decode import Source, read_header
 from histovote.imaging.files import SCANNER_SUFFIXES, find_images
@@ -157,9 +157,8 @@ def _refuse_slides(paths: list[Path], out: StrPath, options: set[str]) -> None:
         if path.suffix.lower() in SCANNER_SUFFIXES:
             raise UsageError("bad_out", f"{path} is a slide, and {out} would be a file of tiles.", "out", advice)
     if options:
-        raise UsageError(
-            "bad_out", f"The option {min(options)} is for slides, and {out} would be a file of tiles.", "out", advice
-        )
+        cause = f"{spelled(min(options))} is for slides, and {out} would be a file of tiles."
+        raise UsageError("bad_out", cause, "out", advice)
 
 
 def _refuse_tiles(paths: list[Path], count: int) -> None:

@@ -139,14 +139,10 @@ class _Trainer:
         heads = [head.times(factors) for head, factors in zip(heads, weights.T, strict=True)]
         scores = self._scores(heads, rows, folds.of_tile)
         trust = fit_calibration(scores, labels, recipe.fusion, recipe.coverage, self.rejection, self.scale)
-        outlined = (
-            None if self.request.measures else OutlinedTiles.read(data.subset(rows), dataset.tile_size, dataset.mpp)
-        )
-        maps = [map_weights(*pair, outlined, self.progress) for pair in zip(self.embedders, heads, strict=True)]
-        members = [
-            _write_member(self.folder, self.embedders[n], head, maps[n], self._gate(n, head, rows, folds))
-            for n, head in enumerate(heads)
-        ]
+        outlined = None
+        if not self.request.measures:
+            outlined = OutlinedTiles.read(data.subset(rows), dataset.tile_size, dataset.mpp)
+        members = [self._write(n, head, outlined, self._gate(n, head, rows, folds)) for n, head in enumerate(heads)]
         card = draft_card(self.request.name, dataset, recipe, split, members, self.stain)
         card = card.model_copy(update={"trust": trust})
         notes = [*split.notes, *shortfalls(trust, card, labels)]
@@ -223,18 +219,18 @@ class _Trainer:
         cheaply, exactly = (each.argmax(1) for each in answers)
         return compare_labels(cheaply, exactly, self.dataset.data.labels[tested])
 
-
-def _write_member(folder: Path, embedder: CachedEmbedder, head: Head, maps: Floats | None, int8: Gate | None) -> Member:
-    """`int8` is that graph's gate, unless the head was fitted on it or it has none."""
-    encoder, file = embedder.encoder, f"{embedder.encoder.name}.head.onnx"
-    head.write(folder / file, embedder.output, maps)
-    graphs = {
-        precision: Graph(file=file, encoder_file=encoder_file, gate=int8 if precision == "int8" else None)
-        for precision, encoder_file in embedder.files.items()
-    }
-    return Member(
-        name=encoder.name,
-        graphs={precision: graph for precision, graph in graphs.items() if not graph.gate or passes(graph.gate)},
-        description=f"A linear head on {len(head.weights):,} features",
-        encoder=encoder.for_card().model_copy(update={"input_size": embedder.input_size}),
-    )
+    def _write(self, member: int, head: Head, outlined: OutlinedTiles | None, int8: Gate | None) -> Member:
+        """`int8` is that graph's gate, unless the head was fitted on it or it has none."""
+        embedder, encoder = self.embedders[member], self.embedders[member].encoder
+        file = f"{encoder.name}.head.onnx"
+        head.write(self.folder / file, embedder.output, map_weights(embedder, head, outlined, self.progress))
+        graphs = {
+            precision: Graph(file=file, encoder_file=encoder_file, gate=int8 if precision == "int8" else None)
+            for precision, encoder_file in embedder.files.items()
+        }
+        return Member(
+            name=encoder.name,
+            graphs={precision: graph for precision, graph in graphs.items() if not graph.gate or passes(graph.gate)},
+            description=f"A linear head on {len(head.weights):,} features",
+            encoder=encoder.for_card().model_copy(update={"input_size": embedder.input_size}),
+        )

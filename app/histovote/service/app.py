@@ -14,7 +14,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.staticfiles import StaticFiles
 
-from histovote.errors import HistovoteError, UsageError
+from histovote.errors import HistovoteError, UsageError, command_line
 from histovote.service.allocator import set_malloc_thresholds
 from histovote.service.errors import HttpError
 from histovote.service.http_server import HttpServer
@@ -129,7 +129,8 @@ def run(settings: Settings) -> None:
             server.on_signal = supervisor.stop
         else:
             server = HttpServer(app, started)
-        server.run([listener])
+        with command_line(active=False):  # From here on, errors go to clients.
+            server.run([listener])
         log("stopped")
 
 

@@ -154,9 +154,9 @@ def _text(found: "Comparison | SlideComparison") -> str:
 
     if not isinstance(found, Comparison):
         return str(found)
-    interval = (
-        " (95% interval {:+.2f} to {:+.2f})".format(*(100 * end for end in found.interval)) if found.interval else ""
-    )
+    interval = ""
+    if found.interval:
+        interval = f" (95% interval {100 * found.interval[0]:+.2f} to {100 * found.interval[1]:+.2f})"
     t_test = "n/a: every pair differs by the same" if found.t is None else f"t = {found.t:.2f}, p = {found.t_p:.3g}"
     if found.uncorrected_t_p is not None:
         t_test += f" (uncorrected p = {found.uncorrected_t_p:.3g})"

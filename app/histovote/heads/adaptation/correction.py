@@ -118,12 +118,14 @@ def fit_correction(
 
     narrowing = max(_NEAR[0] / on_features, 1)
     alike = likeness(kept) ** narrowing
-    towards, width = _TOWARDS * (1 - confirmed) * np.clip(corrected / MANY_LABELS - 1, 0, 1), sum(tiles.widths)
+    towards = _TOWARDS * (1 - confirmed) * np.clip(corrected / MANY_LABELS - 1, 0, 1)
+    width = sum(tiles.widths)
     kept[: len(recoloured), :width] += towards[exemplars.labels, None] * (sample[nearest] - recoloured)[:, :width]
     others, of_others = _spared(untouched, labels, corrected)
     # Glass, say, is all alike, and a labelled tile of it must still take its label.
     of_others *= likeness(others).max(1) ** narrowing < 0.8
     kept = np.vstack([kept, others])
+
     closest = np.argsort(-likeness(kept).sum(1))[:_EXEMPLAR_CENTRES]
     centres = scaler(np.vstack([sample, kept[closest]])).clip(-10, 10).astype(np.float16).astype(np.float32)
     stray = (labels != answers) & (corrected[answers] <= STRAY_LABELS) & (len(untouched.answers) == 0)
