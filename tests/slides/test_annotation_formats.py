@@ -46,7 +46,7 @@ def test_asap_groups_are_classes_counted_from_the_corner_of_the_glass(tmp_path):
         asap(ring(500, 500, 10, 10), "None", "PointSet"),
     ]
     file = write(tmp_path, f"<ASAP_Annotations><Annotations>{''.join(shapes)}</Annotations></ASAP_Annotations>")
-    assert annotation_files(tmp_path, [scene := Scene(tmp_path / "a.mrxs")])(scene) == file
+    assert annotation_files(tmp_path, [scene := Scene(tmp_path / "a.mrxs")])[scene] == file
     found = read_areas(file, (100, 200))
     assert (found.area.bounds, found.area.area, list(found.named)) == ((0, 0, 100, 100), 9900, ["Tumor"])
 

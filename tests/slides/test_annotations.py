@@ -121,12 +121,10 @@ def test_a_folder_of_annotations_is_matched_by_name_and_never_by_guess(tmp_path)
     a, b, c, twin, _ = slides = [
         Scene(tmp_path / name) for name in ("a.ome.tif", "b.svs", "c.svs", "x/twin.svs", "y/twin.svs")
     ]
-    find = annotation_files(tmp_path, slides)
-    assert (find(a).name, find(b).name) == ("a.geojson", "b.svs.json")
-    with pytest.raises(InputError, match=r"no c\.geojson"):
-        find(c)
-    with pytest.raises(InputError, match="Several slides"):
-        find(twin)
+    found = annotation_files(tmp_path, slides)
+    assert (found[a].name, found[b].name) == ("a.geojson", "b.svs.json")
+    assert "no c.geojson" in found[c].message
+    assert "Several slides" in found[twin].message
 
 
 def test_regions_are_known_by_name_or_else_by_class(tmp_path):

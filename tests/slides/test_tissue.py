@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
-from histovote.slides.tiling import grid, without_overlap
+from histovote.slides.tiling import grid
 from histovote.slides.tissue import Tissue, tissue_mask
 from tests.slides.makers import reduce
 
@@ -68,15 +68,15 @@ def test_a_tile_needs_half_as_much_pale_tissue_as_dense(green, columns, kept):
 
 
 @given(st.tuples(st.integers(16, 900), st.integers(16, 900)), st.tuples(st.integers(20, 200), st.integers(20, 200)))
-def test_tiles_lie_inside_the_slide_and_count_no_area_twice(size, field):
+def test_tiles_lie_inside_the_slide_and_overlap_only_at_its_edges(size, field):
     boxes = grid(size, field)
     assert (boxes[:, 2:] == field).all()
     assert (boxes[:, :2] >= 0).all()
     assert (boxes[:, :2] + field <= size).all()
     covered = np.zeros(size, int)
-    for x, y, width, height in without_overlap(boxes):
+    for x, y, width, height in boxes:
         covered[x : x + width, y : y + height] += 1
-    assert covered.max() <= 1
+    assert covered[: max(size[0] - field[0], 0), : max(size[1] - field[1], 0)].max(initial=0) <= 1
     if size[0] >= field[0] and size[1] >= field[1]:
         assert covered[: size[0] - field[0] // 2, : size[1] - field[1] // 2].all()
 

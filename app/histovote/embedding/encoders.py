@@ -12,7 +12,6 @@ from histovote.arrays import Flags, Floats, Indices, Pixels
 from histovote.embedding.embedder import Embedder
 from histovote.embedding.feature_files import is_features, read_features
 from histovote.errors import InputError, ModelError
-from histovote.imaging.resample import check_mpp
 from histovote.model.card import FeatureKind, SlideCard
 from histovote.model.image_stats import BLANK_MARKS, image_stats
 from histovote.model.members import resize_tiles
@@ -29,7 +28,7 @@ from histovote.slides.outputs.summary import ScanSettings
 from histovote.slides.scan import ScanTask, scan_slide
 from histovote.slides.stored_scan import Columns, Layout, StoredScan
 from histovote.slides.tiling import centres, inside
-from histovote.slides.tissue import MIN_TISSUE, check_min_tissue
+from histovote.slides.tissue import MIN_TISSUE
 
 TILE_MPP = 0.5
 
@@ -124,8 +123,7 @@ class Encoders:
 
     def settings(self, mpp: float | None = None, min_tissue: float = MIN_TISSUE) -> ScanSettings:
         tile_mpp = self.tile_um / self.tile_size if self.tile_um else TILE_MPP
-        given = None if mpp is None else check_mpp(mpp)
-        return ScanSettings(mpp=given, tile_mpp=tile_mpp, min_tissue=check_min_tissue(min_tissue))
+        return ScanSettings.checked(mpp, tile_mpp, min_tissue)
 
     def read(self, task: ScanTask, progress: Progress, background: bool = False, within: Path | None = None) -> Tiles:
         """Of a slide or a feature file. Outside the annotations in `within`, tiles are scanned but not used."""
@@ -156,9 +154,8 @@ def read_file(path: Path) -> Tiles:
 
 
 def _stored_rows(stored: StoredScan, names: list[str], rows: Indices, wanted: slice) -> Floats:
-    first, last = (rows := rows[wanted])[[0, -1]].tolist()
     with stored:
-        return np.hstack([each[rows - first] for each in stored.read(names, first, last + 1).values()])
+        return np.hstack(stored.take(names, rows[wanted]))
 
 
 def _load(

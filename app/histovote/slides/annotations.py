@@ -1,8 +1,11 @@
 """The annotations that people draw on slides, and the areas that they mark."""
 
+import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,6 +34,7 @@ TileChoice = Literal["none", "reclassified", "all"]
 _SUFFIXES = (".geojson", ".json", ".tiles.geojson", ".xml")
 _NESTED = 0.95
 """An annotation with this share of its area in a larger one lies inside it."""
+_none = partial(InputError, "no_annotations")
 _EMPTY = shapely.Polygon()
 _SHAPE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
@@ -65,30 +69,29 @@ class AnnotatedAreas:
     """The parts of it that have a name, or else a class, in the file's order. They may overlap."""
 
 
-def annotation_files(place: Path, slides: Sequence[Scene]) -> Callable[[Scene], Path]:
-    """How to find a slide's annotations: `place` is the one file for all, or a folder of files named after slides."""
+def annotation_files(place: Path, slides: Sequence[Scene]) -> dict[Scene, Path | InputError]:
+    """Each slide's file, or why it has none. `place` is the one file for all, or a folder of files named after them."""
 
     def names(slide: Scene) -> list[str]:
         return [slide.stem] if slide.number else [slide.path.name, slide.path.stem, slide.stem]
 
     claims = Counter(name for slide in slides for name in set(names(slide)))
 
-    def find(slide: Scene) -> Path:
+    def find(slide: Scene) -> Path | InputError:
         if not place.is_dir():
             if slide.number and place.name not in [slide.stem + suffix for suffix in _SUFFIXES]:
-                message = f"Each scene has coordinates of its own. Name its annotations like {slide.stem}.geojson."
-                raise InputError("no_annotations", message)
+                return _none(f"Each scene has coordinates of its own. Name its annotations like {slide.stem}.geojson.")
             return place
-        for name in names(slide):
-            for file in (place / (name + suffix) for suffix in _SUFFIXES):
-                if not file.is_file():
-                    continue
-                if claims[name] > 1:
-                    raise InputError("no_annotations", f"Several slides have the name of {file}. Give each by itself.")
-                return file
-        raise InputError("no_annotations", f"There is no {slide.stem}.geojson or {slide.stem}.xml in {place}.")
+        for name, suffix in product(names(slide), _SUFFIXES):
+            if os.path.isfile(file := place / (name + suffix)):  # noqa: PTH113 - never raises
+                return (
+                    file
+                    if claims[name] == 1
+                    else _none(f"Several slides have the name of {file}. Give each by itself.")
+                )
+        return _none(f"There is no {slide.stem}.geojson or {slide.stem}.xml in {place}.")
 
-    return find
+    return {slide: find(slide) for slide in slides}
 
 
 def read_annotations(file: Path, tiles: TileChoice = "none", origin: Sequence[int] = (0, 0)) -> list[Annotation]:
@@ -213,13 +216,9 @@ def _select(feature: Any, tiles: TileChoice) -> tuple[Annotation, list[Any]] | s
 
 def _nothing_found(file: Path, left_out: set[str], tiles: TileChoice) -> InputError:
     if tiles == "reclassified" and "tiles" in left_out:
-        return InputError(
-            "no_annotations",
-            f"{file} has no annotation, and no tile whose class is known to differ from the model's answer. Set the "
-            "class of wrong tiles in QuPath, and export them with their measurements.",
-            "all_tiles",
-            "If you have checked every tile, add {}.",
-        )
+        cause = f"{file} has no annotation, and no tile whose class is known to differ from the model's answer."
+        advice = "Set the class of wrong tiles in QuPath, and export them with their measurements."
+        return _none(f"{cause} {advice}", "all_tiles", "If you have checked every tile, add {}.")
     kinds = sorted(left_out - {"roots"})
     found = f"only {', '.join(kinds)}" if kinds else "no objects"
-    return InputError("no_annotations", f"{file} has no annotation with an area: it holds {found}.")
+    return _none(f"{file} has no annotation with an area: it holds {found}.")

@@ -103,8 +103,7 @@ def make_fine_map(
     def paint_band(top: int) -> None:
         near = np.arange(*np.searchsorted(lines, [top - _MARGIN, top + _BLOCK + _MARGIN]))
         if len(near):
-            start, end = rows[near[[0, -1]]].tolist()
-            band = stored.read([detail], start, end + 1)[detail][rows[near] - start] if detail else None
+            band = stored.take([detail], rows[near])[0] if detail else None
             parallel_map(partial(paint_block, near, band, top), range(0, columns.max() + 2, _BLOCK))
 
     def paint_block(in_band: Indices, band: NDArray[np.float16] | None, top: int, left: int) -> None:

@@ -10,7 +10,6 @@ import numpy as np
 from histovote.arrays import Flags, Pixels
 from histovote.errors import InputError, UsageError
 from histovote.files import hash_file
-from histovote.imaging.resample import check_mpp
 from histovote.model.card import Card
 from histovote.model.fusion import check_rule
 from histovote.model.model import Model
@@ -41,7 +40,7 @@ from histovote.slides.stored_scan import (
     named,
 )
 from histovote.slides.tiling import Tiling, restore_contrast, tile_slide
-from histovote.slides.tissue import MIN_TISSUE, check_min_tissue
+from histovote.slides.tissue import MIN_TISSUE
 
 _HALF = float(np.finfo(np.float16).max)
 _BLOCK, _PART = 2048, 256
@@ -58,20 +57,13 @@ def scan_settings(
 ) -> ScanSettings:
     """Check a user's options, and fill in the model's defaults."""
     if card.mpp and tile_mpp not in (None, card.mpp):
-        raise UsageError(
-            "bad_mpp", f"{card.name} takes tiles at {card.mpp:g} mpp.", "mpp", "{} gives the slide's scale."
-        )
+        cause = f"{card.name} takes tiles at {card.mpp:g} mpp."
+        raise UsageError("bad_mpp", cause, "mpp", "{} gives the slide's scale.")
     if (scale := card.mpp or tile_mpp) is None:
         cause = f"{card.name} was trained on tiles of unknown scale, so it can't tell how much of a slide a tile is."
         advice = f"Give the micrometres per pixel of its {card.tile_size} px tiles with {{}}."
         raise UsageError("no_model_mpp", cause, "tile_mpp", advice)
-    return ScanSettings(
-        mpp=None if mpp is None else check_mpp(mpp),
-        tile_mpp=check_mpp(scale),
-        fusion=check_rule(fusion or card.fusion),
-        cascade=cascade,
-        min_tissue=check_min_tissue(min_tissue),
-    )
+    return ScanSettings.checked(mpp, scale, min_tissue, fusion=check_rule(fusion or card.fusion), cascade=cascade)
 
 
 @dataclass(frozen=True)
@@ -180,11 +172,19 @@ def _tiling(stored: StoredScan, layout: Layout | None, slide: Slide, task: ScanT
         area = read_areas(task.region, slide.origin).area if task.region else None
         tiling = tile_slide(slide, size, settings.tile_mpp, settings.min_tissue, area)
     tiling = restore_contrast(tiling, networks.rejects)
+    geometry = Geometry(
+        size=slide.size,
+        origin=slide.origin,
+        mpp=slide.mpp,
+        tile=slide.field(size, settings.tile_mpp),
+        downsample=slide.level_for(settings.tile_mpp).downsample,
+        mismatched_levels=slide.mismatched_levels,
+    )
     found = Layout(
         slide=task.file,
         settings=settings,
         tile_size=size,
-        geometry=Geometry.of(slide, size, settings.tile_mpp),
+        geometry=geometry,
         level_0=(slide.levels[0].width, slide.levels[0].height),
         tiles=len(tiling),
         contrast_gain=tiling.contrast_gain,

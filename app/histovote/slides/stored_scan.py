@@ -146,6 +146,11 @@ class StoredScan:
                 columns[name] = column[start - first : None if stop is None else stop - first]
         return columns
 
+    def take(self, names: Iterable[str], rows: Indices) -> list[NDArray[Any]]:
+        """These rows of each column. There is one at least, and they are in order."""
+        first, last = rows[[0, -1]].tolist()
+        return [column[rows - first] for column in self.read(names, first, last + 1).values()]
+
     def answered(self, key: str) -> int:
         return self.rows(f"{key}/labels")
 

@@ -101,12 +101,6 @@ def _starts(length: int, side: int) -> Indices:
     return np.append(starts, length - side) if len(starts) and length % side >= side / 2 else starts
 
 
-def without_overlap(boxes: Indices) -> Indices:
-    """A grid's boxes, less the overlap of its last row and column, so that no area counts twice."""
-    overlap = -boxes[:, :2] % boxes[:, 2:]
-    return np.hstack([boxes[:, :2] + overlap, boxes[:, 2:] - overlap])
-
-
 def centres(boxes: Indices) -> NDArray[np.float64]:
     return np.asarray(boxes[:, :2] + boxes[:, 2:] / 2, np.float64)
 

@@ -18,7 +18,6 @@ from PIL import Image
 from scipy import ndimage
 
 from histovote.arrays import Flags, Floats, Indices, Pixels, evenly
-from histovote.errors import UsageError
 from histovote.imaging.to_rgb import is_fill
 from histovote.runtime.tables import join
 from histovote.slides.errors import unclear_layout, wrong_colours
@@ -93,12 +92,6 @@ class Tissue:
         (left, top), (right, bottom) = start.T, end.T
         inside = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
         return np.asarray(inside / ((right - left) * (bottom - top)), np.float32)
-
-
-def check_min_tissue(min_tissue: float) -> float:
-    if not 0 <= min_tissue <= 1:
-        raise UsageError("bad_share", f"{min_tissue:g} is no share.", "min_tissue", "{} is a share from 0 to 1.")
-    return min_tissue
 
 
 def find_tissue(slide: Slide) -> Tissue:

@@ -47,7 +47,7 @@ def test_every_layout_gives_the_same_pixels_and_scale(tmp_path, name):
 
         @given(st.integers(0, width - 64), st.integers(0, height - 64))
         def any_tile(x, y):
-            assert np.array_equal(slide.tile(x, y, 64, 0.5), PIXELS[y : y + 64, x : x + 64])
+            assert np.array_equal(slide.tiles([(x, y)], 64, 0.5)[0], PIXELS[y : y + 64, x : x + 64])
 
         any_tile()
         assert np.array_equal(whole(slide), PIXELS)
@@ -95,7 +95,7 @@ def test_a_tile_from_a_coarser_level_shows_nothing_outside_its_box(tmp_path, mpp
     pixels[corner : corner + side, corner : corner + side] = 200
     with open_slide(write_tiff(tmp_path / "a.tif", pixels, mpp, levels=(2,), tile=(256, 256)), None, 0.495) as slide:
         assert slide.level_for(0.495).downsample == 2
-        assert np.array_equal(slide.tile(corner, corner, 150, 0.495), np.full((150, 150, 3), 200))
+        assert np.array_equal(slide.tiles([(corner, corner)], 150, 0.495)[0], np.full((150, 150, 3), 200))
 
 
 def test_a_view_has_no_seams_between_blocks(tmp_path):
@@ -111,7 +111,7 @@ def test_transparent_areas_are_white(tmp_path):
     rgba[:100] = 0
     for path in write_png(tmp_path / "a.png", rgba), write_tiff(tmp_path / "a.tif", rgba, extrasamples=["unassalpha"]):
         with open_slide(path, None, 0.5) as slide:
-            tile = slide.tile(64, 64, 64, 0.5)
+            tile = slide.tiles([(64, 64)], 64, 0.5)[0]
         assert (tile[:36] == 255).all()
         assert np.array_equal(tile[36:], PIXELS[100:128, 64:128])
     with open_slide(write_scn(tmp_path / "a.scn", PIXELS, (300, 200)), None, 0.5) as slide:
@@ -185,7 +185,7 @@ def test_a_colour_profile_is_undone_as_for_a_tile(tmp_path):
     swapped = srgb.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")
     path = write_tiff(tmp_path / "a.tif", PIXELS, iccprofile=swapped)
     with open_slide(path, None, 0.5) as slide:
-        tile = slide.tile(64, 64, 64, 0.5)
+        tile = slide.tiles([(64, 64)], 64, 0.5)[0]
     assert np.array_equal(tile, read_image(path).pixels[64:128, 64:128])
     assert not np.array_equal(tile, PIXELS[64:128, 64:128])
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from PIL import Image
 from pydantic import BaseModel
@@ -53,6 +53,12 @@ class Details(Protocol):
     def write(self, out: Path, name: str) -> Any: ...
 
 
+Read = Callable[[SlideTask, Progress], Details]
+"""Scans a slide, on a worker if there is a cluster."""
+Reopen = Callable[[SlideTask, StoredScan], Details]
+"""Gives the same from its stored scan."""
+
+
 @dataclass(frozen=True)
 class SlideResult:
     path: Path
@@ -65,7 +71,8 @@ class SlideResult:
     scene: int | None = None
     """Its number, where the slide has several."""
     stored: StoredScan | None = field(default=None, repr=False, compare=False)
-    _reopen: Callable[[], Details] | None = field(default=None, repr=False, compare=False)
+    _task: SlideTask | None = field(default=None, repr=False, compare=False)
+    _reopen: Reopen | None = field(default=None, repr=False, compare=False)
 
     @cached_property
     def tiles(self) -> "pd.DataFrame":
@@ -121,9 +128,9 @@ class SlideResult:
 
     @contextmanager
     def details(self) -> Iterator[Details]:
-        if not self._reopen:
+        if not (self._reopen and self._task and self.stored):
             raise self.error or ValueError("The result has no scan.")
-        with (details := self._reopen()).stored:
+        with (details := self._reopen(self._task, self.stored)).stored:
             yield details
 
 
@@ -197,13 +204,6 @@ def _open(model: Identity, task: SlideTask, stored: StoredScan) -> Results:
         return Results(stored, model, task.settings, annotated)
 
 
-class _Scanned(NamedTuple):
-    task: SlideTask
-    summary: Any
-    stored: StoredScan
-    skipped: bool = False
-
-
 class _Named(BaseModel):
     """What a failure and both kinds of summary have in common."""
 
@@ -233,21 +233,10 @@ class CohortRun(Run):
                 if changes:
                     folder.write_record(self.out / STUDY, self.study)
 
-    def scan(
-        self,
-        settings: ScanSettings,
-        read: Callable[[SlideTask, Progress], Details],
-        reopen: Callable[[SlideTask, StoredScan], Details],
-        tabulate: MakeTables,
-    ) -> Cohort:
-        """`read` scans a slide, on a worker if there is a cluster. `reopen` gives the same from its stored scan."""
-
-        def result(scene: Scene, name: str, outcome: _Scanned | InputError) -> SlideResult:
-            if isinstance(outcome, _Scanned):
-                task, summary, stored, skipped = outcome
-                status: Any = "skipped" if skipped else "scanned"
-                details = partial(reopen, task, stored)
-                return SlideResult(scene.path, name, status, summary, None, scene.number, stored, details)
+    def scan(self, settings: ScanSettings, read: Read, reopen: Reopen, tabulate: MakeTables) -> Cohort:
+        def result(scene: Scene, name: str, outcome: SlideResult | InputError) -> SlideResult:
+            if isinstance(outcome, SlideResult):
+                return replace(outcome, _reopen=reopen)
             failed = SlideResult(scene.path, name, "failed", None, outcome, scene.number)
             if self.out:
                 with folder.locked(self.out):
@@ -277,19 +266,19 @@ class CohortRun(Run):
                     del failures[name]
         return {name: each.slide for name, each in (failures | summaries).items()}
 
-    def _finished(self, task: SlideTask) -> _Scanned | None:
+    def _finished(self, task: SlideTask) -> SlideResult | None:
         """An earlier result, if it is whole and is what this task would give."""
         if not task.out or not (summary := folder.read_record(task.out / (task.name + folder.SUMMARY), self._kind)):
             return None
         wanted = self._model, task.settings, task.file.fingerprint
         if (summary.model, summary.settings, summary.slide.fingerprint) != wanted:
             return None
-        last = folder.MASK if self._kind is Summary else folder.CSV  # An earlier release wrote no mask.
-        if task.name + last not in summary.files or not folder.is_whole(task.out, summary.files):
+        lacks_mask = self._kind is Summary and task.name + folder.MASK not in summary.files  # An earlier release's.
+        if lacks_mask or not folder.is_whole(task.out, summary.files):
             return None
         with folder.locked(task.out):
             folder.publish(task.out, task.name, summary := summary.model_copy(update={"slide": task.file}))
-        return _Scanned(task, summary, StoredScan(task.store), skipped=True)
+        return _result(task, "skipped", summary, StoredScan(task.store))
 
     def _write_tables(self, out: Path, tabulate: MakeTables) -> None:
         """A network file system may be slow to show the summaries that workers wrote, so theirs are used as given."""
@@ -298,11 +287,8 @@ class CohortRun(Run):
             summaries = folder.read_records(out, folder.SUMMARY, self._kind) | known
             failures = folder.read_records(out, folder.ERROR, SlideFailure)
             tables = tabulate(summaries, {name: failures[name] for name in failures.keys() - known}, self._kept_study())
-            for name, table in (
-                (SLIDES, tables.slides),
-                (ANNOTATIONS, tables.annotations),
-                (PATIENTS, tables.patients),
-            ):
+            files = {SLIDES: tables.slides, ANNOTATIONS: tables.annotations, PATIENTS: tables.patients}
+            for name, table in files.items():
                 if table.rows or name == SLIDES:
                     with replacing(out / name) as file:
                         file.write_bytes(table.csv().encode())
@@ -312,10 +298,14 @@ class CohortRun(Run):
             _log.warning(warning)
 
 
-def _scan(read: Callable[[SlideTask, Progress], Details], task: SlideTask, progress: Progress) -> _Scanned:
-    held = task.out and folder.read_record(task.out / (task.name + folder.SUMMARY), _Named)
-    task.file.check_holds(task.name, held.slide if held else None)
+def _scan(read: Read, task: SlideTask, progress: Progress) -> SlideResult:
+    if task.out and (holder := folder.read_record(task.out / (task.name + folder.SUMMARY), _Named)):
+        task.file.check_holds(task.name, holder.slide)
     if task.force and task.store and not task.file.is_gone:
         delete_scan(task.store)
     with (details := read(task, progress)).stored as stored:
-        return _Scanned(task, details.write(task.out, task.name) if task.out else details.summary, stored)
+        return _result(task, "scanned", details.write(task.out, task.name) if task.out else details.summary, stored)
+
+
+def _result(task: SlideTask, status: Literal["scanned", "skipped"], summary: Any, stored: StoredScan) -> SlideResult:
+    return SlideResult(task.scene.path, task.name, status, summary, scene=task.scene.number, stored=stored, _task=task)

@@ -11,7 +11,7 @@ from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast
 
 from filelock import FileLock
 
@@ -46,8 +46,8 @@ class _Task(Protocol):
 
 
 Task = TypeVar("Task", bound=_Task)
-Loaded = TypeVar("Loaded")
 Answer = TypeVar("Answer")
+Result = TypeVar("Result")
 
 
 def load_model(registry: Path, wanted: Identity, device: DeviceChoice) -> Model:
@@ -61,11 +61,10 @@ def _load_model(registry: Path, ref: str, digest: str, device: DeviceChoice) -> 
     return model
 
 
-def load_once(load: Callable[..., Loaded], *arguments: Hashable) -> Loaded:
+def load_once(load: Callable[..., Answer], *arguments: Hashable) -> Answer:
     """The tasks of one Dask worker share the last model or encoder that was loaded."""
     with _loading:
-        loaded: Loaded = _last_loaded(load, *arguments)
-    return loaded
+        return cast(Answer, _last_loaded(load, *arguments))
 
 
 @lru_cache(maxsize=1)
@@ -116,11 +115,8 @@ def _connect(scheduler: "str | Cluster") -> Any:
     try:
         import distributed
     except ImportError as error:
-        raise UsageError(
-            "no_dask",
-            '--scheduler needs the `cluster` extra: pip install ".[cluster]" in a clone, or "FILE.whl[cluster]" for a '
-            "wheel.",
-        ) from error
+        advice = 'pip install ".[cluster]" in a clone, or "FILE.whl[cluster]" for a wheel'
+        raise UsageError("no_dask", f"A scheduler needs the `cluster` extra: {advice}.") from error
     address = scheduler if isinstance(scheduler, str) else scheduler.scheduler_address
     try:
         distributed.comm.addressing.get_address_host_port(address)
@@ -155,10 +151,6 @@ def _submit(
         yield task, outcome
 
 
-Outcome = TypeVar("Outcome")
-Result = TypeVar("Result")
-
-
 @dataclass(frozen=True, kw_only=True)
 class SlideTask(ScanTask):
     """A scan whose files go into `out`, and start with `name`."""
@@ -190,7 +182,7 @@ class Run:
         report: Callable[[Any], None] | None = None,
     ) -> None:
         self.out, self.scheduler = None if out is None else Path(out).absolute(), scheduler
-        self._force, self._progress, self._report = force, progress, report
+        self._force, self._progress, self._report = force, progress, report or (lambda _: None)
         named = earlier(self.out) if self.out and self.out.exists() else {}
         before = defaultdict[str, dict[str, int | None]](dict)
         for name, file in named.items():
@@ -213,41 +205,42 @@ class Run:
         self.paths |= {name: valid_utf8(scene.path) for scene, name in self.names.items()}
         if region is not None and not Path(region).is_dir():
             read_areas(Path(region), (0, 0))  # One message for a bad file, not one for each slide.
-        self._region_of = annotation_files(Path(region).absolute(), scenes) if region is not None else lambda _: None
+        self._regions = {} if region is None else annotation_files(Path(region).absolute(), scenes)
         self.results: dict[str, Any] = {}
         """Those so far, by name."""
 
     def each(
         self,
         settings: ScanSettings,
-        work: Callable[[SlideTask, Progress], Outcome],
-        result: Callable[[Scene, str, Outcome | InputError], Result],
-        finished: Callable[[SlideTask], Outcome | None] = lambda _: None,
+        work: Callable[[SlideTask, Progress], Answer],
+        result: Callable[[Scene, str, Answer | InputError], Result],
+        finished: Callable[[SlideTask], Answer | None] = lambda _: None,
         store: str = "{}.scan",
     ) -> list[Result]:
         """The `result` of each scene, from its name and outcome: what an earlier run had `finished`, or else `work`'s.
 
         `store` makes the file name of a stored scan from the scene's. For a cluster, `work` must be picklable.
         """
+        if self.scheduler and not self.out:
+            raise UsageError("no_out", "A cluster's workers need a folder to write in.", "out")
 
-        def plan(scene: Scene, name: str) -> SlideTask:
-            if error := self._errors[scene]:
-                raise error
-            if self.scheduler and not self.out:
-                raise UsageError("no_out", "A cluster's workers need a folder to write in.", "out")
-            scan = ScanTask.of(scene, settings, self.out and self.out / store.format(name), self._region_of(scene))
-            return SlideTask(**vars(scan), out=self.out, name=name, force=self._force)
+        def finish(scene: Scene, outcome: Answer | InputError) -> None:
+            name = self.names[scene]
+            self.results[name] = result(scene, name, outcome)
+            self._report(self.results[name])
 
-        def outcomes(scenes: list[Scene]) -> Generator[tuple[Scene, Outcome | InputError], None, None]:
-            tasks, renamed = [], []
+        def attempt(scenes: list[Scene], progress: Progress) -> None:
+            tasks = []
             for scene in scenes:
                 try:
-                    if (task := plan(scene, self.names[scene])).force or (earlier := finished(task)) is None:
-                        tasks.append(task)
-                    else:
-                        yield scene, earlier
+                    task = self._task(scene, settings, store)
+                    earlier: Answer | InputError | None = None if task.force else finished(task)
                 except InputError as error:
-                    yield scene, error
+                    earlier = error
+                if earlier is None:
+                    tasks.append(task)
+                else:
+                    finish(scene, earlier)
             advance = progress.step("On the cluster", len(tasks), "slides") if self.scheduler else ignore
             alone = partial(_alone, work, None if self.scheduler else progress)
             with closing(run_tasks(alone, tasks, self.scheduler)) as ended:
@@ -257,24 +250,26 @@ class Run:
                     is_taken = isinstance(outcome, InputError) and outcome.code == "name_taken"
                     if is_taken and task.name != tagged_name(task.scene):
                         self.names[task.scene] = tagged_name(task.scene)
-                        renamed.append(task.scene)
                     else:
-                        yield task.scene, outcome
-            if renamed:
-                yield from outcomes(renamed)
+                        finish(task.scene, outcome)
 
         given = self._progress
-        shown = nullcontext(given) if isinstance(given, Progress) else Progress(quiet=not given)
-        with shown as progress, closing(outcomes(list(self.names))) as found:
-            for scene, outcome in found:
-                name = self.names[scene]
-                self.results[name] = result(scene, name, outcome)
-                if self._report:
-                    self._report(self.results[name])
+        with nullcontext(given) if isinstance(given, Progress) else Progress(quiet=not given) as progress:
+            while waiting := [scene for scene, name in self.names.items() if name not in self.results]:
+                attempt(waiting, progress)
         return [self.results[name] for name in self.names.values()]
 
+    def _task(self, scene: Scene, settings: ScanSettings, store: str) -> SlideTask:
+        if error := self._errors[scene]:
+            raise error
+        name, region = self.names[scene], self._regions.get(scene)
+        if isinstance(region, InputError):
+            raise region
+        scan = ScanTask.of(scene, settings, self.out and self.out / store.format(name), region)
+        return SlideTask(**vars(scan), out=self.out, name=name, force=self._force)
 
-def _with_gone(places: StrPath | Iterable[StrPath], known: Collection[str]) -> Generator[StrPath, None, None]:
+
+def _with_gone(places: StrPath | Iterable[StrPath], known: Collection[str]) -> Iterator[StrPath]:
     """A folder that has gone stands for the slides that it had, which may have left stored scans."""
     for place in [places] if isinstance(places, str | os.PathLike) else places:
         path = os.path.abspath(place)  # noqa: PTH100 - as `find_slides` gives them
@@ -283,7 +278,7 @@ def _with_gone(places: StrPath | Iterable[StrPath], known: Collection[str]) -> G
         yield from had or [place]
 
 
-def _alone(work: Callable[[SlideTask, Progress], Outcome], progress: Progress | None, task: SlideTask) -> Outcome:
+def _alone(work: Callable[[SlideTask, Progress], Answer], progress: Progress | None, task: SlideTask) -> Answer:
     """Runs that share a folder take turns at a slide."""
     with ExitStack() as stack:
         if task.out:

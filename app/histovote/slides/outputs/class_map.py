@@ -19,7 +19,6 @@ from histovote.slides.outputs.files import Outline
 from histovote.slides.outputs.summary import Areas, Summary
 from histovote.slides.polygons import rasterise
 from histovote.slides.readers.slide import Box, Slide
-from histovote.slides.tiling import without_overlap
 from histovote.slides.tissue import Tissue
 
 INK, FAINT, RULE, WARNING = (25, 25, 25), (105, 105, 105), (190, 190, 190), (176, 32, 32)
@@ -79,7 +78,7 @@ def save_map(picture: Image.Image, path: Path) -> None:
 
 def _frame(boxes: Indices, size: tuple[int, int]) -> Box:
     """The part of the slide to show: all of it, unless that would leave the scanned tiles a small patch."""
-    if len(boxes := without_overlap(boxes)):
+    if len(boxes):
         start, end = boxes[:, :2].min(0), (boxes[:, :2] + boxes[:, 2:]).max(0)
         margin = max((end - start).max() // 20, 2 * boxes[0, 2])
         start, end = np.maximum(start - margin, 0), np.minimum(end + margin, size)
@@ -129,7 +128,7 @@ def stripes(height: int, width: int) -> Flags:
 def draw_legend(areas: Areas, colours: list[Colour], lines: Sequence[Outline]) -> Image.Image:
     legend = Image.new("RGB", (_WIDTH, (len(colours) + len(lines) + 6) * _LINE), "white")
     draw = ImageDraw.Draw(legend)
-    digits = 3 if areas.area_mm2 < 10 else 1
+    in_mm2 = ("{:,.3f}" if areas.area_mm2 < 10 else "{:,.1f}").format
 
     def row(line: int, left: int, name: str, area: str, share: str, ink: Colour) -> None:
         baseline = line * _LINE + 20
@@ -141,7 +140,7 @@ def draw_legend(areas: Areas, colours: list[Colour], lines: Sequence[Outline]) -
         if colour:
             grey = Image.new("RGB", _SWATCH, (205, 205, 205))
             legend.paste(Image.blend(grey, Image.new("RGB", _SWATCH, colour), OPACITY), (0, line * _LINE))
-        row(line, 38, name, f"{area:,.{digits}f}", "" if share is None else f"{share:.1%}", INK if area else FAINT)
+        row(line, 38, name, in_mm2(area), "" if share is None else f"{share:.1%}", INK if area else FAINT)
 
     row(0, 0, "Class", "Area, sq mm", "Share", FAINT)
     for line, ((name, found), colour) in enumerate(zip(areas.classes.items(), colours, strict=True), 1):
@@ -156,14 +155,7 @@ def draw_legend(areas: Areas, colours: list[Colour], lines: Sequence[Outline]) -
     for number, each in enumerate(lines, line + 4):
         draw.rectangle((1, number * _LINE, _SWATCH[0], number * _LINE + _SWATCH[1]), None, each.colour, 4)
         area, ratio = each.measurements.get("area_mm2"), each.measurements.get("ratio")
-        row(
-            number,
-            38,
-            each.name,
-            "" if area is None else f"{area:,.{digits}f}",
-            "" if ratio is None else f"{ratio:.3g}",
-            INK,
-        )
+        row(number, 38, each.name, "" if area is None else in_mm2(area), "" if ratio is None else f"{ratio:.3g}", INK)
     return legend
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import shapely
 from numpy.typing import NDArray
-from scipy import fft, ndimage
+from scipy import ndimage
 
 from histovote.arrays import Flags, Indices
 from histovote.slides.fine_map import FineMap
@@ -86,6 +86,8 @@ def find_hotspot(
     fine: FineMap, mpp: Sequence[float], classes: Sequence[str], ratio: Ratio, um: float
 ) -> Hotspot | None:
     """The round field, `um` across, where a ratio is highest. Of equal ones, it has the largest denominator."""
+    from scipy import fft  # It is slow to import, and few runs ask for a hotspot.
+
     radius = um / 2 / (fine.cell * mpp)
     # Cells are summed in squares, of which a field is some 60 across, to bound the time and the memory.
     step = max(1, int(radius.min() / 30), int((fine.labels.size / 1e6) ** 0.5))

@@ -48,15 +48,15 @@ class Results:
             check_on_slide(annotated.area, layout.geometry.size)
         self.stored, self.model, self.settings, self.annotated = stored, model, settings, annotated
         self.layout, self.finished, self.tissue, boxes = layout, finished, stored.tissue, stored.boxes
-        self.rows = inside(annotated.area if annotated else None, centres(boxes))
+        self._area = annotated.area if annotated else None
+        self.rows = np.flatnonzero(inside(self._area, centres(boxes)))
         """Which of the stored tiles count."""
         self.boxes, self.answers, self._all_boxes = boxes[self.rows], answers[self.rows], boxes
-        self._area = annotated.area if annotated else None
         self._detail = detail_column(key) if stored.rows(detail_column(key)) >= layout.tiles else None
 
     @cached_property
     def fine(self) -> FineMap:
-        fine = make_fine_map(self.stored, np.flatnonzero(self.rows), self.answers, self.finished.classes, self._detail)
+        fine = make_fine_map(self.stored, self.rows, self.answers, self.finished.classes, self._detail)
         return fine.within(self._area)
 
     @cached_property
@@ -138,7 +138,7 @@ class Results:
         if self.stored.rows(*names) < self.layout.tiles:
             cause = "This scan kept no features, as the cascade and keep_features=False don't."
             raise InputError("no_features", cause, "force", "Scan the slide again without them, and with {}.")
-        return np.concatenate([each[self.rows] for each in self.stored.read(names).values()], 1, dtype=np.float32)
+        return np.hstack(self.stored.take(names, self.rows), dtype=np.float32)
 
     def map(self, title: str) -> Image.Image:
         picture = self.stored.read(["picture"])["picture"] if self.stored.rows("picture") else None
@@ -179,7 +179,7 @@ class Results:
     def _ink(self) -> tuple[NDArray[np.float64], float]:
         """Points spread evenly over the pen marks, and the area in mm² that each stands for."""
         geometry, ink = self.layout.geometry, self.tissue.ink
-        step, pixel = max(1, int((np.count_nonzero(ink) / 50_000) ** 0.5)), np.divide(geometry.size, ink.shape[::-1])
-        return (np.argwhere(ink[::step, ::step])[:, ::-1] * step + 0.5) * pixel, step**2 * np.prod(
-            pixel * geometry.mpp
-        ) / 1e6
+        step = max(1, int((np.count_nonzero(ink) / 50_000) ** 0.5))
+        pixel = np.divide(geometry.size, ink.shape[::-1])
+        points = (np.argwhere(ink[::step, ::step])[:, ::-1] * step + 0.5) * pixel
+        return points, step**2 * np.prod(pixel * geometry.mpp) / 1e6

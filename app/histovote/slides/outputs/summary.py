@@ -3,13 +3,14 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from histovote.arrays import Flags, Floats, Indices
 from histovote.errors import UsageError
+from histovote.imaging.resample import check_mpp
 from histovote.model.results import Identity
 from histovote.model.scores import Scores
 from histovote.model.verdicts import Judgement
@@ -17,7 +18,7 @@ from histovote.names import Device, FusionRule
 from histovote.records import Record
 from histovote.runtime.tables import take
 from histovote.slides.identity import SlideFile
-from histovote.slides.readers.slide import Slide
+from histovote.slides.tissue import MIN_TISSUE
 from histovote.slides.zones import MIN_TILES, Zone, parse_zone
 
 
@@ -237,6 +238,14 @@ class ScanSettings(Record):
     region_sha256: str | None = None
     measures: Measures = Measures()
 
+    @classmethod
+    def checked(cls, mpp: float | None, tile_mpp: float, min_tissue: float = MIN_TISSUE, **more: Any) -> Self:
+        """From a user's options."""
+        if not 0 <= min_tissue <= 1:
+            raise UsageError("bad_share", f"{min_tissue:g} is no share.", "min_tissue", "{} is a share from 0 to 1.")
+        given = None if mpp is None else check_mpp(mpp)
+        return cls(mpp=given, tile_mpp=check_mpp(tile_mpp), min_tissue=min_tissue, **more)
+
 
 class Geometry(Record):
     size: tuple[int, int]
@@ -249,17 +258,6 @@ class Geometry(Record):
     """That of the pyramid level that tiles were read from."""
     mismatched_levels: int = 0
     """How many of the file's levels were not used, since they show something that level 0 doesn't."""
-
-    @classmethod
-    def of(cls, slide: Slide, tile_size: int, tile_mpp: float) -> Self:
-        return cls(
-            size=slide.size,
-            origin=slide.origin,
-            mpp=slide.mpp,
-            tile=slide.field(tile_size, tile_mpp),
-            downsample=slide.level_for(tile_mpp).downsample,
-            mismatched_levels=slide.mismatched_levels,
-        )
 
 
 class Summary(Areas):

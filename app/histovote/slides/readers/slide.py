@@ -82,13 +82,8 @@ class Slide:
         most = max(1, mpp / max(self.mpp) * (1 + SAME_SCALE))
         return next(level for level in reversed(self.levels) if level.downsample <= most)
 
-    def tile(self, x: int, y: int, tile_size: int, tile_mpp: float) -> Pixels:
-        """The tile with this corner, at the scale that a model wants."""
-        pixels: Pixels = self.tiles([(x, y)], tile_size, tile_mpp)[0]
-        return pixels
-
     def tiles(self, corners: Iterable[Sequence[int]], tile_size: int, tile_mpp: float) -> Pixels:
-        """`[n,T,T,3]`: the same for several. Neighbours in a row are read at once, which is quicker."""
+        """`[n,T,T,3]`: the tiles with these corners, at a model's scale. Neighbours in a row are read at once."""
         level = self.level_for(tile_mpp)
         full, wanted = self.field(tile_size, tile_mpp), self.field(tile_size, tile_mpp, level.downsample)
         runs: list[list[Box]] = []

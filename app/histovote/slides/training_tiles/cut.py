@@ -3,7 +3,6 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -15,11 +14,13 @@ from PIL import Image
 from histovote.arrays import Indices
 from histovote.errors import InputError, UsageError
 from histovote.imaging.picture import INCH
-from histovote.imaging.resample import check_mpp
+from histovote.progress import Progress
 from histovote.runtime.threads import parallel_map
 from histovote.slides.annotations import Annotation, annotation_files, check_on_slide, class_areas, read_annotations
+from histovote.slides.cohort.tasks import Run, SlideTask
 from histovote.slides.outputs.folder import drafting
-from histovote.slides.readers.find import Scene, StrPath, find_scenes, find_slides
+from histovote.slides.outputs.summary import ScanSettings
+from histovote.slides.readers.find import Scene, StrPath
 from histovote.slides.readers.open import open_slide
 from histovote.slides.readers.slide import Slide
 from histovote.slides.tiling import Tiling, grid
@@ -64,19 +65,28 @@ def cut_tiles(
     it, only the reclassified ones count, unless `all_tiles`. A slide that was cut before replaces its own tiles, but
     for those that the user corrected. A bad slide is a result with an error, not an exception.
     """
-    for scale in (tile_mpp, mpp):
-        if scale is not None:
-            check_mpp(scale)
+    settings = ScanSettings.checked(mpp, tile_mpp)
     if not 0 < min_cover <= 1:
         raise UsageError("bad_share", f"{min_cover:g} is no share.", "min_cover", "Give {} above 0 and up to 1.")
-    paths, out = find_slides(slides), Path(out)
-    if len(paths) > 1 and not Path(annotations).is_dir():
+    run, out = Run(slides, None, report=report), Path(out)
+    if len({scene.path for scene in run.names}) > 1 and not Path(annotations).is_dir():
         raise UsageError(
             "one_file", "There are several slides.", "annotations", "Give {} a folder of files named after them."
         )
     training_set.check_folder(out)
 
-    def cut(scene: Scene, file: Path) -> CutResult:
+    files = annotation_files(Path(annotations), list(run.names))
+    # Where a slide has several scenes, some may go without annotations. If all do, the first says so.
+    annotated = {scene for scene, file in files.items() if isinstance(file, Path)}
+    bare = {scene.path for scene in run.names} - {scene.path for scene in annotated}
+    for scene in files.keys() - annotated:
+        if scene.path not in bare or scene.number not in (None, 1):
+            del run.names[scene]
+
+    def cut(task: SlideTask, _: Progress) -> CutResult:
+        scene, file = task.scene, files[task.scene]
+        if isinstance(file, InputError):
+            raise file
         with open_slide(scene.path, mpp, tile_mpp, scene.number) as slide:
             drawn = read_annotations(file, "all" if all_tiles else "reclassified", slide.origin)
             check_on_slide(shapely.GeometryCollection([each.area for each in drawn]).envelope, slide.size)
@@ -84,6 +94,7 @@ def cut_tiles(
             chosen = choose_tiles(drawn, tissue := find_tissue(slide), side, min_cover)
             chosen = {label: _sample(found, max_per_class) for label, found in sorted(chosen.items())}
             _check_found(chosen, file, side)
+            tiling = Tiling(slide, tissue, grid(slide.size, side), tile_size, tile_mpp)
             tiles, name = [tile for found in chosen.values() for tile in found], training_set.claim_name(out, scene)
             # A slide's scenes are sections of one block, so they are one group.
             default_group = re.sub(r"-scene\d+(-[0-9a-f]{8})?$", "", name) if scene.number else name
@@ -92,46 +103,14 @@ def cut_tiles(
                 added, kept = training_set.add_tiles(
                     out, draft, name, tiles, mpp=tile_mpp, group=(group or "").strip(), default_group=default_group
                 )
-                save_outlined(
-                    out, name, Tiling(slide, tissue, grid(slide.size, side), tile_size, tile_mpp), drawn, tiles
-                )
+                save_outlined(out, name, tiling, drawn, tiles)
         counts = {label: len(found) for label, found in chosen.items()}
         return CutResult(scene.path, counts, None, scene.number, added, kept)
 
-    results = []
-    for scene, file in _match_files(paths, Path(annotations)):
-        try:
-            if isinstance(file, InputError):
-                raise file
-            results.append(cut(scene, file))
-        except InputError as error:
-            results.append(CutResult(scene.path, error=copy(error), scene=scene.number))
-        if report:
-            report(results[-1])
-    return results
+    def result(scene: Scene, _: str, outcome: CutResult | InputError) -> CutResult:
+        return CutResult(scene.path, error=outcome, scene=scene.number) if isinstance(outcome, InputError) else outcome
 
-
-def _match_files(paths: list[Path], annotations: Path) -> list[tuple[Scene, Path | InputError]]:
-    """Each scene and its annotations, or why it has none. Where a slide has several scenes, some may go without."""
-    scenes = {path: _attempt(find_scenes, path) for path in paths}
-    file_of = annotation_files(
-        annotations, [scene for found in scenes.values() if isinstance(found, list) for scene in found]
-    )
-    pairs: list[tuple[Scene, Path | InputError]] = []
-    for path, found in scenes.items():
-        if isinstance(found, InputError):
-            pairs.append((Scene(path), found))
-        else:
-            files = [(scene, _attempt(file_of, scene)) for scene in found]
-            pairs += [(scene, file) for scene, file in files if isinstance(file, Path)] or files[:1]
-    return pairs
-
-
-def _attempt(find: Callable[[_A], _B], subject: _A) -> _B | InputError:
-    try:
-        return find(subject)
-    except InputError as error:
-        return error
+    return run.each(settings, cut, result)
 
 
 def _sample(tiles: list[Tile], most: int | None) -> list[Tile]:
@@ -142,23 +121,16 @@ def _sample(tiles: list[Tile], most: int | None) -> list[Tile]:
 
 def _check_found(tiles: dict[str, list[Tile]], file: Path, side: tuple[int, int]) -> None:
     if not tiles:
-        raise InputError(
-            "no_classes",
-            f"No annotation in {file} has a class, and no tile was reclassified. In QuPath, select each and set its "
-            "class.",
-        )
+        cause = f"No annotation in {file} has a class, and no tile was reclassified."
+        raise InputError("no_classes", f"{cause} In QuPath, select each and set its class.")
     if not any(tiles.values()):
-        raise InputError(
-            "no_tiles",
-            f"No annotation in {file} has room for a tile, which is {side[0]} x {side[1]} pixels of this slide.",
-            "min_cover",
-            "Draw larger ones, or lower {}.",
-        )
+        cause = f"No annotation in {file} has room for a tile, which is {side[0]} x {side[1]} pixels of this slide."
+        raise InputError("no_tiles", cause, "min_cover", "Draw larger ones, or lower {}.")
 
 
 def _save(slide: Slide, tiles: dict[Path, Tile], tile_size: int, tile_mpp: float) -> None:
     def save(file: Path) -> None:
-        pixels = slide.tile(tiles[file].x, tiles[file].y, tile_size, tile_mpp)
+        (pixels,) = slide.tiles([(tiles[file].x, tiles[file].y)], tile_size, tile_mpp)
         Image.fromarray(pixels).save(file, compress_level=1, dpi=(INCH / tile_mpp,) * 2)
 
     parallel_map(save, sorted(tiles, key=lambda file: (tiles[file].y, tiles[file].x)))
