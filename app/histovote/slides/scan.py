@@ -10,6 +10,7 @@ import numpy as np
 from histovote.arrays import Flags, Pixels
 from histovote.errors import InputError, UsageError
 from histovote.files import hash_file
+from histovote.imaging.resample import check_mpp
 from histovote.model.card import Card
 from histovote.model.fusion import check_rule
 from histovote.model.model import Model
@@ -63,7 +64,8 @@ def scan_settings(
         cause = f"{card.name} was trained on tiles of unknown scale, so it can't tell how much of a slide a tile is."
         advice = f"Give the micrometres per pixel of its {card.tile_size} px tiles with {{}}."
         raise UsageError("no_model_mpp", cause, "tile_mpp", advice)
-    return ScanSettings.checked(mpp, scale, min_tissue, fusion=check_rule(fusion or card.fusion), cascade=cascade)
+    rule = check_rule(fusion or card.fusion)
+    return ScanSettings.checked(mpp, check_mpp(scale), min_tissue, fusion=rule, cascade=cascade)
 
 
 @dataclass(frozen=True)

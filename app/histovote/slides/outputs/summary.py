@@ -240,11 +240,11 @@ class ScanSettings(Record):
 
     @classmethod
     def checked(cls, mpp: float | None, tile_mpp: float, min_tissue: float = MIN_TISSUE, **more: Any) -> Self:
-        """From a user's options."""
+        """From a user's `mpp` and `min_tissue`."""
         if not 0 <= min_tissue <= 1:
             raise UsageError("bad_share", f"{min_tissue:g} is no share.", "min_tissue", "{} is a share from 0 to 1.")
         given = None if mpp is None else check_mpp(mpp)
-        return cls(mpp=given, tile_mpp=check_mpp(tile_mpp), min_tissue=min_tissue, **more)
+        return cls(mpp=given, tile_mpp=tile_mpp, min_tissue=min_tissue, **more)
 
 
 class Geometry(Record):

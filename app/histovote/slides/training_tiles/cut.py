@@ -14,6 +14,7 @@ from PIL import Image
 from histovote.arrays import Indices
 from histovote.errors import InputError, UsageError
 from histovote.imaging.picture import INCH
+from histovote.imaging.resample import check_mpp
 from histovote.progress import Progress
 from histovote.runtime.threads import parallel_map
 from histovote.slides.annotations import Annotation, annotation_files, check_on_slide, class_areas, read_annotations
@@ -65,7 +66,7 @@ def cut_tiles(
     it, only the reclassified ones count, unless `all_tiles`. A slide that was cut before replaces its own tiles, but
     for those that the user corrected. A bad slide is a result with an error, not an exception.
     """
-    settings = ScanSettings.checked(mpp, tile_mpp)
+    settings = ScanSettings.checked(mpp, check_mpp(tile_mpp))
     if not 0 < min_cover <= 1:
         raise UsageError("bad_share", f"{min_cover:g} is no share.", "min_cover", "Give {} above 0 and up to 1.")
     run, out = Run(slides, None, report=report), Path(out)
