@@ -271,7 +271,7 @@ class ModelCache:
                 for name in [name for name, each in self.refs.items() if each is evicted]:
                     self._forget(name)
                 while evicted.number in self._entries:
-                    await asyncio.sleep(0.005)
+                    await asyncio.sleep(0.02)
 
     def _serving(self, target: Target) -> Entry | None:
         return next((each for each in self.refs.values() if each.target == target), None)

@@ -1,5 +1,6 @@
 """The classes that people give to tiles and images. Each label keeps its pixels, so it needs no other file."""
 
+import hashlib
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -43,6 +44,16 @@ def png_of(db: Database, label: Label) -> bytes | None:
 
 def save_pixels(db: Database, label: Label, png: bytes) -> None:
     db.run("INSERT OR IGNORE INTO pixels SELECT id, ? FROM labels WHERE id = ?", png, label.id)
+
+
+def add_image(workspace: Workspace, sent: bytes, png: bytes, label: Label) -> tuple[str, str | None]:
+    """Keep an image's pixels, and nothing else of its file. Returns its hash and its earlier label."""
+    db, id = workspace.db, hashlib.sha256(sent).hexdigest()
+    with db.changing():
+        if not (before := db.get(Label, id)):
+            workspace.check_room(len(png))
+        save_pixels(db, db.save(label, id=id), png)
+    return id, before.label if before else None
 
 
 def change_tiles(workspace: Workspace, id: str, changes: Changes, revision: int) -> Changes:

@@ -108,9 +108,8 @@ async def replace_patients(request: Request, workspace: Store) -> Study:
 def read_cohort(workspace: Store, slide: OneSlide = None, model: OfModel = None) -> dict[str, Any]:
     """The `columns` and `rows` of the tables of `slides`, `annotations` and `patients`, and `warnings`."""
     tables = _tables(workspace, slide, model)
-    return {name: vars(getattr(tables, name)) for name in ("slides", "annotations", "patients")} | {
-        "warnings": tables.warnings
-    }
+    parts = {name: vars(getattr(tables, name)) for name in ("slides", "annotations", "patients")}
+    return parts | {"warnings": tables.warnings}
 
 
 @router.get("/cohort{table}csv", response_class=Response, responses=gives("text/csv"))

@@ -1,13 +1,11 @@
 """Correcting a model: labelling tiles and images, training versions from the labels, and promoting one."""
 
 import asyncio
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import Annotated
 
@@ -26,17 +24,7 @@ from histovote.records import Record
 from histovote.registry import Version
 from histovote.runtime.work import PreparedImage
 from histovote.service.errors import HttpError
-from histovote.service.jobs.labels import (
-    Changes,
-    change_tiles,
-    class_for,
-    export_csv,
-    export_zip,
-    image_label,
-    keep_pixels,
-    png_of,
-    save_pixels,
-)
+from histovote.service.jobs import labels
 from histovote.service.jobs.records import Label, Plan, Round
 from histovote.service.jobs.training import cancel_round, latest_round, remove_trained, start_round
 from histovote.service.jobs.workspace import Workspace
@@ -97,24 +85,24 @@ class ImageList(Record):
 
 @router.get("/labels")
 def list_labels(workspace: Store) -> AllLabels:
-    labels, of_slides = workspace.db.select(Label), defaultdict[str, dict[int, str]](dict)
-    for label in labels:
+    found, of_slides = workspace.db.select(Label), defaultdict[str, dict[int, str]](dict)
+    for label in found:
         if label.slide:
             of_slides[label.slide][label.tile] = label.label
-    images = {each.id: each.label for each in labels if not each.slide}
-    return AllLabels(slides=of_slides, images=images, counts=Counter(each.label for each in labels))
+    images = {each.id: each.label for each in found if not each.slide}
+    return AllLabels(slides=of_slides, images=images, counts=Counter(each.label for each in found))
 
 
-@router.patch("/slides/{id}/labels", openapi_extra=json_body(Changes))
+@router.patch("/slides/{id}/labels", openapi_extra=json_body(labels.Changes))
 async def label_tiles(request: Request, workspace: Store, id: SlideId, revision: int = 1) -> Undo:
     """Send a class for each tile number, such as `{"12": "tumor", "13": null}`. `null` removes a label.
 
     `revision` is that of the answers which gave the numbers. It is needed once a slide has been cut into other tiles.
     """
-    changes = await read_json(request, Changes, "bad_labels", "Send a class for each tile number.", _CHANGES_MB)
+    changes = await read_json(request, labels.Changes, "bad_labels", "Send a class for each tile number.", _CHANGES_MB)
     if len(changes) > _MOST_CHANGES:
         raise InputError("bad_labels", f"Send at most {_MOST_CHANGES:,} labels in each request.")
-    return Undo(previous=await asyncio.to_thread(change_tiles, workspace, id, changes, revision))
+    return Undo(previous=await asyncio.to_thread(labels.change_tiles, workspace, id, changes, revision))
 
 
 @router.post("/labels/images", openapi_extra=files_body(1))
@@ -129,22 +117,14 @@ async def label_image(request: Request, workspace: Store, options: Annotated[Ima
             own_mpp = header.mpp if options.mpp else windows.mpp
         return replace(windows, tops=windows.tops[:1], lefts=windows.lefts[:1])
 
-    def keep(label: Label) -> LabelledImage:
-        """Of the file, only the pixels are kept."""
-        with (db := workspace.db).changing():
-            if not (before := db.get(Label, label.id)):
-                workspace.check_room(len(png))
-            save_pixels(db, db.save(label), png)
-        return LabelledImage(image=label.id, label=label.label, previous=before.label if before else None)
-
     with Admitted(request) as admitted:
         upload = await admitted.upload()
         model: Model = await admitted.model(options.model or service.models.default_ref)
-        name = class_for(options.label, model.classes)
-        id, png = (await admitted.run(NO_NETWORK, [upload], prepare, partial(_encode, upload.data))).only()
-        return await asyncio.to_thread(
-            keep, Label(id=id, label=name, name=options.name, mpp=options.mpp, own_mpp=own_mpp)
-        )
+        name = labels.class_for(options.label, model.classes)
+        png = (await admitted.run(NO_NETWORK, [upload], prepare, _encode)).only()
+        label = Label(id="", label=name, name=options.name, mpp=options.mpp, own_mpp=own_mpp)
+        image, previous = await asyncio.to_thread(labels.add_image, workspace, upload.data, png, label)
+    return LabelledImage(image=image, label=name, previous=previous)
 
 
 @router.get("/labels/images")
@@ -160,42 +140,42 @@ async def change_labelled_images(request: Request, workspace: Store) -> None:
     asked = await read_json(request, ImageChanges, "bad_labels", "Send `images`, and their `label` or `mpp`.")
     changes = asked.model_dump(include={"mpp"}, exclude_unset=True)
     if asked.label is not None:
-        changes["label"] = class_for(asked.label, service_of(request).models.default.classes)
+        changes["label"] = labels.class_for(asked.label, service_of(request).models.default.classes)
 
     def change() -> None:
         with workspace.db.changing():
             for image in asked.images:
-                workspace.db.save(image_label(workspace.db, image), **changes)
+                workspace.db.save(labels.image_label(workspace.db, image), **changes)
 
     await asyncio.to_thread(change)
 
 
 @router.get("/labels/images/{image}", response_class=Response, responses=gives("image/png"))
 def read_labelled_image(workspace: Store, image: str) -> Response:
-    return Response(png_of(workspace.db, image_label(workspace.db, image)), media_type="image/png")
+    return Response(labels.png_of(workspace.db, labels.image_label(workspace.db, image)), media_type="image/png")
 
 
 @router.delete("/labels/images/{image}", status_code=204, response_class=Response)
 def delete_image_label(workspace: Store, image: str) -> None:
     """Remove the label, and the image's pixels."""
-    workspace.db.delete(image_label(workspace.db, image))
+    workspace.db.delete(labels.image_label(workspace.db, image))
 
 
 @router.get("/labels.csv", response_class=Response, responses=gives("text/csv"))
 def export_labels(workspace: Store) -> Response:
     """The table alone. `labels.zip` also has the tiles that it names."""
-    keep_pixels(workspace)
-    return Response(export_csv(workspace.db), media_type="text/csv", headers=attachment("labels.csv"))
+    labels.keep_pixels(workspace)
+    return Response(labels.export_csv(workspace.db), media_type="text/csv", headers=attachment("labels.csv"))
 
 
 @router.get("/labels.zip", response_class=Response, responses=gives("application/zip"))
 def export_labelled_tiles(workspace: Store) -> Response:
     """`labels.csv` and its tiles. Unpacked, it is data for `histovote train`."""
-    keep_pixels(workspace)
+    labels.keep_pixels(workspace)
     # It is whole before it is sent, so no change can cut it short, and no slow client holds up a change.
     file = SpooledTemporaryFile(32 * MB, dir=str(workspace.scratch()))  # noqa: SIM115
     with workspace.writing():
-        export_zip(workspace.db, file)
+        labels.export_zip(workspace.db, file)
 
     def pieces() -> Iterator[bytes]:
         with file:
@@ -206,8 +186,8 @@ def export_labelled_tiles(workspace: Store) -> Response:
     return StreamingResponse(pieces(), media_type="application/zip", headers=headers)
 
 
-def _encode(sent: bytes, images: Sequence[PreparedImage], _: object) -> list[tuple[str, bytes]]:
-    return [(hashlib.sha256(sent).hexdigest(), png_bytes(Image.fromarray(images[0].windows.pixels)))]
+def _encode(images: Sequence[PreparedImage], _: object) -> list[bytes]:
+    return [png_bytes(Image.fromarray(each.windows.pixels)) for each in images]
 
 
 class TrainingOptions(Record):
@@ -320,10 +300,8 @@ def read_promotion(workspace: Store) -> Promoted:
 
 
 @router.put("/promotion")
-async def promote(
-    request: Request, workspace: Store, model: Annotated[str, Query(description="`name@3`.")]
-) -> Promoted:
-    """Make a version the default, also after a restart."""
+async def promote(request: Request, workspace: Store, model: str) -> Promoted:
+    """Make a version, such as `name@3`, the default, also after a restart."""
     service = service_of(request)
     return await _switch(service, workspace, await service.resolve(model))
 
