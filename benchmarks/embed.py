@@ -81,7 +81,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, openslide.OpenSlide(options.slide) as slide:
         runs = {
             name: run_histovote(options, paths, precision, Path(scratch, name))
-            for name, precision in (("default", None), ("int8", "int8"))
+            for name, precision in (("default", None), ("exact", "float32"))
         }
         with h5py.File(runs["default"]["slide"][0]) as file:
             corners, side = file["coords"][:].tolist(), int(file["coords"].attrs["patch_size_level0"])

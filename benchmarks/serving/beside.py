@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--model", nargs="+", choices=(models := [DEFAULT_MODEL, free_model.FREE]), default=models)
     parser.add_argument("--cases", nargs="+", choices=list(CASES)[:-2], default=["1x1", "16x1", "4x25"])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1, help="for each server in each round")
+    parser.add_argument("--seconds", type=float, default=2, help="for each server in each round")
     parser.add_argument("--peers", type=Path, default=DOCS.with_name(".venv-peers"), help="the peers' environments")
     options = parser.parse_args()
     ours = [
