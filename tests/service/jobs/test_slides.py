@@ -4,6 +4,7 @@ import signal
 import socket
 import sqlite3
 from functools import partial
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -16,6 +17,7 @@ from PIL import Image
 
 from histovote.errors import UsageError
 from histovote.service.app import app_for, create_app
+from histovote.service.errors import HttpError
 from histovote.service.jobs.runner import Runner
 from histovote.service.jobs.workspace import Workspace
 from histovote.service.service import Service
@@ -153,6 +155,27 @@ def test_limits_refuse_clearly_and_keep_nothing(start, workspace):
         assert api.refusal("POST", "slides", 507, **body) == "workspace_full"
     api.call("DELETE", f"slides/{id}", 204)
     api.call("POST", "slides", 202, files={"file": bytes(2 * MB)})
+
+
+def test_files_are_counted_seldom_far_from_the_limit_and_each_time_near_it(tmp_path, monkeypatch):
+    workspace, counts, clock = Workspace.of(Settings(workspace=tmp_path, workspace_mb=10_000)), [], [0]
+
+    def used_bytes(_):
+        clock[0] += 1
+        counts.append(used)
+        return used
+
+    monkeypatch.setattr(Workspace, "used_bytes", used_bytes)
+    monkeypatch.setattr("histovote.service.jobs.workspace.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    used = 0
+    for _ in range(50):
+        workspace.check_room(MB)
+    assert counts == [0]
+    used, clock[0] = 9_998 * MB, 21
+    workspace.check_room(MB)
+    used += 2 * MB
+    with pytest.raises(HttpError, match="workspace is full"):
+        workspace.check_room(MB)
 
 
 def test_a_slide_is_named_below_the_folder_and_never_outside(start, workspace, slide, tmp_path):

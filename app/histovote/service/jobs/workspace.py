@@ -8,6 +8,7 @@ import os
 import re
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -44,6 +45,9 @@ _ID = re.compile(r"[0-9a-f]{16}(-[0-9]{1,5})?")
 _SUFFIX = re.compile(r"\.[A-Za-z0-9]{1,10}")
 _KEPT_FREE = 64 * MB
 """Of the disk, so that labels and the states of jobs can still be saved."""
+_AMPLE = 1000 * MB
+_counted: dict[Path, tuple[int, float]] = {}
+"""Each workspace's bytes at the last count, with those asked for since, and until when that may be used."""
 
 
 def new_id() -> str:
@@ -91,7 +95,13 @@ class Workspace:
 
     def check_room(self, needed: int) -> int:
         """Refuse this many more bytes unless they fit. Returns how many would fit beyond them."""
-        left, free = self.limit_mb * MB - self.used_bytes(), shutil.disk_usage(self.root).free - _KEPT_FREE
+        # Counting visits every file. Far from the limit it gets a twentieth of the time, however many slides arrive.
+        used, until = _counted.get(self.root, (0, 0))
+        if (began := time.monotonic()) >= until or self.limit_mb * MB - used < _AMPLE + 100 * needed:
+            used = self.used_bytes()
+            until = began + 20 * (time.monotonic() - began)
+        _counted[self.root] = used + needed, until
+        left, free = self.limit_mb * MB - used, shutil.disk_usage(self.root).free - _KEPT_FREE
         if needed > min(left, free):
             limit = f"its limit of {self.limit_mb:,} MB" if needed > left else "its disk"
             raise HttpError(
