@@ -135,6 +135,26 @@ class Comparison(Record):
     wilcoxon_p: float
     notes: list[str]
 
+    def __str__(self) -> str:
+        interval = ""
+        if self.interval:
+            interval = f" (95% interval {100 * self.interval[0]:+.2f} to {100 * self.interval[1]:+.2f})"
+        t_test = "n/a: every pair differs by the same" if self.t is None else f"t = {self.t:.2f}, p = {self.t_p:.3g}"
+        if self.uncorrected_t_p is not None:
+            t_test += f" (uncorrected p = {self.uncorrected_t_p:.3g})"
+        tally = f"{self.wins:,} better, {self.losses:,} worse, {self.pairs - self.wins - self.losses:,} tied"
+        return "\n".join(
+            [
+                f"{self.second} against {self.first}",
+                f"  Accuracy    {self.second_accuracy:.2%} against {self.first_accuracy:.2%}",
+                f"  Pairs       {self.pairs:,} {self.pairing}: {tally}",
+                f"  Difference  {100 * self.difference:+.2f} points, the mean over {self.pairing}{interval}",
+                f"  Paired t    {t_test}",
+                f"  Wilcoxon    p = {self.wilcoxon_p:.3g}",
+                *(f"  Note: {note}" for note in self.notes),
+            ]
+        )
+
 
 def compare_all(candidates: Sequence[Candidate], pairing: Pairing | None = None) -> list[Comparison]:
     """Each later candidate against the first. With several, the p-values are adjusted by Holm's method."""

@@ -11,9 +11,7 @@ from histovote.cli import options
 from histovote.cli.printing import say_how_to_serve
 
 if TYPE_CHECKING:
-    from histovote.evaluation.comparison import Comparison
     from histovote.recipes.workflow import Trained
-    from histovote.slide_models.report import SlideComparison
 
 
 @click.command()
@@ -146,29 +144,4 @@ def compare(names: tuple[str, ...], form: str, **given: Any) -> None:
     if form == "json":
         click.echo(json.dumps([each.model_dump() for each in comparisons], indent=1))
     else:
-        click.echo("\n\n".join(map(_text, comparisons)))
-
-
-def _text(found: "Comparison | SlideComparison") -> str:
-    from histovote.evaluation.comparison import Comparison
-
-    if not isinstance(found, Comparison):
-        return str(found)
-    interval = ""
-    if found.interval:
-        interval = f" (95% interval {100 * found.interval[0]:+.2f} to {100 * found.interval[1]:+.2f})"
-    t_test = "n/a: every pair differs by the same" if found.t is None else f"t = {found.t:.2f}, p = {found.t_p:.3g}"
-    if found.uncorrected_t_p is not None:
-        t_test += f" (uncorrected p = {found.uncorrected_t_p:.3g})"
-    tally = f"{found.wins:,} better, {found.losses:,} worse, {found.pairs - found.wins - found.losses:,} tied"
-    return "\n".join(
-        [
-            f"{found.second} against {found.first}",
-            f"  Accuracy    {found.second_accuracy:.2%} against {found.first_accuracy:.2%}",
-            f"  Pairs       {found.pairs:,} {found.pairing}: {tally}",
-            f"  Difference  {100 * found.difference:+.2f} points, the mean over {found.pairing}{interval}",
-            f"  Paired t    {t_test}",
-            f"  Wilcoxon    p = {found.wilcoxon_p:.3g}",
-            *(f"  Note: {note}" for note in found.notes),
-        ]
-    )
+        click.echo("\n\n".join(map(str, comparisons)))
