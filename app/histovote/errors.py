@@ -1,6 +1,6 @@
 """The errors that histovote raises on purpose. The CLI and the service each translate them in one place."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -66,6 +66,9 @@ class HistovoteError(Exception):
     def __str__(self) -> str:
         return self.message
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.code!r}, {self.message!r})"
+
 
 class InputError(HistovoteError):
     """An image, a slide or a set of labelled tiles can't be used."""
@@ -85,3 +88,10 @@ class ModelError(HistovoteError):
 
 class DeviceError(HistovoteError):
     """The device that was asked for doesn't work."""
+
+
+def refuse_unknown(keywords: Iterable[str]) -> None:
+    """For those that a call was given and does not take. Some are the name of a flag whose keyword differs."""
+    for keyword in keywords:
+        meant = next((option for option, flag in _FLAGS.items() if flag == keyword), None)
+        raise UsageError("bad_option", f"There is no option {keyword}=.", meant, "Did you mean {}?")

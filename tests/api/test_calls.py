@@ -57,6 +57,18 @@ def test_a_folder_and_its_data_frame_are_evaluated_alike(registry, tmp_path, mon
     assert histovote.compare(first, second).to_frame().difference.tolist() == [0]
 
 
+def test_results_keep_a_data_frames_index(registry, tmp_path):
+    paths = sorted(write_dataset(tmp_path / "tiles", 5).rglob("*.png"))
+    frame = pd.DataFrame({"path": map(str, paths), "label": [path.parent.name for path in paths]})
+    frame = frame.sample(frac=0.9, random_state=0)
+    for done in (histovote.evaluate(frame, "toy", registry=registry.root), histovote.train(frame, **QUICK)):
+        assert done.to_frame().path.reindex(frame.index).tolist() == frame.path.tolist()
+    with pytest.raises(UsageError, match="Did you mean encoders="):
+        histovote.train(frame, encoder="kather-resnet18")
+    with pytest.raises(histovote.HistovoteError, match="working directory"):
+        histovote.train(frame.assign(path=[path.name for path in paths[:18]]))
+
+
 def test_a_loaded_model_is_calibrated_and_compared_and_stays_open(registry):
     tiles, labels = make_tiles(12, seed=7)
     model = registry.load("toy")

@@ -30,4 +30,4 @@ def test_every_example_runs(tmp_path, monkeypatch):
     assert names["results"].probabilities[names["frame"].verdict != "rejected"].sum(1) == pytest.approx(1, abs=0.01)
     assert (str(names["trained"].version), names["tested"].metrics["tiles"]) == ("lab@1", 4)
     assert names["adata"].shape == names["scan"].features.shape and len(names["scan"].tiles) == 6
-    assert names["cohort"].to_frame("patient")[["patient", "age"]].to_numpy().tolist() == [["007", "61"]]
+    assert names["cohort"].to_frame("patient")[["patient", "age"]].to_numpy().tolist() == [["007", 61]]

@@ -9,7 +9,7 @@ from PIL import Image
 
 import histovote
 from histovote.cli.main import main
-from histovote.errors import InputError
+from histovote.errors import InputError, UsageError
 from tests.slides.makers import mosaic, read_csv, write_scn, write_svs
 from tests.synthetic import make_tiles, write_dataset
 
@@ -62,6 +62,46 @@ def test_a_cohort_takes_and_gives_data_frames(tmp_path, model):
     assert patients.ratio_r[0] == pytest.approx(list(TRUTH.values()).count("tumor") / 12, 0.01)
     histovote.scan(table.slide.to_numpy(), model, out=tmp_path, patients=table, ratios="r=tumor/(tumor+stroma+lympho)")
     assert list(read_csv(tmp_path / "cohort.patients.csv")[0]) == list(patients.columns)
+
+
+def test_a_cohorts_rows_keep_their_order_and_a_patients_columns_their_kind(tmp_path, model):
+    paths = [write_svs(tmp_path / f"{name}.svs", PIXELS) for name in "ba"]
+    others = {"age": [61, None], "msi": [False, True], "code": ["007", "12"], "tiles": [0.5, -2.0], "none": ["", ""]}
+    cohort = histovote.scan(paths, model, patients=pd.DataFrame({"slide": paths, "patient": [1, 2]} | others))
+    assert list(cohort.to_frame().slide) == [each.name for each in cohort] == ["b", "a"]
+    patients = cohort.to_frame("patient")
+    assert (list(patients.patient), list(patients.code)) == (["1", "2"], ["007", "12"])
+    assert (patients.age.sum(), list(patients.msi), list(patients.table_tiles)) == (61, [False, True], [0.5, -2])
+    with pytest.raises(UsageError, match="Choose 'slide'"):
+        cohort.to_frame("patients")
+
+
+def test_a_result_whose_tiles_were_replaced_says_so(tmp_path, model):
+    slide = write_svs(tmp_path / "a.svs", PIXELS)
+    first, second = (histovote.scan(slide, model, mpp=mpp, out=tmp_path / "out") for mpp in (0.5, 0.7))
+    assert len(second.tiles) == second.summary.tiles != first.summary.tiles
+    with pytest.raises(InputError, match="later scan"):
+        _ = first.tiles
+
+
+def test_a_data_frames_scale_is_used_if_it_has_one(tmp_path, model):
+    frame = pd.DataFrame({"path": [write_svs(tmp_path / f"{name}.svs", PIXELS) for name in "ab"], "mpp": 0.7})
+    assert list(histovote.scan(frame, model).to_frame().mpp) == [0.7, 0.7]
+    Image.fromarray(PIXELS).save(tmp_path / "a.png")
+    frame["path"] = tmp_path / "a.png"
+    assert model.predict(frame)[0].scale == model.predict(frame.path, mpp=0.7)[0].scale
+    assert model.predict(frame)[0].scale != model.predict(frame, mpp=0.5)[0].scale
+    with pytest.raises(UsageError, match="several values"):
+        model.predict(frame.assign(mpp=[0.5, 0.7]))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"ratio": "a"}, "Did you mean ratios="), ({"nothing": 1}, "no option nothing="), ({"mpp": "20x"}, "not '20x'")],
+)
+def test_a_wrong_keyword_or_scale_is_named(tmp_path, model, options, message):
+    with pytest.raises(UsageError, match=message):
+        histovote.scan(write_svs(tmp_path / "a.svs", PIXELS), model, **options)
 
 
 def test_a_slide_that_is_unlike_h_and_e_says_so_everywhere(tmp_path, registry):

@@ -20,7 +20,8 @@ def test_every_slide_that_can_be_read_gets_figures_and_the_others_their_cause(co
     write_features(folder / "virchow.h5", make_bag(5004), encoder="virchow")
     write_features(folder / "coarse.h5", make_bag(5005), target_magnification=10)
     write_features(folder / "narrow.h5", make_bag(5006)[:, :8], placed=False)
-    pd.DataFrame({"slide": ["focal", "bare", "coarse"], "patient": [*"aab"]}).to_csv(tmp_path / "p.csv", index=False)
+    table = {"slide": ["focal", "bare", "coarse"], "patient": [*"aab"], "age": [61, 61, 7], "label": [*"xxy"]}
+    pd.DataFrame(table).to_csv(tmp_path / "p.csv", index=False)
     words = "slide", folder, "--model", "focal", "--out", out, "--patients", tmp_path / "p.csv"
     assert "3 scanned, 0 skipped, 3 failed" in command(cohort.registry, *words, code=1)
 
@@ -33,6 +34,9 @@ def test_every_slide_that_can_be_read_gets_figures_and_the_others_their_cause(co
     patients = pd.read_csv(out / "cohort.patients.csv", index_col="patient")
     assert patients.prob_Focal["a"] == pytest.approx(together.probabilities["Focal"], abs=1e-4)
     assert patients.status["b"] == "no_slides"
+    assert (list(patients.age), list(patients.table_label)) == ([61, 7], ["x", "y"])
+    with pytest.raises(HistovoteError, match=r"histovote\.scan"):
+        cohort.focal.model.predict(folder / "focal.h5")
 
     top = json.loads((out / "focal.summary.json").read_text(encoding="utf-8"))["top_tiles"]
     assert {each["tile"] for each in top[:3]} == {0, 1, 2}

@@ -4,15 +4,15 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from PIL import Image
 
 from histovote.data.labelled import LabelledTiles, read_labelled
-from histovote.errors import UsageError
+from histovote.errors import UsageError, refuse_unknown
 from histovote.imaging.decode import Source, read_image
 from histovote.model.model import Model
 from histovote.model.slide_model import SlideModel
@@ -54,6 +54,11 @@ class Labelled:
     scheduler: Any = None
     device: DeviceChoice = "auto"
     registry: StrPath | None = None
+
+    @classmethod
+    def of(cls, data: Any, options: Mapping[str, Any]) -> Self:
+        refuse_unknown(options.keys() - {each.name for each in fields(cls)})
+        return cls(data, **options)
 
     def are_slides(self, *models: Version) -> bool:
         return bool(self.slides or self.target or self.survival or any(each.is_slide_model for each in models))

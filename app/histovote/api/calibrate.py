@@ -26,7 +26,7 @@ def calibrate(
     `name` defaults to the model's own, or to NAME-calibrated for a bundled one. An unpublished model stays so.
     A slide model is fitted to a table and its `slides`. `options` are those of `evaluate`.
     """
-    given = Labelled(data, **options)
+    given = Labelled.of(data, options)
     source = version_of(model, users := Registry(given.registry))
     if name is None and source.name != UNPUBLISHED:
         bundled = source.name in users.names() and users.is_bundled(source.name)

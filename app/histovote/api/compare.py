@@ -1,5 +1,6 @@
 """`histovote.compare`"""
 
+import html
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,7 +31,7 @@ class Comparisons(list[Comparison | SlideComparison]):
         return pd.DataFrame([each.model_dump() for each in self])
 
     def _repr_html_(self) -> str:
-        return str(self.to_frame().set_index("second").T.to_html())
+        return "".join(f'<pre style="white-space: pre-wrap">{html.escape(str(each))}</pre>' for each in self)
 
 
 def compare(
@@ -44,7 +45,7 @@ def compare(
     """
     if len(candidates) < 2:
         raise UsageError("bad_option", "Name two or more to compare.")
-    given = Labelled(data, **options)
+    given = Labelled.of(data, options)
     if data is None and (given.group_by or given.exclude or given.columns or given.mapping or given.mpp):
         raise UsageError("bad_option", "The options for reading tiles need tiles.", "data", "Give them with {}.")
     models, wanted = Registry(given.registry), [_parts(each) for each in candidates]

@@ -31,7 +31,7 @@ def evaluate(
     `predictions.unreadable`. `options` are `device` and `registry`, and those that say how to read the data: `labels`,
     `groups`, `mapping`, `group_by`, `exclude`, `columns`, `grades`, `mpp`, `slides`, `target`, `survival`, `scheduler`.
     """
-    given = Labelled(data, **options)
+    given = Labelled.of(data, options)
     models, mapping = Registry(given.registry), given.mapping
     version = version_of(model, models)
     private = private or bool(out and Path(out).resolve().is_relative_to(models.root.resolve()))

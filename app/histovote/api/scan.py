@@ -14,6 +14,7 @@ from histovote.arrays import Pixels
 from histovote.data.tables import read_table
 from histovote.errors import UsageError
 from histovote.imaging.decode import read_image
+from histovote.imaging.resample import given_mpp
 from histovote.model.model import Model
 from histovote.model.slide_model import SlideModel
 from histovote.names import DEFAULT_MODEL
@@ -36,12 +37,14 @@ def scan(
     """Classify the tissue of slides, as `histovote slide` does. Files are written only to `out`.
 
     One file, or one RGB array with its `mpp`, gives its result or raises its error. A folder, a list, a data frame with
-    a column of paths or a file of several scenes gives a list of results. `options` are those of `scan_slides`.
-    A slide model also takes feature files, and its results' `summary` is its answer.
+    a column of paths or a file of several scenes gives a list of results. A slide model also takes feature files, and
+    its results' `summary` is its answer. `options` are `mpp`, `tile_mpp`, `min_tissue`, `region`, `fusion`, `cascade`,
+    `patients`, `ratios`, `min_ratio_area`, `zones`, `hotspot`, `keep_features`, `force`, `progress`, `scheduler`,
+    `device` and `registry`.
     """
     with _as_paths(slides) as places:
         named = model if isinstance(model, str | Model | SlideModel) else model.model
-        options.setdefault("progress", True)
+        options = {"progress": True} | options | {"mpp": given_mpp(slides, options.get("mpp"))}
         if isinstance(named, str) and (version := Registry(options.get("registry")).resolve(named)).is_slide_model:
             named = version.open_slide_model()
         if isinstance(named, SlideModel):

@@ -48,7 +48,7 @@ def train(
     learns the classes in the column `target`, or `survival` from the two columns of times and events. With `parent`,
     `slides` are only those on which each class's area is measured before and after.
     """
-    given, encoders = Labelled(data, **options), [encoders] if isinstance(encoders, str) else list(encoders)
+    given, encoders = Labelled.of(data, options), [encoders] if isinstance(encoders, str) else list(encoders)
     if (given.slides is not None and not parent) or given.target or given.survival or given.scheduler:
         from histovote.slide_models import workflow
 

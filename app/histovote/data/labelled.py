@@ -1,7 +1,8 @@
 """Labelled tiles: where each is, its class, and what is known of its origin."""
 
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -27,6 +28,8 @@ class LabelledTiles:
     groups: tuple[str, ...] | None = None
     parts: tuple[Part, ...] | None = None
     mpp: tuple[float | None, ...] | None = None
+    index: tuple[Hashable, ...] | None = None
+    """Each tile's label in the index of the data frame that listed it."""
     root: Path = Path()
     notes: tuple[str, ...] = ()
     """What the user should know about how the data was read. They may hold class names, never a tile's name."""
@@ -66,6 +69,7 @@ class LabelledTiles:
             groups=pick(self.groups),
             parts=pick(self.parts),
             mpp=pick(self.mpp),
+            index=pick(self.index),
         )
 
     def part(self, name: str) -> "LabelledTiles":
@@ -148,6 +152,7 @@ def read_labelled(
         ),
         parts=_all_or_none([row.part for row in rows], rows, "split"),
         mpp=tuple(row.mpp for row in rows) if any(row.mpp for row in rows) else None,
+        index=None if isinstance(source, str | os.PathLike) else tuple(source.index[[row.line - 1 for row in rows]]),
         root=root,
         notes=(*notes, *naming),
     )
@@ -177,7 +182,7 @@ def _find_groups(names: list[str], group_by: str) -> list[str]:
             "no_group",
             f"{group_by} finds no slide or patient in {len(missed):,} of {len(names):,} paths, such as {missed[0]}.",
             "group_by",
-            "Give {} a pattern that fits them all.",
+            "Give {} a pattern that fits them all. A table's column `patient` or `slide` needs none.",
         )
     return groups
 

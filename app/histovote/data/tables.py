@@ -62,6 +62,18 @@ def is_missing(cell: str) -> bool:
     return cell.upper() in _MISSING
 
 
+def typed(cells: "pd.Series") -> "pd.Series":
+    """A column of text as numbers or flags, if all of it is such. Codes such as 007, or of many digits, stay text."""
+    import pandas as pd
+
+    present = cells[~cells.map(is_missing)]
+    if present.str.lower().isin(["true", "false"]).all():
+        return (present.str.lower() == "true").astype("boolean").reindex(cells.index) if len(present) else cells
+    if present.str.fullmatch(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?(e[-+][0-9]+)?").all():
+        return pd.to_numeric(present).reindex(cells.index)
+    return cells
+
+
 def table_name(source: TableSource) -> str:
     return str(source) if isinstance(source, str | os.PathLike) else "the data frame"
 
@@ -93,6 +105,8 @@ def read_table(
     def refusal(code: str, cause: str, role: str) -> InputError:
         if chosen is None:
             return InputError(code, f"{cause} Head one {role!r}.")
+        if role in named:  # The cause has the heading that was asked for, and those that there are.
+            return InputError(code, cause)
         return InputError(code, cause, "columns", f"Say which with {{}}, as {role}=HEADER.")
 
     # The sheet or delimiter, and the header, are those that give the most roles.

@@ -52,6 +52,8 @@ class ListedTile(NamedTuple):
     part: Part | None = None
     verbatim: bool = False
     """The label is a class's name as it stands: `1 tumor` keeps its number, and `nan` is a name."""
+    line: int = 0
+    """Of a table. A data frame's first row is line 1."""
 
 
 Listing = tuple[list[ListedTile], list[str]]
@@ -71,7 +73,7 @@ class ImageFolder:
 
     def __init__(self, root: Path | None, globs: Sequence[str]) -> None:
         """With no `root`, paths start from the working directory, which is not searched."""
-        self.root, self._is_searched = root or Path(), root is not None
+        self.root, self.is_searched = root or Path(), root is not None
         start = f"{self.root.as_posix()}/"
         tidied = [glob.replace("\\", "/").removeprefix("./").removeprefix(start).strip("/") for glob in globs]
         forms = [fnmatch.translate(form) for glob in tidied for form in (glob, f"*/{glob}", f"*/{glob}/*")]
@@ -85,7 +87,7 @@ class ImageFolder:
 
     @cached_property
     def found(self) -> list[Path]:
-        return find_images(self.root) if self._is_searched else []
+        return find_images(self.root) if self.is_searched else []
 
     @cached_property
     def images(self) -> list[Path]:
@@ -139,6 +141,10 @@ def read_tile_table(source: TableSource, folder: ImageFolder, chosen: Mapping[st
     if not rows:
         raise InputError("no_tiles", f"{table.name} lists no tiles.")
 
+    if not folder.is_searched and not any(row.path.exists() for row in rows.values()):
+        cause = f"None of the data frame's paths is a file, such as {next(iter(rows.values())).path}."
+        raise InputError("not_found", f"{cause} They start from the working directory, {Path.cwd()}.")
+
     tiles: dict[Path, ListedTile] = {}
     for number, row in rows.items():
         if not row.path.is_file() and (found := folder.named_by(row)):
@@ -146,7 +152,7 @@ def read_tile_table(source: TableSource, folder: ImageFolder, chosen: Mapping[st
                 problem = f"the name fits both {found[0]} and {found[1]}. Give its folder and suffix,"
                 raise InputError("ambiguous_name", table.error(number, problem).message, "exclude", "or use {}.")
             row = row._replace(path=found[0])
-        if tiles.setdefault(row.path, row) != row:
+        if tiles.setdefault(row.path, row._replace(line=number))._replace(line=0) != row:
             raise table.error(number, f"an earlier line says something else of {row.path}.")
     headings = {role: table.header[place] for role, place in table.columns.items()}
     notes = [

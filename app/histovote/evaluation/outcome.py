@@ -30,10 +30,14 @@ class Evaluation:
         return [*self.notes, *figures, *([f"Report: {self.report / 'report.html'}"] if self.report else [])]
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row for each prediction, with the columns of the report's `predictions.csv`."""
+        """A row for each prediction, with the columns of the report's `predictions.csv`.
+
+        The index is that of the data frame that was given, or each image's place in its list.
+        """
         import pandas as pd
 
-        return pd.DataFrame(self.measured().columns())
+        found = self.measured()
+        return pd.DataFrame(found.columns(), pd.Index(found.index) if found.index else None)
 
     def confusion(self) -> "pd.DataFrame":
         """Counts, with a row for each true class and a column for each predicted one."""

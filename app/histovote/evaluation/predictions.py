@@ -1,6 +1,6 @@
 """The predictions of a model, its rules and its members for labelled tiles: all that a report is computed from."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,8 @@ class Predictions:
     """How many tiles the row's model trained on. 0 when it was evaluated after the event."""
     paths: tuple[str, ...]
     groups: tuple[str, ...] | None = None
+    index: tuple[Hashable, ...] | None = None
+    """As in `LabelledTiles`."""
     grouped: bool = False
     """Whether the tested groups are known to have been kept out of training."""
     unreadable: dict[Path, InputError] = field(default_factory=dict)
@@ -125,6 +127,7 @@ class Predictions:
             fusion=" or ".join(sorted({part.fusion for part in parts})),
             paths=tuple(path for part in parts for path in part.paths),
             groups=tuple(group for part in parts for group in part.groups or ()) or None,
+            index=tuple(label for part in parts for label in part.index or ()) or None,
             grouped=all(part.grouped for part in parts),
             **join([arrays(part) for part in parts]),
         )

@@ -180,6 +180,7 @@ def _collect(
         trained=np.full(len(rows), len(training[1]) if training else 0),
         paths=tuple(map(str, data.paths)),
         groups=data.groups,
+        index=data.index,
         grouped=bool(grouped and training and data.groups),
         grades=data.grades or (data.classes if card.ordinal else ()),
         card=card,

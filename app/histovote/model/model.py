@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from histovote.arrays import Pixels
 from histovote.errors import ModelError, UsageError
 from histovote.imaging.decode import Source, read_image
-from histovote.imaging.resample import check_mpp
+from histovote.imaging.resample import check_mpp, given_mpp
 from histovote.imaging.windows import Windows, cut_windows
 from histovote.model.answers import ResultBuilder, with_failures
 from histovote.model.card import CARD_FILE, Card, card_bytes, digest_of, parse_card, stored_card
@@ -160,7 +160,7 @@ class Model:
         grid: bool = False,
     ) -> Iterator[Result]:
         """As `predict`, but results come as they are ready, and memory does not grow with the number of images."""
-        finish, mpp = self.result_builder(fusion, grid), None if mpp is None else check_mpp(mpp)
+        finish, mpp = self.result_builder(fusion, grid), given_mpp(sources, mpp)
 
         outcomes = stream_images(
             self.stage(cascade), sources, lambda _, image: self.prepare(image, mpp), finish, folders=True

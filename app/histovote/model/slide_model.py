@@ -179,7 +179,12 @@ class SlideModel:
 
     def predict(self, features: Floats) -> Answer:
         """For the `[N,D]` features of all of a slide's or a patient's tiles."""
-        features, width = np.asarray(features, np.float32), self.card.features.width
+        width = self.card.features.width
+        try:
+            features = np.asarray(features, np.float32)
+        except (TypeError, ValueError) as error:
+            cause = f"{self} takes one array of [N,{width}] features. For files, call histovote.scan."
+            raise InputError("bad_features", cause) from error
         if features.shape[1:] != (width,) or not len(features) or not np.isfinite(features).all():
             raise InputError("bad_features", f"{self} takes finite [N,{width}] features, not {list(features.shape)}.")
         return self.answer(self.graphs.pool(Bag.of(features)))

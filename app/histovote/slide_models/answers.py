@@ -224,10 +224,10 @@ def make_tables(
             answer = model.answer(np.average([*map(pooled, names)], 0, sizes).astype(np.float32))
             row |= {"status": "ok" if len({paths[name] for name in names}) >= count else "incomplete"}
             row |= answer_cells(answer) | {"slides": len(names), "tiles": sum(sizes), "model": str(model)}
-        patients.append(row | {f"table_{name}": cell for name, cell in study.columns.get(patient, {}).items()})
+        patients.append(row)
     if study.patients and paired.unlisted:
         paired.problems.append(f"The table of patients lacks these slides: {', '.join(paired.unlisted)}")
-    return Tables(_table(slides), Table([], []), _table(patients), paired.problems)
+    return Tables(_table(slides), Table([], []), _table(patients).with_users_columns(study), paired.problems)
 
 
 def _table(rows: list[Row]) -> Table:

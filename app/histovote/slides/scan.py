@@ -129,7 +129,7 @@ def _scan(task: ScanTask, given: Model | Networks, progress: Progress, backgroun
     networks = _Classifier(given, task) if isinstance(given, Model) else given
     settings, name = task.settings, task.scene.stem
     with StoredScan(task.store) as stored:
-        if layout := _usable_layout(stored, task, networks.tile_size):
+        if layout := usable_layout(stored, task, networks.tile_size):
             if isinstance(networks, _Classifier):
                 networks.catch_up(stored, progress)
             if layout.slide != task.file:
@@ -155,7 +155,7 @@ def _scan(task: ScanTask, given: Model | Networks, progress: Progress, backgroun
     return stored
 
 
-def _usable_layout(stored: StoredScan, task: ScanTask, tile_size: int) -> Layout | None:
+def usable_layout(stored: StoredScan, task: ScanTask, tile_size: int) -> Layout | None:
     """The stored layout, if it has the tiles that this task would find."""
 
     def decisive(file: SlideFile, settings: ScanSettings, size: int) -> object:

@@ -15,7 +15,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from histovote.arrays import Floats
-from histovote.data.tables import TableSource
+from histovote.data.tables import TableSource, typed
 from histovote.errors import InputError, UsageError
 from histovote.files import replacing
 from histovote.model.model import Model
@@ -32,7 +32,7 @@ from histovote.slides.outputs import folder
 from histovote.slides.outputs.results import Results
 from histovote.slides.outputs.summary import ScanSettings, SlideFailure, Summary
 from histovote.slides.readers.find import Scene, StrPath
-from histovote.slides.scan import scan_settings, scan_slide
+from histovote.slides.scan import scan_settings, scan_slide, usable_layout
 from histovote.slides.stored_scan import StoredScan, delete_scan
 from histovote.slides.tissue import MIN_TISSUE
 
@@ -130,6 +130,10 @@ class SlideResult:
     def details(self) -> Iterator[Details]:
         if not (self._reopen and self._task and self.stored):
             raise self.error or ValueError("The result has no scan.")
+        with self.stored as stored:
+            if stored.layout and not usable_layout(stored, self._task, stored.layout.tile_size):
+                cause = f"A later scan of {self.name} into the same folder has replaced this one's tiles."
+                raise InputError("scan_replaced", cause, "out", "To keep both, give each its own {}.")
         with (details := self._reopen(self._task, self.stored)).stored:
             yield details
 
@@ -142,9 +146,19 @@ class Cohort(list[SlideResult]):
         self.study, self._tabulate = study, tabulate
 
     def to_frame(self, by: Literal["slide", "annotation", "patient"] = "slide") -> "pd.DataFrame":
+        """Slides are in the order of the results. A patient's other columns are numbers or flags where they can be."""
+        if by not in ("slide", "annotation", "patient"):
+            raise UsageError("bad_option", f"There is no table by {by!r}. Choose 'slide', 'annotation' or 'patient'.")
         summaries = {each.name: each.summary for each in self if each.summary}
         tables = self._tabulate(summaries, {each.name: each.failure for each in self if each.error}, self.study)
-        return {"slide": tables.slides, "annotation": tables.annotations, "patient": tables.patients}[by].to_frame()
+        if by == "slide":
+            rows = {row["slide"]: row for row in tables.slides.rows}
+            return replace(tables.slides, rows=[rows[each.name] for each in self]).to_frame()
+        if by == "annotation":
+            return tables.annotations.to_frame()
+        frame = tables.patients.to_frame()
+        theirs = frame.columns[len(frame.columns) - len(self.study.headings) :]
+        return frame.assign(**{name: typed(frame[name]) for name in theirs})
 
     def _repr_html_(self) -> str:
         return str(self.to_frame().to_html(max_rows=60, na_rep=""))

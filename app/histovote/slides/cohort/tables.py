@@ -138,6 +138,11 @@ class Study(Record):
     hotspot: float | None = None
     """The diameter in µm of the field that is moved about to find where each ratio is highest."""
 
+    @property
+    def headings(self) -> list[str]:
+        """Of the other columns."""
+        return [*dict.fromkeys(name for own in self.columns.values() for name in own)]
+
     def measures(self) -> Measures:
         zones: dict[str, Zone] = {}
         for zone in filter(None, [*self.zones, *(ratio.zone for ratio in self.ratios)]):
@@ -191,6 +196,13 @@ class Study(Record):
 class Table:
     columns: list[str]
     rows: list[Row]
+
+    def with_users_columns(self, study: Study) -> "Table":
+        """For a table of patients. They come last, and one with the name of one of ours gives way."""
+        names = {name: f"table_{name}" if name in self.columns else name for name in study.headings}
+        cells = (study.columns.get(str(row["patient"]), {}) for row in self.rows)
+        rows = [row | {names[name]: own[name] for name in own} for row, own in zip(self.rows, cells, strict=True)]
+        return Table([*self.columns, *names.values()], rows)
 
     def csv(self) -> str:
         write_csv(text := io.StringIO(), [self.columns, *(map(row.get, self.columns) for row in self.rows)], "\n")
@@ -251,16 +263,10 @@ def make_tables(summaries: Mapping[str, Summary], failures: Mapping[str, SlideFa
     columns += [f"{spot}_slide" for spot in spots]
     if study.hotspot and not spots:
         warnings.append("A hotspot is where a ratio is highest, and no ratio is given.")
-    # The user's columns come last. One with the name of one of ours gives way.
-    theirs = {name: f"table_{name}" if name in columns else name for own in study.columns.values() for name in own}
-    patients = [
-        row | {theirs[name]: cell for name, cell in study.columns.get(str(row["patient"]), {}).items()}
-        for row in _patient_rows(study, paths, paired, done)
-    ]
     if study.patients and (unlisted := paired.unlisted):
         examples = ", ".join(unlisted[:5]) + ", ..." * (len(unlisted) > 5)
         warnings.append(f"The table of patients lacks {len(unlisted):,} of the slides: {examples}")
-    by_patient = Table([*columns, *theirs.values()], patients)
+    by_patient = Table(columns, [*_patient_rows(study, paths, paired, done)]).with_users_columns(study)
     return Tables(Table(of_slides, slides), Table(of_annotations, annotations), by_patient, warnings)
 
 

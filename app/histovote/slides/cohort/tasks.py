@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast
 
 from filelock import FileLock
 
-from histovote.errors import HistovoteError, InputError, ModelError, UsageError
+from histovote.errors import HistovoteError, InputError, ModelError, UsageError, refuse_unknown
 from histovote.files import writing
 from histovote.model.model import Model
 from histovote.model.results import Identity
@@ -180,7 +180,9 @@ class Run:
         force: bool = False,
         progress: bool | Progress = False,
         report: Callable[[Any], None] | None = None,
+        **unknown: object,
     ) -> None:
+        refuse_unknown(unknown)
         self.out, self.scheduler = None if out is None else Path(out).absolute(), scheduler
         self._force, self._progress, self._report = force, progress, report or (lambda _: None)
         named = earlier(self.out) if self.out and self.out.exists() else {}
