@@ -12,6 +12,7 @@ stroma is the mean over images. "Tiles" paints each tile with its label.
 
 import argparse
 import json
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -120,8 +121,11 @@ def times(data: Path, work: Path, sides: list[int]) -> None:
     """The CPU time of all that the map and its measures add, by timing those steps within one scan."""
     from scipy import ndimage
 
+    from histovote.runtime.threads import cpu_budget
     from histovote.slides import scan
 
+    os.environ["HISTOVOTE_THREADS"] = "1"  # Or a step's time on other threads would not be counted.
+    cpu_budget.cache_clear()
     spent: list[float] = []
 
     def timed(function):
