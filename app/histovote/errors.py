@@ -27,6 +27,11 @@ def spelled(option: str) -> str:
     return as_flag(option) if _on_command_line else f"{option}="
 
 
+def spelled_setting(change: str) -> str:
+    """A recipe's setting, such as `coverage=0.95`, as this process's user changes it."""
+    return f"--set {change}" if _on_command_line else f"settings=[{change!r}]"
+
+
 @contextmanager
 def command_line(active: bool = True) -> Iterator[None]:
     """Meanwhile every thread spells options as flags, or if it is not `active` as keywords."""

@@ -16,7 +16,7 @@ from histovote.data.labelled import LabelledTiles, read_labelled
 from histovote.data.seen import SEEN_FILE, were_seen, write_seen_keys
 from histovote.data.splits import Split
 from histovote.data.tile_store import in_batches
-from histovote.errors import InputError, ModelError, UsageError, spelled
+from histovote.errors import InputError, ModelError, UsageError, spelled_setting
 from histovote.evaluation.report import summarise
 from histovote.evaluation.report.contents import compute_report
 from histovote.evaluation.scoring import score_labelled
@@ -94,12 +94,12 @@ def coverage_warning(validation_tiles: int, recipe: Recipe) -> str | None:
     coverage = recipe.coverage or supported_coverage(validation_tiles)
     if validation_tiles >= (needed := tiles_needed(coverage)):
         return None
-    options = [f"coverage={each}" for each in (0.95, 0.9, 0.8) if tiles_needed(each) <= validation_tiles][:1]
-    options.append(f"split.validation=SHARE, above {recipe.split.validation:g}")
+    within_reach = [each for each in (0.95, 0.9, 0.8) if tiles_needed(each) <= validation_tiles]
+    options = [spelled_setting(f"coverage={each}") for each in within_reach[:1]]
+    options.append(f"{spelled_setting('split.validation=SHARE')}, above {recipe.split.validation:g}")
     return (
         f"Warning: no answer of this model will be `confident`. {coverage * 100:g}% coverage needs {needed:,} "
-        f"validation tiles, not {validation_tiles:,}. To change that, stop now and give {spelled('settings')} "
-        f"the setting {', or '.join(options)}."
+        f"validation tiles, not {validation_tiles:,}. To change that, stop now and add {', or '.join(options)}."
     )
 
 

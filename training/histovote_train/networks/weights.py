@@ -14,7 +14,7 @@ from keras import layers, ops
 from safetensors import SafetensorError, safe_open
 
 from histovote.arrays import Floats
-from histovote.errors import InputError, ModelError
+from histovote.errors import InputError, ModelError, spelled_setting
 from histovote.registry.graphs import external_tensors, read_graph
 from histovote.runtime.graph_builder import GraphBuilder, stored_values
 from histovote.runtime.graph_file import locate
@@ -58,7 +58,7 @@ def _download(repository: str) -> str:
 
 def _unavailable(cause: str, address: str) -> InputError:
     message = f"Can't get the ImageNet weights ({cause}). On a closed network, fetch {address} elsewhere,"
-    return InputError("weights_unavailable", message, "settings", "and give {} the setting members.NAME.weights=FILE.")
+    return InputError("weights_unavailable", f"{message} and add {spelled_setting('members.NAME.weights=FILE')}.")
 
 
 def _copy_weights(targets: Iterable[layers.Layer], path: str) -> None:
