@@ -92,7 +92,7 @@ def test_the_key_is_needed(start, route):
 
 def test_a_fault_has_the_device_tested(client, monkeypatch):
     with monkeypatch.context() as broken:
-        broken.setattr(Members, "run_uncorrected", lambda *_, **__: 1 / 0)
+        broken.setattr(Members, "run", lambda *_, **__: 1 / 0)
         assert client.post(EXPLAIN, content=TILE).status_code == 500
         wait_for(lambda: client.get("/health/ready").status_code == 503)
     wait_for(lambda: client.get("/health/ready").status_code == 200)

@@ -115,7 +115,7 @@ def test_a_lost_device_shows_in_readiness_until_it_is_back(client, monkeypatch):
 
     assert client.get("/health/ready").json().items() >= {"status": "ready", "device": "cpu"}.items()
     with monkeypatch.context() as patch:
-        patch.setattr(Members, "run_uncorrected", lost)
+        patch.setattr(Members, "run", lost)
         assert client.post(URL, content=TILE).json()["error"]["code"] == "inference_failed"
         wait_for(lambda: client.get("/health/ready").status_code == 503)
         assert "self-test" in client.get("/health/ready").json()["reason"]
@@ -127,7 +127,7 @@ def test_a_lost_device_shows_in_readiness_until_it_is_back(client, monkeypatch):
 def test_a_gpu_that_is_lost_while_idle_shows_in_readiness(client, monkeypatch):
     model = client.app.state.service.models.default
     monkeypatch.setattr("histovote.service.model_cache._GPU_CHECK_SECONDS", 0)
-    monkeypatch.setattr(model.engine, "run_uncorrected", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(model.engine, "run", lambda *_, **__: 1 / 0)
     monkeypatch.setattr(model, "_device", "cuda")
     wait_for(lambda: client.get("/health/ready").status_code == 503)
 
