@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from functools import cache
 from math import inf
 from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_origin
@@ -68,7 +69,7 @@ class Body:
                 raise ended_early()
             chunk, more = message.get("body", b""), message.get("more_body", False)
             if (size := size + len(chunk)) > self._most:
-                raise self._too_large
+                raise copy(self._too_large)  # This one's traceback would hold the body in a cycle.
             yield chunk
 
     async def parts(self, *fields: str) -> AsyncIterator[Part | memoryview]:
