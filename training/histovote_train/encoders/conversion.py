@@ -16,7 +16,7 @@ from histovote.errors import InputError, UsageError
 from histovote.imaging.decode import read_image
 from histovote.imaging.files import find_images
 from histovote.imaging.resample import resize
-from histovote.model.integrity import self_test_tiles
+from histovote.model.integrity import TEST_TILES, self_test_tiles
 from histovote.registry.import_settings import PREPROCESSING, Preprocessing
 
 DEFAULT_SIZE = 224
@@ -64,6 +64,7 @@ def count_prefix_tokens(tokens: int) -> int:
 
 
 MAX_TILES = 32
+_GLASS = 243
 
 
 def tissue_tiles(size: int) -> Pixels:
@@ -97,11 +98,19 @@ def folder_tiles(folder: Path, size: int) -> Pixels:
 
 
 def check_tiles(size: int, folder: Path | None, *, with_tissue: bool) -> Pixels:
-    """The self-test tiles, and then the real tiles that there are: the user's, scikit-image's, both or none."""
+    """The self-test tiles, and then the real tiles that there are: the user's, scikit-image's, both or none.
+
+    Every second pair of real tiles is half glass, as at the edge of a section. int8 errs most there, unless it is
+    calibrated on such tiles.
+    """
     parts = [self_test_tiles(size)]
     parts += [folder_tiles(folder, size)] if folder else []
     parts += [tissue_tiles(size)] if with_tissue else []
-    return np.concatenate(parts)
+    tiles = np.concatenate(parts)
+    for number, tile in enumerate(tiles[TEST_TILES:]):
+        if number // 2 % 2 == 0:
+            np.rot90(tile, number // 4)[: size // 2] = _GLASS
+    return tiles
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ Plain int8 moves a transformer's embedding too far, since a few channels hold va
 - each channel's size is shared out between the activations and the weights (SmoothQuant; Xiao et al., 2023);
 - blocks of channels are mixed by a Hadamard matrix, which spreads what is left (QuaRot; Ashkboos et al., 2024);
 - each token is scaled on its own, which also keeps a tile's embedding independent of its batch;
-- the first token, which becomes the embedding, stays in float32;
-- so does the mean of a tile's other tokens. The weights' error on it would be the same in all of them, and add up.
+- a tile's tokens are put in a few groups, whose means stay in float32. The error would otherwise be the same in all
+  tokens that are alike, such as those of glass, and add up. The first token, the embedding, is a group of its own.
 """
 
 import math
@@ -25,6 +25,9 @@ from histovote_train.encoders.conversion import FLOAT32_WEIGHTS
 from histovote_train.rounding import round_filters, weight_steps
 
 _BLOCK = 32
+_GROUPS = 8
+_REGROUP = 4
+"""Tokens are grouped anew after this many inputs of linear layers: once for each block of a transformer."""
 _SHRINKAGE = 0.5
 """A few tiles give only a rough covariance, so this share of the mean variance is added to each channel's."""
 
@@ -60,14 +63,18 @@ def measure_inputs(source: GraphBuilder, folder: Path, tiles: Pixels) -> dict[st
 def to_int8(source: GraphBuilder, folder: Path, inputs: dict[str, Tokens]) -> GraphBuilder:
     """Rewrite the layers that read `inputs`. The source's weights lie in `folder`."""
     graph = replace(source.copy(nodes=False), prefix="int8/")
-    layers = _linear_layers(source)
+    layers, order = _linear_layers(source), list(inputs)
+    groups: dict[tuple[int, int], tuple[str, str]] = {}
     for node in source.nodes:
         readers = layers[node.input[0]] if node.op_type == "MatMul" and node.input[0] in inputs else []
         if node not in readers:
             graph.nodes.append(node)
         elif node == readers[0]:
             weights = [stored_values(source.stored[reader.input[1]], folder / FLOAT32_WEIGHTS) for reader in readers]
-            _add_layers(graph, readers, weights, inputs[node.input[0]])
+            seen = inputs[tokens := node.input[0]]
+            if (key := (order.index(tokens) // _REGROUP, seen.length)) not in groups:
+                groups[key] = _add_groups(graph, tokens, seen)
+            _add_layers(graph, readers, weights, seen, *groups[key])
     return graph
 
 
@@ -81,7 +88,9 @@ def _linear_layers(graph: GraphBuilder) -> dict[str, list[onnx.NodeProto]]:
     return layers
 
 
-def _add_layers(graph: GraphBuilder, layers: list[onnx.NodeProto], weights: list[Floats], seen: Tokens) -> None:
+def _add_layers(
+    graph: GraphBuilder, layers: list[onnx.NodeProto], weights: list[Floats], seen: Tokens, groups: str, shares: str
+) -> None:
     """Add the layers that read one tensor, `[N,tokens,channels]`, which is quantised once for all of them."""
     add, tokens, width = graph.add, layers[0].input[0], len(seen.covariance)
     weight_norms = np.sqrt(sum(np.square(matrix).sum(1) for matrix in weights))
@@ -92,14 +101,12 @@ def _add_layers(graph: GraphBuilder, layers: list[onnx.NodeProto], weights: list
     def rotate_rows(matrix: Floats) -> Floats:
         return np.reshape(rotation.T @ matrix.reshape(width // block, block, -1), (width, -1))
 
-    first, rest = add("Slice", tokens, [0], [1], [1]), add("Slice", tokens, [1], [2**31 - 1], [1])
-    mean = add("MatMul", np.full((1, seen.length), 1 / seen.length), rest)
-    blocks = add("Reshape", add("Mul", add("Sub", rest, mean), smoothing), [-1, block])
-    rotated = add("Reshape", add("MatMul", blocks, rotation), add("Shape", rest))
+    means = add("MatMul", shares, tokens)
+    blocks = add("Reshape", add("Mul", add("Sub", tokens, add("MatMul", groups, means)), smoothing), [-1, block])
+    rotated = add("Reshape", add("MatMul", blocks, rotation), [-1, 1 + seen.length, width])
     step = add("Add", add("Mul", add("GlobalMaxPool", add("Abs", rotated)), 1 / 127), 1e-20)
     zero = np.uint8(128)
     integers = add("QuantizeLinear", add("Div", rotated, step), 1.0, zero)
-    exact_rows = add("Concat", first, mean, axis=1)
 
     covariance = rotate_rows(rotate_rows(seen.covariance * np.outer(smoothing, smoothing)).T)
     covariance += _SHRINKAGE * covariance.diagonal().mean() * np.eye(width)
@@ -108,9 +115,23 @@ def _add_layers(graph: GraphBuilder, layers: list[onnx.NodeProto], weights: list
         weight_step = weight_steps(filters).clip(1e-20)
         rounded = round_filters(filters / weight_step[:, None, None, None], covariance)[..., 0, 0].T
         product = add("MatMulIntegerToFloat", integers, rounded, step, weight_step, zero, domain=RUNTIME_DOMAIN)
-        exact = add("MatMul", exact_rows, layer.input[1])
-        of_first, of_mean = (add("Slice", exact, [row], [row + 1], [1]) for row in (0, 1))
-        add("Concat", of_first, add("Add", product, of_mean), axis=1, named=layer.output[0])
+        add("Add", product, add("MatMul", groups, add("MatMul", means, layer.input[1])), named=layer.output[0])
+
+
+def _add_groups(graph: GraphBuilder, tokens: str, seen: Tokens) -> tuple[str, str]:
+    """Each token's group, `[N,tokens,G]` of 0 and 1, and its share of that group's mean, `[N,G,tokens]`.
+
+    A token joins the nearest of a few others.
+    """
+    add, count = graph.add, 1 + seen.length
+    # Steps of the golden ratio spread them over both the rows and the columns of a tile.
+    places = 1 + (np.arange(1, _GROUPS + 1) * 0.618034 % 1 * seen.length).astype(np.int64)
+    centres = add("Transpose", add("Gather", tokens, [0, *places], axis=1), perm=[0, 2, 1])
+    half_squares = add("MatMul", np.full((1, len(seen.covariance)), 0.5), add("Mul", centres, centres))
+    barred = 1e30 * np.not_equal.outer(np.arange(count) == 0, np.arange(_GROUPS + 1) == 0)
+    groups = add("Hardmax", add("Sub", add("MatMul", tokens, centres), add("Add", half_squares, barred)), axis=2)
+    members = add("Transpose", groups, perm=[0, 2, 1])
+    return groups, add("Div", members, add("Max", add("MatMul", members, np.ones((count, 1))), 1.0))
 
 
 def _floored(sizes: Floats) -> Floats:
