@@ -1,6 +1,7 @@
 """From made slides and a workbook to a served answer with its map."""
 
 import io
+import shutil
 import time
 
 import h5py
@@ -65,3 +66,15 @@ def test_from_slides_and_a_workbook_to_a_served_answer(cohort, tmp_path, serve, 
     with h5py.File(tmp_path / "points-away.h5", "w") as file:
         file.create_dataset("features", (30, WIDTH), "f4", external=str(tmp_path / "other"))
     assert "another file" in send(client, tmp_path / "points-away.h5", "risk")["error"]["message"]
+
+
+def test_a_model_that_takes_another_ones_name_and_number_gives_its_own_answers(cohort, tmp_path, serve):
+    cohort.focal.publish("lab", registry := tmp_path / "models")
+    client = serve(registry, "--workspace", str(tmp_path / "work"), model="kather-crc").client
+    first = send(client, write_features(tmp_path / "a.h5", make_bag(7000, 3)), "lab")["summary"]
+    assert first["label"] == cohort.focal.model.predict(make_bag(7000, 3)).label
+
+    shutil.rmtree(registry / "lab")
+    cohort.risk.publish("lab", registry)
+    second = send(client, write_features(tmp_path / "b.h5", make_bag(7001, 3)), "lab")["summary"]
+    assert second["risk"] == cohort.risk.model.predict(make_bag(7001, 3)).risk

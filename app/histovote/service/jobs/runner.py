@@ -21,8 +21,10 @@ from histovote.errors import HistovoteError, InputError, NotFoundError, UsageErr
 from histovote.files import writing
 from histovote.model.model import Model
 from histovote.model.results import Identity
+from histovote.model.slide_model import SlideModel
 from histovote.names import DeviceChoice
 from histovote.progress import Progress
+from histovote.registry import Version
 from histovote.service.allocator import release_free_memory
 from histovote.service.errors import Cause
 from histovote.service.jobs.labels import keep_pixels
@@ -36,7 +38,7 @@ from histovote.service.monitoring import log, traceback_fields
 from histovote.service.registry import ref_of
 from histovote.service.settings import Settings
 from histovote.slides.annotations import read_areas
-from histovote.slides.cohort.tasks import SlideTask, load_model, run_tasks
+from histovote.slides.cohort.tasks import SlideTask, load_model, load_once, run_tasks
 from histovote.slides.errors import reading
 from histovote.slides.identity import SlideFile
 from histovote.slides.outputs.results import Results
@@ -120,7 +122,9 @@ class Runner:
         # On a full disk this waits, while the service answers, so that slides can be deleted to make room.
         self._record(partial(self._settle, killed=True))
         seen, checked = None, 0.0
-        while not self._stopping.wait(_POLL_SECONDS):
+        while not self._stopping.wait(0 if self._threads else _POLL_SECONDS):
+            for thread in self._threads[-1:]:  # The next slide starts as soon as this one ends.
+                thread.join(_POLL_SECONDS)
             self._threads = [thread for thread in self._threads if thread.is_alive()]
             try:
                 if time.monotonic() - checked > _RECHECK_SECONDS:
@@ -249,6 +253,11 @@ def _load_on_worker(workspace: Workspace, device: DeviceChoice, wanted: Identity
     return nullcontext(load_model(workspace.registry.find(wanted).folder.parents[1], wanted, device))
 
 
+def _open_slide_model(version: Version, _digest: str) -> SlideModel:
+    """The digest tells it from an earlier model of that name and number."""
+    return version.open_slide_model()
+
+
 def _work(workspace: Workspace, result: Result, device: DeviceChoice, use_model: UseModel, task: SlideTask) -> None:
     plan, out, store, checked = result.plan, workspace.folder(result.id), workspace.scan_path(result), 0.0
     region = workspace.annotations_path(result.slide, sha256) if (sha256 := plan.settings.region_sha256) else None
@@ -272,7 +281,7 @@ def _work(workspace: Workspace, result: Result, device: DeviceChoice, use_model:
         from histovote.embedding.encoders import Encoders
         from histovote.slide_models.answers import Answered
 
-        slide_model = workspace.registry.find(plan.model).open_slide_model()
+        slide_model = load_once(_open_slide_model, workspace.registry.find(plan.model), plan.model.digest)
         encoders = Encoders.of(slide_model.folder, slide_model.card, device)
         tiles = encoders.read(whole, progress, background=True, within=region)
         Answered(slide_model, tiles, task).write(out, task.name)

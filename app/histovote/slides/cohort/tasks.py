@@ -62,7 +62,7 @@ def _load_model(registry: Path, ref: str, digest: str, device: DeviceChoice) -> 
 
 
 def load_once(load: Callable[..., Answer], *arguments: Hashable) -> Answer:
-    """The tasks of one Dask worker share the last model or encoder that was loaded."""
+    """The tasks of one process, such as a Dask worker, share the last model or encoder that was loaded."""
     with _loading:
         return cast(Answer, _last_loaded(load, *arguments))
 
