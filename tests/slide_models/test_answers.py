@@ -66,9 +66,12 @@ def test_a_model_with_no_encoder_says_why_it_takes_no_slide(cohort, tmp_path):
         histovote.scan(write_slide(tmp_path / "a.svs", True, 0), cohort.focal)
 
 
-def test_a_folder_holds_one_kind_of_result_and_knows_a_file_that_has_moved(cohort, tmp_path):
-    from tests.slide_models.made import write_slide
+def test_a_tile_model_says_why_it_takes_no_feature_file(tmp_path):
+    with pytest.raises(HistovoteError, match="It holds features, not pixels"):
+        histovote.scan(write_features(tmp_path / "a.h5", make_bag(6000)))
 
+
+def test_a_folder_holds_one_kind_of_result_and_knows_a_file_that_has_moved(cohort, tmp_path):
     file, out = write_features(tmp_path / "a.h5", make_bag(6000)), tmp_path / "out"
     first = histovote.scan(file, cohort.focal, out=out)
     (tmp_path / "moved").mkdir()

@@ -15,7 +15,7 @@ from PIL import Image
 from histovote.arrays import Pixels
 from histovote.errors import InputError
 from histovote.imaging.decode import read_header
-from histovote.imaging.files import SCANNER_SUFFIXES
+from histovote.imaging.files import FEATURE_SUFFIXES, SCANNER_SUFFIXES
 from histovote.imaging.picture import MAX_PIXELS, Scale, is_transposed
 from histovote.imaging.resample import MAX_MPP, MIN_MPP
 from histovote.imaging.windows import MAX_ENLARGEMENT, WRONG_MPP
@@ -97,6 +97,8 @@ def _detect(path: Path) -> str | None:
         raise InputError("unreadable", "It is not an ordinary file.")
     with path.open("rb") as file:
         is_tiff = file.read(4) in _TIFF_STARTS
+    if path.suffix.lower() in FEATURE_SUFFIXES:
+        raise InputError("unsupported_format", "It holds features, not pixels. Only a slide model can answer for it.")
     vendor = openslide.OpenSlide.detect_format(path)
     if vendor is None and path.suffix.lower() in SCANNER_SUFFIXES:
         beside = " (it needs the folder of the same name beside it)" if path.suffix.lower() == ".mrxs" else ""
