@@ -106,7 +106,7 @@ class LabelledTiles:
                 "unknown_class",
                 f"The model has no class {', '.join(map(repr, unknown))}. Its classes are {', '.join(classes)}.",
                 "mapping",
-                f"Say which is which with {{}} {re.sub('[{}]', '', unknown[0])}=CLASS, or rename the folder.",
+                f"Say which is which with {{}}, as in {re.sub('[{}]', '', unknown[0])}=CLASS, or rename the folder.",
             )
         grades = tuple(dict.fromkeys(classes[place] for place in map(place_of, self.grades) if place >= 0))
         if self.grades:

@@ -52,7 +52,7 @@ def test_a_report_in_the_registry_is_private(run, tiles, registry):
 def test_classes_are_mapped(run, tiles):
     (tiles / "02_STROMA").rename(tiles / "MUS")
     refused = run("evaluate", tiles, "--model", "toy")
-    assert (refused.exit_code, "--map mus=CLASS" in refused.stderr) == (1, True)
+    assert (refused.exit_code, "--map, as in mus=CLASS" in refused.stderr) == (1, True)
     assert "95.8%" in run("evaluate", tiles, "--model", "toy", "--map", "MUS=stroma").stdout
 
 
