@@ -120,6 +120,20 @@ def test_parallel_map_keeps_no_answer():
         gc.enable()
 
 
+def test_a_helper_still_in_the_queue_keeps_neither_the_function_nor_an_answer(monkeypatch):
+    released = threading.Event()
+    with ThreadPoolExecutor(1) as busy:
+        monkeypatch.setattr(threads, "pool", lambda: busy)
+        monkeypatch.setattr(threads, "cpu_budget", lambda: 2)
+        busy.submit(released.wait, 30)
+        function = {0}.union
+        kept = [weakref.ref(each) for each in (function, *parallel_map(function, [{1}, {2}]))]
+        del function
+        alive = [each() for each in kept]
+        released.set()
+    assert alive == [None] * 3
+
+
 def test_one_setting_bounds_the_libraries_pools_too():
     script = """
 import numpy, threadpoolctl

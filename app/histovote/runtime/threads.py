@@ -106,7 +106,7 @@ def parallel_map(function: Callable[[Item], Answer], items: Iterable[Item]) -> l
         except IndexError:
             return
         try:
-            answers[index] = function(item)
+            answers[index] = function(item)  # noqa: F821 - deleted only after every helper
         except BaseException as error:
             errors.append(error)
             waiting.clear()
@@ -126,10 +126,11 @@ def parallel_map(function: Callable[[Item], Answer], items: Iterable[Item]) -> l
         while helpers:
             if not (helper := helpers.pop()).cancel():
                 helper.result()
-        del assist  # It refers to itself, and that cycle would keep the answers until a collection.
+        # `assist` refers to itself, and a cancelled one stays in the pool's queue. Neither may keep a model alive.
+        del assist, function
     if errors:
         raise errors[0]
-    return [answers[index] for index in range(len(answers))]
+    return [answers.pop(index) for index in range(len(answers))]
 
 
 if hasattr(os, "register_at_fork"):
