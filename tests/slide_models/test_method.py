@@ -11,8 +11,8 @@ from histovote.model.slide_model import Bag, Graphs
 from histovote.progress import Progress
 from histovote.slide_models.ensemble import fit_ensembles, slide_graph, tile_graph
 from histovote.slide_models.members import Classes, Survival
+from histovote.slide_models.metrics import ranking
 from histovote.slide_models.pooling import pool
-from histovote.slide_models.report import ranking
 from tests.slide_models.made import WIDTH, make_bag
 
 

@@ -16,7 +16,8 @@ from histovote.model.model import Model
 from histovote.model.slide_model import SlideModel
 from histovote.progress import Progress
 from histovote.registry import Registry
-from histovote.slide_models.report import SlideComparison, SlideEvaluation, compare_scores, read_scores, stored_scores
+from histovote.slide_models.comparison import SlideComparison, compare_scores, read_scores, stored_scores
+from histovote.slide_models.report import SlideEvaluation
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -26,8 +26,9 @@ from histovote.registry.encoder import RECORD_FILE
 from histovote.slide_models.cases import Case, Cases, outcome_of
 from histovote.slide_models.ensemble import MEMBERS, Ensemble, fit_ensembles, slide_graph, tile_graph
 from histovote.slide_models.members import Classes, Outcome
+from histovote.slide_models.metrics import Scheme, Tested
 from histovote.slide_models.pooling import pool
-from histovote.slide_models.report import Scheme, SlideEvaluation, Tested, measure_tests, write_report
+from histovote.slide_models.report import SlideEvaluation, measure_tests, write_report
 
 FOLDS = 5
 _LEAST = 3
